@@ -1,0 +1,37 @@
+# docs/config.md describes every key.
+defaults:
+  - _self_
+  - model: auto
+  - precision: fp32
+  - optimization: eager
+  - hardware: auto
+  - workload: generation
+
+baseline:
+  model:
+    name: null
+    revision: null
+    subfolder: null
+    tokenizer: null
+    trust_remote_code: null
+  precision: fp32
+  optimization: eager
+
+data:
+  path: null
+  column: null
+  limit: null
+
+timing:
+  warmup: null
+  runs: null
+  max_seconds: 30
+  timeout: null
+  processes: 1
+
+tracking:
+  uri: null
+  experiment: runner
+
+output_dir: outputs
+seed: 42

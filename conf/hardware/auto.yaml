@@ -1,0 +1,7 @@
+# CUDA where there is a GPU, else the CPU.
+name: auto
+device: auto
+threads: null
+device_index: null
+device_map: null
+python: null

@@ -1,0 +1,6 @@
+# With no name, the workload's usual model.
+name: null
+revision: null
+subfolder: null
+tokenizer: null
+trust_remote_code: false

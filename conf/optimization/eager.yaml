@@ -1,0 +1,2 @@
+_target_: runner.backends.pytorch.Eager
+name: eager

@@ -1,0 +1,4 @@
+name: fp32
+format: fp32
+compute_dtype: null
+double_quant: null

@@ -1,0 +1,3 @@
+defaults: [fp32, _self_]
+name: fp4
+format: fp4

@@ -1,0 +1,3 @@
+defaults: [fp32, _self_]
+name: nf4
+format: nf4

@@ -1,0 +1,3 @@
+defaults: [fp32, _self_]
+name: tf32
+format: tf32

@@ -1,0 +1,18 @@
+# @package _global_
+defaults:
+  - generation
+  - _self_
+
+workload:
+  _target_: runner.workloads.agreement.Agreement
+  name: agreement
+  new_tokens: 64
+  fixed_length: false
+  min_agreement: null
+  timed_items: 4
+  timed_tokens: null
+
+# Each side runs in this many fresh processes, in turns, for this long each.
+timing:
+  processes: 5
+  max_seconds: 3

@@ -1,0 +1,11 @@
+_target_: runner.workloads.generation.Generation
+name: generation
+batch_size: 1
+new_tokens: 32
+input_tokens: null
+fixed_length: true
+num_beams: 1
+do_sample: false
+top_k: null
+top_p: null
+temperature: null

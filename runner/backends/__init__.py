@@ -1,0 +1,1 @@
+"""How a model is loaded and called. These modules run in workers only."""

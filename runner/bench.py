@@ -1,0 +1,93 @@
+"""The only timing loop."""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from runner import stats
+from runner.job import Timing
+
+WARMUP_S = 1.0
+MIN_STEADY_RUNS = 5
+MIN_STEADY_S = 2.0
+STEADY_FACTOR = 1.03
+
+
+@dataclass
+class Bench:
+    """Times `call` on each batch. `prepare` runs before the clock starts, and `count` after."""
+
+    timing: Timing
+    call: Callable[[Any], Any]
+    count: Callable[[Any, Any], dict[str, float]]
+    prepare: Callable[[Any], None] = lambda batch: None
+    synchronize: Callable[[], None] = lambda: None
+    progress: Callable[[str], None] = lambda text: None
+    clock: Callable[[], float] = time.perf_counter
+
+    _tokens: int = 0
+    _first_token_at: float = 0.0
+
+    def on_token(self) -> None:
+        """A generating call reports each step here. Only the first waits for the device."""
+        if not self._tokens:
+            self.synchronize()
+            self._first_token_at = self.clock()
+        self._tokens += 1
+
+    def warm_up(self, batches: Sequence[Any]) -> None:
+        """Whole runs where `timing.warmup` is set; else calls for a second, or for one run."""
+        automatic, start = self.timing.warmup is None, self.clock()
+        for _ in range(1 if automatic else self.timing.warmup or 0):
+            for batch in batches:
+                self.progress("warming up")
+                self._time(batch)
+                if automatic and self.clock() - start >= WARMUP_S:
+                    return
+
+    def run(self, batches: Sequence[Any]) -> tuple[dict[str, list[float]], list[Any]]:
+        """Samples, one a call (`run_ms`: one a run), and the last run's answers."""
+        samples: dict[str, list[float]] = defaultdict(list)
+        for number in itertools.count(1):
+            answers, total = [], f" of {self.timing.runs}" if self.timing.runs else ""
+            for index, batch in enumerate(batches, 1):
+                self.progress(f"run {number}{total}, batch {index} of {len(batches)}")
+                answer, times = self._time(batch)
+                answers.append(answer)
+                for name, value in (times | self.count(batch, answer)).items():
+                    samples[name].append(value)
+            samples["run_ms"].append(sum(samples["latency_ms"][-len(batches) :]))
+            if self._is_done(samples["run_ms"]):
+                break
+        return dict(samples), answers
+
+    def _time(self, batch: Any) -> tuple[Any, dict[str, float]]:
+        self.prepare(batch)
+        self._tokens = 0
+        self.synchronize()
+        start = self.clock()
+        answer = self.call(batch)
+        self.synchronize()
+        end = self.clock()
+        times = {"latency_ms": (end - start) * 1000}
+        if self._tokens:
+            times["ttft_ms"] = (self._first_token_at - start) * 1000
+        if self._tokens > 1:
+            times["inter_token_ms"] = (end - self._first_token_at) * 1000 / (self._tokens - 1)
+        return answer, times
+
+    def _is_done(self, run_ms: list[float]) -> bool:
+        if self.timing.runs:
+            return len(run_ms) >= self.timing.runs
+        spent_s = sum(run_ms) / 1000
+        if spent_s >= self.timing.max_seconds:
+            return True
+        if len(run_ms) < MIN_STEADY_RUNS or spent_s < MIN_STEADY_S:
+            return False
+        blocks = [fmean(run_ms[block.start : block.stop]) for block in stats.split(len(run_ms))]
+        factor = stats.error_factor(blocks)
+        return factor is not None and factor <= STEADY_FACTOR

@@ -1,0 +1,141 @@
+"""Composes each job with Hydra. The only door from OmegaConf into the code."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from runner import redact
+from runner.config import options
+from runner.config.overrides import expand, key_of
+from runner.errors import RefusedError, one_line, suggest
+from runner.inputs import spool
+from runner.job import Job, Model, Optimization, Precision, Reference
+from runner.result import flatten
+from runner.schema import build
+
+# What says where in one repository the weights lie means nothing in another.
+_NOT_INHERITED = ("revision", "subfolder")
+
+
+def compose_jobs(overrides: Sequence[str], multirun: bool = True) -> list[Job]:
+    """Every job that the overrides ask for, checked. Raises RefusedError at the first fault."""
+    for text in overrides:
+        redact.remember(text)
+    options.register()
+    combinations = expand(overrides)
+    if len(combinations) > 1 and not multirun and "hydra.mode=MULTIRUN" not in overrides:
+        raise RefusedError("Values with commas make a sweep. Add -m, or put the value in quotes.")
+    jobs = []
+    for given in combinations:
+        config = _compose(given)
+        own = {key_of(text) for text in given}
+        params = config.hydra.sweeper.get("params") or {}
+        swept = [f"{key}={value}" for key, value in params.items() if key_of(key) not in own]
+        configs = [_compose(more + given) for more in expand(swept)] if swept else [config]
+        jobs += map(_to_job, configs)
+    if len({job.output_dir for job in jobs}) > 1:
+        raise RefusedError("One command has one output_dir. Give a single folder.")
+    spool.check(jobs)
+    return jobs
+
+
+def _compose(overrides: list[str]) -> DictConfig:
+    for text in overrides:
+        key, value = key_of(text), text.partition("=")[2].strip("'\"")
+        if key in options.GROUPS or (key == "experiment" and not value.startswith("[")):
+            options.check_option(key, value)
+        if key.startswith("hydra") and not key.startswith(("hydra.mode", "hydra.sweeper.params")):
+            raise RefusedError(f"'{key}' has no effect here. To move the results, set output_dir.")
+    overrides = [f"+{text}" if text.startswith("experiment=") else text for text in overrides]
+    try:
+        loader = options.config_loader()
+        return loader.load_configuration(options.PRIMARY, overrides, RunMode.RUN, from_shell=False)
+    except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
+        raise _explain(error, overrides) from None
+
+
+def _explain(error: Exception, overrides: list[str]) -> RefusedError:
+    if found := re.match(r"Could not override '([^']+)'\.\nTo append", str(error)):
+        others = [text for text in overrides if key_of(text) != found[1]]
+        known = [*flatten(_plain(_compose(others), resolve=False)), *options.GROUPS]
+        return RefusedError(f"Unknown key '{found[1]}'. {suggest(found[1], known)}")
+    if found := re.search(r"Could not (?:find|load) '(\w+)/([^']+)'", str(error)):
+        options.check_option(found[1], found[2])
+    cause = f" {one_line(error.__cause__)}" if error.__cause__ else ""
+    return RefusedError(f"Cannot compose the config: {one_line(error)}{cause}")
+
+
+def _plain(config: DictConfig, resolve: bool = True) -> dict[str, Any]:
+    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    try:
+        values = OmegaConf.to_container(own, resolve=resolve, throw_on_missing=resolve)
+    except OmegaConfBaseException as error:
+        raise RefusedError(f"Cannot resolve the config: {one_line(error)}") from None
+    assert isinstance(values, dict)
+    return {str(key): value for key, value in values.items()}
+
+
+def _to_job(config: DictConfig) -> Job:
+    values, choices = _plain(config), config.hydra.runtime.choices
+    if choices["hydra/launcher"] != "basic" or choices["hydra/sweeper"] != "basic":
+        raise RefusedError("Jobs run one after another here. Remove the launcher or sweeper.")
+    if "reference" in values:
+        raise RefusedError("Unknown key 'reference'. Did you mean 'baseline'?")
+    for group in options.GROUPS:
+        if isinstance(values.get(group), str):
+            raise RefusedError(
+                f"In a file, choose an option under defaults: '- override /{group}: {values[group]}'."
+            )
+        if group != "model" and isinstance(values.get(group), dict):
+            values[group]["name"] = _name(group, choices[group], values[group].get("name"))
+    job = build(Job, values)
+    redact.remember(job.tracking.uri or "")
+    model = dataclasses.replace(job.model, name=job.model.name or job.workload.usual_model)
+    job = dataclasses.replace(job, model=model)
+    reference = _reference(job)
+    if job.workload.uses_baseline:
+        job = dataclasses.replace(job, reference=reference)
+    job.check()
+    return job
+
+
+def _name(group: str, choice: str, name: Any) -> str:
+    """Results are labelled with the option that was chosen, never with another's name."""
+    if name != choice and name != _option(group, choice).get("name"):
+        raise RefusedError(f"{group}.name is only a label. To choose, use {group}={name}.")
+    return choice
+
+
+def _option(group: str, name: str) -> dict[str, Any]:
+    """One option as its file has it, with none of the job's overrides."""
+    options.check_option(group, name)
+    loader = options.config_loader()
+    try:
+        config = loader.load_configuration(f"{group}/{name}", [], RunMode.RUN)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise _explain(error, []) from None
+    return dict(_plain(config)[group])
+
+
+def _reference(job: Job) -> Reference:
+    baseline = job.baseline
+    given = {key: value for key, value in baseline.model.items() if value is not None}
+    inherited = dataclasses.asdict(job.model)
+    if "name" in given:
+        inherited |= dict.fromkeys(_NOT_INHERITED)
+    unset = {key: None for key in baseline.model if key not in inherited}
+    model = build(Model, inherited | unset | given, "baseline.model")
+    names = {"precision": baseline.precision, "optimization": baseline.optimization}
+    if not job.workload.uses_baseline:
+        for group, name in names.items():
+            options.check_option(group, name)
+        return Reference(model, Precision(), Optimization())
+    chosen = {group: _option(group, name) | {"name": name} for group, name in names.items()}
+    return build(Reference, chosen | {"model": dataclasses.asdict(model)}, "baseline")

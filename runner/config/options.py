@@ -1,0 +1,68 @@
+"""Where config files are found: the package's own, and those in the user's folder."""
+
+from pathlib import Path
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_store import ConfigStore
+from omegaconf import DictConfig, OmegaConf
+
+from runner.errors import RefusedError, one_line, suggest
+
+GROUPS = ("model", "precision", "optimization", "hardware", "workload")
+# Not "config", which another Hydra project in the user's ./conf would shadow.
+PRIMARY = "runner_primary"
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel holds conf/ and experiments/ inside the package; a checkout, beside it.
+_ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
+
+
+def config_loader() -> ConfigLoader:
+    search_path = create_config_search_path(str(_ROOT / "conf"))
+    if Path("conf").is_dir():
+        search_path.prepend("user", f"file://{Path('conf').absolute()}")
+    return ConfigLoaderImpl(search_path)
+
+
+def files(group: str) -> dict[str, Path]:
+    """A group's options by name. The user's win over the package's."""
+    folder = "experiments" if group == "experiment" else f"conf/{group}"
+    patterns = ("*.yml", "*.yaml") if group == "experiment" else ("*.yaml",)
+    return {
+        path.stem: path
+        for root in (_ROOT, Path.cwd())
+        for pattern in patterns
+        for path in sorted((root / folder).glob(pattern))
+    }
+
+
+def check_option(group: str, name: str) -> None:
+    known = files(group)
+    if name not in known:
+        cure = " For a Hub id or a folder, use model.name=." if group == "model" else ""
+        raise RefusedError(f"Unknown {group} '{name}'. {suggest(name, known)}{cure}")
+    _read(known[name])
+
+
+def register() -> None:
+    """Makes experiments/ a config group. A broken file is refused only when it is asked for."""
+    store = ConfigStore.instance()
+    store.store(PRIMARY, _read(_ROOT / "conf" / "config.yaml"))
+    store.repo.pop("experiment", None)
+    for name, path in files("experiment").items():
+        try:
+            store.store(name, _read(path), group="experiment", package="_global_")
+        except RefusedError:
+            continue
+
+
+def _read(path: Path) -> DictConfig:
+    try:
+        node = OmegaConf.create(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:
+        raise RefusedError(f"Cannot read {path} as UTF-8 YAML: {one_line(error)}") from None
+    if not isinstance(node, DictConfig):
+        raise RefusedError(f"{path} must hold keys and values, not a list.")
+    return node

@@ -1,0 +1,82 @@
+"""Command-line overrides: reads them as users mean them, and expands sweeps."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from runner import job, schema
+from runner.config.options import config_loader
+from runner.errors import RefusedError
+
+_SECTIONS = {
+    "model.": job.Model,
+    "baseline.model.": job.Model,
+    "hardware.": job.Hardware,
+    "data.": job.Data,
+    "tracking.": job.Tracking,
+    "": job.Job,
+}
+_TEXT_KEYS = {
+    prefix + name
+    for prefix, section in _SECTIONS.items()
+    for name, hint in schema.hints(section).items()
+    if schema.takes_text(hint)
+}
+_HYDRA_SYNTAX = re.compile(r"""^['"]|^(choice|range)\(.*\)$|\$\{""")
+MAX_JOBS = 10_000
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def expand(overrides: Sequence[str]) -> list[list[str]]:
+    """One list of overrides for each job. The last sweep varies fastest."""
+    choices, count = [], 1
+    for text in overrides:
+        choices.append(list(itertools.islice(_choices(text), MAX_JOBS + 1)))
+        count *= len(choices[-1])
+        if not 0 < count <= MAX_JOBS:
+            raise RefusedError(f"A sweep has 1 to {MAX_JOBS:,} jobs. Change '{text}'.")
+    return [list(combination) for combination in itertools.product(*choices)]
+
+
+def _choices(text: str) -> Iterable[str]:
+    left, equals, value = text.partition("=")
+    if equals and key_of(text) in _TEXT_KEYS and not _HYDRA_SYNTAX.search(value):
+        # Hydra's grammar refuses März.csv, and reads the revision 123e456 as infinity.
+        parts = [value] if _is_path(value) else value.split(",")
+        return (f"{left}={_literal(key_of(text), part)}" for part in parts)
+    override = _parse(text)
+    if not override.is_sweep_override():
+        return [text]
+    if not override.is_discrete_sweep():
+        raise RefusedError(f"'{text}' has no list of values. Use a,b,c or range(1,4).")
+    return (f"{left}={value}" for value in override.sweep_string_iterator())
+
+
+def _is_path(value: str) -> bool:
+    try:
+        return Path(value).expanduser().exists()
+    except (OSError, RuntimeError):
+        return False
+
+
+def _literal(key: str, value: str) -> str:
+    if value == "null" or (key.endswith("column") and re.fullmatch(r"-?[0-9]+", value)):
+        return value
+    return str(QuotedString(value, Quote.single).with_quotes())
+
+
+def _parse(text: str) -> Override:
+    try:
+        return OverridesParser.create(config_loader()).parse_overrides([text])[0]
+    except HydraException:
+        raise RefusedError(
+            f"Cannot read '{text}'. Write key=value, with quotes around an unusual value."
+        ) from None

@@ -1,0 +1,32 @@
+"""Token ids to batches."""
+
+import random
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def chunks(items: Sequence[T], size: int) -> list[list[T]]:
+    return [list(items[start : start + size]) for start in range(0, len(items), size)]
+
+
+def pad(rows: Sequence[Sequence[int]], pad_id: int, left: bool) -> dict[str, list[list[int]]]:
+    width = max(map(len, rows))
+
+    def fill(row: Sequence[int], value: int) -> list[int]:
+        padding = [value] * (width - len(row))
+        return [*padding, *row] if left else [*row, *padding]
+
+    return {
+        "input_ids": [fill(row, pad_id) for row in rows],
+        "attention_mask": [fill([1] * len(row), 0) for row in rows],
+    }
+
+
+def synthetic(tokenizer: Any, vocabulary: int, rows: int, length: int, seed: int) -> list[list[int]]:
+    """Rows of exactly `length` random ids, none of them special."""
+    special = set(tokenizer.all_special_ids)
+    ids = [i for i in range(min(len(tokenizer), vocabulary)) if i not in special]
+    generator = random.Random(seed)
+    return [generator.choices(ids, k=length) for _ in range(rows)]

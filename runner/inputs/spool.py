@@ -1,0 +1,39 @@
+"""Hands a job's texts from the parent, which reads the user's file, to the workers."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from runner.inputs.texts import Record, Texts
+from runner.job import Job
+
+_NAME = "texts.jsonl"
+
+
+def check(jobs: Iterable[Job]) -> None:
+    """Reads each distinct file once, so that a bad one is refused before any job starts."""
+    for data, builtin in dict.fromkeys((job.data, job.workload.builtin_texts) for job in jobs):
+        if builtin:
+            for _ in Texts(data, builtin):
+                pass
+
+
+def write(job: Job, scratch: Path) -> dict[str, Any]:
+    """Copies the texts to where workers read them, and returns what proves which they were."""
+    if not job.workload.builtin_texts:
+        return {}
+    texts, digest, count = Texts(job.data, job.workload.builtin_texts), hashlib.sha256(), 0
+    with (scratch / _NAME).open("wb") as file:
+        for record in texts:
+            line = json.dumps(record).encode() + b"\n"
+            file.write(line)
+            digest.update(line)
+            count += 1
+    return {"data_sha256": digest.hexdigest(), "data_texts": count, "data_blank": texts.blank}
+
+
+def read(scratch: Path) -> list[Record]:
+    with (scratch / _NAME).open("rb") as file:
+        return [Record(*json.loads(line)) for line in file]

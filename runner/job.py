@@ -1,0 +1,189 @@
+"""The typed config of one job. It crosses to the worker as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import shutil
+import typing
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+from runner.errors import RefusedError
+from runner.schema import Count, Index, Positive, Rule, Text
+
+if TYPE_CHECKING:
+    from runner.result import Measurement
+    from runner.session import Session
+
+Format = Literal["fp32", "tf32", "fp16", "bf16", "int8", "nf4", "fp4"]
+DeviceKind = Literal["auto", "cpu", "cuda"]
+Seed = Annotated[int, Rule("a whole number from 0 to 4294967295", lambda n: 0 <= n < 2**32)]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: Text | None = None
+    revision: Text | None = None
+    subfolder: str | None = None
+    tokenizer: Text | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the model lies, unless it is on the Hub."""
+        path = Path(self.name or "").expanduser()
+        return path if self.name and path.is_dir() else None
+
+    def check(self) -> None:
+        if self.revision and self.folder:
+            raise RefusedError(f"'{self.name}' is a folder and has no revisions. Unset revision.")
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str = "fp32"
+    format: Format = "fp32"
+    compute_dtype: Literal["fp32", "fp16", "bf16", "float32", "float16", "bfloat16"] | None = None
+    double_quant: bool | None = None
+
+    @property
+    def quantized(self) -> bool:
+        return self.format in ("int8", "nf4", "fp4")
+
+    def check(self) -> None:
+        if self.name in typing.get_args(Format) and self.name != self.format:
+            raise RefusedError(
+                f"precision={self.name} cannot hold {self.format}. Use precision={self.format}."
+            )
+
+
+@dataclass(frozen=True)
+class Optimization:
+    _target_: str = "runner.backends.pytorch.Eager"
+    name: str = "eager"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str = "auto"
+    device: DeviceKind = "auto"
+    threads: Count | None = None
+    device_index: Index | None = None
+    device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | None = None
+    python: Text | None = None
+
+    @property
+    def interpreter(self) -> str | None:
+        return self.python and shutil.which(Path(self.python).expanduser())
+
+    def check(self) -> None:
+        if self.name in ("cpu", "cuda") and self.name != self.device:
+            raise RefusedError(
+                f"hardware={self.name} cannot be {self.device}. Use hardware={self.device}."
+            )
+        if self.device_map and self.device_index is not None:
+            raise RefusedError("Set hardware.device_map or hardware.device_index, not both.")
+        if self.python and not self.interpreter:
+            raise RefusedError(
+                f"hardware.python: '{self.python}' is not a program. "
+                "Name an interpreter, such as other-venv/bin/python."
+            )
+
+
+@dataclass(frozen=True)
+class Workload(ABC):
+    """What to measure. A subclass's fields are the keys of its YAML file."""
+
+    _target_: str
+    name: str
+
+    usual_model: ClassVar[str | None] = None
+    uses_baseline: ClassVar[bool] = False
+
+    @property
+    def builtin_texts(self) -> str | None:
+        """The file that stands in for `data.path`, or None where the workload reads no texts."""
+        return None
+
+    def check(self, job: Job) -> None:  # noqa: B027
+        """Raises RefusedError for a job that makes no sense, before any job starts."""
+
+    @abstractmethod
+    def run(self, job: Job, session: Session) -> Measurement:
+        """Runs in the parent: starts workers through `session`, and combines what they return."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    model: dict[str, Any] = field(default_factory=dict)
+    precision: str = "fp32"
+    optimization: str = "eager"
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What `Baseline` names, looked up."""
+
+    model: Model
+    precision: Precision
+    optimization: Optimization
+
+
+@dataclass(frozen=True)
+class Data:
+    path: Text | None = None
+    column: Index | Text | None = None
+    limit: Count | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    warmup: Index | None = None
+    runs: Count | None = None
+    max_seconds: Positive = 30
+    timeout: Positive | None = None
+    processes: Count = 1
+
+
+@dataclass(frozen=True)
+class Tracking:
+    uri: Text | None = None
+    experiment: Text = "runner"
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: Workload
+    model: Model = Model()
+    precision: Precision = Precision()
+    optimization: Optimization = Optimization()
+    hardware: Hardware = Hardware()
+    baseline: Baseline = Baseline()
+    data: Data = Data()
+    timing: Timing = Timing()
+    tracking: Tracking = Tracking()
+    output_dir: Text = "outputs"
+    seed: Seed = 42
+    reference: Reference | None = None
+
+    def config(self) -> dict[str, Any]:
+        """The resolved config, with the keys that users set."""
+        return {key: value for key, value in dataclasses.asdict(self).items() if key != "reference"}
+
+    def as_baseline(self) -> Job:
+        assert self.reference, "only a workload with uses_baseline has a baseline"
+        return dataclasses.replace(self, **vars(self.reference))
+
+    def check(self) -> None:
+        for part in (self.model, self.precision, self.hardware):
+            part.check()
+        if self.reference:
+            self.reference.model.check()
+        if self.data.path and not self.workload.builtin_texts:
+            raise RefusedError(
+                "This job makes its own inputs and would not read data.path. "
+                "Unset it, or unset workload.input_tokens."
+            )
+        self.workload.check(self)

@@ -1,0 +1,119 @@
+"""Builds dataclasses from plain values, and refuses what their annotations do not allow."""
+
+import dataclasses
+import functools
+import importlib
+import math
+import types
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar
+
+from runner.errors import RefusedError, one_line, suggest
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    wanted: str
+    holds: Callable[[Any], bool]
+
+
+Count = Annotated[int, Rule("a whole number of 1 or more", lambda n: n >= 1)]
+Index = Annotated[int, Rule("a whole number of 0 or more", lambda n: n >= 0)]
+Positive = Annotated[float, Rule("a number above 0", lambda x: x > 0)]
+Share = Annotated[float, Rule("a number from 0 to 1", lambda x: 0 <= x <= 1)]
+Text = Annotated[str, Rule("a text that is not empty", lambda text: bool(text.strip()))]
+
+_WORDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "a text",
+    dict: "a mapping",
+    list: "a list",
+    types.NoneType: "null",
+}
+
+
+def locate(path: str) -> Any:
+    """The class or function at a dotted path."""
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+@functools.cache
+def hints(cls: Any) -> dict[str, Any]:
+    found = typing.get_type_hints(cls, include_extras=True)
+    return {field.name: found[field.name] for field in dataclasses.fields(cls)}
+
+
+def build(cls: type[T], values: Any, path: str = "") -> T:
+    """An instance of `cls`, or of the subclass that `_target_` names where `cls` is abstract."""
+    if not isinstance(values, dict):
+        raise RefusedError(f"'{path}' must hold keys, not {values!r}. Set one, as {path}.<key>=.")
+    if getattr(cls, "__abstractmethods__", None):
+        cls = _subclass(cls, values.get("_target_"), path)
+    prefix, known = f"{path}." if path else "", hints(cls)
+    for key in values:
+        if key not in known:
+            raise RefusedError(f"Unknown key '{prefix}{key}'. {suggest(str(key), known)}")
+    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+        required = field.default is field.default_factory is dataclasses.MISSING
+        if required and field.name not in values:
+            raise RefusedError(f"The key '{prefix}{field.name}' is missing. Give it a value.")
+    return cls(**{key: _value(known[key], value, prefix + key) for key, value in values.items()})
+
+
+def _subclass(base: type[T], target: Any, path: str) -> type[T]:
+    try:
+        cls = locate(str(target))
+    except Exception as error:
+        raise RefusedError(f"Cannot import {path}._target_={target}: {one_line(error)}") from None
+    if not (isinstance(cls, type) and issubclass(cls, base)):
+        raise RefusedError(f"{path}._target_={target} must name a subclass of {base.__name__}.")
+    return cls
+
+
+def _value(hint: Any, value: Any, key: str) -> Any:
+    options = _options(hint)
+    if isinstance(options[0], type) and dataclasses.is_dataclass(options[0]):
+        return None if value is None and len(options) > 1 else build(options[0], value, key)
+    if any(_fits(option, value) for option in options):
+        return value
+    message = f"{key} must be {' or '.join(map(_wanted, options))}, not {value!r}."
+    if takes_text(hint) and type(value) in (int, float):
+        message += " Put it in quotes."
+    raise RefusedError(message)
+
+
+def takes_text(hint: Any) -> bool:
+    return any(option in (str, Text) for option in _options(hint))
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint) if is_union else (hint,)
+
+
+def _fits(hint: Any, value: Any) -> bool:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return _fits(arguments[0], value) and arguments[1].holds(value)
+    if origin is Literal:
+        return value in arguments
+    if origin is list:
+        return type(value) is list and all(_fits(arguments[0], item) for item in value)
+    if hint is float:
+        return type(value) in (int, float) and math.isfinite(value)
+    return hint is Any or type(value) is (origin or hint)
+
+
+def _wanted(hint: Any) -> str:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return str(arguments[1].wanted)
+    if origin is Literal:
+        return "one of " + ", ".join(arguments)
+    return _WORDS.get(origin or hint, str(hint))

@@ -1,0 +1,96 @@
+"""Runs one job in the parent: gives its workload workers, and always ends with a result on disk."""
+
+import dataclasses
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from runner import environment, launch, summary
+from runner.errors import JobError, RefusedError, one_line
+from runner.inputs import spool
+from runner.job import Job, Tracking
+from runner.progress import Progress
+from runner.redact import redact
+from runner.result import Measurement, Result
+
+BUSY_SHARE = 0.25
+
+
+class Session:
+    def __init__(self, job: Job, folder: Path, scratch: Path) -> None:
+        self.folder, self.scratch = folder, scratch
+        self.result = Result(config=redact(job.config()), environment=environment.of_machine())
+        self._start, self._progress = time.monotonic(), Progress()
+        self._deadline = self._start + job.timing.timeout if job.timing.timeout else None
+
+    @property
+    def elapsed_s(self) -> float:
+        return round(time.monotonic() - self._start, 3)
+
+    def call(
+        self, job: Job, function: Callable[..., Measurement], label: str = "", **arguments: Any
+    ) -> Measurement:
+        """Runs `function(job, channel, **arguments)` in a fresh process. Raises JobError."""
+        task = {
+            "job": dataclasses.asdict(dataclasses.replace(job, tracking=Tracking())),
+            "function": f"{function.__module__}.{function.__qualname__}",
+            "arguments": arguments,
+            "scratch": str(self.scratch),
+        }
+
+        def show(text: str) -> None:
+            self._progress.show(f"{label}: {text}" if label else text)
+
+        with launch.Worker(job.hardware, self.folder / "worker.log") as worker:
+            worker.send(task)
+            answer = launch.wait(worker, self._deadline, show, self.result.environment)
+        return Measurement(**answer)
+
+    def repeat(self, job: Job, function: Callable[..., Measurement]) -> Measurement:
+        """Calls `function` in each of `timing.processes` processes, and pools the samples."""
+        count = job.timing.processes
+        labels = [f"process {i + 1} of {count}" if count > 1 else "" for i in range(count)]
+        return summary.pool([self.call(job, function, label) for label in labels])
+
+    def save_inner(self, name: str, job: Job, measurement: Measurement) -> None:
+        """Keeps a part of the job, such as one side of a comparison, as a result of its own."""
+        inner = Result(
+            config=redact(job.config()),
+            environment=self.result.environment | _model_commit(measurement),
+            started_at=self.result.started_at,
+            duration_s=self.elapsed_s,
+            **vars(measurement),
+        )
+        inner.save(self.folder / "inner" / f"{name}.json")
+
+
+def run_job(job: Job, folder: Path) -> Result:
+    folder.mkdir(parents=True)
+    with tempfile.TemporaryDirectory(prefix=".scratch-", dir=folder) as scratch:
+        session = Session(job, folder, Path(scratch).absolute())
+        result = session.result
+        try:
+            data = spool.write(job, session.scratch)
+            measurement = job.workload.run(job, session)
+            result = dataclasses.replace(result, **vars(measurement))
+            result.observed = result.observed | data
+            result.environment |= _model_commit(measurement)
+        except JobError as error:
+            result.status, result.error = error.status, str(error)
+        except RefusedError as error:  # the data file has changed since it was checked
+            result.status, result.error = "failed", str(error)
+        except Exception as error:
+            result.status, result.error = "failed", f"{type(error).__name__}: {one_line(error)}"
+    if result.status == "ok" and (busy := result.environment["cpu_busy_share"]) > BUSY_SHARE:
+        result.warnings.append(f"Other programs used {busy:.0%} of the CPU when the job started.")
+    result.error, result.warnings = redact(result.error), redact(result.warnings)
+    result.duration_s = session.elapsed_s
+    result.save(folder / "result.json")
+    return result
+
+
+def _model_commit(measurement: Measurement) -> dict[str, str]:
+    commit = measurement.observed.get("revision")
+    return {"model_commit": commit} if commit else {}

@@ -1,0 +1,76 @@
+"""95% intervals. docs/metrics.md gives the reasons for each."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+_Z = 1.959964
+_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
+
+
+def t_quantile(degrees: int) -> float:
+    """Student's t at 97.5%. Workers use it, and they may have no SciPy."""
+    if degrees <= len(_T):
+        return _T[degrees - 1]
+    return _Z + 2.3723 / degrees + 2.8225 / degrees**2 + 2.5558 / degrees**3
+
+
+def error_factor(values: Sequence[float]) -> float | None:
+    """The f for which a positive figure lies between figure / f and figure * f."""
+    if len(values) < 2 or min(values) <= 0:
+        return None
+    spread = stdev(math.log(value) for value in values)
+    return math.exp(t_quantile(len(values) - 1) * spread / math.sqrt(len(values)))
+
+
+def with_factor(name: str, value: float, factor: float | None) -> dict[str, float]:
+    if factor is None:
+        return {name: value}
+    return with_interval(name, value, (value / factor, value * factor))
+
+
+def with_interval(name: str, value: float, interval: tuple[float, float]) -> dict[str, float]:
+    return {name: value, f"{name}_low": interval[0], f"{name}_high": interval[1]}
+
+
+def wilson(share: float, count: float) -> tuple[float, float]:
+    weight = _Z**2 / count
+    centre = (share + weight / 2) / (1 + weight)
+    half = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
+    return max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))
+
+
+def share_of_groups(name: str, hits: Sequence[float], sizes: Sequence[int]) -> dict[str, float]:
+    """A share over groups, such as tokens by prompt, whose members tend to hit or miss together.
+
+    Wilson's interval, on as many independent trials as the spread between the groups is worth.
+    """
+    share, count = sum(hits) / sum(sizes), float(sum(sizes))
+    if variance := _variance_of_ratio(hits, sizes):
+        count = min(count, max(len(sizes), share * (1 - share) / variance))
+    return with_interval(name, share, wilson(share, count))
+
+
+def mean_of_groups(
+    name: str, sums: Sequence[float], sizes: Sequence[int], bounds: tuple[float, float]
+) -> dict[str, float]:
+    """A mean over the members of groups, with a t interval that takes the group as the sample."""
+    mean = sum(sums) / sum(sizes)
+    if len(sizes) < 2:
+        return {name: mean}
+    half = t_quantile(len(sizes) - 1) * math.sqrt(_variance_of_ratio(sums, sizes))
+    return with_interval(name, mean, (max(bounds[0], mean - half), min(bounds[1], mean + half)))
+
+
+def _variance_of_ratio(sums: Sequence[float], sizes: Sequence[int]) -> float:
+    if len(sizes) < 2:
+        return 0.0
+    ratio = sum(sums) / sum(sizes)
+    squares = sum((total - ratio * size) ** 2 for total, size in zip(sums, sizes, strict=True))
+    return squares / (len(sizes) * (len(sizes) - 1) * fmean(sizes) ** 2)
+
+
+def split(count: int, most: int = 10) -> list[range]:
+    """Consecutive blocks of nearly equal size. Neighbouring timings are alike; blocks less so."""
+    blocks = min(count, most)
+    return [range(i * count // blocks, (i + 1) * count // blocks) for i in range(blocks)]
