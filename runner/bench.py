@@ -4,11 +4,12 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 from runner import stats
+from runner.channel import Alone
 from runner.job import Timing
 
 WARMUP_S = 1.0
@@ -26,7 +27,7 @@ class Bench:
     count: Callable[[Any, Any], dict[str, float]]
     prepare: Callable[[Any], None] = lambda batch: None
     synchronize: Callable[[], None] = lambda: None
-    progress: Callable[[str], None] = lambda text: None
+    team: Alone = field(default_factory=Alone)
     clock: Callable[[], float] = time.perf_counter
 
     _tokens: int = 0
@@ -39,27 +40,34 @@ class Bench:
             self._first_token_at = self.clock()
         self._tokens += 1
 
-    def warm_up(self, batches: Sequence[Any]) -> None:
+    def warm_up(self, batches: Sequence[Any], after_first: Callable[[], None]) -> None:
         """Whole runs where `timing.warmup` is set; else calls for a second, or for one run."""
-        automatic, start = self.timing.warmup is None, self.clock()
-        for _ in range(1 if automatic else self.timing.warmup or 0):
-            for batch in batches:
-                self.progress("warming up")
+        automatic = self.timing.warmup is None
+        calls = list(batches) * (1 if automatic else self.timing.warmup or 0)
+        with self.team.turn():
+            start = self.clock()
+            for batch in calls[:1]:
+                self.team.progress("warming up")
                 self._time(batch)
+            after_first()
+            for batch in calls[1:]:
                 if automatic and self.clock() - start >= WARMUP_S:
-                    return
+                    break
+                self.team.progress("warming up")
+                self._time(batch)
 
     def run(self, batches: Sequence[Any]) -> tuple[dict[str, list[float]], list[Any]]:
         """Samples, one a call (`run_ms`: one a run), and the last run's answers."""
         samples: dict[str, list[float]] = defaultdict(list)
         for number in itertools.count(1):
             answers, total = [], f" of {self.timing.runs}" if self.timing.runs else ""
-            for index, batch in enumerate(batches, 1):
-                self.progress(f"run {number}{total}, batch {index} of {len(batches)}")
-                answer, times = self._time(batch)
-                answers.append(answer)
-                for name, value in (times | self.count(batch, answer)).items():
-                    samples[name].append(value)
+            with self.team.turn():
+                for index, batch in enumerate(batches, 1):
+                    self.team.progress(f"run {number}{total}, batch {index} of {len(batches)}")
+                    answer, times = self._time(batch)
+                    answers.append(answer)
+                    for name, value in (times | self.count(batch, answer)).items():
+                        samples[name].append(value)
             samples["run_ms"].append(sum(samples["latency_ms"][-len(batches) :]))
             if self._is_done(samples["run_ms"]):
                 break
@@ -83,11 +91,13 @@ class Bench:
     def _is_done(self, run_ms: list[float]) -> bool:
         if self.timing.runs:
             return len(run_ms) >= self.timing.runs
-        spent_s = sum(run_ms) / 1000
-        if spent_s >= self.timing.max_seconds:
-            return True
-        if len(run_ms) < MIN_STEADY_RUNS or spent_s < MIN_STEADY_S:
-            return False
-        blocks = [fmean(run_ms[block.start : block.stop]) for block in stats.split(len(run_ms))]
-        factor = stats.error_factor(blocks)
-        return factor is not None and factor <= STEADY_FACTOR
+        spent, steady = zip(*self.team.gather((sum(run_ms), is_steady(run_ms))), strict=True)
+        return max(spent) >= self.timing.max_seconds * 1000 or all(steady)
+
+
+def is_steady(run_ms: list[float]) -> bool:
+    if len(run_ms) < MIN_STEADY_RUNS or sum(run_ms) < MIN_STEADY_S * 1000:
+        return False
+    blocks = [fmean(run_ms[block.start : block.stop]) for block in stats.split(len(run_ms))]
+    factor = stats.error_factor(blocks)
+    return factor is not None and factor <= STEADY_FACTOR

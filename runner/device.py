@@ -100,6 +100,7 @@ class Cuda(Device):
         facts = {
             "gpu": ", ".join(gpu.name for gpu in gpus),
             "gpu_memory_bytes": sum(gpu.total_memory for gpu in gpus),
+            "gpu_free_bytes": sum(torch.cuda.mem_get_info(index)[0] for index in self.indices),
             "gpu_capability": f"{gpus[0].major}.{gpus[0].minor}",
             "gpu_driver": (environment.output_of(*query) or "").partition("\n")[0],
             "cuda": torch.version.cuda,

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,8 @@ Message = dict[str, Any]
 class Worker:
     """A fresh process, in a process group of its own, that ends with the `with` block."""
 
-    def __init__(self, hardware: Hardware, log: Path) -> None:
-        self._log, self._pending = log, b""
+    def __init__(self, hardware: Hardware, log: Path, name: str = "") -> None:
+        self._log, self._name, self._pending = log, name, b""
         self._oom_kills = machine.oom_kills()
         self._output = tempfile.TemporaryFile(dir=log.parent)  # noqa: SIM115
         self._socket, theirs = socket.socketpair()
@@ -72,6 +72,9 @@ class Worker:
     def fileno(self) -> int:
         return self._socket.fileno()
 
+    def named(self, text: str) -> str:
+        return f"{self._name}: {text}" if self._name else text
+
     def send(self, message: Message) -> None:
         # A worker that has died shows at the next receive, with its reason.
         with contextlib.suppress(ConnectionError):
@@ -86,7 +89,8 @@ class Worker:
         elif self._process.poll() is None or select.select([self], [], [], 0)[0]:
             return []
         if not chunk:
-            raise self._death()
+            death = self._death()
+            raise JobError(self.named(str(death)), death.status)
         *lines, self._pending = (self._pending + chunk).split(b"\n")
         return [json.loads(line) for line in lines]
 
@@ -107,26 +111,37 @@ class Worker:
 
 
 def wait(
-    worker: Worker,
+    workers: Sequence[Worker],
     deadline: float | None,
     progress: Callable[[str], None],
     environment: dict[str, Any],
-) -> Message:
-    """The worker's answer. Fills `environment` with what the worker reports of its own."""
+) -> list[Message]:
+    """Each worker's answer. Fills `environment` with what the workers report of their own."""
     doing = "starting a fresh process"
-    while True:
+    answers: dict[Worker, Message] = {}
+    gathered: dict[Worker, Any] = {}
+    while running := [worker for worker in workers if worker not in answers]:
         progress(doing)
         left = _WAKE_S if deadline is None else deadline - time.monotonic()
         if left <= 0:
-            raise JobError(f"timing.timeout ran out while {doing}. Raise or unset it.", "timeout")
-        select.select([worker], [], [], min(left, _WAKE_S))
-        for message in worker.receive():
-            doing = message.get("progress", doing)
-            environment |= message.get("environment", {})
-            if "error" in message:
-                raise JobError(message["error"], message["status"])
-            if "answer" in message:
-                return dict(message["answer"])
+            raise JobError(f"timing.timeout ran out ({doing}). Raise or unset it.", "timeout")
+        select.select(running, [], [], min(left, _WAKE_S))
+        for worker in running:
+            for message in worker.receive():
+                environment |= message.get("environment", {})
+                if "progress" in message:
+                    doing = worker.named(message["progress"])
+                if "error" in message:
+                    raise JobError(worker.named(message["error"]), message["status"])
+                if "gather" in message:
+                    gathered[worker] = message["gather"]
+                if "answer" in message:
+                    answers[worker] = message["answer"]
+        if len(gathered) == len(workers):
+            values = [gathered.pop(worker) for worker in workers]
+            for worker in workers:
+                worker.send({"gathered": values})
+    return [answers[worker] for worker in workers]
 
 
 def _environment(hardware: Hardware) -> dict[str, str]:

@@ -50,13 +50,30 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 def usable_cores() -> int:
     """The cores that this process may use, a container's quota included."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     for group in _control_groups("cpu"):
         names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         quota = " ".join(_read(group / name) for name in names).split()
         if quota and quota[0].isdigit():
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return cores
+
+
+def available_bytes() -> int:
+    """The memory that can be had without swapping, a container's limit included."""
+    import psutil  # a worker's interpreter need not have it
+
+    free = int(psutil.virtual_memory().available)
+    for group in _control_groups("memory"):
+        limit = (_read(group / "memory.max") or _read(group / "memory.limit_in_bytes")).strip()
+        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+        if limit.isdigit() and used:
+            stat = group / "memory.stat"
+            cache = _field(stat, "total_inactive_file") or _field(stat, "inactive_file") or 0
+            free = min(free, int(limit) - int(used) + int(cache))
+    return free
 
 
 def oom_kills() -> int:

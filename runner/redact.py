@@ -8,7 +8,9 @@ from urllib.parse import unquote
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|PASSWORD|PASSWD|SECRET|KEY|CREDENTIALS?)($|_)", re.I)
 # Up to the last @, since people leave @ and / in a password unescaped.
 _LOGIN = re.compile(r"(?<=://)[^\s'\"]*@")
-_QUERY_SECRET = re.compile(r"([?&;][\w-]*(?:token|password|pwd|secret|key|sig)[\w-]*=)([^&\s]+)", re.I)
+_QUERY_SECRET = re.compile(
+    r"([?&;][\w-]*(?:token|password|pwd|secret|key|sig)[\w-]*=)([^&\s]+)", re.I
+)
 # A shorter value, such as "1" or "true", would blank ordinary words.
 _MIN_LENGTH = 6
 

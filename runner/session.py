@@ -1,5 +1,6 @@
 """Runs one job in the parent: gives its workload workers, and always ends with a result on disk."""
 
+import contextlib
 import dataclasses
 import tempfile
 import time
@@ -30,29 +31,44 @@ class Session:
         return round(time.monotonic() - self._start, 3)
 
     def call(
-        self, job: Job, function: Callable[..., Measurement], label: str = "", **arguments: Any
+        self, job: Job, function: Callable[..., Measurement], stage: str = "", **arguments: Any
     ) -> Measurement:
         """Runs `function(job, channel, **arguments)` in a fresh process. Raises JobError."""
+        return self.call_sides({"": job}, function, stage, **arguments)[""]
+
+    def call_sides(
+        self,
+        jobs: dict[str, Job],
+        function: Callable[..., Measurement],
+        stage: str = "",
+        **arguments: Any,
+    ) -> dict[str, Measurement]:
+        """As `call`, for several named jobs at once, which share the machine by `channel.turn`."""
         task = {
-            "job": dataclasses.asdict(dataclasses.replace(job, tracking=Tracking())),
             "function": f"{function.__module__}.{function.__qualname__}",
             "arguments": arguments,
             "scratch": str(self.scratch),
+            "sides": len(jobs),
         }
 
         def show(text: str) -> None:
-            self._progress.show(f"{label}: {text}" if label else text)
+            self._progress.show(f"{stage}; {text}" if stage else text)
 
-        with launch.Worker(job.hardware, self.folder / "worker.log") as worker:
-            worker.send(task)
-            answer = launch.wait(worker, self._deadline, show, self.result.environment)
-        return Measurement(**answer)
+        with contextlib.ExitStack() as stack:
+            workers = []
+            for side, (name, job) in enumerate(jobs.items()):
+                worker = launch.Worker(job.hardware, self.folder / "worker.log", name)
+                workers.append(stack.enter_context(worker))
+                config = dataclasses.asdict(dataclasses.replace(job, tracking=Tracking()))
+                worker.send(task | {"job": config, "side": side})
+            answers = launch.wait(workers, self._deadline, show, self.result.environment)
+        return {name: Measurement(**answer) for name, answer in zip(jobs, answers, strict=True)}
 
     def repeat(self, job: Job, function: Callable[..., Measurement]) -> Measurement:
         """Calls `function` in each of `timing.processes` processes, and pools the samples."""
         count = job.timing.processes
-        labels = [f"process {i + 1} of {count}" if count > 1 else "" for i in range(count)]
-        return summary.pool([self.call(job, function, label) for label in labels])
+        stages = [f"process {i + 1} of {count}" if count > 1 else "" for i in range(count)]
+        return summary.pool([self.call(job, function, stage) for stage in stages])
 
     def save_inner(self, name: str, job: Job, measurement: Measurement) -> None:
         """Keeps a part of the job, such as one side of a comparison, as a result of its own."""

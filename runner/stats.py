@@ -52,7 +52,10 @@ def share_of_groups(name: str, hits: Sequence[float], sizes: Sequence[int]) -> d
 
 
 def mean_of_groups(
-    name: str, sums: Sequence[float], sizes: Sequence[int], bounds: tuple[float, float]
+    name: str,
+    sums: Sequence[float],
+    sizes: Sequence[int],
+    bounds: tuple[float, float] = (0.0, math.inf),
 ) -> dict[str, float]:
     """A mean over the members of groups, with a t interval that takes the group as the sample."""
     mean = sum(sums) / sum(sizes)

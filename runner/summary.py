@@ -90,7 +90,9 @@ def _blocks(samples: Samples) -> list[Block]:
 
 def _why_unsteady(metrics: dict[str, float]) -> str:
     if "items_per_s_high" not in metrics:
-        return "Unsteady: one timed call gives no interval. Raise timing.runs or timing.max_seconds."
+        return (
+            "Unsteady: one timed call gives no interval. Raise timing.runs or timing.max_seconds."
+        )
     error = metrics["items_per_s_high"] / metrics["items_per_s"] - 1
     return (
         f"Unsteady: the speed is known only to within {error:.0%}. Close other programs, "

@@ -2,59 +2,18 @@
 
 import contextlib
 import gc
-import json
 import os
-import queue
-import signal
-import socket
-import threading
-import time
 import traceback
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from runner import environment
+from runner.channel import Channel
 from runner.errors import JobError, one_line
 from runner.job import Job
 from runner.schema import build, locate
 
-_PROGRESS_INTERVAL_S = 1.0
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
-
-
-class Channel:
-    """A worker's line to its parent."""
-
-    scratch: Path  # shared by the job's processes, and removed when the job ends
-
-    def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
-        self._socket.set_inheritable(False)
-        self._inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-        self._progress_at = 0.0
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def _listen(self) -> None:
-        with contextlib.suppress(OSError):
-            for line in self._socket.makefile("rb"):
-                self._inbox.put(json.loads(line))
-        # The parent is gone, however it ended. Take this process's children along.
-        os.killpg(0, signal.SIGKILL)
-
-    def send(self, **message: Any) -> None:
-        self._socket.sendall(json.dumps(message, allow_nan=False).encode() + b"\n")
-
-    def receive(self) -> dict[str, Any]:
-        return self._inbox.get()
-
-    def stage(self, text: str) -> None:
-        self.send(progress=text)
-
-    def progress(self, text: str) -> None:
-        """As `stage`, for loops: it wakes the parent once a second at most."""
-        if time.monotonic() - self._progress_at >= _PROGRESS_INTERVAL_S:
-            self._progress_at = time.monotonic()
-            self.stage(text)
 
 
 def main(descriptor: int) -> NoReturn:
@@ -63,8 +22,7 @@ def main(descriptor: int) -> NoReturn:
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:
-        task = channel.receive()
-        channel.scratch = Path(task["scratch"])
+        task = channel.task
         channel.send(environment=environment.of_interpreter(), progress="importing libraries")
         # Imports make millions of objects that live on. Collecting during them only costs time.
         gc.disable()
@@ -89,7 +47,9 @@ def explain(error: Exception) -> JobError:
     if is_out_of_memory(error):
         return JobError(f"Out of memory. Use a smaller batch, model or precision. ({text})", "oom")
     if isinstance(error, ImportError):
-        return JobError(f"This job's interpreter lacks a library; install it. ({text})", "unsupported")
+        return JobError(
+            f"This job's interpreter lacks a library; install it. ({text})", "unsupported"
+        )
     return JobError(f"{type(error).__name__}: {text}")
 
 

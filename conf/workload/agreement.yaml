@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - generation
+  - generation@workload
   - _self_
 
 workload:

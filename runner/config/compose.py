@@ -91,7 +91,7 @@ def _to_job(config: DictConfig) -> Job:
     for group in options.GROUPS:
         if isinstance(values.get(group), str):
             raise RefusedError(
-                f"In a file, choose an option under defaults: '- override /{group}: {values[group]}'."
+                f"In a file, list it under defaults: '- override /{group}: {values[group]}'."
             )
         if group != "model" and isinstance(values.get(group), dict):
             values[group]["name"] = _name(group, choices[group], values[group].get("name"))

@@ -24,7 +24,9 @@ def pad(rows: Sequence[Sequence[int]], pad_id: int, left: bool) -> dict[str, lis
     }
 
 
-def synthetic(tokenizer: Any, vocabulary: int, rows: int, length: int, seed: int) -> list[list[int]]:
+def synthetic(
+    tokenizer: Any, vocabulary: int, rows: int, length: int, seed: int
+) -> list[list[int]]:
     """Rows of exactly `length` random ids, none of them special."""
     special = set(tokenizer.all_special_ids)
     ids = [i for i in range(min(len(tokenizer), vocabulary)) if i not in special]

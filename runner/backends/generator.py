@@ -1,0 +1,151 @@
+"""Generates text with a back end's model, under the job's settings alone."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+
+from runner.backends.base import Backend
+from runner.errors import JobError, UnsupportedError
+from runner.inputs import batches
+
+if TYPE_CHECKING:
+    from runner.workloads.generation import Generation
+
+# All else that a checkpoint saves, such as sampling, beams or penalties, is dropped.
+_KEPT_SETTINGS = ("bos_token_id", "eos_token_id", "decoder_start_token_id", "forced_bos_token_id")
+
+
+@dataclass
+class Batch:
+    rows: list[list[int]]
+    inputs: dict[str, Any]
+
+
+@dataclass
+class Answer:
+    sequences: torch.Tensor
+    best_scores: list[torch.Tensor]
+    logits: list[torch.Tensor]
+
+
+def task_of(config: Any) -> str:
+    """The kind of generative model. BERT has a causal head too, but was not trained to use it."""
+    heads = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "WithLMHeadModel")
+    names = config.architectures or []
+    own_code = any(name.endswith("LM") for name in getattr(config, "auto_map", {}))
+    if names and not own_code and not any(name.endswith(heads) for name in names):
+        raise UnsupportedError(f"{names[0]} does not generate text. Choose another model.")
+    return "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
+
+
+class Generator:
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.tokenizer = backend, backend.tokenizer
+        self.task = task_of(backend.config)
+        self.is_causal = self.task == "CausalLM"
+        self.vocabulary = backend.config.get_text_config().vocab_size
+        self.on_token: Callable[[], None] = lambda: None
+
+    def check(self, rows: Sequence[Sequence[int]], new_tokens: int) -> None:
+        if not all(rows):
+            raise JobError("A prompt gives no tokens with this tokenizer. Remove it.")
+        if max(map(max, rows)) >= self.vocabulary:
+            raise JobError("The tokenizer has ids that the model lacks. Check model.tokenizer.")
+        longest, limit = max(map(len, rows)), self.backend.checkpoint.positions
+        needed = longest + new_tokens if self.is_causal else max(longest, new_tokens + 1)
+        if limit and needed > limit:
+            raise UnsupportedError(
+                f"{longest:,} prompt tokens and {new_tokens:,} new ones pass the model's limit of "
+                f"{limit:,} positions. Shorten the prompts or workload.new_tokens."
+            )
+
+    def load(self) -> None:
+        self.backend.load(self.task)
+        model = self.backend.model
+        kept = {name: getattr(model.generation_config, name, None) for name in _KEPT_SETTINGS}
+        ends = self.tokenizer.eos_token_id if kept["eos_token_id"] is None else kept["eos_token_id"]
+        self.end_ids = [ends] if isinstance(ends, int) else list(ends or [])
+        pads = (self.tokenizer.pad_token_id, *self.end_ids, 0)
+        self.pad_id = next(i for i in pads if i is not None and i < self.vocabulary)
+        kept |= {"eos_token_id": self.end_ids or None, "pad_token_id": self.pad_id}
+        model.generation_config = transformers.GenerationConfig(**kept)
+
+    def settings(self, workload: "Generation") -> Any:
+        settings = copy.deepcopy(self.backend.model.generation_config)
+        settings.max_new_tokens, settings.use_cache = workload.new_tokens, True
+        settings.num_beams, settings.do_sample = workload.num_beams, workload.do_sample
+        if workload.fixed_length and self.end_ids:
+            settings.min_new_tokens = workload.new_tokens
+        if workload.do_sample:
+            # Left unset, transformers would sample from the top 50.
+            settings.top_k, settings.top_p = workload.top_k or 0, float(workload.top_p or 1)
+            settings.temperature = float(workload.temperature or 1)
+        return settings
+
+    def batch(self, rows: list[list[int]]) -> Batch:
+        return Batch(rows, self.backend.place(batches.pad(rows, self.pad_id, left=self.is_causal)))
+
+    def seed(self, _: Batch | None = None) -> None:
+        torch.manual_seed(self.backend.job.seed)
+
+    def generate(
+        self, batch: Batch, settings: Any, keep_logits: bool = False, force: Any = None
+    ) -> Answer:
+        """With `force`, a column of tokens for each step, the model is fed those, not its own."""
+        best_scores: list[torch.Tensor] = []
+        logits: list[torch.Tensor] = []
+
+        def watch(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            # Kept for later, since looking at it now would make a GPU wait.
+            best_scores.append(scores.amax())
+            if keep_logits:
+                logits.append(scores.to("cpu", copy=True))
+            if force is None:
+                return scores
+            tokens = force[:, len(best_scores) - 1, None].to(scores.device)
+            return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0.0)
+
+        def count_step(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            self.on_token()
+            return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+
+        try:
+            sequences = self.backend.model.generate(
+                **batch.inputs,
+                generation_config=settings,
+                logits_processor=transformers.LogitsProcessorList([watch]),
+                stopping_criteria=transformers.StoppingCriteriaList([count_step]),
+            )
+        except RuntimeError as error:
+            if "probability tensor contains" in str(error):
+                raise self.backend.not_finite() from error
+            raise
+        return Answer(sequences, best_scores, logits)
+
+    def new_tokens(self, batch: Batch, answer: Answer) -> list[list[int]]:
+        """What each row generated, up to and with its first end token."""
+        if not torch.stack(answer.best_scores).isfinite().all():
+            raise self.backend.not_finite()
+        start = batch.inputs["input_ids"].shape[1] if self.is_causal else 1
+        return [until_end(row, self.end_ids) for row in answer.sequences[:, start:].tolist()]
+
+    def logits_along(self, batch: Batch, rows: list[list[int]]) -> list[torch.Tensor]:
+        """The logits at each step when the model is fed `rows`, by the path that was timed."""
+        force = torch.tensor(batches.pad(rows, self.pad_id, left=False)["input_ids"])
+        settings = copy.deepcopy(self.backend.model.generation_config)
+        settings.max_new_tokens, settings.use_cache = force.shape[1], True
+        # A token that ends this model's text need not end the text that it is fed.
+        settings.eos_token_id = [self.vocabulary]
+        return self.generate(batch, settings, keep_logits=True, force=force).logits
+
+    def decode(self, rows: list[list[int]]) -> list[str]:
+        return [self.tokenizer.decode(row, skip_special_tokens=True) for row in rows]
+
+
+def until_end(tokens: list[int], end_ids: Sequence[int]) -> list[int]:
+    end = next((index for index, token in enumerate(tokens) if token in end_ids), len(tokens))
+    return tokens[: end + 1]

@@ -1,0 +1,127 @@
+"""A transformers model, run by PyTorch."""
+
+import importlib
+import mmap
+from collections import Counter
+from typing import Any
+
+import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from runner.backends import quantization
+from runner.backends.base import DTYPES, Backend, dtype_name
+from runner.errors import JobError, UnsupportedError
+
+
+class Eager(Backend):
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the weights that are not quantized."""
+        precision = self.job.precision
+        if not precision.quantized:
+            return DTYPES[precision.format]
+        if name := precision.compute_dtype:
+            return DTYPES.get(name) or getattr(torch, name)
+        return self.device.compute_dtype
+
+    def load(self, task: str) -> None:
+        precision, checkpoint = self.job.precision, self.checkpoint
+        quantization.check_saved(precision, checkpoint.saved_quantization)
+        if self.device.emulates(self.dtype):
+            self.warn(f"This device has no {dtype_name(self.dtype)} arithmetic, so it is emulated.")
+        loader, options = self._import_class(task), self._options()
+        self.channel.stage(f"fetching the weights of {self.job.model.name}")
+        checkpoint.fetch_weights()
+        self.channel.stage("loading the model")
+        with self.timed("load_s"):
+            self.model, report = loader.from_pretrained(
+                checkpoint.name, local_files_only=True, output_loading_info=True, **options
+            )
+            _make_resident(self.model)
+        if missing := sorted(report["missing_keys"]):
+            raise JobError(
+                f"The checkpoint lacks {len(missing)} weights that this workload needs, such as "
+                f"{missing[0]}; they would be random. Use a model that was trained for the task."
+            )
+        if precision.quantized:
+            quantization.bind(self.model, precision, self.dtype)
+        tensors = [
+            *self.model.parameters(),
+            *self.model.buffers(),
+            *quantization.scales(self.model),
+        ]
+        self.found.metrics |= {
+            "parameters": sum(map(quantization.count_values, self.model.parameters())),
+            "weights_bytes": sum(tensor.nbytes for tensor in tensors),
+        }
+
+    def _import_class(self, task: str) -> Any:
+        """Imports the model's code now: that takes seconds, and is no part of loading weights."""
+        auto = getattr(transformers, f"AutoModelFor{task}" if task else "AutoModel")
+        remote = getattr(self.config, "auto_map", {}).get(auto.__name__)
+        if remote and self.job.model.trust_remote_code:
+            get_class_from_dynamic_module(
+                remote, self.checkpoint.name, revision=self.checkpoint.commit
+            )
+        elif not auto._model_mapping.get(type(self.config), None):
+            raise UnsupportedError(
+                f"transformers has no {auto.__name__} for a {self.config.model_type} model. "
+                "Choose another model or workload."
+            )
+        if self.job.precision.quantized:
+            importlib.import_module("bitsandbytes")
+            importlib.import_module("transformers.integrations.bitsandbytes")
+        return auto
+
+    def _options(self) -> dict[str, Any]:
+        options = self.checkpoint.where | {"dtype": self.dtype, "config": self.config}
+        precision, device_map = self.job.precision, self.job.hardware.device_map
+        if self.device.is_cuda or precision.quantized:
+            options["device_map"] = (self.device.is_cuda and device_map) or {"": self.device.name}
+        if precision.quantized and not self.checkpoint.saved_quantization:
+            options["quantization_config"] = quantization.settings(precision, self.dtype)
+        return options
+
+    def observe(self) -> dict[str, Any]:
+        sizes: Counter[str] = Counter()
+        for parameter in self.model.parameters():
+            sizes[dtype_name(parameter.dtype)] += parameter.nbytes
+        floats = [name for name, _ in sizes.most_common() if "float" in name]
+        devices = {str(parameter.device) for parameter in self.model.parameters()}
+        observed = {
+            "architecture": type(self.model).__name__,
+            "device": ", ".join(sorted(devices)),
+            # T5 keeps some layers in FP32 when it is asked for fp16.
+            "dtype": dtype_name(self.dtype) if dtype_name(self.dtype) in floats else floats[0],
+            "bytes_by_dtype": dict(sizes),
+            "threads": torch.get_num_threads(),
+            "attention_implementation": self.model.config._attn_implementation,
+            **quantization.observe(self.model),
+        }
+        if self.device.is_cuda:
+            observed["tf32"] = torch.backends.cuda.matmul.allow_tf32
+            observed["offloaded"] = any(not name.startswith("cuda") for name in devices)
+        if observed.get("offloaded"):
+            self.warn("Part of the model was offloaded to the CPU or the disk, which slows it.")
+        if observed.get("quantized_compute_dtype", observed["dtype"]) != observed["dtype"]:
+            self.warn(
+                "On this CPU, bitsandbytes computes 4-bit layers in bfloat16. To hold it to FP32, "
+                "set precision.compute_dtype=fp32."
+            )
+        return observed
+
+
+def _make_resident(model: torch.nn.Module) -> None:
+    """Reads the weights that are still only mapped from their file.
+
+    Otherwise the load time would leave out the reading. And where some weights were converted,
+    the rest would keep the whole file mapped, so a quantized model would seem no smaller.
+    """
+    weights = [weight for weight in model.parameters() if weight.device.type == "cpu"]
+    mapped = [weight for weight in weights if not weight.untyped_storage().resizable()]
+    for weight in mapped:
+        if len(mapped) < len(weights):
+            weight.data = weight.data.clone()
+        else:
+            weight.data.reshape(-1)[:: mmap.PAGESIZE // weight.element_size()].sum()

@@ -1,0 +1,105 @@
+"""int8, NF4 and FP4 through bitsandbytes: what to ask for, and what a loaded model holds."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from runner.backends.base import dtype_name
+from runner.errors import JobError, UnsupportedError
+from runner.job import Precision
+
+
+def check_saved(precision: Precision, saved: dict[str, Any]) -> None:
+    """A checkpoint that was saved quantized runs only under its own label."""
+    if not saved:
+        return
+    if saved.get("load_in_4bit") or saved.get("load_in_8bit"):
+        held = saved.get("bnb_4bit_quant_type", "fp4") if saved.get("load_in_4bit") else "int8"
+    else:
+        raise UnsupportedError(
+            f"The checkpoint holds {saved.get('quant_method')} weights, which cannot run here. "
+            "Use a plain or bitsandbytes checkpoint."
+        )
+    if held != precision.format:
+        raise UnsupportedError(
+            f"The checkpoint holds {held} weights, so it cannot run as {precision.format}. Use "
+            f"precision={held}, and name an unquantized baseline with baseline.model.name."
+        )
+    double = bool(saved.get("bnb_4bit_use_double_quant"))
+    if held != "int8" and precision.double_quant not in (None, double):
+        raise UnsupportedError(
+            f"The checkpoint was saved with double_quant={double}. Unset precision.double_quant."
+        )
+
+
+def settings(precision: Precision, dtype: torch.dtype) -> Any:
+    if precision.format == "int8":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type=precision.format,
+        bnb_4bit_compute_dtype=dtype,
+        bnb_4bit_use_double_quant=bool(precision.double_quant),
+    )
+
+
+def layers(model: torch.nn.Module) -> list[Any]:
+    return [
+        module
+        for module in model.modules()
+        if type(module).__name__ in ("Linear4bit", "Linear8bitLt")
+        and not module.get_parameter("weight").is_floating_point()
+    ]
+
+
+def bind(model: torch.nn.Module, precision: Precision, dtype: torch.dtype) -> None:
+    """Makes the layers compute as the job asks, whatever the checkpoint was saved with."""
+    if not layers(model):
+        raise JobError(f"{precision.format} converted no layer of this model. Use fp16 or bf16.")
+    # On a CPU with AVX-512 bf16, bitsandbytes moves to a fused kernel at the first call. That
+    # kernel computes in bf16, undoes double quantization, and takes only some shapes.
+    rules_it_out = precision.double_quant or (precision.compute_dtype and dtype != torch.bfloat16)
+    for layer in layers(model):
+        if state := _state(layer):
+            layer.compute_dtype = dtype
+            if rules_it_out or state.shape[0] % 32 or state.shape[1] % state.blocksize:
+                layer.support_avx512bf16_for_cpu = False
+
+
+def observe(model: torch.nn.Module) -> dict[str, Any]:
+    found = layers(model)
+    four_bit = [(layer, state) for layer in found if (state := _state(layer))]
+    if not four_bit:
+        return {"quantized_layers": len(found)} | ({"quantization": "int8"} if found else {})
+    dtypes = {
+        torch.bfloat16 if getattr(state, "packing_format_for_cpu", False) else layer.compute_dtype
+        for layer, state in four_bit
+    }
+    return {
+        "quantized_layers": len(found),
+        "quantization": four_bit[0][1].quant_type,
+        "double_quant": all(state.nested for _, state in four_bit),
+        "quantized_compute_dtype": ", ".join(sorted(map(dtype_name, dtypes))),
+    }
+
+
+def scales(model: torch.nn.Module) -> list[torch.Tensor]:
+    """The quantization state, which is in neither the parameters nor the buffers."""
+    found = []
+    for layer in layers(model):
+        if state := _state(layer):
+            found += [state.absmax, state.state2.absmax] if state.nested else [state.absmax]
+        else:
+            found.append(layer.weight.SCB if layer.weight.SCB is not None else layer.state.SCB)
+    return found
+
+
+def count_values(parameter: torch.Tensor) -> int:
+    """A 4-bit parameter packs two values in a byte."""
+    state = getattr(parameter, "quant_state", None)
+    return int(torch.Size(state.shape).numel()) if state else parameter.numel()
+
+
+def _state(layer: Any) -> Any:
+    return getattr(layer.weight, "quant_state", None)

@@ -1,0 +1,79 @@
+"""A worker's line to its parent, and through the parent to the workers that run beside it."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_PROGRESS_INTERVAL_S = 1.0
+# Thread pools spin for a moment after their work. Let the other side's fall asleep.
+_SETTLE_S = 0.03
+
+
+class Alone:
+    """A worker that has no others to wait for."""
+
+    side, sides = 0, 1
+
+    def gather(self, value: Any = None) -> list[Any]:
+        """Waits until every worker has called this, and returns the value of each."""
+        return [value]
+
+    def progress(self, text: str) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Runs the block while the other side of a comparison sleeps."""
+        for _ in range(self.side + 1):
+            self.gather()
+        if self.sides > 1:
+            time.sleep(_SETTLE_S)
+        yield
+        for _ in range(self.sides - self.side):
+            self.gather()
+
+
+class Channel(Alone):
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._progress_at = 0.0
+        threading.Thread(target=self._listen, daemon=True).start()
+        self.task = self._inbox.get()
+        self.side, self.sides = self.task["side"], self.task["sides"]
+        # Shared by the job's processes, and removed when the job ends.
+        self.scratch = Path(self.task["scratch"])
+
+    def _listen(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            for line in self._socket.makefile("rb"):
+                self._inbox.put(json.loads(line))
+        # The parent is gone, however it ended. Take this process's children along.
+        os.killpg(0, signal.SIGKILL)
+
+    def send(self, **message: Any) -> None:
+        self._socket.sendall(json.dumps(message, allow_nan=False).encode() + b"\n")
+
+    def gather(self, value: Any = None) -> list[Any]:
+        if self.sides == 1:
+            return [value]
+        self.send(gather=value)
+        return list(self._inbox.get()["gathered"])
+
+    def stage(self, text: str) -> None:
+        self.send(progress=text)
+
+    def progress(self, text: str) -> None:
+        """As `stage`, for loops: it wakes the parent once a second at most."""
+        if time.monotonic() - self._progress_at >= _PROGRESS_INTERVAL_S:
+            self._progress_at = time.monotonic()
+            self.stage(text)

@@ -1,0 +1,58 @@
+"""Metrics as people read them."""
+
+import math
+from collections.abc import Mapping
+
+ABSENT = "-"
+
+LABELS = {
+    "parameters": "parameters",
+    "weights_bytes": "weights",
+    "peak_rss_bytes": "peak RAM",
+    "load_peak_rss_bytes": "peak RAM at load",
+    "peak_cuda_allocated_bytes": "peak GPU",
+    "load_s": "load (s)",
+    "latency_p50_ms": "latency p50 (ms)",
+    "latency_p90_ms": "latency p90 (ms)",
+    "latency_p99_ms": "latency p99 (ms)",
+    "ttft_ms": "first token (ms)",
+    "inter_token_ms": "next token (ms)",
+    "items_per_s": "items/s",
+    "output_tokens_per_s": "tokens out/s",
+    "speedup": "speedup",
+    "exact_match_rate": "exact match",
+    "text_similarity": "text similarity",
+    "top1_agreement": "top-1 agreement",
+    "kl_mean": "KL (nats)",
+}
+_SHARES = ("_rate", "_share", "_agreement", "_similarity", "accuracy")
+
+
+def number(name: str, value: float) -> str:
+    if name.endswith("_bytes"):
+        return f"{number('', value / 2**20)} MiB"
+    if name.endswith(_SHARES):
+        # Only a share that is whole reads 100.0%.
+        return f"{min(value, 0.999) if value < 1 else value:.1%}"
+    if isinstance(value, int) or value == 0:
+        return f"{value:,.0f}"
+    if abs(value) < 1e-4:
+        return f"{value:.1e}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def figure(metrics: Mapping[str, float], name: str, interval: bool = True) -> str:
+    if name not in metrics:
+        return ABSENT
+    text = number(name, metrics[name])
+    if interval and f"{name}_low" in metrics:
+        low, high = (number(name, metrics[f"{name}_{end}"]) for end in ("low", "high"))
+        text += f" [{low}, {high}]"
+    return text
+
+
+def verdict(metrics: Mapping[str, float]) -> str:
+    """What the speedup's interval supports."""
+    if metrics.get("speedup_low", 0) > 1:
+        return "faster"
+    return "slower" if metrics.get("speedup_high", math.inf) < 1 else "cannot tell"

@@ -1,0 +1,67 @@
+"""report.md. Whatever a user or a model wrote stays text in it."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from runner.reporting import tables
+from runner.reporting.figures import number
+from runner.reporting.tables import Table
+from runner.result import Result, flatten
+
+_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
+# Marks, and what would become a link: an address, or a bracket that a target follows.
+_MARKS = re.compile(r"[\\`*|~$#@]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|:(?=//)|(?<=www)\.")
+
+
+def escape(text: str) -> str:
+    text = _MARKS.sub(r"\\\g<0>", re.sub("[&<>]", lambda found: _ENTITIES[found[0]], text))
+    lines = ("".join(c if c.isprintable() else " " for c in line) for line in text.splitlines())
+    return "<br>".join(lines)
+
+
+def render(table: Table) -> str:
+    lines = [map(escape, table.header), ["---"] * len(table.header)]
+    lines += [map(escape, row) for row in table.rows]
+    body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n\n".join([body, *map(escape, table.notes)])
+
+
+def report(results: Sequence[Result]) -> str:
+    parts = ["# Benchmark report", render(tables.overview(results))]
+    if warnings := tables.warnings(results):
+        parts += ["## Warnings", "\n".join(f"- {escape(warning)}" for warning in warnings)]
+    labels = tables.labels([result.config for result in results])
+    for index, (result, label) in enumerate(zip(results, labels, strict=True), 1):
+        parts.append(f"## Job {index}: {escape(label)}")
+        if result.error:
+            parts.append(f"**{result.status}**: {escape(result.error)}")
+            continue
+        if len(results) > 1:
+            parts.append(render(tables.detail(result)))
+        parts += ["### What ran", render(_facts(result.observed))]
+        if result.outputs:
+            parts += ["### Outputs", render(_outputs(result.outputs))]
+    return "\n\n".join([*parts, "## Environment", render(_environment(results))]) + "\n"
+
+
+def _cell(name: str, value: Any) -> str:
+    is_figure = isinstance(value, float) or (isinstance(value, int) and "bytes" in name)
+    return number("_bytes" if "bytes" in name else name, value) if is_figure else str(value)
+
+
+def _facts(values: dict[str, Any]) -> Table:
+    return Table(["", "observed"], [[k, _cell(k, v)] for k, v in flatten(values).items()])
+
+
+def _outputs(outputs: list[dict[str, Any]]) -> Table:
+    header = list(outputs[0])
+    return Table(header, [[_cell(key, row.get(key, "")) for key in header] for row in outputs])
+
+
+def _environment(results: Sequence[Result]) -> Table:
+    seen: dict[str, dict[str, None]] = {}
+    for result in results:
+        for key, value in flatten(result.environment).items():
+            seen.setdefault(key, {})[_cell(key, value)] = None
+    return Table(["", "values"], [[key, "; ".join(values)] for key, values in seen.items()])

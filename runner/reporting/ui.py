@@ -1,0 +1,92 @@
+"""Serves the MLflow UI on loopback, and prints a link that opens on the latest runs."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+from urllib.parse import urlencode
+
+from runner.errors import RefusedError, one_line
+from runner.progress import say
+from runner.reporting import store
+
+_HOST, _USUAL_PORT, _START_S = "127.0.0.1", 5000, 120
+_COLUMNS = {
+    "metrics": (
+        *("latency_p50_ms", "items_per_s", "output_tokens_per_s", "peak_rss_bytes"),
+        *("speedup", "top1_agreement"),
+    ),
+    "tags": ("status",),
+}
+
+
+def serve(output_dir: Path, port: int | None) -> int:
+    database = store.database(output_dir)
+    if not database.is_file():
+        raise RefusedError(
+            f"There is no {database}. Run a job first, or pass --output-dir. "
+            "Runs that went to a tracking server are in that server's UI."
+        )
+    port, uri = _free_port(port), store.sqlite_uri(database)
+    say("Starting MLflow...")
+    page, log = _page(uri), output_dir / "mlflow-ui.log"
+    command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", uri]
+    command += ["--host", _HOST, "--port", str(port), "--workers", "1"]
+    command += ["--artifacts-destination", str(database.with_name("mlartifacts"))]
+    # Its job runners would take 2 GB, and serve nothing that is used here.
+    variables = os.environ | store.NO_TELEMETRY | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with log.open("w") as file:
+        server = subprocess.Popen(
+            command, env=variables, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
+        )
+    try:
+        if _answers(server, f"http://{_HOST}:{port}/health"):
+            print(f"http://{_HOST}:{port}/{page}", flush=True)
+            say("Open that link. Ctrl-C stops the server.")
+            server.wait()
+        say(f"Error: MLflow has stopped. See {log}.")
+        return 1
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def _page(uri: str) -> str:
+    """The runs of the experiment that was used last. MLflow's own first page shows none."""
+    try:
+        client = store.client(uri)
+        experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+        runs = client.search_runs(experiments, order_by=["start_time DESC"], max_results=100)
+    except Exception as error:
+        raise RefusedError(f"Cannot open {uri}: {one_line(error, 200)}") from None
+    columns = [
+        f"{kind}.`{name}`"
+        for kind, names in _COLUMNS.items()
+        for name in names
+        if any(name in getattr(run.data, kind) for run in runs)
+    ]
+    query = urlencode({"workflowType": "machine_learning", "selectedColumns": ",".join(columns)})
+    return f"#/experiments/{runs[0].info.experiment_id if runs else 0}/runs?{query}"
+
+
+def _free_port(wanted: int | None) -> int:
+    for port in (_USUAL_PORT, 0) if wanted is None else (wanted,):
+        with contextlib.suppress(OSError, OverflowError), socket.create_server((_HOST, port)) as s:
+            return int(s.getsockname()[1])
+    raise RefusedError(f"Port {wanted} is taken or not allowed. Choose another with --port.")
+
+
+def _answers(server: subprocess.Popen[bytes], url: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    deadline = time.monotonic() + _START_S
+    while server.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), direct.open(url, timeout=2):
+            return True
+        time.sleep(0.2)
+    return False

@@ -1,0 +1,69 @@
+"""Runs a command's jobs in order, and keeps its files and MLflow up to date."""
+
+import re
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner.errors import RefusedError
+from runner.job import Job
+from runner.progress import say
+from runner.reporting import frame, markdown, tables
+from runner.reporting.tracking import Tracker
+from runner.result import Result, write_whole
+from runner.session import run_job
+
+
+class Sweep:
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.jobs = jobs
+        self.results: list[Result] = []
+        self.folder = _new_folder(Path(jobs[0].output_dir).expanduser())
+
+    def run(self) -> None:
+        """An interrupt passes through, and leaves what is finished in `results` and on disk."""
+        labels = tables.labels([job.config() for job in self.jobs])
+        trackers = {job.tracking: Tracker(job.tracking, self.folder.parent) for job in self.jobs}
+        try:
+            for number, (job, label) in enumerate(zip(self.jobs, labels, strict=True), 1):
+                trackers[job.tracking].connect()
+                say(f"[{number}/{len(self.jobs)}] {label}")
+                folder = self.folder / f"{number:03}-{_slug(job)}"
+                result = run_job(job, folder)
+                self.results.append(result)
+                reason = f": {result.error}" if result.error else ""
+                say(f"  {result.status} after {result.duration_s:.0f} s{reason}")
+                self._write_views()
+                trackers[job.tracking].log(result, folder, label)
+        except KeyboardInterrupt:
+            self._write_views()
+            raise
+
+    def _write_views(self) -> None:
+        if self.results:
+            write_whole(self.folder / "results.csv", frame.to_csv(self.results))
+            write_whole(self.folder / "report.md", markdown.report(self.results))
+
+    @property
+    def succeeded(self) -> bool:
+        statuses = {result.status for result in self.results}
+        gates_hold = all(result.metrics.get("gate_passed", 1) for result in self.results)
+        return "ok" in statuses and not statuses & {"failed", "timeout"} and gates_hold
+
+
+def _new_folder(output_dir: Path) -> Path:
+    try:
+        output_dir.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir=output_dir))
+        folder.chmod(output_dir.stat().st_mode)
+    except OSError as error:
+        raise RefusedError(
+            f"Cannot write to '{output_dir}': {error.strerror}. Set output_dir to another folder."
+        ) from None
+    return output_dir / folder.name
+
+
+def _slug(job: Job) -> str:
+    name = f"{Path(job.model.name or job.workload.name).name[:60]}-{job.precision.name}"
+    return re.sub(r"[^\w.-]+", "_", name)

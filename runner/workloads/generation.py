@@ -1,0 +1,113 @@
+"""How fast a model generates text."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from runner.bench import Bench
+from runner.inputs import batches, spool
+from runner.job import Job, Workload
+from runner.result import Measurement
+from runner.schema import Count, Index, Positive, Rule
+
+if TYPE_CHECKING:
+    from runner.backends.generator import Answer, Batch, Generator
+    from runner.channel import Channel
+    from runner.session import Session
+
+TopP = Annotated[float, Rule("a number above 0, and at most 1", lambda x: 0 < x <= 1)]
+
+
+@dataclass(frozen=True)
+class Generation(Workload):
+    batch_size: Count
+    new_tokens: Count
+    input_tokens: Count | None
+    fixed_length: bool
+    num_beams: Count
+    do_sample: bool
+    top_k: Index | None
+    top_p: TopP | None
+    temperature: Positive | None
+
+    usual_model = "distilbert/distilgpt2"
+
+    @property
+    def builtin_texts(self) -> str | None:
+        return None if self.input_tokens else "prompts.txt"
+
+    def run(self, job: Job, session: Session) -> Measurement:
+        return session.repeat(job, measure)
+
+
+@dataclass
+class Prompts:
+    texts: list[str]
+    rows: list[list[int]]
+
+
+def measure(job: Job, channel: Channel) -> Measurement:
+    assert isinstance(job.workload, Generation)
+    generator, prompts = load(job, job.workload, channel)
+    return time_generation(generator, prompts, job.workload)
+
+
+def load(job: Job, workload: Generation, channel: Channel) -> tuple[Generator, Prompts]:
+    from runner.backends.base import open_backend
+    from runner.backends.generator import Generator
+
+    generator = Generator(open_backend(job, channel))
+    tokenizer = generator.tokenizer
+    if length := workload.input_tokens:
+        size = workload.batch_size
+        rows = batches.synthetic(tokenizer, generator.vocabulary, size, length, job.seed)
+        texts = generator.decode(rows)
+    else:
+        texts = [record.text for record in spool.read(channel.scratch)]
+        rows = tokenizer(texts)["input_ids"]
+    generator.check(rows, workload.new_tokens)
+    if not workload.do_sample and (workload.top_k or workload.top_p or workload.temperature):
+        generator.backend.warn("top_k, top_p and temperature do nothing unless do_sample is true.")
+    with channel.turn():
+        generator.load()
+    return generator, Prompts(texts, rows)
+
+
+def time_generation(generator: Generator, prompts: Prompts, workload: Generation) -> Measurement:
+    backend, rows, size = generator.backend, prompts.rows, workload.batch_size
+    if len(rows) < size:
+        backend.warn(f"The {len(rows)} prompts were repeated to fill one batch of {size}.")
+        rows = list(itertools.islice(itertools.cycle(rows), size))
+    elif rest := len(rows) % size:
+        backend.warn(f"The last batch holds {rest} of {size} prompts, and counts like the others.")
+    placed = [generator.batch(chunk) for chunk in batches.chunks(rows, size)]
+    settings = generator.settings(workload)
+
+    def count(batch: Batch, answer: Answer) -> dict[str, float]:
+        return {
+            "items": len(batch.rows),
+            "input_tokens": sum(map(len, batch.rows)),
+            "output_tokens": sum(map(len, generator.new_tokens(batch, answer))),
+        }
+
+    bench = Bench(
+        backend.job.timing,
+        call=lambda batch: generator.generate(batch, settings),
+        count=count,
+        prepare=generator.seed,
+        synchronize=backend.device.synchronize,
+        team=backend.channel,
+    )
+    generator.on_token = bench.on_token
+    bench.warm_up(placed, after_first=backend.start_running)
+    samples, answers = bench.run(placed)
+    found = backend.finish(samples)
+    said = [
+        row for pair in zip(placed, answers, strict=True) for row in generator.new_tokens(*pair)
+    ]
+    pairs = zip(prompts.texts, generator.decode(said), strict=False)
+    found.outputs = [{"prompt": prompt, "output": output} for prompt, output in pairs]
+    found.observed["batch_size"] = len(placed[0].rows)
+    return found

@@ -1,0 +1,79 @@
+"""Times a candidate and its baseline in turns, and compares their speed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from statistics import geometric_mean, median
+from typing import TYPE_CHECKING
+
+from runner import machine, stats, summary
+from runner.job import Job
+from runner.result import Measurement
+
+if TYPE_CHECKING:
+    from runner.session import Session
+
+# Of the free memory, the share that both sides together may be expected to take.
+_ROOM = 0.8
+
+
+def sides_of(job: Job) -> dict[str, Job]:
+    return {"baseline": job.as_baseline(), "candidate": job}
+
+
+def fit_together(alone: list[Measurement], gpu_memory_bytes: float) -> bool:
+    """Whether both sides can stay loaded, by the peaks that each reached alone."""
+
+    def needed(name: str) -> float:
+        return sum(max(m.metrics.get(name, 0), m.metrics.get(f"load_{name}", 0)) for m in alone)
+
+    return (
+        needed("peak_rss_bytes") <= _ROOM * machine.available_bytes()
+        and needed("peak_cuda_reserved_bytes") <= _ROOM * gpu_memory_bytes
+        and not any(m.observed.get("offloaded") for m in alone)
+    )
+
+
+def compare_speed(
+    job: Job, session: Session, function: Callable[..., Measurement], together: bool
+) -> Measurement:
+    """Times `function` for `timing.processes` rounds, each with a fresh process for either side.
+
+    Together, the two processes take turns run by run, so that noise hits both alike. Otherwise one
+    ends before the other starts. The side that goes first changes with each round.
+    """
+    jobs, rounds = sides_of(job), job.timing.processes
+    parts: dict[str, list[Measurement]] = {side: [] for side in jobs}
+    for number in range(rounds):
+        order = list(jobs)[:: -1 if number % 2 else 1]
+        for group in [order] if together else [[side] for side in order]:
+            stage = f"timing, round {number + 1} of {rounds}"
+            for side, part in session.call_sides(
+                {s: jobs[s] for s in group}, function, stage
+            ).items():
+                parts[side].append(part)
+
+    found = Measurement()
+    for side in jobs:
+        pooled = summary.pool(parts[side])
+        session.save_inner(side, jobs[side], pooled)
+        found.metrics |= {f"{side}.{name}": value for name, value in pooled.metrics.items()}
+        found.samples |= {f"{side}.{name}": lists for name, lists in pooled.samples.items()}
+        found.warnings += [f"{side.capitalize()}: {warning}" for warning in pooled.warnings]
+    found.observed = parts["candidate"][0].observed | {
+        "turns": "run by run" if together else "process by process",
+        "baseline": parts["baseline"][0].observed,
+    }
+    found.metrics |= speedup(found.samples["baseline.run_ms"], found.samples["candidate.run_ms"])
+    if rounds == 1:
+        found.warnings.append("One round gives the speedup no interval. Raise timing.processes.")
+    return found
+
+
+def speedup(baseline: list[list[float]], candidate: list[list[float]]) -> dict[str, float]:
+    """From the run times of each round's two processes. The round is the sample, not the run."""
+    ratios = [
+        median(old / new for old, new in zip(*processes, strict=False))
+        for processes in zip(baseline, candidate, strict=True)
+    ]
+    return stats.with_factor("speedup", geometric_mean(ratios), stats.error_factor(ratios))
