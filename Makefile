@@ -25,10 +25,10 @@ ui: install ## Browse the results in MLflow
 	$(BIN)/python -m runner ui
 
 test: install ## Run the quick tests
-	$(BIN)/python -m pytest -m 'not slow'
+	$(BIN)/python -m pytest -n 2 -m 'not slow'
 
 test-slow: install ## Run the tests that need Chromium, a second environment or a long compile
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest -n 2 -m slow
 
 lint: install ## Run ruff and mypy
 	$(BIN)/ruff check .

@@ -18,16 +18,27 @@ _SETTLE_S = 0.03
 
 
 class Alone:
-    """A worker that has no others to wait for."""
+    """A worker with no parent to tell and no others to wait for."""
 
     side, sides = 0, 1
+    scratch: Path  # shared by the job's processes, and removed when the job ends
+    _progress_at = 0.0
 
     def gather(self, value: Any = None) -> list[Any]:
         """Waits until every worker has called this, and returns the value of each."""
         return [value]
 
-    def progress(self, text: str) -> None:
+    def send(self, **message: Any) -> None:
         pass
+
+    def stage(self, text: str) -> None:
+        self.send(progress=text)
+
+    def progress(self, text: str) -> None:
+        """As `stage`, for loops: it wakes the parent once a second at most."""
+        if time.monotonic() - self._progress_at >= _PROGRESS_INTERVAL_S:
+            self._progress_at = time.monotonic()
+            self.stage(text)
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -46,11 +57,9 @@ class Channel(Alone):
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-        self._progress_at = 0.0
         threading.Thread(target=self._listen, daemon=True).start()
         self.task = self._inbox.get()
         self.side, self.sides = self.task["side"], self.task["sides"]
-        # Shared by the job's processes, and removed when the job ends.
         self.scratch = Path(self.task["scratch"])
 
     def _listen(self) -> None:
@@ -68,12 +77,3 @@ class Channel(Alone):
             return [value]
         self.send(gather=value)
         return list(self._inbox.get()["gathered"])
-
-    def stage(self, text: str) -> None:
-        self.send(progress=text)
-
-    def progress(self, text: str) -> None:
-        """As `stage`, for loops: it wakes the parent once a second at most."""
-        if time.monotonic() - self._progress_at >= _PROGRESS_INTERVAL_S:
-            self._progress_at = time.monotonic()
-            self.stage(text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import shutil
 import typing
 from abc import ABC, abstractmethod
@@ -76,7 +77,8 @@ class Hardware:
 
     @property
     def interpreter(self) -> str | None:
-        return self.python and shutil.which(Path(self.python).expanduser())
+        # Path would drop the ./ of ./python, which would then be looked for on the PATH.
+        return self.python and shutil.which(os.path.expanduser(self.python))  # noqa: PTH111
 
     def check(self) -> None:
         if self.name in ("cpu", "cuda") and self.name != self.device:
@@ -101,6 +103,8 @@ class Workload(ABC):
 
     usual_model: ClassVar[str | None] = None
     uses_baseline: ClassVar[bool] = False
+    # What a worker imports before it starts.
+    libraries: ClassVar[tuple[str, ...]] = ("torch", "transformers.modeling_utils")
 
     @property
     def builtin_texts(self) -> str | None:

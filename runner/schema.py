@@ -1,7 +1,6 @@
 """Builds dataclasses from plain values, and refuses what their annotations do not allow."""
 
 import dataclasses
-import functools
 import importlib
 import math
 import types
@@ -43,7 +42,6 @@ def locate(path: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-@functools.cache
 def hints(cls: Any) -> dict[str, Any]:
     found = typing.get_type_hints(cls, include_extras=True)
     return {field.name: found[field.name] for field in dataclasses.fields(cls)}

@@ -72,13 +72,13 @@ def figures(samples: Samples, threads: int) -> dict[str, float]:
 
 
 def _blocks(samples: Samples) -> list[Block]:
-    """The units of sampling: processes; in one process, blocks of runs; in one run, of calls."""
+    """The units of sampling: processes; in one process, blocks of runs; in two runs, of calls."""
     names = [name for name in ("latency_ms", "run_ms", *COUNTS) if name in samples]
     processes = [{name: samples[name][i] for name in names} for i in range(len(samples["run_ms"]))]
     if len(processes) > 1:
         return processes
     calls, run_ms = processes[0], processes[0].pop("run_ms")
-    if len(run_ms) == 1:
+    if len(run_ms) < 3:
         run_ms = calls["latency_ms"]
     size = len(calls["latency_ms"]) // len(run_ms)
     return [

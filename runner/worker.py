@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import os
 import traceback
 from pathlib import Path
@@ -27,9 +28,8 @@ def main(descriptor: int) -> NoReturn:
         # Imports make millions of objects that live on. Collecting during them only costs time.
         gc.disable()
         job, function = build(Job, task["job"]), locate(task["function"])
-        import torch  # noqa: F401
-        import transformers.modeling_utils  # noqa: F401
-
+        for module in job.workload.libraries:
+            importlib.import_module(module)
         gc.freeze()
         gc.enable()
         channel.send(answer=vars(function(job, channel, **task["arguments"])))

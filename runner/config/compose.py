@@ -32,7 +32,7 @@ def compose_jobs(overrides: Sequence[str], multirun: bool = True) -> list[Job]:
     combinations = expand(overrides)
     if len(combinations) > 1 and not multirun and "hydra.mode=MULTIRUN" not in overrides:
         raise RefusedError("Values with commas make a sweep. Add -m, or put the value in quotes.")
-    jobs = []
+    jobs: list[Job] = []
     for given in combinations:
         config = _compose(given)
         own = {key_of(text) for text in given}
@@ -108,20 +108,9 @@ def _to_job(config: DictConfig) -> Job:
 
 def _name(group: str, choice: str, name: Any) -> str:
     """Results are labelled with the option that was chosen, never with another's name."""
-    if name != choice and name != _option(group, choice).get("name"):
+    if name != choice and name != options.load(group, choice).get("name"):
         raise RefusedError(f"{group}.name is only a label. To choose, use {group}={name}.")
     return choice
-
-
-def _option(group: str, name: str) -> dict[str, Any]:
-    """One option as its file has it, with none of the job's overrides."""
-    options.check_option(group, name)
-    loader = options.config_loader()
-    try:
-        config = loader.load_configuration(f"{group}/{name}", [], RunMode.RUN)
-    except (HydraException, OmegaConfBaseException) as error:
-        raise _explain(error, []) from None
-    return dict(_plain(config)[group])
 
 
 def _reference(job: Job) -> Reference:
@@ -137,5 +126,5 @@ def _reference(job: Job) -> Reference:
         for group, name in names.items():
             options.check_option(group, name)
         return Reference(model, Precision(), Optimization())
-    chosen = {group: _option(group, name) | {"name": name} for group, name in names.items()}
+    chosen = {group: options.load(group, name) | {"name": name} for group, name in names.items()}
     return build(Reference, chosen | {"model": dataclasses.asdict(model)}, "baseline")

@@ -1,12 +1,16 @@
 """Where config files are found: the package's own, and those in the user's folder."""
 
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from runner.errors import RefusedError, one_line, suggest
 
@@ -44,6 +48,16 @@ def check_option(group: str, name: str) -> None:
         cure = " For a Hub id or a folder, use model.name=." if group == "model" else ""
         raise RefusedError(f"Unknown {group} '{name}'. {suggest(name, known)}{cure}")
     _read(known[name])
+
+
+def load(group: str, name: str) -> dict[str, Any]:
+    """One option as its file has it, with none of a job's overrides."""
+    check_option(group, name)
+    try:
+        config = config_loader().load_configuration(f"{group}/{name}", [], RunMode.RUN)
+        return {str(key): value for key, value in config[group].items()}
+    except (HydraException, OmegaConfBaseException) as error:
+        raise RefusedError(f"Cannot read the {group} '{name}': {one_line(error)}") from None
 
 
 def register() -> None:

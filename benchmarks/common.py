@@ -1,0 +1,53 @@
+"""Shared by the benchmarks."""
+
+import importlib
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from runner import machine
+from runner.inputs import spool
+from runner.job import Job
+from runner.reporting.figures import figure
+from runner.result import Measurement
+from runner.session import Session
+from runner.workloads.pairing import speedup
+
+
+def heading() -> None:
+    kind = "AVX-512 bf16" if "avx512_bf16" in machine.instruction_sets() else "no AVX-512 bf16"
+    print(f"{machine.cpu_model()}, {machine.usable_cores()} cores, {kind}", flush=True)
+
+
+def in_turns(
+    jobs: dict[str, Job], function: Callable[..., Measurement], rounds: int, **arguments: Any
+) -> dict[str, list[Measurement]]:
+    """Each round starts a fresh process for each side, and the sides take turns run by run.
+
+    `function(job, channel, names, **arguments)` finds its side as `names[channel.side]`.
+    """
+    # A worker imports the function by its module's name, which cannot be __main__.
+    module = importlib.import_module(sys.modules[function.__module__].__spec__.name)
+    found: dict[str, list[Measurement]] = {name: [] for name in jobs}
+    with tempfile.TemporaryDirectory() as folder:
+        first = next(iter(jobs.values()))
+        spool.write(first, Path(folder))
+        for number in range(rounds):
+            names = list(jobs)[:: -1 if number % 2 else 1]
+            parts = Session(first, Path(folder), Path(folder)).call_sides(
+                {name: jobs[name] for name in names},
+                getattr(module, function.__name__),
+                names=names,
+                **arguments,
+            )
+            for name, part in parts.items():
+                found[name].append(part)
+    return found
+
+
+def time_ratio(first: list[Measurement], second: list[Measurement]) -> str:
+    """The first side's time over the second's, with its 95% interval."""
+    runs = ([part.samples["run_ms"][0] for part in side] for side in (first, second))
+    return figure(speedup(*runs), "speedup")

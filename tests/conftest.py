@@ -1,0 +1,155 @@
+"""Tiny real models, and two ways to run a job: in this process, and as a command."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from hypothesis import settings
+
+from runner.channel import Alone
+from runner.config.compose import compose_jobs
+from runner.inputs import spool
+
+ROOT = Path(__file__).parent.parent
+PROMPTS = (ROOT / "runner/inputs/prompts.txt").read_text().splitlines()
+QUICK = ("workload.new_tokens=4", "timing.runs=2", "timing.warmup=0")
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+# Two test processes run at once.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+def make_tokenizer(size=320, **special):
+    trained = tokenizers.ByteLevelBPETokenizer()
+    trained.train_from_iterator(
+        PROMPTS, vocab_size=size, special_tokens=["<pad>", "</s>"], show_progress=False
+    )
+    core = tokenizers.Tokenizer.from_str(trained.to_str())
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", **special)
+
+
+def make_gpt(seed=0, **changes):
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 320, "n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": 1024}
+    # Large weights make varied text; small ones repeat one token.
+    rest = {"bos_token_id": 1, "eos_token_id": 1, "initializer_range": 0.3}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes | rest | changes))
+
+
+def make_t5():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 320, "d_model": 64, "d_ff": 128, "d_kv": 32, "num_heads": 2}
+    config = transformers.T5Config(
+        **sizes, num_layers=2, decoder_start_token_id=0, initializer_factor=4.0
+    )
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def save(folder, model, tokenizer=None):
+    model.save_pretrained(folder)
+    (tokenizer or make_tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.fixture(scope="session")
+def gpt(tmp_path_factory):
+    """Like GPT-2, it has no pad token."""
+    return save(tmp_path_factory.mktemp("models") / "tiny-gpt", make_gpt())
+
+
+@pytest.fixture(scope="session")
+def t5(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "tiny-t5"
+    return save(folder, make_t5(), make_tokenizer(pad_token="<pad>"))
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def one_job(*overrides):
+    (job,) = compose_jobs(overrides)
+    return job
+
+
+def channel_for(job):
+    channel = Alone()
+    channel.scratch = Path.cwd()
+    spool.write(job, channel.scratch)
+    return channel
+
+
+def call(function, job, **arguments):
+    """Runs a worker's function here, which saves a fresh process's seconds of imports."""
+    return function(job, channel_for(job), **arguments)
+
+
+def start(*arguments, python=sys.executable, **variables):
+    return subprocess.Popen(
+        [python, "-m", "runner", *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")} | variables,
+    )
+
+
+def command(*arguments, **options):
+    process = start(*arguments, **options)
+    out, err = process.communicate(timeout=900)
+    assert "Traceback" not in err
+    return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+
+def results(folder="outputs"):
+    return [json.loads(path.read_text()) for path in sorted(Path(folder).rglob("result.json"))]
+
+
+def mlflow_runs(uri=None):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri or f"sqlite:///{Path('outputs/mlflow.db').absolute()}")
+    experiment = client.get_experiment_by_name("runner").experiment_id
+    return client, client.search_runs([experiment], order_by=["start_time"])
+
+
+@pytest.fixture
+def stunt(own_folder):
+    """Adds workload=stunt, as a user adds a workload. It needs no torch, so it starts at once."""
+    Path("conf/workload").mkdir(parents=True)
+    Path("conf/workload/stunt.yaml").write_text("_target_: stunts.Stunt\nact: work\nnote: ''\n")
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert program, "This test needs Chromium on the PATH."
+    with sync_playwright() as playwright:
+        # Nothing but loopback resolves, so a page that needs the network fails.
+        rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(executable_path=program, args=[rules])
+        yield browser.new_page(viewport={"width": 1700, "height": 900})
+        browser.close()

@@ -1,0 +1,56 @@
+"""A workload whose worker ends in the way that a test asks for."""
+
+import os
+import signal
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner import machine
+from runner.bench import Bench
+from runner.job import Workload
+from runner.result import Measurement
+
+
+@dataclass(frozen=True)
+class Stunt(Workload):
+    act: str
+    note: str
+
+    libraries = ()
+
+    def run(self, job, session):
+        return session.repeat(job, perform)
+
+
+def perform(job, channel):
+    act = job.workload.act
+    if act == "segfault":
+        os.kill(os.getpid(), signal.SIGSEGV)
+    if act == "exhaust":
+        bytearray(2**60)
+    if act == "leak":
+        print(os.environ["HF_TOKEN"])
+        raise ValueError(f"rejected {os.environ['HF_TOKEN']}")
+    if act == "hang":
+        child = subprocess.Popen(["sleep", "600"])
+        Path("pids.partial").write_text(f"{os.getpid()} {child.pid}")
+        Path("pids.partial").rename("pids")
+        time.sleep(600)
+
+    def call(_):
+        with Path("turns").open("a") as file:
+            file.write(f"({job.precision.name}")
+            file.flush()
+            time.sleep(0.002)
+            file.write(")")
+
+    bench = Bench(job.timing, call, count=lambda *_: {"items": 1}, team=channel)
+    samples, _ = bench.run([None])
+    return Measurement(
+        metrics={"peak_rss_bytes": machine.peak_rss_bytes()},
+        samples={name: [values] for name, values in samples.items()},
+        outputs=[{"prompt": "p", "output": job.workload.note}],
+        observed={"pid": os.getpid()},
+    )

@@ -1,0 +1,157 @@
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats as scipy_stats
+
+from runner import stats, summary
+from runner.bench import Bench
+from runner.job import Timing
+from runner.result import Measurement
+from runner.workloads.pairing import speedup
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+def make_bench(timing, durations, **more):
+    clock, durations = Clock(), iter(durations)
+
+    def call(_):
+        clock.now += next(durations)
+
+    return Bench(timing, call, lambda *_: {"items": 1}, clock=clock, **more), clock
+
+
+def pooled(*processes):
+    parts = [Measurement(samples={k: [v] for k, v in samples.items()}) for samples in processes]
+    return summary.pool(parts)
+
+
+def runs_of(*latencies):
+    return {"latency_ms": list(latencies), "run_ms": list(latencies), "items": [1] * len(latencies)}
+
+
+@pytest.mark.parametrize("tokens", [11, 1])
+def test_first_token_and_later_ones_are_timed_apart(tokens):
+    bench, clock = make_bench(Timing(runs=1), [])
+
+    def generate(_):
+        for step in range(tokens):
+            clock.now += 0.01 if step else 0.2
+            bench.on_token()
+
+    bench.call = generate
+    metrics = pooled(bench.run([None])[0]).metrics
+    assert metrics["ttft_ms"] == pytest.approx(200)
+    assert metrics.get("inter_token_ms") == (pytest.approx(10) if tokens > 1 else None)
+
+
+@pytest.mark.parametrize("warmup", [1, None])
+def test_the_warm_up_is_in_no_statistic(warmup):
+    bench, _ = make_bench(Timing(warmup=warmup, runs=3), [5, 1, 1, 1])
+    bench.warm_up([None], after_first=lambda: None)
+    metrics = pooled(bench.run([None])[0]).metrics
+    assert metrics["latency_max_ms"] == metrics["latency_mean_ms"] == 1000
+    assert metrics["items_per_s"] == 1
+
+
+def test_the_time_includes_the_wait_for_the_device_and_no_earlier_work():
+    bench, clock = make_bench(Timing(runs=1), [])
+    queued = [7.0]
+
+    def synchronize():
+        while queued:
+            clock.now += queued.pop()
+
+    bench.call, bench.synchronize = lambda _: queued.append(2.0), synchronize
+    assert bench.run([None])[0]["latency_ms"] == [2000]
+
+
+def test_a_number_of_runs_is_exact_whatever_the_time():
+    bench, _ = make_bench(Timing(runs=7, max_seconds=1), [10] * 99)
+    assert len(bench.run([None, None])[0]["latency_ms"]) == 14
+
+
+def test_open_ended_runs_stop_when_steady_or_out_of_time():
+    steady, _ = make_bench(Timing(max_seconds=60), [1] * 99)
+    assert len(steady.run([None])[0]["run_ms"]) == 5
+    noisy, _ = make_bench(Timing(max_seconds=20), [1, 1, 1, 5] * 99)
+    found = pooled(noisy.run([None])[0])
+    assert found.metrics["runs"] == 12
+    assert found.metrics["steady"] == 0
+    assert "Unsteady" in found.warnings[0]
+
+
+def test_one_call_has_no_interval_and_says_so():
+    found = pooled(runs_of(10))
+    assert not [name for name in found.metrics if name.endswith(("_low", "_high"))]
+    assert "no interval" in found.warnings[0]
+
+
+def test_one_run_of_many_calls_has_an_interval():
+    metrics = pooled(runs_of(10, 11, 12, 9) | {"run_ms": [42]}).metrics
+    assert metrics["items"] == 4
+    assert metrics["items_per_s_low"] < 4 / 0.042 < metrics["items_per_s_high"]
+
+
+@pytest.mark.parametrize(("count", "tails"), [(63, []), (64, [90]), (661, [90, 95])])
+def test_a_tail_is_quoted_only_where_the_samples_bear_it(count, tails):
+    metrics = pooled(runs_of(*range(1, count + 1))).metrics
+    assert [rank for rank in (90, 95, 99) if f"latency_p{rank}_ms" in metrics] == tails
+
+
+def test_with_several_processes_the_process_is_the_sample():
+    found = pooled(runs_of(*[100] * 50), runs_of(*[120] * 50))
+    assert len(found.samples["latency_ms"]) == 2
+    assert found.metrics["latency_mean_ms_low"] < 100 < 120 < found.metrics["latency_mean_ms_high"]
+
+
+@given(st.lists(st.floats(0.01, 1e5), min_size=2, max_size=80))
+def test_every_interval_holds_its_figure(latencies):
+    metrics = pooled(runs_of(*latencies)).metrics
+    for name in ("latency_p50_ms", "latency_mean_ms", "items_per_s"):
+        assert 0 < metrics[f"{name}_low"] <= metrics[name] <= metrics[f"{name}_high"]
+
+
+def test_the_speedup_interval_holds_under_drift_and_differences_between_processes():
+    noise, hits = random.Random(0), 0
+
+    def process(cost, drift):
+        own = noise.lognormvariate(0, 0.08)
+        return [cost * drift * own * noise.lognormvariate(0, 0.05) for _ in range(4)]
+
+    for _ in range(400):
+        drifts = [noise.uniform(1, 3) for _ in range(5)]
+        found = speedup([process(150, d) for d in drifts], [process(100, d) for d in drifts])
+        hits += found["speedup_low"] <= 1.5 <= found["speedup_high"]
+    assert 0.92 <= hits / 400 <= 0.98
+
+
+@pytest.mark.parametrize("degrees", [*range(1, 13), 30, 1000])
+def test_the_t_quantile_is_scipys(degrees):
+    assert stats.t_quantile(degrees) == pytest.approx(scipy_stats.t.ppf(0.975, degrees), abs=1e-3)
+
+
+def test_five_matches_of_five_show_only_57_percent():
+    found = stats.share_of_groups("rate", [1] * 5, [1] * 5)
+    assert found == {"rate": 1, "rate_low": pytest.approx(0.566, abs=1e-3), "rate_high": 1}
+
+
+@given(st.integers(1, 60), st.integers(0, 60))
+def test_a_plain_rate_has_wilsons_interval(hits, misses):
+    found = stats.share_of_groups("rate", [1] * hits + [0] * misses, [1] * (hits + misses))
+    expected = scipy_stats.binomtest(hits, hits + misses).proportion_ci(method="wilson")
+    assert (found["rate_low"], found["rate_high"]) == pytest.approx(tuple(expected), abs=1e-6)
+
+
+def test_tokens_that_miss_together_widen_the_interval():
+    spread = stats.share_of_groups("rate", [45] * 10, [50] * 10)
+    together = stats.share_of_groups("rate", [50] * 9 + [0], [50] * 10)
+    assert spread["rate"] == together["rate"] == 0.9
+    assert together["rate_low"] < 0.7 < 0.85 < spread["rate_low"]

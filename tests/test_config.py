@@ -1,0 +1,144 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import PROMPTS, command, one_job
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from runner.config import options
+from runner.config.compose import compose_jobs
+from runner.errors import RefusedError
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("workload.batchsize=2", "Did you mean 'workload.batch_size'"),
+        ("+workload.batchsize=2", "Did you mean 'batch_size'"),
+        ("++timing.run=2", "Did you mean 'runs'"),
+        ("+sed=1", "Did you mean 'seed'"),
+        ("+baseline.model.nam=x", "Did you mean 'name'"),
+        ("precison=fp16", "Did you mean 'precision'"),
+        ("+experiment=flan_nf", "Did you mean 'flan_nf4'"),
+        ("precision=fp32,bf61", "Did you mean 'bf16'"),
+        ("model=google/flan-t5-small", "model.name="),
+        ("baseline.precision=fp23", "Unknown precision 'fp23'"),
+        ("precision.name=bf16", "use precision=bf16"),
+        ("precision.format=bf16", "Use precision=bf16"),
+        ("timing.runs=1,0", "timing.runs must be a whole number of 1 or more"),
+        ("timing.runs=1.5", "timing.runs must be"),
+        ("timing.max_seconds=nan", "timing.max_seconds must be"),
+        ("workload.batch_size=true", "workload.batch_size must be"),
+        ("workload.top_p=2", "at most 1"),
+        ("workload=agreement workload.min_agreement=99", "from 0 to 1"),
+        ("~workload.batch_size", "missing"),
+        ("data.path=nothing.txt", "nothing.txt"),
+        ("data.path=empty.txt", "empty.txt"),
+        ("data.path=empty.txt workload.input_tokens=5", "would not read data.path"),
+        ("hardware.python=/no/python", "not a program"),
+        ("hardware.device_map=auto hardware.device_index=0", "not both"),
+        ("model.name=. model.revision=main", "no revisions"),
+        ("hydra.run.dir=x", "output_dir"),
+        ("seed=${oc.env:NO_SUCH_VARIABLE}", "NO_SUCH_VARIABLE"),
+        ("seed=range(0,1000000)", "10,000"),
+        ("seed=[1", "Cannot read"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause_and_cure(overrides, message):
+    write("empty.txt", "\n  \n")
+    with pytest.raises(RefusedError) as refusal:
+        compose_jobs(overrides.split())
+    assert message in str(refusal.value)
+    assert "\n" not in str(refusal.value)
+
+
+def test_a_refusal_comes_before_torch_mlflow_and_any_job():
+    script = (
+        "import sys; from runner.__main__ import main;"
+        "print(main(['-m', 'timing.runs=1,0']), {'torch', 'mlflow', 'pandas'} & set(sys.modules))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "2 set()\n"
+    assert len(done.stderr.splitlines()) == 1
+    assert not Path("outputs").exists()
+
+
+def test_a_sweep_needs_the_flag_which_may_stand_anywhere():
+    assert "Add -m" in command("precision=fp32,bf16").stderr
+    shown = command("precision=fp32,bf16", "-m", "seed=1,2", "--cfg", "job").stdout
+    assert shown.count("output_dir:") == 4
+
+
+@pytest.mark.parametrize("name", ["März.txt", "comments (1).txt", "a,b.txt", "it's=[1].txt"])
+def test_file_names_need_no_quotes(name):
+    write(name, "hello\n")
+    assert one_job(f"data.path={name}").data.path == name
+
+
+@settings(max_examples=15)
+@given(st.text("0123456789abcdef_.-", min_size=1, max_size=8))
+def test_a_revision_stays_text(revision):
+    assert one_job(f"model.revision={revision}").model.revision == revision
+
+
+def test_a_revision_that_looks_like_a_number_stays_text_or_is_refused():
+    assert one_job("model.revision=123e456").model.revision == "123e456"
+    write("experiments/old.yaml", "model:\n  revision: 123e456\n")
+    with pytest.raises(RefusedError, match="quotes"):
+        one_job("+experiment=old")
+
+
+@pytest.mark.parametrize("group", ["model", "precision", "optimization", "hardware"])
+def test_every_option_has_all_of_its_groups_keys(group):
+    keys = set(vars(getattr(one_job(), group)))
+    assert all(set(options.load(group, name)) == keys for name in options.files(group))
+
+
+@pytest.mark.parametrize("name", options.files("experiment"))
+def test_every_experiment_opens_with_its_question_and_composes(name):
+    assert "?" in options.files("experiment")[name].read_text().split("\ndefaults")[0]
+    assert compose_jobs([f"+experiment={name}"])
+
+
+def test_a_users_experiments_are_found_and_a_broken_one_breaks_only_itself():
+    write("experiments/broken.yaml", "a: [")
+    write("experiments/mine.yaml", "defaults: [flan_nf4, _self_]\nseed: 7\n")
+    job = one_job("+experiment=mine")
+    assert (job.seed, job.precision.name, job.workload.name) == (7, "nf4", "agreement")
+    with pytest.raises(RefusedError, match=r"broken\.yaml"):
+        one_job("+experiment=broken")
+
+
+def test_an_experiment_may_sweep_and_the_command_line_wins():
+    params = "      precision: fp32,bf16\n      seed: 1,2,3\n"
+    write("experiments/grid.yaml", f"hydra:\n  sweeper:\n    params:\n{params}")
+    assert len(compose_jobs(["+experiment=grid"], multirun=False)) == 6
+    assert [job.seed for job in compose_jobs(["+experiment=grid", "seed=9"])] == [9, 9]
+
+
+def test_a_users_own_option_can_be_the_baseline_and_takes_none_of_the_jobs_overrides():
+    write("conf/precision/small.yaml", "defaults: [nf4, _self_]\ndouble_quant: true\n")
+    job = one_job(
+        "+experiment=flan_nf4", "baseline.precision=small", "precision.compute_dtype=bf16"
+    )
+    precision = job.as_baseline().precision
+    assert vars(precision).items() >= {"name": "small", "format": "nf4"}.items()
+    assert (precision.double_quant, precision.compute_dtype) == (True, None)
+
+
+def test_another_baseline_checkpoint_inherits_no_revision_or_subfolder():
+    given = ("workload=agreement", "model.name=a/b", "model.revision=v2", "model.subfolder=nf4")
+    assert one_job(*given).as_baseline().model == one_job(*given).model
+    other = one_job(*given, "baseline.model.name=c/d").as_baseline().model
+    assert (other.name, other.revision, other.subfolder) == ("c/d", None, None)
+
+
+def test_there_are_32_distinct_prompts():
+    assert len(set(PROMPTS)) >= 32

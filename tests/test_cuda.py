@@ -1,0 +1,46 @@
+import pytest
+import torch
+from conftest import QUICK, call, command, one_job, results
+
+from runner.errors import UnsupportedError
+from runner.workloads import generation
+
+pytestmark = pytest.mark.cuda
+
+
+def measure(model, *overrides):
+    job = one_job(f"model.name={model}", "hardware=cuda", "data.limit=2", *QUICK, *overrides)
+    return call(generation.measure, job)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8", "nf4", "fp4"])
+def test_each_precision_runs_on_the_gpu(gpt, precision):
+    found = measure(gpt, f"precision={precision}")
+    assert (found.observed["device"], found.observed["tf32"]) == ("cuda:0", False)
+    assert bool(found.observed["quantized_layers"]) == (precision in ("int8", "nf4", "fp4"))
+    allocated = found.metrics["peak_cuda_allocated_bytes"]
+    assert found.metrics["weights_bytes"] <= allocated <= found.metrics["peak_cuda_reserved_bytes"]
+
+
+def test_tf32_is_switched_on_where_the_gpu_has_it(gpt):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("needs Ampere or newer")
+    assert measure(gpt, "precision=tf32").observed["tf32"]
+
+
+def test_a_device_map_that_fits_is_not_flagged(gpt):
+    assert measure(gpt, "hardware.device_map=auto").observed["offloaded"] is False
+
+
+def test_a_gpu_that_is_not_there_is_unsupported(gpt):
+    with pytest.raises(UnsupportedError, match="no GPU 99"):
+        measure(gpt, "hardware.device_index=99")
+
+
+def test_the_only_visible_gpu_is_the_one_reported(gpt):
+    last = torch.cuda.device_count() - 1
+    gpu = torch.cuda.get_device_properties(last)
+    command(f"model.name={gpt}", "hardware=cuda", *QUICK, CUDA_VISIBLE_DEVICES=f"GPU-{gpu.uuid}")
+    found = results()[0]["environment"]
+    assert (found["gpu"], found["gpu_memory_bytes"]) == (gpu.name, gpu.total_memory)
+    assert {"gpu_driver", "cuda", "cudnn"} < set(found)
