@@ -20,7 +20,10 @@ baseline:
 data:
   path: null
   column: null
+  label_column: null
+  header: null
   limit: null
+  min_chars: null
 
 timing:
   warmup: null

@@ -135,7 +135,10 @@ class Reference:
 class Data:
     path: Text | None = None
     column: Index | Text | None = None
+    label_column: Index | Text | None = None
+    header: bool | None = None
     limit: Count | None = None
+    min_chars: Index | None = None
 
 
 @dataclass(frozen=True)
