@@ -1,16 +1,21 @@
-"""A user's file to texts: one a line, or JSON Lines."""
+"""A user's file to texts and labels. docs/data.md gives the rules."""
 
-import codecs
+import gzip
 import itertools
-import json
+import math
+import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from runner.errors import RefusedError
+from runner.inputs import json_cells, json_rows, parquet, source, tables
+from runner.inputs.source import FileError
 from runner.job import Data
 
-_USUAL_COLUMNS = ("prompt", "text")
+_MANY_BLANK = 500_000
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Record(NamedTuple):
@@ -19,45 +24,111 @@ class Record(NamedTuple):
 
 
 class Texts:
-    """The texts of `data.path`, or of a built-in file. Iterating raises RefusedError."""
+    """The texts of `data.path`, or of a built-in file. Iterating raises RefusedError.
+
+    `blank` and `short` count the texts that the latest pass has dropped.
+    """
 
     def __init__(self, data: Data, builtin: str) -> None:
         self.data = data
-        self.path = Path(data.path).expanduser() if data.path else Path(__file__).with_name(builtin)
-        self.blank = 0
+        self.path = Path(__file__).with_name(builtin) if not data.path else _expanded(data.path)
+        self.blank = self.short = 0
 
     def __iter__(self) -> Iterator[Record]:
-        self.blank, found = 0, False
+        self.blank = self.short = 0
         try:
-            for text in itertools.islice(self._texts(), self.data.limit):
+            yield from itertools.islice(self._records(), self.data.limit)
+            return
+        except FileError as error:
+            fault = str(error)
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            fault = "the gzip data is cut short or damaged. Copy or pack the file again."
+        except UnicodeError:
+            fault = "it is not all in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
+        except OSError as error:
+            fault = f"{error.strerror or error}. Check data.path."
+        raise RefusedError(" ".join(f"Cannot read '{self.path}': {fault}".splitlines()))
+
+    def _records(self) -> Iterator[Record]:
+        found, least = False, self.data.min_chars or 0
+        for number, (value, label) in enumerate(self._cells(), 1):
+            text = _text(value, number)
+            if not text:
+                self.blank += 1
+                # data.limit skips the check of the size, but never ends a bomb of blank lines.
+                if self.blank == _MANY_BLANK and not found:
+                    source.check_whole(self.path)
+            elif len(text) < least:
+                self.short += 1
+            else:
                 found = True
-                yield Record(text)
-        except (OSError, UnicodeError) as error:
-            raise RefusedError(f"Cannot read '{self.path}': {error}. Check data.path.") from None
+                yield Record(text, _label(label, number))
+        if not found and self.short:
+            raise FileError(f"it holds no texts of {least:,} characters. Lower data.min_chars.")
         if not found:
-            raise RefusedError(f"'{self.path}' holds no texts. Put one on each line.")
+            raise FileError("it holds no texts. Put one on each line, or check data.column.")
 
-    def _texts(self) -> Iterator[str]:
-        with self.path.open("rb") as file:
-            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with self.path.open(encoding="utf-16" if wide else "utf-8-sig") as file:
-            for number, line in enumerate(file, 1):
-                text = line.strip()
-                if text and self.path.suffix.lower() in (".jsonl", ".ndjson"):
-                    text = self._from_json(text, number)
-                if text.strip():
-                    yield text
-                else:
-                    self.blank += 1
+    def _cells(self) -> Iterator[tuple[Any, Any]]:
+        path, data = self.path, self.data
+        if path.exists() and not path.is_file():
+            # A pipe would be empty for the second job of a sweep.
+            kind = "a folder" if path.is_dir() else "a pipe or a device"
+            raise FileError(f"it is {kind}. Set data.path to a file.")
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        with source.unpacked(path) as file:
+            if suffix == ".parquet" or file.read(5) == b"PAR1\x15":
+                return parquet.read(path, data)
+        if data.limit is None:
+            source.check_whole(path)
+        if suffix == ".json":
+            return json_cells.read(json_rows.from_document(source.chunks(path)), data)
+        if suffix in (".jsonl", ".ndjson"):
+            return json_cells.read(json_rows.from_lines(source.chunks(path)), data)
+        lines = source.lines(source.chunks(path))
+        if suffix in (".csv", ".tsv", ".tab") or data.column is not None:
+            return tables.read(lines, data)
+        if data.label_column is not None:
+            raise FileError("it is read as one text a line, with no labels. Set data.column too.")
+        return ((line, None) for line in itertools.islice(lines, int(bool(data.header)), None))
 
-    def _from_json(self, line: str, number: int) -> str:
-        try:
-            value = json.loads(line)
-        except ValueError as error:
-            raise RefusedError(f"'{self.path}', line {number}: not JSON ({error}).") from None
-        if isinstance(value, dict):
-            names = [self.data.column] if self.data.column is not None else _USUAL_COLUMNS
-            value = next((value[name] for name in names if name in value), None)
-        if not isinstance(value, str):
-            raise RefusedError(f"'{self.path}', line {number}: no text. Set data.column.")
-        return value
+
+def _expanded(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:  # "~draft.csv" names no user
+        return Path(path)
+
+
+def _text(value: Any, number: int) -> str:
+    if isinstance(value, list | dict):
+        raise FileError(f"row {number} holds a list or an object, not a text. Check data.column.")
+    text = _plain(value)
+    if len(text) > source.MAX_TEXT_CHARS:
+        raise FileError(
+            f"the text in row {number} is over the limit of {source.MAX_TEXT_CHARS:,} characters. "
+            "Shorten or split it."
+        )
+    return text
+
+
+def _label(value: Any, number: int) -> str | None:
+    if value is None:
+        return None
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, list | dict) for item in items):
+        raise FileError(f"the label in row {number} is nested. Check data.label_column.")
+    return ",".join(filter(None, map(_plain, items))) or None
+
+
+def _plain(value: Any) -> str:
+    """A typed value as a CSV file would spell it."""
+    if isinstance(value, str):
+        # JSON can spell half an emoji, which tokenizers refuse.
+        return (value if value.isascii() else _SURROGATE.sub("\ufffd", value)).strip()
+    if isinstance(value, bytes):
+        return value.decode().strip()
+    if isinstance(value, bool):
+        return str(value).lower()
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -1,0 +1,66 @@
+"""JSON rows to (text, label) values."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from runner.inputs import columns, json_rows
+from runner.inputs.source import FileError
+from runner.job import Data
+
+_SAMPLE_ROWS = 100
+
+
+def read(rows: Iterator[Any], data: Data) -> Iterator[tuple[Any, Any]]:
+    for first in rows:
+        if first is not None:
+            break
+        yield None, None
+    else:
+        return
+    rows = itertools.chain([first], rows)
+    if isinstance(first, dict):
+        yield from _objects(rows, data)
+        return
+    names = [str(cell) for cell in json_rows.cells(first)]
+    usual = {name for group in columns.TEXT_NAMES for name in group}
+    known = isinstance(data.column, str) or bool(usual & set(map(columns.fold, names)))
+    named = isinstance(first, list) and (known if data.header is None else data.header)
+    text, label = columns.choose(names, data, named)
+    for number, row in itertools.islice(enumerate(rows, 1), int(named), None):
+        cells = [None] * len(names) if row is None else json_rows.cells(row)
+        if len(cells) != len(names):
+            raise _unlike(number)
+        yield cells[text], None if label is None else cells[label]
+
+
+def _objects(rows: Iterator[Any], data: Data) -> Iterator[tuple[Any, Any]]:
+    # Writers leave out keys whose value is null, so one row may not show them all.
+    sample = list(itertools.islice(rows, min(_SAMPLE_ROWS, data.limit or _SAMPLE_ROWS)))
+    names = list(sample[0])
+    keys = {columns.fold(key): key for row in sample if isinstance(row, dict) for key in row}
+    seen = set(map(columns.fold, names))
+    names += [key for folded, key in keys.items() if folded not in seen]
+    text, label = columns.choose(names, data)
+    for number, row in enumerate(itertools.chain(sample, rows), 1):
+        if row is None:
+            yield None, None
+            continue
+        if not isinstance(row, dict):
+            raise _unlike(number)
+        if (key := _key(row, names[text])) is None:
+            raise FileError(
+                f"row {number} has no key {names[text]!r}. Add it (null drops the row), "
+                "or set data.column."
+            )
+        yield row[key], None if label is None else row.get(_key(row, names[label]))
+
+
+def _key(row: dict[str, Any], name: str) -> str | None:
+    if name in row:
+        return name
+    return next((key for key in row if columns.fold(key) == columns.fold(name)), None)
+
+
+def _unlike(number: int) -> FileError:
+    return FileError(f"row {number} has another shape than the first. Give all rows the same.")

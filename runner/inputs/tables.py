@@ -1,0 +1,116 @@
+"""CSV, TSV and other separated files to (text, label) cells."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+
+from runner.inputs import columns, layout, source
+from runner.inputs.source import FileError
+from runner.job import Data
+
+_SAMPLE_LINES = 200
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"\s*')
+_OPEN = re.compile(r'"(?:[^"]|"")*+')
+
+
+def read(lines: Iterator[str], data: Data) -> Iterator[tuple[str, str | None]]:
+    csv.field_size_limit(max(csv.field_size_limit(), 3 * source.MAX_ROW_CHARS))
+    if not (sample := _sample(lines)):
+        return
+    shape = layout.detect(sample, data)
+    rows = _Rows(itertools.islice(itertools.chain(sample, lines), shape.start, None), shape)
+    names: list[str] = []
+    for cells in rows:
+        if not any(cells):
+            yield "", None
+            continue
+        if len(cells) < (len(names) or shape.width) or any(cells[shape.width :]):
+            raise FileError(
+                f"line {rows.line} has {len(cells)} cell(s) where the table has {shape.width}. "
+                f"Fill the row, or put quotes around a text that holds {shape.separator!r} or a "
+                "line break. For one text a line, use a .txt file and no data.column."
+            )
+        if not names:
+            # Spreadsheets pad rows with empty cells.
+            last = max(i for i, cell in enumerate(cells) if cell)
+            names = cells[: last + 1 if shape.header else shape.width]
+            text, label = columns.choose(names, data, shape.header)
+            if shape.header:
+                continue
+        # Files joined with `cat` repeat their header.
+        if not (shape.header and len(names) > 1 and cells == names):
+            yield cells[text], None if label is None else cells[label]
+
+
+def _sample(lines: Iterator[str]) -> list[str]:
+    sample, filled, size = [], 0, 0
+    for line in itertools.islice(lines, 50 * _SAMPLE_LINES):
+        sample.append(line)
+        filled, size = filled + bool(line.strip()), size + len(line)
+        if filled == _SAMPLE_LINES or size > source.MAX_TEXT_CHARS:
+            break
+    return sample
+
+
+class _Rows:
+    """A table's rows, stripped. `line` is where the latest one began."""
+
+    def __init__(self, lines: Iterator[str], shape: layout.Layout) -> None:
+        self.lines, self.shape = enumerate(lines, shape.start + 1), shape
+        self.ahead: list[tuple[int, str]] = []
+        self.line = 0
+        self.quoting = True
+
+    def __iter__(self) -> Iterator[list[str]]:
+        while entry := self._next():
+            self.line, line = entry
+            cells = line.split(self.shape.separator)
+            if self.quoting and '"' in line:
+                if self.shape.separator == "\t" and self._stray_quote(cells):
+                    self.quoting = False
+                else:
+                    cells = self._unquoted(line)
+            yield [cell.strip() for cell in cells]
+
+    def _next(self) -> tuple[int, str] | None:
+        return self.ahead.pop() if self.ahead else next(self.lines, None)
+
+    def _stray_quote(self, cells: list[str]) -> bool:
+        """Many tab-separated files never quote: there, a quote is a character like any other."""
+        odd = [cell for cell in cells if cell.startswith('"') and not _QUOTED.fullmatch(cell)]
+        if not odd or len(cells) != self.shape.width:
+            return False
+        if not all(map(_OPEN.fullmatch, odd)):
+            return True
+        # The quote stays open. It is stray if a whole row follows, not the rest of a text.
+        seen: list[tuple[int, str]] = []
+        while len(seen) < _SAMPLE_LINES and (entry := self._next()):
+            seen.append(entry)
+            if entry[1].strip():
+                break
+        self.ahead += reversed(seen)
+        following = seen[-1][1] if seen else ""
+        return not following.strip() or following.count("\t") == len(cells) - 1
+
+    def _unquoted(self, line: str) -> list[str]:
+        reader = csv.reader(
+            self._continued(line),
+            delimiter=self.shape.separator,
+            skipinitialspace=self.shape.separator != "\t",
+            strict=True,
+        )
+        try:
+            return next(reader)
+        except csv.Error:
+            raise FileError(
+                f"a quote in line {self.line} is not closed at the end of its cell. Close it, and "
+                'write "" for a quote inside. For one text a line, use a .txt file.'
+            ) from None
+
+    def _continued(self, line: str) -> Iterator[str]:
+        yield line
+        size = len(line)
+        while size <= source.MAX_ROW_CHARS and (entry := self._next()):
+            size += len(entry[1])
+            yield entry[1]
