@@ -3,8 +3,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 ARGS ?= +experiment=flan_nf4
 
+# The two ONNX Runtime packages overwrite each other's files, so one has to go first.
+define use_gpu_runtime
+if nvidia-smi -L 2>/dev/null | grep -q GPU; then \
+	$(1)/pip uninstall -y onnxruntime onnxruntime-gpu && $(1)/pip install onnxruntime-gpu; fi
+endef
+
 .DEFAULT_GOAL := help
-.PHONY: help install run ui test test-slow lint
+.PHONY: help install optimum run ui test test-slow lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -16,6 +22,16 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -c constraints.txt torch
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(call use_gpu_runtime,$(BIN))
+	touch $@
+
+optimum: .venv-optimum/.installed ## Build the second environment that optimization=optimum needs
+
+.venv-optimum/.installed: pyproject.toml constraints.txt constraints-optimum.txt
+	$(PYTHON) -m venv .venv-optimum
+	.venv-optimum/bin/pip install -c constraints.txt torch
+	.venv-optimum/bin/pip install -c constraints-optimum.txt -e '.[optimum]'
+	$(call use_gpu_runtime,.venv-optimum/bin)
 	touch $@
 
 run: install ## Compare FLAN-T5 small in NF4 and FP32, or run ARGS="..."
@@ -27,7 +43,7 @@ ui: install ## Browse the results in MLflow
 test: install ## Run the quick tests
 	$(BIN)/python -m pytest -n 2 -m 'not slow'
 
-test-slow: install ## Run the tests that need Chromium, a second environment or a long compile
+test-slow: install optimum ## Run the tests that need Chromium, a second environment or a long compile
 	$(BIN)/python -m pytest -n 2 -m slow
 
 lint: install ## Run ruff and mypy

@@ -12,6 +12,7 @@ baseline:
     name: null
     revision: null
     subfolder: null
+    file: null
     tokenizer: null
     trust_remote_code: null
   precision: fp32

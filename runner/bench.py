@@ -56,22 +56,29 @@ class Bench:
                 self.team.progress("warming up")
                 self._time(batch)
 
-    def run(self, batches: Sequence[Any]) -> tuple[dict[str, list[float]], list[Any]]:
-        """Samples, one a call (`run_ms`: one a run), and the last run's answers."""
+    def run(self, batches: Sequence[Any]) -> dict[str, list[float]]:
+        """This worker's samples, one a call, and `run_ms`, one a run."""
         samples: dict[str, list[float]] = defaultdict(list)
         for number in itertools.count(1):
-            answers, total = [], f" of {self.timing.runs}" if self.timing.runs else ""
+            total = f" of {self.timing.runs}" if self.timing.runs else ""
             with self.team.turn():
+                start = self.clock()
                 for index, batch in enumerate(batches, 1):
                     self.team.progress(f"run {number}{total}, batch {index} of {len(batches)}")
                     answer, times = self._time(batch)
-                    answers.append(answer)
                     for name, value in (times | self.count(batch, answer)).items():
                         samples[name].append(value)
-            samples["run_ms"].append(sum(samples["latency_ms"][-len(batches) :]))
+                    del answer  # or it would be held during the next call
+                end = self.clock()
+            # All processes read the same clock: from the common start to the last finish.
+            starts, ends = zip(*self.team.gather_side((start, end)), strict=True)
+            alone_ms = sum(samples["latency_ms"][-len(batches) :])
+            samples["run_ms"].append(
+                alone_ms if len(ends) == 1 else (max(ends) - min(starts)) * 1000
+            )
             if self._is_done(samples["run_ms"]):
                 break
-        return dict(samples), answers
+        return dict(samples)
 
     def _time(self, batch: Any) -> tuple[Any, dict[str, float]]:
         self.prepare(batch)

@@ -20,13 +20,18 @@ _SETTLE_S = 0.03
 class Alone:
     """A worker with no parent to tell and no others to wait for."""
 
-    side, sides = 0, 1
+    side, sides = 0, 1  # of a comparison
+    rank = 0  # among the workers of its side
     scratch: Path  # shared by the job's processes, and removed when the job ends
     _progress_at = 0.0
 
     def gather(self, value: Any = None) -> list[Any]:
         """Waits until every worker has called this, and returns the value of each."""
         return [value]
+
+    def gather_side(self, value: Any = None) -> list[Any]:
+        """As `gather`, with only the values of this side's workers."""
+        return [theirs for side, theirs in self.gather((self.side, value)) if side == self.side]
 
     def send(self, **message: Any) -> None:
         pass
@@ -60,6 +65,7 @@ class Channel(Alone):
         threading.Thread(target=self._listen, daemon=True).start()
         self.task = self._inbox.get()
         self.side, self.sides = self.task["side"], self.task["sides"]
+        self.rank = self.task["rank"]
         self.scratch = Path(self.task["scratch"])
 
     def _listen(self) -> None:
@@ -73,7 +79,7 @@ class Channel(Alone):
         self._socket.sendall(json.dumps(message, allow_nan=False).encode() + b"\n")
 
     def gather(self, value: Any = None) -> list[Any]:
-        if self.sides == 1:
+        if self.task["processes"] == 1:
             return [value]
         self.send(gather=value)
         return list(self._inbox.get()["gathered"])

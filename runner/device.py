@@ -109,9 +109,10 @@ class Cuda(Device):
         return {name: fact for name, fact in facts.items() if fact}
 
 
-def open_device(hardware: Hardware) -> Device:
+def open_device(hardware: Hardware, workers: int) -> Device:
     """The device that the job asks for, with its threads set."""
-    torch.set_num_threads(hardware.threads or min(torch.get_num_threads(), machine.usable_cores()))
+    share = min(torch.get_num_threads(), machine.usable_cores()) // workers
+    torch.set_num_threads(hardware.threads or max(1, share))
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     asks_for_gpu = hardware.device == "cuda" or hardware.device_index is not None
     if hardware.device == "cpu" or not (count or asks_for_gpu):

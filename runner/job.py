@@ -28,6 +28,7 @@ class Model:
     name: Text | None = None
     revision: Text | None = None
     subfolder: str | None = None
+    file: Text | None = None
     tokenizer: Text | None = None
     trust_remote_code: bool = False
 
@@ -48,6 +49,7 @@ class Precision:
     format: Format = "fp32"
     compute_dtype: Literal["fp32", "fp16", "bf16", "float32", "float16", "bfloat16"] | None = None
     double_quant: bool | None = None
+    recipe: Literal["bitsandbytes", "smooth", "dynamic", "weight_only"] | None = None
 
     @property
     def quantized(self) -> bool:
@@ -64,6 +66,13 @@ class Precision:
 class Optimization:
     _target_: str = "runner.backends.pytorch.Eager"
     name: str = "eager"
+    python: Text | None = None
+
+    @property
+    def interpreter(self) -> str | None:
+        """The back end's own environment, if one was built here or beside the package."""
+        roots = (Path.cwd(), Path(__file__).parent.parent) if self.python else ()
+        return next((str(p) for root in roots if (p := root / str(self.python)).exists()), None)
 
 
 @dataclass(frozen=True)
@@ -110,6 +119,11 @@ class Workload(ABC):
     def builtin_texts(self) -> str | None:
         """The file that stands in for `data.path`, or None where the workload reads no texts."""
         return None
+
+    @property
+    def worker_count(self) -> int:
+        """How many processes share the work of a run."""
+        return 1
 
     def check(self, job: Job) -> None:  # noqa: B027
         """Raises RefusedError for a job that makes no sense, before any job starts."""

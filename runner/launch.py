@@ -1,6 +1,8 @@
 """Starts a worker, sleeps until it ends, and names the way it ended."""
 
 import contextlib
+import dataclasses
+import itertools
 import json
 import os
 import select
@@ -15,8 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from runner import machine
+from runner.channel import Alone
 from runner.errors import JobError
-from runner.job import Hardware
+from runner.job import Hardware, Job, Tracking
 from runner.redact import redact
 
 # Imports this one package by its path. Putting its parent folder on the path instead would hand
@@ -36,16 +39,26 @@ _WAKE_S = 1.0
 Message = dict[str, Any]
 
 
+@dataclasses.dataclass
+class Watch:
+    """How workers are followed. `environment` fills with what they report of their own."""
+
+    log: Path
+    progress: Callable[[str], None]
+    deadline: float | None = None
+    environment: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
 class Worker:
     """A fresh process, in a process group of its own, that ends with the `with` block."""
 
-    def __init__(self, hardware: Hardware, log: Path, name: str = "") -> None:
+    def __init__(self, job: Job, log: Path, name: str) -> None:
         self._log, self._name, self._pending = log, name, b""
         self._oom_kills = machine.oom_kills()
         self._output = tempfile.TemporaryFile(dir=log.parent)  # noqa: SIM115
         self._socket, theirs = socket.socketpair()
         package = Path(__file__).with_name("__init__.py")
-        python = hardware.interpreter or sys.executable
+        python = job.hardware.interpreter or job.optimization.interpreter or sys.executable
         with theirs:
             self._process = subprocess.Popen(
                 [python, "-c", _BOOT, str(package), str(theirs.fileno())],
@@ -53,7 +66,7 @@ class Worker:
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
-                env=_environment(hardware),
+                env=_environment(job.hardware),
                 start_new_session=True,
             )
 
@@ -110,25 +123,62 @@ class Worker:
         return JobError(f"The worker exited with status {code} and no result: {last_words}")
 
 
-def wait(
-    workers: Sequence[Worker],
-    deadline: float | None,
-    progress: Callable[[str], None],
-    environment: dict[str, Any],
-) -> list[Message]:
-    """Each worker's answer. Fills `environment` with what the workers report of their own."""
+def run(
+    jobs: dict[str, Job],
+    function: Callable[..., Any],
+    arguments: dict[str, Any],
+    scratch: Path,
+    watch: Watch,
+    light: bool = False,
+) -> dict[str, list[Message]]:
+    """Runs `function(job, channel, **arguments)` in all the workers of all the jobs at once.
+
+    A `light` call gets one worker, which imports no library beforehand.
+    """
+    counts = {name: 1 if light else job.workload.worker_count for name, job in jobs.items()}
+    task = {
+        "function": f"{function.__module__}.{function.__qualname__}",
+        "arguments": arguments,
+        "scratch": str(scratch),
+        "sides": len(jobs),
+        "processes": sum(counts.values()),
+    }
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for side, (name, job) in enumerate(jobs.items()):
+            config = dataclasses.asdict(dataclasses.replace(job, tracking=Tracking()))
+            libraries = () if light else job.workload.libraries
+            for rank in range(counts[name]):
+                label = f"{name} worker {rank + 1}".strip() if counts[name] > 1 else name
+                workers.append(stack.enter_context(Worker(job, watch.log, label)))
+                own = {"job": config, "side": side, "rank": rank, "libraries": libraries}
+                workers[-1].send(task | own)
+        answers = iter(_wait(workers, watch))
+    return {name: list(itertools.islice(answers, count)) for name, count in counts.items()}
+
+
+def call_from_worker(
+    job: Job, channel: Alone, function: Callable[..., Any], **arguments: Any
+) -> Message:
+    """Lets a worker hand a task to a process of its own, which ends when the worker does."""
+    plain = dataclasses.replace(job, hardware=Hardware(python=sys.executable))
+    watch = Watch(channel.scratch.parent / "worker.log", channel.progress)
+    return run({"": plain}, function, arguments, channel.scratch, watch, light=True)[""][0]
+
+
+def _wait(workers: Sequence[Worker], watch: Watch) -> list[Message]:
     doing = "starting a fresh process"
     answers: dict[Worker, Message] = {}
     gathered: dict[Worker, Any] = {}
     while running := [worker for worker in workers if worker not in answers]:
-        progress(doing)
-        left = _WAKE_S if deadline is None else deadline - time.monotonic()
+        watch.progress(doing)
+        left = _WAKE_S if watch.deadline is None else watch.deadline - time.monotonic()
         if left <= 0:
             raise JobError(f"timing.timeout ran out ({doing}). Raise or unset it.", "timeout")
         select.select(running, [], [], min(left, _WAKE_S))
         for worker in running:
             for message in worker.receive():
-                environment |= message.get("environment", {})
+                watch.environment |= message.get("environment", {})
                 if "progress" in message:
                     doing = worker.named(message["progress"])
                 if "error" in message:
@@ -150,6 +200,7 @@ def _environment(hardware: Hardware) -> dict[str, str]:
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         # transformers would ask the Hub to convert old checkpoints, from a thread of its own.
         "DISABLE_SAFETENSORS_CONVERSION": "1",
+        "ORT_DISABLE_TELEMETRY": "1",
         "PYTHONFAULTHANDLER": "1",
         "PYTHONUNBUFFERED": "1",
     }

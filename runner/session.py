@@ -1,6 +1,5 @@
 """Runs one job in the parent: gives its workload workers, and always ends with a result on disk."""
 
-import contextlib
 import dataclasses
 import tempfile
 import time
@@ -11,7 +10,7 @@ from typing import Any
 from runner import environment, launch, summary
 from runner.errors import JobError, RefusedError, one_line
 from runner.inputs import spool
-from runner.job import Job, Tracking
+from runner.job import Job
 from runner.progress import Progress
 from runner.redact import redact
 from runner.result import Measurement, Result
@@ -22,6 +21,7 @@ BUSY_SHARE = 0.25
 class Session:
     def __init__(self, job: Job, folder: Path, scratch: Path) -> None:
         self.folder, self.scratch = folder, scratch
+        self.data: dict[str, Any] = {}
         self.result = Result(config=redact(job.config()), environment=environment.of_machine())
         self._start, self._progress = time.monotonic(), Progress()
         self._deadline = self._start + job.timing.timeout if job.timing.timeout else None
@@ -30,10 +30,14 @@ class Session:
     def elapsed_s(self) -> float:
         return round(time.monotonic() - self._start, 3)
 
+    def read_texts(self, job: Job) -> None:
+        """Hands the job's texts to its workers. A workload that narrows its job calls it again."""
+        self.data = spool.write(job, self.scratch)
+
     def call(
         self, job: Job, function: Callable[..., Measurement], stage: str = "", **arguments: Any
     ) -> Measurement:
-        """Runs `function(job, channel, **arguments)` in a fresh process. Raises JobError."""
+        """Runs `function(job, channel, **arguments)` in fresh workers. Raises JobError."""
         return self.call_sides({"": job}, function, stage, **arguments)[""]
 
     def call_sides(
@@ -41,28 +45,22 @@ class Session:
         jobs: dict[str, Job],
         function: Callable[..., Measurement],
         stage: str = "",
+        light: bool = False,
         **arguments: Any,
     ) -> dict[str, Measurement]:
         """As `call`, for several named jobs at once, which share the machine by `channel.turn`."""
-        task = {
-            "function": f"{function.__module__}.{function.__qualname__}",
-            "arguments": arguments,
-            "scratch": str(self.scratch),
-            "sides": len(jobs),
-        }
 
         def show(text: str) -> None:
             self._progress.show(f"{stage}; {text}" if stage else text)
 
-        with contextlib.ExitStack() as stack:
-            workers = []
-            for side, (name, job) in enumerate(jobs.items()):
-                worker = launch.Worker(job.hardware, self.folder / "worker.log", name)
-                workers.append(stack.enter_context(worker))
-                config = dataclasses.asdict(dataclasses.replace(job, tracking=Tracking()))
-                worker.send(task | {"job": config, "side": side})
-            answers = launch.wait(workers, self._deadline, show, self.result.environment)
-        return {name: Measurement(**answer) for name, answer in zip(jobs, answers, strict=True)}
+        watch = launch.Watch(
+            self.folder / "worker.log", show, self._deadline, self.result.environment
+        )
+        answers = launch.run(jobs, function, arguments, self.scratch, watch, light)
+        return {
+            name: summary.merge_workers([Measurement(**answer) for answer in some])
+            for name, some in answers.items()
+        }
 
     def repeat(self, job: Job, function: Callable[..., Measurement]) -> Measurement:
         """Calls `function` in each of `timing.processes` processes, and pools the samples."""
@@ -88,10 +86,10 @@ def run_job(job: Job, folder: Path) -> Result:
         session = Session(job, folder, Path(scratch).absolute())
         result = session.result
         try:
-            data = spool.write(job, session.scratch)
+            session.read_texts(job)
             measurement = job.workload.run(job, session)
             result = dataclasses.replace(result, **vars(measurement))
-            result.observed = result.observed | data
+            result.observed = result.observed | session.data
             result.environment |= _model_commit(measurement)
         except JobError as error:
             result.status, result.error = error.status, str(error)

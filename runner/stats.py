@@ -40,6 +40,10 @@ def wilson(share: float, count: float) -> tuple[float, float]:
     return max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))
 
 
+def rate(name: str, hits: float, count: int) -> dict[str, float]:
+    return with_interval(name, hits / count, wilson(hits / count, count))
+
+
 def share_of_groups(name: str, hits: Sequence[float], sizes: Sequence[int]) -> dict[str, float]:
     """A share over groups, such as tokens by prompt, whose members tend to hit or miss together.
 

@@ -1,11 +1,13 @@
 """Pools the measurements of fresh processes, and turns their samples into figures."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from statistics import fmean, median, quantiles
 
 from runner import stats
 from runner.errors import JobError
+from runner.inputs.batches import chunks
 from runner.result import Measurement, Samples
 
 UNSTEADY_FACTOR = 1.10
@@ -14,6 +16,23 @@ MIN_SAMPLES = {90: 64, 95: 130, 99: 662}
 COUNTS = ("items", "input_tokens", "output_tokens")
 
 Block = dict[str, list[float]]
+
+
+def merge_workers(parts: Sequence[Measurement]) -> Measurement:
+    """One measurement from those of workers that ran together. The first has the outputs."""
+    merged = dataclasses.replace(parts[0], metrics={}, samples=dict(parts[0].samples))
+    merged.warnings = list(dict.fromkeys(warning for part in parts for warning in part.warnings))
+    for name in dict.fromkeys(name for part in parts for name in part.metrics):
+        values = [part.metrics[name] for part in parts if name in part.metrics]
+        merged.metrics[name] = sum(values) if "peak_" in name else max(values)
+    for name in merged.samples.keys() - {"run_ms"}:
+        runs = len(merged.samples["run_ms"][0])
+        lists = [part.samples[name][0] for part in parts]
+        calls = [chunks(values, len(values) // runs) for values in lists]
+        merged.samples[name] = [
+            [x for run in zip(*calls, strict=True) for some in run for x in some]
+        ]
+    return merged
 
 
 def pool(parts: Sequence[Measurement]) -> Measurement:

@@ -28,7 +28,7 @@ def main(descriptor: int) -> NoReturn:
         # Imports make millions of objects that live on. Collecting during them only costs time.
         gc.disable()
         job, function = build(Job, task["job"]), locate(task["function"])
-        for module in job.workload.libraries:
+        for module in task["libraries"]:
             importlib.import_module(module)
         gc.freeze()
         gc.enable()

@@ -2,5 +2,6 @@
 name: null
 revision: null
 subfolder: null
+file: null
 tokenizer: null
 trust_remote_code: false

@@ -1,2 +1,3 @@
 _target_: runner.backends.pytorch.Eager
 name: eager
+python: null

@@ -2,3 +2,4 @@ name: fp32
 format: fp32
 compute_dtype: null
 double_quant: null
+recipe: null

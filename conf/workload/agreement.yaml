@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
   - generation@workload
+  - encoder@workload
   - _self_
 
 workload:
@@ -9,7 +10,7 @@ workload:
   new_tokens: 64
   fixed_length: false
   min_agreement: null
-  timed_items: 4
+  timed_items: null
   timed_tokens: null
 
 # Each side runs in this many fresh processes, in turns, for this long each.

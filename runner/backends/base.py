@@ -3,7 +3,7 @@
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -33,11 +33,16 @@ class Backend(ABC):
     def __init__(self, job: Job, channel: Channel) -> None:
         self.job, self.channel = job, channel
         self.found = Measurement()
-        self.device = open_device(job.hardware)
+        self.generation_settings: dict[str, Any] = {}
+        self.device = open_device(job.hardware, workers := job.workload.worker_count)
         channel.send(environment=self.device.environment())
         self.device.use_tf32(job.precision.format == "tf32")
-        if (threads := torch.get_num_threads()) > (cores := machine.usable_cores()):
-            self.warn(f"{threads} threads share {cores} cores. Lower hardware.threads.")
+        threads, cores = torch.get_num_threads(), machine.usable_cores()
+        if workers * threads > cores:
+            self.warn(
+                f"Workers times threads is {workers} x {threads}, more than the {cores} cores. "
+                "Lower hardware.threads or workload.workers."
+            )
         channel.stage(f"fetching {job.model.name}")
         self.checkpoint = Checkpoint(job.model)
         self.config = self.checkpoint.config
@@ -54,6 +59,22 @@ class Backend(ABC):
     def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Lists of ids, as the model takes them."""
         return {name: torch.tensor(rows, device=self.device.name) for name, rows in inputs.items()}
+
+    @staticmethod
+    def complete(inputs: dict[str, Any], needed: Collection[str]) -> dict[str, Any]:
+        """Adds the inputs that a graph needs and a transformers model would make for itself."""
+        ids = inputs["input_ids"]
+        if "token_type_ids" in needed:
+            inputs["token_type_ids"] = torch.zeros_like(ids)
+        if "position_ids" in needed:
+            inputs["position_ids"] = torch.ones_like(ids).cumsum(1) - 1
+        return inputs
+
+    def prime(self, calls: Iterable[Callable[[], Any]]) -> None:  # noqa: B027
+        """A back end that compiles makes these calls, one for each shape, before any is timed."""
+
+    def peaks(self) -> dict[str, float]:
+        return self.device.peaks()
 
     def warn(self, text: str) -> None:
         if text not in self.found.warnings:
@@ -75,13 +96,13 @@ class Backend(ABC):
 
         Call it after the first call, in which libraries repack weights and set themselves up.
         """
-        peaks = self.device.peaks()
+        peaks = self.peaks()
         self.found.metrics |= {f"load_{name}": value for name, value in peaks.items()}
         self.device.reset_peaks()
 
     def finish(self, samples: dict[str, list[float]]) -> Measurement:
         """What this process found, with the peaks up to now."""
-        self.found.metrics |= self.device.peaks()
+        self.found.metrics |= self.peaks()
         self.found.samples = {name: [values] for name, values in samples.items()}
         self.found.observed |= self.observe()
         if self.checkpoint.commit:

@@ -1,38 +1,21 @@
-"""A model's files, on the Hub or in a folder. All downloads happen here, outside any timing."""
+"""A model's config and tokenizer, as transformers reads them."""
 
-import contextlib
-import json
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import transformers
-from huggingface_hub import errors as hub_errors
 
+from runner.backends.files import Files
 from runner.errors import JobError, UnsupportedError, one_line
 from runner.job import Model
 
-_WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-_NOT_FOUND = (OSError, hub_errors.EntryNotFoundError, hub_errors.HfHubHTTPError)
+# These count positions from after the pad id, so RoBERTa's 514 hold 512 tokens.
+_POSITIONS_AFTER_PAD = ("roberta", "camembert", "mpnet", "longformer", "data2vec", "luke", "xmod")
 
 
-class Checkpoint:
+class Checkpoint(Files):
     def __init__(self, model: Model) -> None:
-        self.model, self.subfolder = model, (model.subfolder or "").strip("/")
-        self.name = str(model.folder or model.name)
-        self.commit: str | None = None
-        try:
-            path = self.fetch("config.json")
-        except (*_NOT_FOUND, ValueError) as error:
-            raise JobError(self._not_found(error)) from error
-        if not model.folder:
-            # Later files come from the same commit, even if the branch moves meanwhile.
-            self.commit = path.parents[len(Path(self.subfolder).parts)].name
+        super().__init__(model)
         try:
             self.config = transformers.AutoConfig.from_pretrained(self.name, **self.where)
         except ValueError as error:
@@ -50,37 +33,6 @@ class Checkpoint:
             "subfolder": self.subfolder,
             "trust_remote_code": self.model.trust_remote_code,
         }
-
-    def fetch(self, file: str) -> Path:
-        name = f"{self.subfolder}/{file}".lstrip("/")
-        if not self.model.folder:
-            revision = self.commit or self.model.revision
-            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=revision))
-        if not (self.model.folder / name).is_file():
-            raise FileNotFoundError(f"it has no {name}")
-        return self.model.folder / name
-
-    def fetch_if_any(self, file: str) -> Path | None:
-        with contextlib.suppress(*_NOT_FOUND):
-            return self.fetch(file)
-        return None
-
-    def fetch_weights(self) -> None:
-        self.fetch_if_any("generation_config.json")
-        reasons = []
-        for name in _WEIGHTS:
-            try:
-                path = self.fetch(name)
-            except _NOT_FOUND as error:
-                reasons.append(one_line(error, 200))
-                continue
-            if name.endswith(".json"):
-                for shard in sorted(set(json.loads(path.read_text())["weight_map"].values())):
-                    self.fetch(shard)
-            return
-        raise JobError(
-            f"Found no PyTorch weights for '{self.name}'. Check model.subfolder. ({reasons[0]})"
-        )
 
     def load_tokenizer(self) -> Any:
         """From `model.tokenizer`; else from beside the weights; else from the top folder."""
@@ -107,22 +59,20 @@ class Checkpoint:
         return saved if isinstance(saved, dict) else dict(saved.to_dict())
 
     @property
+    def vocabulary(self) -> int:
+        return int(self.config.get_text_config().vocab_size)
+
+    @property
     def positions(self) -> int | None:
         """The longest sequence that the model takes, or None where it states no limit."""
         config = self.config.get_text_config()
-        if hasattr(config, "relative_attention_max_distance"):  # T5 lists 512, and takes any length
-            return None
         limit = getattr(config, "max_position_embeddings", None)
-        return limit if limit and limit > 0 else None
+        # T5 lists 512, and takes any length.
+        if not limit or limit < 0 or hasattr(config, "relative_attention_max_distance"):
+            return None
+        after_pad = any(kind in config.model_type for kind in _POSITIONS_AFTER_PAD)
+        return int(limit - config.pad_token_id - 1 if after_pad else limit)
 
-    def _not_found(self, error: Exception) -> str:
-        if self.model.folder:
-            return f"'{self.name}' holds no model: {error}. Check model.name and model.subfolder."
-        if isinstance(error, hub_errors.GatedRepoError):
-            return f"'{self.name}' is gated. Accept its terms on the Hub, and run: hf auth login"
-        place = f" at revision '{self.model.revision}'" if self.model.revision else ""
-        place += f" in subfolder '{self.subfolder}'" if self.subfolder else ""
-        return (
-            f"Cannot find the model '{self.name}'{place}, as a folder or on the Hub. "
-            "Check the name, your connection and, for a private model, your login."
-        )
+    def check_ids(self, largest: int) -> None:
+        if largest >= self.vocabulary:
+            raise JobError("The tokenizer has ids that the model lacks. Check model.tokenizer.")

@@ -32,29 +32,20 @@ class Answer:
     logits: list[torch.Tensor]
 
 
-def task_of(config: Any) -> str:
-    """The kind of generative model. BERT has a causal head too, but was not trained to use it."""
-    heads = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "WithLMHeadModel")
-    names = config.architectures or []
-    own_code = any(name.endswith("LM") for name in getattr(config, "auto_map", {}))
-    if names and not own_code and not any(name.endswith(heads) for name in names):
-        raise UnsupportedError(f"{names[0]} does not generate text. Choose another model.")
-    return "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
-
-
 class Generator:
     def __init__(self, backend: Backend) -> None:
         self.backend, self.tokenizer = backend, backend.tokenizer
-        self.task = task_of(backend.config)
-        self.is_causal = self.task == "CausalLM"
-        self.vocabulary = backend.config.get_text_config().vocab_size
+        if not backend.checkpoint.generates:
+            name = backend.config.architectures[0]
+            raise UnsupportedError(f"{name} does not generate text. Use workload=encoder.")
+        self.is_causal = not backend.config.is_encoder_decoder
+        self.task = "CausalLM" if self.is_causal else "Seq2SeqLM"
         self.on_token: Callable[[], None] = lambda: None
 
     def check(self, rows: Sequence[Sequence[int]], new_tokens: int) -> None:
         if not all(rows):
             raise JobError("A prompt gives no tokens with this tokenizer. Remove it.")
-        if max(map(max, rows)) >= self.vocabulary:
-            raise JobError("The tokenizer has ids that the model lacks. Check model.tokenizer.")
+        self.backend.checkpoint.check_ids(max(map(max, rows)))
         longest, limit = max(map(len, rows)), self.backend.checkpoint.positions
         needed = longest + new_tokens if self.is_causal else max(longest, new_tokens + 1)
         if limit and needed > limit:
@@ -70,9 +61,13 @@ class Generator:
         ends = self.tokenizer.eos_token_id if kept["eos_token_id"] is None else kept["eos_token_id"]
         self.end_ids = [ends] if isinstance(ends, int) else list(ends or [])
         pads = (self.tokenizer.pad_token_id, *self.end_ids, 0)
-        self.pad_id = next(i for i in pads if i is not None and i < self.vocabulary)
+        self.pad_id = next(
+            i for i in pads if i is not None and i < self.backend.checkpoint.vocabulary
+        )
         kept |= {"eos_token_id": self.end_ids or None, "pad_token_id": self.pad_id}
-        model.generation_config = transformers.GenerationConfig(**kept)
+        model.generation_config = transformers.GenerationConfig(
+            **kept, **self.backend.generation_settings
+        )
 
     def settings(self, workload: "Generation") -> Any:
         settings = copy.deepcopy(self.backend.model.generation_config)
@@ -139,7 +134,7 @@ class Generator:
         settings = copy.deepcopy(self.backend.model.generation_config)
         settings.max_new_tokens, settings.use_cache = force.shape[1], True
         # A token that ends this model's text need not end the text that it is fed.
-        settings.eos_token_id = [self.vocabulary]
+        settings.eos_token_id = [self.backend.checkpoint.vocabulary]
         return self.generate(batch, settings, keep_logits=True, force=force).logits
 
     def decode(self, rows: list[list[int]]) -> list[str]:

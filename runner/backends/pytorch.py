@@ -27,6 +27,10 @@ class Eager(Backend):
 
     def load(self, task: str) -> None:
         precision, checkpoint = self.job.precision, self.checkpoint
+        if self.job.model.file:
+            raise UnsupportedError("model.file is an ONNX file. Use optimization=onnx.")
+        if precision.format == "int8" and precision.recipe not in (None, "bitsandbytes"):
+            raise UnsupportedError(f"The recipe {precision.recipe} needs optimization=onnx.")
         quantization.check_saved(precision, checkpoint.saved_quantization)
         if self.device.emulates(self.dtype):
             self.warn(f"This device has no {dtype_name(self.dtype)} arithmetic, so it is emulated.")
@@ -39,7 +43,8 @@ class Eager(Backend):
                 checkpoint.name, local_files_only=True, output_loading_info=True, **options
             )
             _make_resident(self.model)
-        if missing := sorted(report["missing_keys"]):
+        # A plain encoder's pooler is not used, and a masked language model was saved without one.
+        if missing := sorted(key for key in report["missing_keys"] if task or "pooler" not in key):
             raise JobError(
                 f"The checkpoint lacks {len(missing)} weights that this workload needs, such as "
                 f"{missing[0]}; they would be random. Use a model that was trained for the task."

@@ -21,7 +21,7 @@ from runner.result import flatten
 from runner.schema import build
 
 # What says where in one repository the weights lie means nothing in another.
-_NOT_INHERITED = ("revision", "subfolder")
+_NOT_INHERITED = ("revision", "subfolder", "file")
 
 
 def compose_jobs(overrides: Sequence[str], multirun: bool = True) -> list[Job]:
@@ -119,6 +119,8 @@ def _reference(job: Job) -> Reference:
     inherited = dataclasses.asdict(job.model)
     if "name" in given:
         inherited |= dict.fromkeys(_NOT_INHERITED)
+    elif baseline.optimization != job.optimization.name:
+        inherited["file"] = None
     unset = {key: None for key in baseline.model if key not in inherited}
     model = build(Model, inherited | unset | given, "baseline.model")
     names = {"precision": baseline.precision, "optimization": baseline.optimization}

@@ -1,5 +1,6 @@
 """Token ids to batches."""
 
+import heapq
 import random
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -9,6 +10,30 @@ T = TypeVar("T")
 
 def chunks(items: Sequence[T], size: int) -> list[list[T]]:
     return [list(items[start : start + size]) for start in range(0, len(items), size)]
+
+
+def within_budget(order: Sequence[int], lengths: Sequence[int], budget: int) -> list[list[int]]:
+    """Batches of at most `budget` tokens, padding included. A longer text is a batch by itself."""
+    groups: list[list[int]] = []
+    width = 0
+    for index in order:
+        width = max(width, lengths[index])
+        if not groups or width * (len(groups[-1]) + 1) > budget:
+            groups.append([])
+            width = lengths[index]
+        groups[-1].append(index)
+    return groups
+
+
+def shards(lengths: Sequence[int], count: int) -> list[list[int]]:
+    """Deals the texts out, longest first, each to the shard with the fewest tokens so far."""
+    dealt: list[list[int]] = [[] for _ in range(count)]
+    totals = [(0, shard) for shard in range(count)]
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        total, shard = totals[0]
+        heapq.heapreplace(totals, (total + lengths[index], shard))
+        dealt[shard].append(index)
+    return [sorted(shard) for shard in dealt]
 
 
 def pad(rows: Sequence[Sequence[int]], pad_id: int, left: bool) -> dict[str, list[list[int]]]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +31,15 @@ def write(job: Job, scratch: Path) -> dict[str, Any]:
             file.write(line)
             digest.update(line)
             count += 1
-    return {"data_sha256": digest.hexdigest(), "data_texts": count, "data_blank": texts.blank}
+    facts = {
+        "sha256": digest.hexdigest(),
+        "texts": count,
+        "blank": texts.blank,
+        "short": texts.short,
+    }
+    return {f"data_{name}": fact for name, fact in facts.items()}
 
 
-def read(scratch: Path) -> list[Record]:
+def read(scratch: Path) -> Iterator[Record]:
     with (scratch / _NAME).open("rb") as file:
-        return [Record(*json.loads(line)) for line in file]
+        yield from (Record(*json.loads(line)) for line in file)

@@ -12,18 +12,28 @@ LABELS = {
     "load_peak_rss_bytes": "peak RAM at load",
     "peak_cuda_allocated_bytes": "peak GPU",
     "load_s": "load (s)",
+    "export_s": "export (s)",
+    "compile_s": "compile (s)",
+    "tokenize_s": "tokenize (s)",
     "latency_p50_ms": "latency p50 (ms)",
     "latency_p90_ms": "latency p90 (ms)",
     "latency_p99_ms": "latency p99 (ms)",
     "ttft_ms": "first token (ms)",
     "inter_token_ms": "next token (ms)",
     "items_per_s": "items/s",
+    "items_per_s_per_thread": "items/s/thread",
+    "input_tokens_per_s": "tokens in/s",
     "output_tokens_per_s": "tokens out/s",
+    "padding_share": "padding",
+    "truncated_items": "truncated",
+    "accuracy": "accuracy",
     "speedup": "speedup",
     "exact_match_rate": "exact match",
     "text_similarity": "text similarity",
     "top1_agreement": "top-1 agreement",
+    "changed_items": "texts changed",
     "kl_mean": "KL (nats)",
+    "cosine_mean": "cosine",
 }
 _SHARES = ("_rate", "_share", "_agreement", "_similarity", "accuracy")
 
@@ -34,6 +44,8 @@ def number(name: str, value: float) -> str:
     if name.endswith(_SHARES):
         # Only a share that is whole reads 100.0%.
         return f"{min(value, 0.999) if value < 1 else value:.1%}"
+    if name == "cosine_mean":
+        return f"{value:.5f}"
     if isinstance(value, int) or value == 0:
         return f"{value:,.0f}"
     if abs(value) < 1e-4:

@@ -9,6 +9,7 @@ from runner.reporting.figures import number
 from runner.reporting.tables import Table
 from runner.result import Result, flatten
 
+_MAX_OUTPUTS = 32
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 # Marks, and what would become a link: an address, or a bracket that a target follows.
 _MARKS = re.compile(r"[\\`*|~$#@]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|:(?=//)|(?<=www)\.")
@@ -41,7 +42,11 @@ def report(results: Sequence[Result]) -> str:
             parts.append(render(tables.detail(result)))
         parts += ["### What ran", render(_facts(result.observed))]
         if result.outputs:
-            parts += ["### Outputs", render(_outputs(result.outputs))]
+            title = "Texts that changed" if "changed_items" in result.metrics else "Outputs"
+            # A comparison lists every pair; a plain job's outputs are only a sample to look at.
+            shown = result.outputs if "speedup" in result.metrics else result.outputs[:_MAX_OUTPUTS]
+            title += f" (the first {len(shown)})" if len(shown) < len(result.outputs) else ""
+            parts += [f"### {title}", render(_outputs(shown))]
     return "\n\n".join([*parts, "## Environment", render(_environment(results))]) + "\n"
 
 
@@ -55,7 +60,7 @@ def _facts(values: dict[str, Any]) -> Table:
 
 
 def _outputs(outputs: list[dict[str, Any]]) -> Table:
-    header = list(outputs[0])
+    header = list(dict.fromkeys(key for row in outputs for key in row))
     return Table(header, [[_cell(key, row.get(key, "")) for key in header] for row in outputs])
 
 

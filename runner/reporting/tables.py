@@ -15,14 +15,29 @@ AGREEMENT_NOTE = (
 
 _ALWAYS = ("model.name", "precision.name")
 # They follow from an option's name, or say nothing of the measurement.
-_NEVER = ("precision.format", "hardware.device", "tracking.uri", "output_dir")
-_FIDELITY = ("exact_match_rate", "text_similarity", "top1_agreement", "kl_mean")
-_MEMORY = ("weights_bytes", "peak_rss_bytes", "peak_cuda_allocated_bytes")
-_SWEEP = (
-    *("latency_p50_ms", "ttft_ms", "inter_token_ms", "items_per_s", "output_tokens_per_s"),
-    *("load_s", *_MEMORY, "speedup", "exact_match_rate", "top1_agreement", "kl_mean"),
+_NEVER = (
+    "precision.format",
+    "hardware.device",
+    "optimization.python",
+    "tracking.uri",
+    "output_dir",
 )
-_WITH_INTERVAL_IN_SWEEP = ("latency_p50_ms", "output_tokens_per_s", "speedup", *_FIDELITY)
+_FIDELITY = (
+    *("exact_match_rate", "text_similarity", "top1_agreement"),
+    *("changed_items", "kl_mean", "cosine_mean"),
+)
+_MEMORY = ("weights_bytes", "peak_rss_bytes", "peak_cuda_allocated_bytes")
+_SET_UP = ("load_s", "export_s", "compile_s")
+# A sweep's columns by workload. The first is the headline, and has its interval.
+_COLUMNS = {
+    "generation": ("output_tokens_per_s", "latency_p50_ms", "ttft_ms", "inter_token_ms", "load_s"),
+    "encoder": (
+        *("items_per_s", "items_per_s_per_thread", "input_tokens_per_s", "latency_p50_ms"),
+        *("padding_share", "accuracy"),
+    ),
+    "agreement": ("speedup", "exact_match_rate", "top1_agreement", "kl_mean", "cosine_mean"),
+}
+_USUAL_COLUMNS = ("latency_p50_ms", "items_per_s")
 
 
 @dataclass
@@ -88,11 +103,12 @@ def sweep(results: Sequence[Result]) -> Table:
     columns = {"job": [str(number + 1) for number in range(len(results))]}
     columns |= settings([result.config for result in results])
     columns["status"] = [_status(result) for result in results]
-    names = [name for name in _SWEEP if any(name in one for one in metrics)]
-    if "speedup" in names:
-        names = [name for name in names if name in (*_MEMORY, "speedup", *_FIDELITY)]
+    own = [_COLUMNS.get(result.config["workload"]["name"], _USUAL_COLUMNS) for result in results]
+    wanted = dict.fromkeys([*(name for some in own for name in some), *_MEMORY])
+    names = [name for name in wanted if any(name in one for one in metrics)]
     for name in names:
-        columns[LABELS[name]] = [figure(m, name, name in _WITH_INTERVAL_IN_SWEEP) for m in metrics]
+        with_interval = name in _FIDELITY or any(name == some[0] for some in own)
+        columns[LABELS[name]] = [figure(one, name, with_interval) for one in metrics]
     notes = [INTERVAL_NOTE] if names else []
     if "speedup" in names:
         notes += dict.fromkeys(_speed_note(r) for r in results if "speedup" in r.metrics)
@@ -114,9 +130,11 @@ def _side_by_side(result: Result) -> Table:
     metrics, config = result.metrics, result.config
     old, new = _side(metrics, "baseline"), _side(metrics, "candidate")
     rows = [["ran as", _ran_as(result.observed["baseline"]), _ran_as(result.observed), ""]]
-    for name in (*_MEMORY, "load_s", "latency_p50_ms", "output_tokens_per_s"):
-        if name in old and name in new:
-            ratio = f"{new[name] / old[name]:.2f}x" if name in (*_MEMORY, "load_s") else ""
+    rate = "output_tokens_per_s" if "output_tokens" in new else "items_per_s"
+    for name in (*_MEMORY, *_SET_UP, "latency_p50_ms", rate, "accuracy"):
+        if name in old or name in new:
+            has_ratio = name in (*_MEMORY, "load_s") and name in old and name in new
+            ratio = f"{new[name] / old[name]:.2f}x" if has_ratio else ""
             rows.append([LABELS[name], figure(old, name), figure(new, name), ratio])
     rows.append(["speedup", "", figure(metrics, "speedup"), verdict(metrics)])
     rows += [[LABELS[name], "", figure(metrics, name), ""] for name in _FIDELITY if name in metrics]
@@ -124,24 +142,24 @@ def _side_by_side(result: Result) -> Table:
         bound = f"top-1 agreement >= {config['workload']['min_agreement']}"
         rows.append(["gate", "", bound, "passed" if metrics["gate_passed"] else "MISSED"])
     name, other = config["model"]["name"], config["baseline"]["model"].get("name")
-    header = [
-        name,
-        " ".join(filter(None, ["baseline:", other, config["baseline"]["precision"]])),
-        f"candidate: {config['precision']['name']}",
-        "",
+    settings = [
+        ["baseline:", other, config["baseline"]["precision"], config["baseline"]["optimization"]],
+        ["candidate:", config["precision"]["name"], config["optimization"]["name"]],
     ]
-    fidelity = (
-        f"Fidelity: all {metrics['compared_items']:,} prompts, "
-        f"up to {config['workload']['new_tokens']} new tokens."
-    )
-    return Table(header, rows, [_speed_note(result), f"{fidelity} {INTERVAL_NOTE}", AGREEMENT_NOTE])
+    header = [name, *(" ".join(w for w in words if w and w != "eager") for words in settings), ""]
+    inputs = "texts"
+    if "timed_tokens" in result.observed:
+        inputs = f"prompts, up to {config['workload']['new_tokens']} new tokens"
+    fidelity = f"Fidelity: all {metrics['compared_items']:,} {inputs}. {INTERVAL_NOTE}"
+    return Table(header, rows, [_speed_note(result), fidelity, AGREEMENT_NOTE])
 
 
 def _speed_note(result: Result) -> str:
+    tokens, rounds = result.observed.get("timed_tokens"), result.config["timing"]["processes"]
+    inputs = f"prompts at exactly {tokens} new tokens" if tokens else "texts"
     return (
-        f"Speed: {result.observed['timed_items']} prompts at exactly "
-        f"{result.observed['timed_tokens']} new tokens, in "
-        f"{result.config['timing']['processes']} fresh processes a side, taking turns."
+        f"Speed: {result.observed['timed_items']:,} {inputs}, "
+        f"in {rounds} round{'s' * (rounds > 1)} of fresh processes that take turns."
     )
 
 
@@ -158,7 +176,9 @@ def _status(result: Result) -> str:
 
 
 def _ran_as(observed: dict[str, Any]) -> str:
-    parts = [observed.get("device"), observed.get("dtype")]
+    parts = [observed.get("provider") or observed.get("device"), observed.get("dtype")]
     if layers := observed.get("quantized_layers"):
         parts.append(f"{layers} {observed['quantization']} layers")
+    if graphs := observed.get("compiled_graphs"):
+        parts.append(f"{graphs} compiled graph{'s' * (graphs > 1)}")
     return ", ".join(filter(None, parts))

@@ -89,7 +89,8 @@ class Tracker:
                 Path(staging, name).write_text(text, encoding="utf-8", errors="replace")
             self._client.log_artifacts(run_id, staging)
         if result.outputs:
-            table = {key: [row.get(key) for row in result.outputs] for key in result.outputs[0]}
+            keys = dict.fromkeys(key for row in result.outputs for key in row)
+            table = {key: [row.get(key) for row in result.outputs] for key in keys}
             self._client.log_table(run_id, table, "outputs.json")
 
 

@@ -1,6 +1,7 @@
 """Serves the MLflow UI on loopback, and prints a link that opens on the latest runs."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -9,14 +10,16 @@ import sys
 import time
 import urllib.request
 from pathlib import Path
-from urllib.parse import urlencode
+from typing import Any
 
 from runner.errors import RefusedError, one_line
 from runner.progress import say
 from runner.reporting import store
 
 _HOST, _USUAL_PORT, _START_S = "127.0.0.1", 5000, 120
+_VIEW = "runner"
 _COLUMNS = {
+    "params": ("precision.name", "optimization.name", "workload.batch_size"),
     "metrics": (
         *("latency_p50_ms", "items_per_s", "output_tokens_per_s", "peak_rss_bytes"),
         *("speedup", "top1_agreement"),
@@ -63,16 +66,27 @@ def _page(uri: str) -> str:
         client = store.client(uri)
         experiments = [experiment.experiment_id for experiment in client.search_experiments()]
         runs = client.search_runs(experiments, order_by=["start_time DESC"], max_results=100)
+        if not runs:
+            return "#/experiments"
+        experiment = runs[0].info.experiment_id
+        view = {
+            "selectedColumns": _columns([r for r in runs if r.info.experiment_id == experiment])
+        }
+        client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
     except Exception as error:
         raise RefusedError(f"Cannot open {uri}: {one_line(error, 200)}") from None
-    columns = [
-        f"{kind}.`{name}`"
-        for kind, names in _COLUMNS.items()
-        for name in names
-        if any(name in getattr(run.data, kind) for run in runs)
-    ]
-    query = urlencode({"workflowType": "machine_learning", "selectedColumns": ",".join(columns)})
-    return f"#/experiments/{runs[0].info.experiment_id if runs else 0}/runs?{query}"
+    return (
+        f"#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={_VIEW}"
+    )
+
+
+def _columns(runs: list[Any]) -> list[str]:
+    """By itself, the page shows no param or metric."""
+    wanted = [f"{kind}.`{name}`" for kind, names in _COLUMNS.items() for name in names]
+    present = {
+        f"{kind}.`{name}`" for kind in _COLUMNS for r in runs for name in getattr(r.data, kind)
+    }
+    return [column for column in wanted if column in present]
 
 
 def _free_port(wanted: int | None) -> int:

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from runner import stats
 from runner.errors import UnsupportedError
-from runner.job import Job
+from runner.job import Job, Workload
 from runner.result import Measurement
 from runner.schema import Count, Share
-from runner.workloads import generation, pairing
-from runner.workloads.generation import Generation, Prompts
+from runner.workloads import encoder, encoder_fidelity, generation, generation_fidelity, pairing
+from runner.workloads.encoder import Encoder
+from runner.workloads.generation import Generation
 
 if TYPE_CHECKING:
     from runner.channel import Channel
     from runner.session import Session
 
+TIMED_PROMPTS, TIMED_TEXTS = 4, 512
+
 
 @dataclass(frozen=True)
-class Agreement(Generation):
+class Agreement(Generation, Encoder):
+    """It has the keys of both. The model decides which of them apply."""
+
+    batch_size: Count | None  # type: ignore[assignment]
     min_agreement: Share | None
     timed_items: Count | None
     timed_tokens: Count | None
@@ -30,82 +35,93 @@ class Agreement(Generation):
     usual_model = "google/flan-t5-small"
     uses_baseline = True
 
+    @property
+    def builtin_texts(self) -> Any:
+        # Only the comments have labels, so only they pass the check of every data key.
+        return None if self.input_tokens else "comments.csv"
+
     def run(self, job: Job, session: Session) -> Measurement:
-        alone = [
-            session.call_sides({side: one}, answer, "fidelity", side=side)[side]
-            for side, one in pairing.sides_of(job).items()
-        ]
-        # Under a device map, each side spreads itself by the memory that it finds free.
-        free = 0 if job.hardware.device_map else session.result.environment.get("gpu_free_bytes", 0)
-        found = pairing.compare_speed(job, session, measure, pairing.fit_together(alone, free))
-        found.outputs = alone[-1].outputs
-        found.metrics |= fidelity(found.outputs)
-        if self.do_sample:
-            found.warnings.append("Sampled texts part by chance; judge by top-1 agreement and KL.")
-        if "top1_agreement" not in found.metrics:
-            found.warnings.append("The vocabularies differ, so there is no top-1 agreement or KL.")
+        if generates(job, session):
+            found = self._of_generators(job, session)
+        else:
+            found = self._of_encoders(job, session)
         if self.min_agreement is not None:
             found.metrics["gate_passed"] = int(
                 found.metrics["top1_agreement"] >= self.min_agreement
             )
         return found
 
+    def _of_generators(self, job: Job, session: Session) -> Measurement:
+        if self.workers > 1 or job.data.label_column is not None:
+            raise UnsupportedError("Workers and labels are for encoders. Unset them.")
+        size = self.batch_size or 1
+        free = narrowed(job, Generation, batch_size=size)
+        alone = _answers(free, session, generation_fidelity.answer)
+        fidelity = generation_fidelity.compare(alone["candidate"].outputs)
+        if self.min_agreement is not None and "top1_agreement" not in fidelity.metrics:
+            raise UnsupportedError(
+                "The two vocabularies differ, so top-1 agreement has no meaning. "
+                "Unset workload.min_agreement."
+            )
+        if self.do_sample:
+            fidelity.warnings.append(
+                "Sampled texts part by chance; judge by top-1 agreement and KL."
+            )
+        # Whole batches at one fixed length, since one side may talk longer than the other.
+        items = math.ceil((self.timed_items or TIMED_PROMPTS) / size) * size
+        tokens = min(self.timed_tokens or self.new_tokens, self.new_tokens)
+        timed = narrowed(free, Generation, new_tokens=tokens, fixed_length=True)
+        found = pairing.compare_speed(timed, session, generation.measure, alone, most=items)
+        found.observed["timed_tokens"] = tokens
+        return _joined(found, fidelity, alone)
 
-def answer(job: Job, channel: Channel, side: str) -> Measurement:
-    """Lets one side answer every prompt, untimed. The candidate's outputs are the pairs."""
-    from runner.workloads import teacher
-
-    workload = job.workload
-    assert isinstance(workload, Agreement)
-    generator, prompts = generation.load(job, workload, channel)
-    if side == "baseline":
-        teacher.record(generator, prompts, workload)
-        return generator.backend.finish({})
-    pairs = teacher.compare(generator, prompts, workload)
-    if workload.min_agreement is not None and "tokens" not in pairs[0]:
-        raise UnsupportedError(
-            "Its vocabulary is not the baseline's, so top-1 agreement has no meaning. "
-            "Unset workload.min_agreement."
-        )
-    found = generator.backend.finish({})
-    found.outputs = [p | {"similarity": similarity(p["baseline"], p["candidate"])} for p in pairs]
-    return found
-
-
-def measure(job: Job, channel: Channel) -> Measurement:
-    """Times whole batches at one fixed length, since one side may talk longer than the other."""
-    workload = job.workload
-    assert isinstance(workload, Agreement)
-    generator, prompts = generation.load(job, workload, channel)
-    size, wanted = workload.batch_size, workload.timed_items or len(prompts.rows)
-    count = math.ceil(wanted / size) * size
-    tokens = min(workload.timed_tokens or workload.new_tokens, workload.new_tokens)
-    timed = dataclasses.replace(workload, new_tokens=tokens, fixed_length=True)
-    some = Prompts(prompts.texts[:count], prompts.rows[:count])
-    found = generation.time_generation(generator, some, timed)
-    found.observed |= {"timed_items": len(some.rows), "timed_tokens": tokens}
-    return found
+    def _of_encoders(self, job: Job, session: Session) -> Measurement:
+        if self.input_tokens:
+            raise UnsupportedError("Encoders are compared on texts. Unset workload.input_tokens.")
+        job = narrowed(job, Encoder)
+        alone = _answers(job, session, encoder_fidelity.answer)
+        fidelity = encoder_fidelity.compare(session.scratch, *(m.observed for m in alone.values()))
+        items = self.timed_items or TIMED_TEXTS
+        found = pairing.compare_speed(job, session, encoder.measure, alone, most=items)
+        return _joined(found, fidelity, alone)
 
 
-def similarity(first: str, second: str) -> float:
-    # With autojunk, the ratio collapses on texts of 200 characters or more.
-    return difflib.SequenceMatcher(None, first, second, autojunk=False).ratio()
+def generates(job: Job, session: Session) -> bool:
+    """Reads the model's config in a worker, where a time-out or an interrupt can end the wait."""
+    return bool(session.call(job, _read_kind, light=True).observed["generates"])
 
 
-def fidelity(pairs: list[dict[str, Any]]) -> dict[str, float]:
-    def column(name: str) -> list[Any]:
-        return [pair[name] for pair in pairs]
+def _read_kind(job: Job, _: Channel) -> Measurement:
+    from runner.backends.files import Files
 
-    ones = [1] * len(pairs)
-    matches = [pair["baseline"] == pair["candidate"] for pair in pairs]
-    found = {
-        "compared_items": len(pairs),
-        **stats.share_of_groups("exact_match_rate", matches, ones),
-        **stats.share_of_groups("text_similarity", column("similarity"), ones),
+    return Measurement(observed={"generates": Files(job.model).generates})
+
+
+def narrowed(job: Job, kind: type[Workload], **changes: Any) -> Job:
+    """The job as a plain one of `kind`, with those of its workload's keys that `kind` has."""
+    values = {field.name: getattr(job.workload, field.name) for field in dataclasses.fields(kind)}
+    values |= {"_target_": f"{kind.__module__}.{kind.__name__}", "name": kind.__name__.lower()}
+    return dataclasses.replace(job, workload=kind(**values | changes))
+
+
+def _answers(
+    job: Job, session: Session, function: Callable[..., Measurement]
+) -> dict[str, Measurement]:
+    session.read_texts(job)
+    return {
+        side: session.call_sides({side: one}, function, "fidelity", side=side)[side]
+        for side, one in pairing.sides_of(job).items()
     }
-    if "tokens" in pairs[0]:
-        sums = [pair["kl_mean"] * pair["tokens"] for pair in pairs]
-        found["compared_tokens"] = sum(column("tokens"))
-        found |= stats.share_of_groups("top1_agreement", column("top1_matches"), column("tokens"))
-        found |= stats.mean_of_groups("kl_mean", sums, column("tokens"))
+
+
+def _joined(
+    found: Measurement, fidelity: Measurement, alone: dict[str, Measurement]
+) -> Measurement:
+    found.metrics |= fidelity.metrics
+    found.outputs, found.warnings = fidelity.outputs, found.warnings + fidelity.warnings
+    found.observed["timed_items"] = found.metrics["candidate.items"]
+    # These come from the pass over all the texts, which is also the one that exports.
+    whole = ("accuracy", "labelled_items", "truncated_items", "export_s")
+    for side, part in alone.items():
+        found.metrics |= {f"{side}.{k}": v for k, v in part.metrics.items() if k.startswith(whole)}
     return found

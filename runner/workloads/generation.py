@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
@@ -48,12 +49,6 @@ class Prompts:
     rows: list[list[int]]
 
 
-def measure(job: Job, channel: Channel) -> Measurement:
-    assert isinstance(job.workload, Generation)
-    generator, prompts = load(job, job.workload, channel)
-    return time_generation(generator, prompts, job.workload)
-
-
 def load(job: Job, workload: Generation, channel: Channel) -> tuple[Generator, Prompts]:
     from runner.backends.base import open_backend
     from runner.backends.generator import Generator
@@ -62,7 +57,9 @@ def load(job: Job, workload: Generation, channel: Channel) -> tuple[Generator, P
     tokenizer = generator.tokenizer
     if length := workload.input_tokens:
         size = workload.batch_size
-        rows = batches.synthetic(tokenizer, generator.vocabulary, size, length, job.seed)
+        rows = batches.synthetic(
+            tokenizer, generator.backend.checkpoint.vocabulary, size, length, job.seed
+        )
         texts = generator.decode(rows)
     else:
         texts = [record.text for record in spool.read(channel.scratch)]
@@ -75,39 +72,41 @@ def load(job: Job, workload: Generation, channel: Channel) -> tuple[Generator, P
     return generator, Prompts(texts, rows)
 
 
-def time_generation(generator: Generator, prompts: Prompts, workload: Generation) -> Measurement:
-    backend, rows, size = generator.backend, prompts.rows, workload.batch_size
+def measure(job: Job, channel: Channel, most: int | None = None) -> Measurement:
+    """With `most`, only the first so many prompts are timed."""
+    workload = job.workload
+    assert isinstance(workload, Generation)
+    generator, prompts = load(job, workload, channel)
+    backend, rows, size = generator.backend, prompts.rows[:most], workload.batch_size
     if len(rows) < size:
         backend.warn(f"The {len(rows)} prompts were repeated to fill one batch of {size}.")
         rows = list(itertools.islice(itertools.cycle(rows), size))
     elif rest := len(rows) % size:
         backend.warn(f"The last batch holds {rest} of {size} prompts, and counts like the others.")
     placed = [generator.batch(chunk) for chunk in batches.chunks(rows, size)]
-    settings = generator.settings(workload)
+    call = functools.partial(generator.generate, settings=generator.settings(workload))
+    said: dict[int, list[list[int]]] = {}
 
     def count(batch: Batch, answer: Answer) -> dict[str, float]:
+        said[id(batch)] = generator.new_tokens(batch, answer)
         return {
             "items": len(batch.rows),
             "input_tokens": sum(map(len, batch.rows)),
-            "output_tokens": sum(map(len, generator.new_tokens(batch, answer))),
+            "output_tokens": sum(map(len, said[id(batch)])),
         }
 
-    bench = Bench(
-        backend.job.timing,
-        call=lambda batch: generator.generate(batch, settings),
-        count=count,
-        prepare=generator.seed,
-        synchronize=backend.device.synchronize,
-        team=backend.channel,
-    )
+    bench = Bench(job.timing, call, count, generator.seed, backend.device.synchronize, channel)
     generator.on_token = bench.on_token
+    # Longest first, since a static cache keeps the largest size that it has had.
+    shapes = {batch.inputs["input_ids"].shape: batch for batch in placed}
+    with channel.turn():
+        backend.prime(
+            functools.partial(call, shapes[s]) for s in sorted(shapes, key=lambda s: -s[1])
+        )
     bench.warm_up(placed, after_first=backend.start_running)
-    samples, answers = bench.run(placed)
-    found = backend.finish(samples)
-    said = [
-        row for pair in zip(placed, answers, strict=True) for row in generator.new_tokens(*pair)
-    ]
-    pairs = zip(prompts.texts, generator.decode(said), strict=False)
+    found = backend.finish(bench.run(placed))
+    texts = generator.decode([row for batch in placed for row in said[id(batch)]])
+    pairs = zip(prompts.texts, texts, strict=False)
     found.outputs = [{"prompt": prompt, "output": output} for prompt, output in pairs]
     found.observed["batch_size"] = len(placed[0].rows)
     return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from statistics import geometric_mean, median
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from runner import machine, stats, summary
 from runner.job import Job
@@ -35,22 +35,27 @@ def fit_together(alone: list[Measurement], gpu_memory_bytes: float) -> bool:
 
 
 def compare_speed(
-    job: Job, session: Session, function: Callable[..., Measurement], together: bool
+    job: Job,
+    session: Session,
+    function: Callable[..., Measurement],
+    alone: dict[str, Measurement],
+    **arguments: Any,
 ) -> Measurement:
-    """Times `function` for `timing.processes` rounds, each with a fresh process for either side.
+    """Times `function` for `timing.processes` rounds, each with fresh processes for either side.
 
-    Together, the two processes take turns run by run, so that noise hits both alike. Otherwise one
-    ends before the other starts. The side that goes first changes with each round.
+    Where the peaks in `alone` allow it, the sides take turns run by run, so that noise hits both
+    alike. Otherwise one ends before the other starts. The first side changes with each round.
     """
+    # Under a device map, each side spreads itself by the memory that it finds free.
+    free = 0 if job.hardware.device_map else session.result.environment.get("gpu_free_bytes", 0)
+    together = fit_together(list(alone.values()), free)
     jobs, rounds = sides_of(job), job.timing.processes
     parts: dict[str, list[Measurement]] = {side: [] for side in jobs}
     for number in range(rounds):
         order = list(jobs)[:: -1 if number % 2 else 1]
         for group in [order] if together else [[side] for side in order]:
-            stage = f"timing, round {number + 1} of {rounds}"
-            for side, part in session.call_sides(
-                {s: jobs[s] for s in group}, function, stage
-            ).items():
+            stage, some = f"timing, round {number + 1} of {rounds}", {s: jobs[s] for s in group}
+            for side, part in session.call_sides(some, function, stage, **arguments).items():
                 parts[side].append(part)
 
     found = Measurement()

@@ -1,0 +1,2 @@
+defaults: [auto, _self_]
+name: SamLowe/roberta-base-go_emotions

@@ -1,0 +1,3 @@
+_target_: runner.backends.compiled.Compiled
+name: compile
+python: null

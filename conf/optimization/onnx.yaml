@@ -1,0 +1,3 @@
+_target_: runner.backends.ort.runtime.Onnx
+name: onnx
+python: null

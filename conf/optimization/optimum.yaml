@@ -1,0 +1,3 @@
+_target_: runner.backends.ort.optimum.Optimum
+name: optimum
+python: .venv-optimum/bin/python

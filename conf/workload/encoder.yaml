@@ -1,0 +1,7 @@
+_target_: runner.workloads.encoder.Encoder
+name: encoder
+batch_size: null
+token_budget: 512
+sort_by_length: true
+max_length: null
+workers: 1

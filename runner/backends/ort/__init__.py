@@ -1,0 +1,1 @@
+"""ONNX Runtime: by itself, and through Optimum."""

@@ -1,0 +1,132 @@
+"""What the two ONNX Runtime back ends share: the provider, the export cache and the checks."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import onnxruntime
+import torch
+
+from runner import cache, environment, launch
+from runner.backends.base import Backend
+from runner.backends.ort import graph
+from runner.channel import Channel
+from runner.errors import JobError, UnsupportedError
+from runner.job import Job
+from runner.result import Measurement
+
+
+class OrtBackend(Backend):
+    sessions: list[Any]
+
+    def __init__(self, job: Job, channel: Channel) -> None:
+        super().__init__(job, channel)
+        onnxruntime.disable_telemetry_events()
+        if job.hardware.device_map and self.device.is_cuda:
+            raise UnsupportedError("ONNX Runtime uses one GPU. Set hardware.device_index instead.")
+        self.provider = "CUDAExecutionProvider" if self.device.is_cuda else "CPUExecutionProvider"
+        self.check_provider(onnxruntime.get_available_providers())
+        # ONNX Runtime ignores torch's setting and OMP_NUM_THREADS.
+        self.options = onnxruntime.SessionOptions()
+        self.options.intra_op_num_threads = torch.get_num_threads()
+        self.options.inter_op_num_threads = 1
+        # Between calls, its threads would spin on the cores that other work needs.
+        self.options.add_session_config_entry("session.force_spinning_stop", "1")
+        self.options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        # And torch's threads would spin on those that it needs.
+        torch.set_num_threads(1)
+
+    @property
+    def provider_options(self) -> dict[str, Any]:
+        if not self.device.is_cuda:
+            return {}
+        # TF32 is on unless it is switched off.
+        tf32 = int(self.job.precision.format == "tf32")
+        return {"device_id": torch.device(self.device.name).index, "use_tf32": tf32}
+
+    def check_provider(self, obtained: Sequence[str]) -> None:
+        """With no usable GPU, ONNX Runtime falls back to the CPU without an error."""
+        if self.provider not in obtained:
+            raise UnsupportedError(
+                f"ONNX Runtime gave {obtained[-1]}, not {self.provider}. Install onnxruntime-gpu "
+                "for this CUDA version in place of onnxruntime, or use hardware=cpu."
+            )
+
+    def ready_made(self, file: str) -> Path:
+        self.channel.stage(f"fetching {file}")
+        path = self.checkpoint.fetch_if_any(file)
+        if not path:
+            raise JobError(f"Cannot find {file} in '{self.checkpoint.name}'. Check model.file.")
+        for name in graph.inspect([path]).data_files:
+            self.checkpoint.fetch(str(PurePosixPath(file).parent / name))
+        return path
+
+    def exported(self, function: Callable[..., Measurement], **settings: Any) -> Path:
+        """The cached folder that `function(job, channel, folder, **settings)` fills."""
+
+        def make(folder: Path) -> None:
+            # In a process of its own, so that what it imports is in no peak of this one.
+            made = launch.call_from_worker(
+                self.job, self.channel, function, folder=str(folder), **settings
+            )
+            self.found.metrics["export_s"] = made["metrics"]["export_s"]
+
+        code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+        key = {
+            "model": self.checkpoint.identity,
+            "changes": [self.job.model.tokenizer, self.job.model.trust_remote_code],
+            "settings": settings,
+            "libraries": environment.library_versions(),
+            "code": hashlib.sha256(code).hexdigest(),
+        }
+        return cache.entry(function.__module__.rpartition(".")[2], key, make)
+
+    def check_precision(self, paths: Sequence[Path]) -> None:
+        self.contents, asked = graph.inspect(paths), self.job.precision.format
+        held = self.contents.format
+        if asked == "int8" and held != asked and not self.job.model.file:
+            raise JobError("int8 converted no layer of this model. Use fp32.")
+        if held != asked.replace("tf32", "fp32"):
+            raise UnsupportedError(
+                f"The file holds {held} weights, so it cannot run as {asked}. "
+                "Match precision and model.file."
+            )
+        if held == "fp16" and not self.device.is_cuda:
+            self.warn("On the CPU, ONNX Runtime computes most of fp16 in FP32, so it is emulated.")
+        self.found.metrics["weights_bytes"] = sum(self.contents.bytes_by_dtype.values())
+
+    def check_sessions(self) -> None:
+        for session in self.sessions:
+            session.disable_fallback()
+            self.check_provider(session.get_providers())
+            # Single nodes fall back too, where the provider has no kernel for them.
+            for part in getattr(session, "get_provider_graph_assignment_info", list)():
+                heavy = [node.op_type for node in part.get_nodes() if "MatMul" in node.op_type]
+                if heavy and part.ep_name != self.provider:
+                    raise UnsupportedError(
+                        f"{heavy[0]} would run on {part.ep_name}. Use fp16, or hardware=cpu."
+                    )
+
+    def peaks(self) -> dict[str, float]:
+        # PyTorch's counters do not see ONNX Runtime's GPU memory.
+        return {name: peak for name, peak in super().peaks().items() if "cuda" not in name}
+
+    def observe(self) -> dict[str, Any]:
+        session = self.sessions[0]
+        provider = session.get_providers()[0]
+        options = session.get_provider_options()[provider]
+        observed = {
+            "provider": provider,
+            "device": f"cuda:{options['device_id']}" if "CUDA" in provider else "cpu",
+            "threads": session.get_session_options().intra_op_num_threads,
+            **dataclasses.asdict(self.contents),
+        }
+        if self.contents.quantized_layers:
+            observed["quantization"] = self.contents.format
+        if "use_tf32" in options:
+            observed["tf32"] = options["use_tf32"] == "1"
+        return {
+            key: value for key, value in observed.items() if key not in ("format", "data_files")
+        }

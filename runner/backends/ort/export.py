@@ -1,0 +1,139 @@
+"""Exports an encoder to ONNX, with its attention fused. Runs in a process of its own."""
+
+import dataclasses
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+
+from runner.backends.pytorch import Eager
+from runner.channel import Channel
+from runner.errors import UnsupportedError, one_line
+from runner.job import Hardware, Job, Precision
+from runner.result import Measurement
+
+FILE = "model.onnx"
+_INPUTS = ["input_ids", "attention_mask"]
+_MASKED = -1e4  # within fp16's range
+_plain_attention = torch.nn.functional.scaled_dot_product_attention
+
+
+def export(
+    job: Job, channel: Channel, folder: str, task: str, half: bool, recipe: str | None, narrow: bool
+) -> Measurement:
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    from runner.backends.ort import int8
+
+    source = Eager(on_the_cpu(job), channel)
+    source.load(task)
+    channel.stage("exporting to ONNX")
+    start, raw = time.perf_counter(), Path(folder, "raw", FILE)
+    raw.parent.mkdir()
+    encoder = _FirstOutput(source.model).eval()
+    _trace(encoder, raw, "logits" if task else "last_hidden_state")
+    _check(encoder, raw)
+    if recipe:
+        channel.stage("quantizing to int8")
+        model = int8.quantize(raw, recipe, narrow, source.tokenizer, source.checkpoint.positions)
+    else:
+        model = onnx.load(raw)
+    if half:
+        model = convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=True)
+    onnx.save(model, Path(folder, FILE), save_as_external_data=True, location=f"{FILE}.data")
+    for path in raw.parent.iterdir():
+        path.unlink()
+    raw.parent.rmdir()
+    return Measurement(metrics={"export_s": time.perf_counter() - start})
+
+
+def on_the_cpu(job: Job) -> Job:
+    """Every export starts from FP32 on the CPU, whatever it is to run on."""
+    return dataclasses.replace(job, precision=Precision(), hardware=Hardware(device="cpu"))
+
+
+class _FirstOutput(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Any:
+        return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+
+
+class _FusedAttention(torch.autograd.Function):
+    """Traces as one MultiHeadAttention node. Pattern matching after the export is brittle."""
+
+    @staticmethod
+    def forward(_: Any, query: torch.Tensor, *rest: Any) -> torch.Tensor:
+        return query.clone()  # tracing needs only the shape
+
+    @staticmethod
+    def symbolic(
+        g: Any, query: Any, key: Any, value: Any, bias: Any, heads: int, scale: float
+    ) -> Any:
+        absent = g.op("prim::Constant")
+        absent.setType(torch._C.OptionalType.ofTensor())
+        inputs = (query, key, value, absent, absent, bias)
+        node = g.op("com.microsoft::MultiHeadAttention", *inputs, num_heads_i=heads, scale_f=scale)
+        return node.setType(query.type())
+
+
+def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any) -> Any:
+    if attn_mask is None or options.get("is_causal") or options.get("enable_gqa"):
+        return _plain_attention(query, key, value, attn_mask, **options)
+    heads, size = int(query.shape[1]), int(query.shape[3])
+    is_mask = attn_mask.dtype == torch.bool
+    bias = torch.where(attn_mask, 0.0, _MASKED) if is_mask else attn_mask.clamp(min=_MASKED)
+    bias = bias.expand(-1, -1, query.shape[2], -1)
+    flat = (x.transpose(1, 2).reshape(x.shape[0], -1, heads * size) for x in (query, key, value))
+    output = _FusedAttention.apply(*flat, bias, heads, options.get("scale") or size**-0.5)
+    return output.reshape(output.shape[0], -1, heads, size).transpose(1, 2)
+
+
+def _example(rows: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """With padding, or the trace would leave the mask out."""
+    ids = torch.randint(5, 20, (rows, length), generator=torch.Generator().manual_seed(0))
+    mask = torch.ones_like(ids)
+    mask[-1, length // 2 :] = 0
+    return ids, mask
+
+
+def _trace(encoder: torch.nn.Module, path: Path, output: str) -> None:
+    axes = {name: {0: "batch", 1: "length"} for name in [*_INPUTS, output]}
+    axes |= {"logits": {0: "batch"}} if output == "logits" else {}
+    try:
+        with mock.patch("torch.nn.functional.scaled_dot_product_attention", _attention):
+            torch.onnx.export(
+                encoder,
+                _example(2, 8),
+                str(path),
+                input_names=_INPUTS,
+                output_names=[output],
+                dynamic_axes=axes,
+                opset_version=17,
+                custom_opsets={"com.microsoft": 1},
+                dynamo=False,
+            )
+    except Exception as error:
+        raise UnsupportedError(
+            f"The ONNX export failed. Try optimization=optimum. ({one_line(error, 200)})"
+        ) from error
+
+
+def _check(encoder: torch.nn.Module, path: Path) -> None:
+    """A trace can freeze a shape or a branch, so compare with PyTorch on another shape."""
+    ids, mask = _example(3, 13)
+    with torch.no_grad():
+        expected = encoder(ids, mask).numpy()
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    (found,) = session.run(None, {"input_ids": ids.numpy(), "attention_mask": mask.numpy()})
+    if expected.ndim == 3:
+        expected, found = (x[mask.bool().numpy()] for x in (expected, found))
+    if not np.allclose(found, expected, atol=1e-3 * np.abs(expected).max()):
+        raise UnsupportedError("The ONNX export gives other answers. Try optimization=optimum.")

@@ -1,0 +1,67 @@
+"""What an ONNX file really holds."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from runner.errors import JobError, one_line
+
+_FORMATS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_ATTENTION = ("Attention", "MultiHeadAttention", "GroupQueryAttention", "QAttention")
+
+
+@dataclass
+class Contents:
+    format: str
+    dtype: str
+    bytes_by_dtype: dict[str, int]
+    quantized_layers: int
+    fused_attention_layers: int
+    data_files: set[str]
+
+
+def inspect(paths: Sequence[Path]) -> Contents:
+    sizes: Counter[str] = Counter()
+    nodes: list[Any] = []
+    integer_weights, data_files = set(), set()
+    for graph in (graph for path in paths for graph in _graphs(_read(path))):
+        nodes += graph.node
+        for tensor in graph.initializer:
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            sizes[dtype.name] += math.prod(tensor.dims) * dtype.itemsize
+            data_files |= {item.value for item in tensor.external_data if item.key == "location"}
+            if len(tensor.dims) > 1 and dtype.name in ("int8", "uint8", "int4", "uint4"):
+                integer_weights.add(tensor.name)
+    quantized = [
+        n for n in nodes if n.op_type != "Gather" and integer_weights.intersection(n.input)
+    ]
+    dtype_name = max(_FORMATS, key=lambda name: sizes[name])
+    bits = [a.i for node in quantized for a in node.attribute if a.name == "bits"]
+    bits += [4 for node in quantized if "Bnb4" in node.op_type or sizes["int4"] or sizes["uint4"]]
+    return Contents(
+        format=f"int{min(bits, default=8)}" if quantized else _FORMATS[dtype_name],
+        dtype=dtype_name,
+        bytes_by_dtype=dict(sizes),
+        quantized_layers=len(quantized),
+        fused_attention_layers=sum(node.op_type in _ATTENTION for node in nodes),
+        data_files=data_files,
+    )
+
+
+def _read(path: Path) -> Any:
+    try:
+        return onnx.load(path, format="protobuf", load_external_data=False).graph
+    except Exception as error:
+        raise JobError(f"{path} is no whole ONNX file. Replace it. ({one_line(error)})") from error
+
+
+def _graphs(graph: Any) -> Iterator[Any]:
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("g"):
+            yield from _graphs(attribute.g)

@@ -1,0 +1,120 @@
+"""The recipes that turn an ONNX graph's weight matrices into int8."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+from runner.inputs.texts import Texts
+from runner.job import Data
+
+
+def quantize(path: Path, recipe: str, narrow: bool, tokenizer: Any, limit: int | None) -> Any:
+    """With `narrow`, weights keep to 7 bits."""
+    if recipe == "dynamic":
+        return _dynamic(path, narrow)
+    if recipe == "weight_only":
+        return _weight_only(path)
+    # Not the user's texts nor the built-in comments, so agreement is always on unseen ones.
+    texts = [record.text for record in Texts(Data(), "prompts.txt")]
+    rows = tokenizer(texts, truncation=True, max_length=limit or 512)["input_ids"]
+    return _smooth(path, 63 if narrow else 127, rows)
+
+
+def _dynamic(path: Path, narrow: bool) -> Any:
+    from onnxruntime.quantization import quantize_dynamic
+
+    target = path.with_name("int8.onnx")
+    quantize_dynamic(
+        path,
+        target,
+        op_types_to_quantize=["MatMul"],
+        per_channel=True,
+        reduce_range=narrow,
+        use_external_data_format=True,
+        extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+    )
+    return onnx.load(target)
+
+
+def _weight_only(path: Path) -> Any:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(onnx.load(path), bits=8, block_size=128, is_symmetric=True)
+    quantizer.process()
+    return quantizer.model.model
+
+
+def _smooth(path: Path, top: int, rows: list[list[int]]) -> Any:
+    """int8 arithmetic with a scale for each token and each weight column.
+
+    A few channels of an activation are far larger than the rest, and would take up its whole
+    range. As in SmoothQuant, each channel is divided by a factor that the weights take on.
+    """
+    model = onnx.load(path)
+    graph, stored = model.graph, {tensor.name: tensor for tensor in model.graph.initializer}
+    readers = defaultdict(list)  # an activation's name, and the matrix products that read it
+    for node in graph.node:
+        if node.op_type == "MatMul" and node.input[1] in stored:
+            readers[node.input[0]].append(node)
+
+    def constant(name: str, value: Any) -> str:
+        graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+    step, zero = constant("int8.step", np.float32(1 / 127)), constant("int8.zero", np.uint8(128))
+    replaced: dict[str, list[Any]] = {}
+    for x, largest in _largest_by_channel(path, list(readers), rows).items():
+        weights = [numpy_helper.to_array(stored[node.input[1]]) for node in readers[x]]
+        largest_weights = np.max([np.abs(weight).max(1) for weight in weights], axis=0)
+        factor = np.sqrt(_floored(largest) / _floored(largest_weights))
+        before = [
+            helper.make_node("Mul", [x, constant(f"{x}.smoothing", 1 / factor)], [f"{x}.smooth"]),
+            helper.make_node("Abs", [f"{x}.smooth"], [f"{x}.size"]),
+            helper.make_node("ReduceMax", [f"{x}.size"], [f"{x}.scale"], axes=[-1]),
+            helper.make_node("Div", [f"{x}.smooth", f"{x}.scale"], [f"{x}.unit"]),
+            helper.make_node("QuantizeLinear", [f"{x}.unit", step, zero], [f"{x}.int8"]),
+        ]
+        for node, weight in zip(readers[x], weights, strict=True):
+            y, smoothed = node.output[0], weight * factor[:, None]
+            scales = np.maximum(np.abs(smoothed).max(0), 1e-12) / top
+            packed = constant(f"{y}.weight", np.round(smoothed / scales).astype(np.int8))
+            inputs = [f"{x}.int8", packed, step, constant(f"{y}.scales", scales), zero]
+            replaced[y] = [
+                *before,
+                helper.make_node(
+                    "MatMulIntegerToFloat", inputs, [f"{y}.raw"], domain="com.microsoft"
+                ),
+                helper.make_node("Mul", [f"{y}.raw", f"{x}.scale"], [y]),
+            ]
+            before = []
+
+    nodes = [new for node in graph.node for new in replaced.get(node.output[0], [node])]
+    used = {name for node in nodes for name in node.input}
+    kept = [tensor for tensor in graph.initializer if tensor.name in used]
+    model.graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, kept))
+    return model
+
+
+def _floored(sizes: np.ndarray) -> np.ndarray:
+    """A channel that was quiet on a few texts may not be on the next."""
+    return np.maximum(sizes, max(np.median(sizes), 1e-6)).astype(np.float32)
+
+
+def _largest_by_channel(path: Path, names: list[str], rows: list[list[int]]) -> dict[str, Any]:
+    probe, copy = onnx.load(path, load_external_data=False), path.with_name("probe.onnx")
+    probe.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    onnx.save(probe, copy)
+    session = onnxruntime.InferenceSession(copy, providers=["CPUExecutionProvider"])
+    largest: dict[str, Any] = dict.fromkeys(names, 0)
+    for ids in (np.array([row]) for row in rows):
+        values = session.run(names, {"input_ids": ids, "attention_mask": np.ones_like(ids)})
+        for name, value in zip(names, values, strict=False):
+            largest[name] = np.maximum(
+                largest[name], np.abs(value).reshape(-1, value.shape[-1]).max(0)
+            )
+    return largest

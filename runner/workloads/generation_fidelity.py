@@ -1,0 +1,56 @@
+"""Whether two generative models give the same texts and the same next tokens."""
+
+from __future__ import annotations
+
+import difflib
+from typing import TYPE_CHECKING, Any
+
+from runner import stats
+from runner.job import Job
+from runner.result import Measurement
+from runner.workloads import generation
+
+if TYPE_CHECKING:
+    from runner.channel import Channel
+
+
+def answer(job: Job, channel: Channel, side: str) -> Measurement:
+    """Lets one side answer every prompt, untimed. The candidate's outputs are the pairs."""
+    from runner.workloads import teacher
+
+    workload = job.workload
+    assert isinstance(workload, generation.Generation)
+    generator, prompts = generation.load(job, workload, channel)
+    if side == "baseline":
+        teacher.record(generator, prompts, workload)
+        return generator.backend.finish({})
+    pairs = teacher.compare(generator, prompts, workload)
+    found = generator.backend.finish({})
+    found.outputs = [p | {"similarity": similarity(p["baseline"], p["candidate"])} for p in pairs]
+    return found
+
+
+def similarity(first: str, second: str) -> float:
+    # With autojunk, the ratio collapses on texts of 200 characters or more.
+    return difflib.SequenceMatcher(None, first, second, autojunk=False).ratio()
+
+
+def compare(pairs: list[dict[str, Any]]) -> Measurement:
+    def column(name: str) -> list[Any]:
+        return [pair[name] for pair in pairs]
+
+    found = Measurement(outputs=pairs)
+    matches = sum(pair["baseline"] == pair["candidate"] for pair in pairs)
+    found.metrics = {
+        "compared_items": len(pairs),
+        **stats.rate("exact_match_rate", matches, len(pairs)),
+        **stats.rate("text_similarity", sum(column("similarity")), len(pairs)),
+    }
+    if "tokens" not in pairs[0]:
+        found.warnings.append("The vocabularies differ, so there is no top-1 agreement or KL.")
+        return found
+    tokens, sums = column("tokens"), [pair["kl_mean"] * pair["tokens"] for pair in pairs]
+    found.metrics["compared_tokens"] = sum(tokens)
+    found.metrics |= stats.share_of_groups("top1_agreement", column("top1_matches"), tokens)
+    found.metrics |= stats.mean_of_groups("kl_mean", sums, tokens)
+    return found
