@@ -8,17 +8,26 @@ from pathlib import Path
 from typing import Any
 
 from runner import machine
+from runner.config.compose import compose_jobs
 from runner.inputs import spool
 from runner.job import Job
 from runner.reporting.figures import figure
 from runner.result import Measurement
-from runner.session import Session
+from runner.session import Session, run_job
 from runner.workloads.pairing import speedup
 
 
 def heading() -> None:
     kind = "AVX-512 bf16" if "avx512_bf16" in machine.instruction_sets() else "no AVX-512 bf16"
     print(f"{machine.cpu_model()}, {machine.usable_cores()} cores, {kind}", flush=True)
+
+
+def measure(*overrides: str) -> dict[str, float]:
+    """The metrics of one job, which must be `ok`."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = run_job(compose_jobs(overrides)[0], Path(folder, "job"))
+    assert result.status == "ok", result.error
+    return result.metrics
 
 
 def in_turns(

@@ -24,11 +24,15 @@ def side(job, channel, names):
         model = auto.from_pretrained(job.model.name, dtype=torch.float32)
     ids, times = torch.randint(100, 30_000, (1, TOKENS_IN)), []
     lengths = {"min_new_tokens": TOKENS_OUT, "max_new_tokens": TOKENS_OUT}
-    for _ in range(1 + RUNS):
+    with channel.turn():
+        pass  # the other side's turn to compile
+    for number in range(1 + RUNS):
         with channel.turn():
             start = time.perf_counter()
             model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
             times.append((time.perf_counter() - start) * 1000)
+        if number:
+            channel.gather_side()  # as the other side does after each timed run
     return Measurement(samples={"run_ms": [times[1:]]})
 
 

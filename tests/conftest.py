@@ -61,6 +61,15 @@ def make_t5():
     return transformers.T5ForConditionalGeneration(config)
 
 
+def make_bert(seed=0, **changes):
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 128}
+    layers = {"num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.2}
+    labels = {"id2label": {0: "bad", 1: "fair", 2: "good"}}
+    config = transformers.BertConfig(**sizes | layers | labels | changes)
+    return transformers.BertForSequenceClassification(config)
+
+
 def save(folder, model, tokenizer=None):
     model.save_pretrained(folder)
     (tokenizer or make_tokenizer()).save_pretrained(folder)
@@ -81,6 +90,16 @@ def gpt(tmp_path_factory):
 def t5(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "tiny-t5"
     return save(folder, make_t5(), make_tokenizer(pad_token="<pad>"))
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("models") / "tiny-bert", make_bert())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["RUNNER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)

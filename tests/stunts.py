@@ -47,7 +47,7 @@ def perform(job, channel):
             file.write(")")
 
     bench = Bench(job.timing, call, count=lambda *_: {"items": 1}, team=channel)
-    samples, _ = bench.run([None])
+    samples = bench.run([None])
     return Measurement(
         metrics={"peak_rss_bytes": machine.peak_rss_bytes()},
         samples={name: [values] for name, values in samples.items()},

@@ -19,9 +19,9 @@ from conftest import (
     save,
 )
 
-from runner.errors import UnsupportedError
 from runner.result import Measurement
-from runner.workloads import agreement, pairing
+from runner.session import run_job
+from runner.workloads import agreement, generation, generation_fidelity, pairing
 
 
 def job_for(model, *overrides):
@@ -30,14 +30,21 @@ def job_for(model, *overrides):
 
 
 def pairs(model, *overrides):
-    sides = pairing.sides_of(job_for(model, *overrides))
-    return [call(agreement.answer, job, side=side) for side, job in sides.items()][-1].outputs
+    job = job_for(model, "workload.batch_size=1", *overrides)
+    sides = pairing.sides_of(agreement.narrowed(job, generation.Generation))
+    return [call(generation_fidelity.answer, job, side=side) for side, job in sides.items()][
+        -1
+    ].outputs
+
+
+def fidelity(found):
+    return generation_fidelity.compare(found).metrics
 
 
 @pytest.mark.parametrize("kind", ["gpt", "t5"])
 @pytest.mark.parametrize("how", ["batch_size=3", "num_beams=2", "do_sample=true"])
 def test_a_model_agrees_with_itself(kind, how, request):
-    found = agreement.fidelity(pairs(request.getfixturevalue(kind), f"workload.{how}"))
+    found = fidelity(pairs(request.getfixturevalue(kind), f"workload.{how}"))
     assert found["exact_match_rate"] == found["text_similarity"] == found["top1_agreement"] == 1
     assert found["kl_mean"] == 0
 
@@ -60,25 +67,26 @@ def test_top1_and_kl_are_those_of_both_models_on_the_baselines_text(gpt):
         assert pair["tokens"] == len(p)
 
 
-def test_speed_is_timed_at_equal_lengths_though_one_side_stops_early():
+def test_speed_is_timed_at_equal_lengths_though_one_side_stops_early(gpt):
     edit_json(Path(save("curt", make_gpt()), "generation_config.json"), eos_token_id=[*range(319)])
-    found = call(agreement.measure, job_for("curt", "workload.timed_items=3"))
-    assert found.samples["output_tokens"] == [[4] * 6]
-    assert (found.observed["timed_items"], found.observed["timed_tokens"]) == (3, 4)
+    given = (f"baseline.model.name={gpt}", "workload.timed_items=3", "timing.processes=1")
+    result = run_job(job_for("curt", *given), Path("job"))
+    assert result.metrics["exact_match_rate"] == 0
+    assert (
+        result.metrics["baseline.output_tokens"] == result.metrics["candidate.output_tokens"] == 12
+    )
 
 
-def test_another_vocabulary_gives_text_figures_only_and_cannot_be_gated(gpt):
+def test_another_vocabulary_gives_text_figures_only(gpt):
     other = save("other", make_gpt(), make_tokenizer(size=300))
-    found = agreement.fidelity(pairs(other, f"baseline.model.name={gpt}"))
+    found = fidelity(pairs(other, f"baseline.model.name={gpt}"))
     assert "text_similarity" in found
     assert not {"top1_agreement", "kl_mean"} & set(found)
-    with pytest.raises(UnsupportedError, match="vocabulary"):
-        pairs(other, f"baseline.model.name={gpt}", "workload.min_agreement=0.5")
 
 
 def test_long_texts_that_differ_in_one_character_are_similar():
     text = ("the cat sat on the mat " * 14)[:300]
-    assert 0.99 < agreement.similarity(text, text[:150] + "X" + text[151:]) < 1
+    assert 0.99 < generation_fidelity.similarity(text, text[:150] + "X" + text[151:]) < 1
 
 
 def test_two_sides_stay_loaded_together_only_where_both_fit():

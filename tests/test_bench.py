@@ -47,7 +47,7 @@ def test_first_token_and_later_ones_are_timed_apart(tokens):
             bench.on_token()
 
     bench.call = generate
-    metrics = pooled(bench.run([None])[0]).metrics
+    metrics = pooled(bench.run([None])).metrics
     assert metrics["ttft_ms"] == pytest.approx(200)
     assert metrics.get("inter_token_ms") == (pytest.approx(10) if tokens > 1 else None)
 
@@ -56,7 +56,7 @@ def test_first_token_and_later_ones_are_timed_apart(tokens):
 def test_the_warm_up_is_in_no_statistic(warmup):
     bench, _ = make_bench(Timing(warmup=warmup, runs=3), [5, 1, 1, 1])
     bench.warm_up([None], after_first=lambda: None)
-    metrics = pooled(bench.run([None])[0]).metrics
+    metrics = pooled(bench.run([None])).metrics
     assert metrics["latency_max_ms"] == metrics["latency_mean_ms"] == 1000
     assert metrics["items_per_s"] == 1
 
@@ -70,19 +70,19 @@ def test_the_time_includes_the_wait_for_the_device_and_no_earlier_work():
             clock.now += queued.pop()
 
     bench.call, bench.synchronize = lambda _: queued.append(2.0), synchronize
-    assert bench.run([None])[0]["latency_ms"] == [2000]
+    assert bench.run([None])["latency_ms"] == [2000]
 
 
 def test_a_number_of_runs_is_exact_whatever_the_time():
     bench, _ = make_bench(Timing(runs=7, max_seconds=1), [10] * 99)
-    assert len(bench.run([None, None])[0]["latency_ms"]) == 14
+    assert len(bench.run([None, None])["latency_ms"]) == 14
 
 
 def test_open_ended_runs_stop_when_steady_or_out_of_time():
     steady, _ = make_bench(Timing(max_seconds=60), [1] * 99)
-    assert len(steady.run([None])[0]["run_ms"]) == 5
+    assert len(steady.run([None])["run_ms"]) == 5
     noisy, _ = make_bench(Timing(max_seconds=20), [1, 1, 1, 5] * 99)
-    found = pooled(noisy.run([None])[0])
+    found = pooled(noisy.run([None]))
     assert found.metrics["runs"] == 12
     assert found.metrics["steady"] == 0
     assert "Unsteady" in found.warnings[0]

@@ -123,6 +123,17 @@ def test_an_experiment_may_sweep_and_the_command_line_wins():
     assert [job.seed for job in compose_jobs(["+experiment=grid", "seed=9"])] == [9, 9]
 
 
+def test_an_experiments_cases_are_each_swept():
+    jobs = compose_jobs(["+experiment=go_emotions_gpu"])
+    assert len(jobs) == 4 * 6 * 3
+    assert {(job.optimization.name, job.precision.name, job.model.file) for job in jobs} == {
+        ("eager", "fp32", None),
+        ("compile", "tf32", None),
+        ("onnx", "fp32", "onnx/model.onnx"),
+        ("onnx", "fp16", "model.onnx"),
+    }
+
+
 def test_a_users_own_option_can_be_the_baseline_and_takes_none_of_the_jobs_overrides():
     write("conf/precision/small.yaml", "defaults: [nf4, _self_]\ndouble_quant: true\n")
     job = one_job(

@@ -44,3 +44,22 @@ def test_the_only_visible_gpu_is_the_one_reported(gpt):
     found = results()[0]["environment"]
     assert (found["gpu"], found["gpu_memory_bytes"]) == (gpu.name, gpu.total_memory)
     assert {"gpu_driver", "cuda", "cudnn"} < set(found)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "optimization=eager workload.workers=2",
+        "optimization=compile precision=tf32",
+        "optimization=onnx precision=fp32",
+        "optimization=onnx precision=fp16",
+        "optimization=onnx precision=int8",
+    ],
+)
+def test_an_encoder_on_the_gpu_agrees_with_eager_fp32(bert, overrides):
+    given = ("workload=agreement", "hardware=cuda", "timing.processes=1", "timing.runs=1")
+    command(f"model.name={bert}", *given, *overrides.split())
+    (result,) = results()
+    assert (result["error"], result["observed"]["device"]) == (None, "cuda:0")
+    assert result["metrics"]["kl_mean"] < 0.02
+    assert ("onnx" in overrides) == (result["observed"].get("provider") == "CUDAExecutionProvider")

@@ -17,7 +17,10 @@ TRICKY = ["a|b", "<script>x</script>", "[a](b)", "![a](b)", "`c` *d* _e_", "&lt;
 
 def result(name="org/model", batch=1, **fields):
     config = {"model": {"name": name}, "precision": {"name": "fp32"}}
-    return Result(config=config | {"workload": {"batch_size": batch, "new_tokens": 8}}, **fields)
+    return Result(
+        config=config | {"workload": {"name": "own", "batch_size": batch, "new_tokens": 8}},
+        **fields,
+    )
 
 
 @given(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hydra.errors import HydraException
@@ -34,16 +34,27 @@ def compose_jobs(overrides: Sequence[str], multirun: bool = True) -> list[Job]:
         raise RefusedError("Values with commas make a sweep. Add -m, or put the value in quotes.")
     jobs: list[Job] = []
     for given in combinations:
-        config = _compose(given)
-        own = {key_of(text) for text in given}
-        params = config.hydra.sweeper.get("params") or {}
-        swept = [f"{key}={value}" for key, value in params.items() if key_of(key) not in own]
-        configs = [_compose(more + given) for more in expand(swept)] if swept else [config]
-        jobs += map(_to_job, configs)
+        jobs += map(_to_job, _configs(given))
     if len({job.output_dir for job in jobs}) > 1:
         raise RefusedError("One command has one output_dir. Give a single folder.")
     spool.check(jobs)
     return jobs
+
+
+def _configs(given: list[str]) -> Iterator[DictConfig]:
+    """One config, or each of an experiment's cases by each value that it sweeps."""
+    config, own = _compose(given), {key_of(text) for text in given}
+    params, cases = config.hydra.sweeper.get("params") or {}, config.get("cases") or [""]
+    if isinstance(cases, str) or not all(isinstance(case, str) for case in cases):
+        raise RefusedError("cases must be a list of texts, such as '- model=gpt2 precision=bf16'.")
+    swept = [f"{key}={value}" for key, value in params.items()]
+    added = [
+        tuple(more)
+        for case in cases
+        for more in expand([text for text in swept + case.split() if key_of(text) not in own])
+    ]
+    for more in dict.fromkeys(added):
+        yield _compose([*more, *given]) if more else config
 
 
 def _compose(overrides: list[str]) -> DictConfig:
@@ -73,7 +84,9 @@ def _explain(error: Exception, overrides: list[str]) -> RefusedError:
 
 
 def _plain(config: DictConfig, resolve: bool = True) -> dict[str, Any]:
-    own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+    own = OmegaConf.masked_copy(
+        config, [str(key) for key in config if key not in ("hydra", "cases")]
+    )
     try:
         values = OmegaConf.to_container(own, resolve=resolve, throw_on_missing=resolve)
     except OmegaConfBaseException as error:
