@@ -3,16 +3,18 @@
 import importlib
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from runner import machine
+from runner.channel import Channel
 from runner.config.compose import compose_jobs
 from runner.inputs import spool
 from runner.job import Job
 from runner.reporting.figures import figure
-from runner.result import Measurement
+from runner.result import Measurement, Result
 from runner.session import Session, run_job
 from runner.workloads.pairing import speedup
 
@@ -22,12 +24,33 @@ def heading() -> None:
     print(f"{machine.cpu_model()}, {machine.usable_cores()} cores, {kind}", flush=True)
 
 
+def result_of(*overrides: str) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        return run_job(compose_jobs(overrides)[0], Path(folder, "job"))
+
+
 def measure(*overrides: str) -> dict[str, float]:
     """The metrics of one job, which must be `ok`."""
-    with tempfile.TemporaryDirectory() as folder:
-        result = run_job(compose_jobs(overrides)[0], Path(folder, "job"))
+    result = result_of(*overrides)
     assert result.status == "ok", result.error
     return result.metrics
+
+
+def bare_runs(call: Callable[[], Any], job: Job, channel: Channel) -> Measurement:
+    """A plain loop with a plain clock, which takes turns with the workload on the other side."""
+    with channel.turn():
+        pass  # in which a back end would compile
+    with channel.turn():
+        for _ in range(job.timing.warmup):
+            call()
+    times = []
+    for _ in range(job.timing.runs):
+        with channel.turn():
+            start = time.perf_counter()
+            call()
+            times.append((time.perf_counter() - start) * 1000)
+        channel.gather_side()
+    return Measurement(samples={"run_ms": [times]})
 
 
 def in_turns(

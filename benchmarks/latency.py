@@ -1,11 +1,9 @@
 """Is the reported latency that of a bare `generate` loop? python -m benchmarks.latency"""
 
-import time
 from statistics import median
 
-from benchmarks.common import heading, in_turns, time_ratio
+from benchmarks.common import bare_runs, heading, in_turns, time_ratio
 from runner.config.compose import compose_jobs
-from runner.result import Measurement
 from runner.workloads import generation
 
 ROUNDS, RUNS, TOKENS_IN, TOKENS_OUT = 4, 16, 32, 16
@@ -22,18 +20,10 @@ def side(job, channel, names):
     auto = transformers.AutoModelForSeq2SeqLM if is_t5 else transformers.AutoModelForCausalLM
     with channel.turn():
         model = auto.from_pretrained(job.model.name, dtype=torch.float32)
-    ids, times = torch.randint(100, 30_000, (1, TOKENS_IN)), []
-    lengths = {"min_new_tokens": TOKENS_OUT, "max_new_tokens": TOKENS_OUT}
-    with channel.turn():
-        pass  # the other side's turn to compile
-    for number in range(1 + RUNS):
-        with channel.turn():
-            start = time.perf_counter()
-            model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
-            times.append((time.perf_counter() - start) * 1000)
-        if number:
-            channel.gather_side()  # as the other side does after each timed run
-    return Measurement(samples={"run_ms": [times[1:]]})
+    ids = torch.randint(100, 30_000, (1, TOKENS_IN))
+    options = {"min_new_tokens": TOKENS_OUT, "max_new_tokens": TOKENS_OUT, "do_sample": False}
+    options["attention_mask"] = torch.ones_like(ids)
+    return bare_runs(lambda: model.generate(ids, **options), job, channel)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ baseline:
     subfolder: null
     file: null
     tokenizer: null
+    random_weights: null
+    config: null
     trust_remote_code: null
   precision: fp32
   optimization: eager
@@ -39,3 +41,4 @@ tracking:
 
 output_dir: outputs
 seed: 42
+dry_run: false

@@ -47,8 +47,13 @@ def run(arguments: Sequence[str]) -> int:
         print("---\n".join(OmegaConf.to_yaml(redact(job.config())) for job in jobs), end="")
         return 0
 
-    from runner.reporting import tables
-    from runner.sweep import Sweep
+    from runner.reporting import grids, tables
+    from runner.sweep import Sweep, plan
+
+    if jobs[0].dry_run:
+        planned = plan(jobs)
+        print(grids.overview(planned).as_text())
+        return int(any(result.status in ("failed", "timeout") for result in planned))
 
     sweep = Sweep(jobs)
     try:
@@ -56,7 +61,7 @@ def run(arguments: Sequence[str]) -> int:
     finally:
         if sweep.results:
             say("")
-            print(tables.overview(sweep.results).as_text(), flush=True)
+            print(grids.overview(sweep.results).as_text(), flush=True)
             for warning in tables.warnings(sweep.results):
                 say(f"Warning: {warning}")
             say(f"Report: {sweep.folder / 'report.md'}")

@@ -18,7 +18,8 @@ def root() -> Path:
 
 def entry(kind: str, key: Any, make: Callable[[Path], None]) -> Path:
     """The folder for `key`. `make` fills it under another name, so it is whole or absent."""
-    folder = root() / kind / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]
+    text = json.dumps(key, indent=1, default=str)
+    folder = root() / kind / hashlib.sha256(text.encode()).hexdigest()[:24]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
@@ -27,7 +28,7 @@ def entry(kind: str, key: Any, make: Callable[[Path], None]) -> Path:
             partial.mkdir()
             try:
                 make(partial)
-                (partial / "key.json").write_text(json.dumps(key, indent=1))
+                (partial / "key.json").write_text(text)
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)

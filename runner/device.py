@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from runner import environment, machine
-from runner.errors import UnsupportedError
+from runner.errors import JobError, UnsupportedError
 from runner.job import Hardware
 
 _NATIVE_ON_CPU = {
@@ -19,6 +19,7 @@ class Device:
     """The CPU."""
 
     name = "cpu"
+    limit: int | None = None
 
     @property
     def is_cuda(self) -> bool:
@@ -40,12 +41,35 @@ class Device:
         if wanted:
             raise UnsupportedError("TF32 needs an NVIDIA GPU, Ampere or newer. Use precision=fp32.")
 
+    def free_bytes(self) -> int:
+        """What this process may grow to."""
+        return machine.data_bytes() + int(machine.FREE_SHARE * machine.available_bytes())
+
+    def limit_memory(self, limit: int) -> None:
+        if (held := machine.data_bytes()) >= limit:
+            reason = (
+                f"The libraries alone take {held / 2**20:.0f} MiB. Raise hardware.memory_limit."
+            )
+            raise JobError(reason, "oom")
+        self.limit = limit
+        machine.return_freed_blocks()
+        machine.limit_data(limit)
+
+    def stay_within_free_memory(self) -> None:
+        machine.limit_data(self.free_bytes())
+
     def reset_peaks(self) -> None:
         machine.reset_peak_rss()
 
     def peaks(self) -> dict[str, float]:
         peak = machine.peak_rss_bytes()
-        return {"peak_rss_bytes": peak} if peak else {}
+        found: dict[str, float] = {"peak_rss_bytes": peak} if peak else {}
+        if self.limit:
+            found["peak_limited_bytes"] = self._peak_limited()
+        return found
+
+    def _peak_limited(self) -> int:
+        return machine.peak_data_bytes()
 
     def environment(self) -> dict[str, Any]:
         return {}
@@ -81,6 +105,23 @@ class Cuda(Device):
         # cuDNN uses TF32 unless told not to.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = wanted
 
+    def free_bytes(self) -> int:
+        # Kernels that load later, and cuBLAS, take memory outside PyTorch's allocator.
+        return sum(torch.cuda.mem_get_info(index)[0] - 2**29 for index in self.indices)
+
+    def limit_memory(self, limit: int) -> None:
+        self.limit = limit
+        for index in self.indices:
+            total = torch.cuda.mem_get_info(index)[1]
+            share = min(1.0, limit / len(self.indices) / total)
+            torch.cuda.set_per_process_memory_fraction(share, index)
+
+    def stay_within_free_memory(self) -> None:
+        pass  # a GPU has no swap
+
+    def _peak_limited(self) -> int:
+        return sum(map(torch.cuda.max_memory_allocated, self.indices))
+
     def reset_peaks(self) -> None:
         super().reset_peaks()
         torch.cuda.empty_cache()
@@ -109,10 +150,17 @@ class Cuda(Device):
         return {name: fact for name, fact in facts.items() if fact}
 
 
-def open_device(hardware: Hardware, workers: int) -> Device:
-    """The device that the job asks for, with its threads set."""
+def open_device(hardware: Hardware, workers: int = 1) -> Device:
+    """The device that the job asks for, with its share of the threads and of the memory limit."""
     share = min(torch.get_num_threads(), machine.usable_cores()) // workers
     torch.set_num_threads(hardware.threads or max(1, share))
+    device = _choose(hardware)
+    if hardware.limit_bytes:
+        device.limit_memory(hardware.limit_bytes // workers)
+    return device
+
+
+def _choose(hardware: Hardware) -> Device:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     asks_for_gpu = hardware.device == "cuda" or hardware.device_index is not None
     if hardware.device == "cpu" or not (count or asks_for_gpu):

@@ -3,6 +3,13 @@
 import difflib
 from collections.abc import Iterable
 
+from runner.result import Measurement
+
+_LACK_OF_MEMORY = (
+    *("out of memory", "allocate memory", "bad_alloc", "memory allocation", "alloc_failed"),
+    *("smaller than requested bytes", "thread creation failed", "can't start new thread"),
+)
+
 
 class RefusedError(Exception):
     """The config or an input file was refused before any job ran."""
@@ -11,9 +18,12 @@ class RefusedError(Exception):
 class JobError(Exception):
     """Ends one job with a status and a reason. The sweep goes on."""
 
-    def __init__(self, reason: str, status: str = "failed") -> None:
+    def __init__(
+        self, reason: str, status: str = "failed", found: Measurement | None = None
+    ) -> None:
         super().__init__(reason)
         self.status = status
+        self.found = found  # what was measured before, such as a search's trials
 
 
 class UnsupportedError(JobError):
@@ -21,6 +31,15 @@ class UnsupportedError(JobError):
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason, "unsupported")
+
+
+def out_of_memory(detail: str) -> JobError:
+    return JobError(f"Out of memory. Use a smaller batch, model or precision. ({detail})", "oom")
+
+
+def tells_of_memory(text: str) -> bool:
+    """Each library has its own words for an allocation that failed."""
+    return any(words in text.lower() for words in _LACK_OF_MEMORY)
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from runner.errors import RefusedError
-from runner.schema import Count, Index, Positive, Rule, Text
+from runner.result import Measurement
+from runner.schema import Count, Index, Positive, Rule, Size, Text, size_in_bytes
 
 if TYPE_CHECKING:
-    from runner.result import Measurement
     from runner.session import Session
 
 Format = Literal["fp32", "tf32", "fp16", "bf16", "int8", "nf4", "fp4"]
@@ -30,7 +30,10 @@ class Model:
     subfolder: str | None = None
     file: Text | None = None
     tokenizer: Text | None = None
+    random_weights: bool = False
+    config: dict[str, Any] | None = None
     trust_remote_code: bool = False
+    preset: str | None = None  # the option that `config` comes from, as a label
 
     @property
     def folder(self) -> Path | None:
@@ -39,6 +42,8 @@ class Model:
         return path if self.name and path.is_dir() else None
 
     def check(self) -> None:
+        if self.file and (self.random_weights or self.config):
+            raise RefusedError("model.file is ready-made. Unset model.random_weights and .config.")
         if self.revision and self.folder:
             raise RefusedError(f"'{self.name}' is a folder and has no revisions. Unset revision.")
 
@@ -49,6 +54,7 @@ class Precision:
     format: Format = "fp32"
     compute_dtype: Literal["fp32", "fp16", "bf16", "float32", "float16", "bfloat16"] | None = None
     double_quant: bool | None = None
+    autocast: bool | None = None
     recipe: Literal["bitsandbytes", "smooth", "dynamic", "weight_only"] | None = None
 
     @property
@@ -82,7 +88,12 @@ class Hardware:
     threads: Count | None = None
     device_index: Index | None = None
     device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | None = None
+    memory_limit: Size | None = None
     python: Text | None = None
+
+    @property
+    def limit_bytes(self) -> int | None:
+        return size_in_bytes(self.memory_limit) if self.memory_limit else None
 
     @property
     def interpreter(self) -> str | None:
@@ -112,6 +123,7 @@ class Workload(ABC):
 
     usual_model: ClassVar[str | None] = None
     uses_baseline: ClassVar[bool] = False
+    mode: ClassVar[Literal["forward", "generate", "train"]] = "forward"
     # What a worker imports before it starts.
     libraries: ClassVar[tuple[str, ...]] = ("torch", "transformers.modeling_utils")
 
@@ -124,6 +136,15 @@ class Workload(ABC):
     def worker_count(self) -> int:
         """How many processes share the work of a run."""
         return 1
+
+    @property
+    def writes(self) -> Path | None:
+        """A folder of the user's that the job fills. It must be empty, and no other job's."""
+        return None
+
+    def plan(self, job: Job, session: Session) -> Measurement:
+        """What `dry_run` can say, with no weights loaded."""
+        return Measurement()
 
     def check(self, job: Job) -> None:  # noqa: B027
         """Raises RefusedError for a job that makes no sense, before any job starts."""
@@ -187,11 +208,18 @@ class Job:
     tracking: Tracking = Tracking()
     output_dir: Text = "outputs"
     seed: Seed = 42
+    dry_run: bool = False
     reference: Reference | None = None
 
     def config(self) -> dict[str, Any]:
         """The resolved config, with the keys that users set."""
         return {key: value for key, value in dataclasses.asdict(self).items() if key != "reference"}
+
+    def narrowed(self, kind: type[Workload], **changes: Any) -> Job:
+        """This job as a plain one of `kind`, with those of its workload's keys that `kind` has."""
+        values = {key.name: getattr(self.workload, key.name) for key in dataclasses.fields(kind)}
+        values |= {"_target_": f"{kind.__module__}.{kind.__name__}", "name": kind.__name__.lower()}
+        return dataclasses.replace(self, workload=kind(**values | changes))
 
     def as_baseline(self) -> Job:
         assert self.reference, "only a workload with uses_baseline has a baseline"

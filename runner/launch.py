@@ -18,7 +18,7 @@ from typing import Any
 
 from runner import machine
 from runner.channel import Alone
-from runner.errors import JobError
+from runner.errors import JobError, out_of_memory, tells_of_memory
 from runner.job import Hardware, Job, Tracking
 from runner.redact import redact
 
@@ -115,8 +115,10 @@ class Worker:
         code = self._process.wait()
         last_words = " ".join(self._read_output().strip().splitlines()[-1:])[:300]
         if code == -signal.SIGKILL and machine.oom_kills() > self._oom_kills:
-            reason = "The system ran out of memory and ended the worker (SIGKILL)."
-            return JobError(f"{reason} Use a smaller batch, model or precision.", "oom")
+            return out_of_memory("the system ended the worker with SIGKILL")
+        # Native code ends the process where an allocation fails.
+        if told := [line for line in self._read_output().splitlines() if tells_of_memory(line)]:
+            return out_of_memory(told[-1][:200])
         if code < 0:
             name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
             return JobError(f"The worker was ended by {name}. See {self._log}.")
@@ -140,6 +142,7 @@ def run(
         "function": f"{function.__module__}.{function.__qualname__}",
         "arguments": arguments,
         "scratch": str(scratch),
+        "light": light,
         "sides": len(jobs),
         "processes": sum(counts.values()),
     }
@@ -147,11 +150,10 @@ def run(
         workers = []
         for side, (name, job) in enumerate(jobs.items()):
             config = dataclasses.asdict(dataclasses.replace(job, tracking=Tracking()))
-            libraries = () if light else job.workload.libraries
             for rank in range(counts[name]):
                 label = f"{name} worker {rank + 1}".strip() if counts[name] > 1 else name
                 workers.append(stack.enter_context(Worker(job, watch.log, label)))
-                own = {"job": config, "side": side, "rank": rank, "libraries": libraries}
+                own = {"job": config, "side": side, "rank": rank}
                 workers[-1].send(task | own)
         answers = iter(_wait(workers, watch))
     return {name: list(itertools.islice(answers, count)) for name, count in counts.items()}

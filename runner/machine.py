@@ -6,8 +6,13 @@ import gc
 import math
 import os
 import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
+
+# Of the free memory, the share that a job may take when it has no limit of its own.
+FREE_SHARE = 0.9
+_M_MMAP_THRESHOLD = -3
 
 
 def _read(path: str | Path) -> str:
@@ -63,9 +68,7 @@ def usable_cores() -> int:
 
 def available_bytes() -> int:
     """The memory that can be had without swapping, a container's limit included."""
-    import psutil  # a worker's interpreter need not have it
-
-    free = int(psutil.virtual_memory().available)
+    free = _bytes("/proc/meminfo", "MemAvailable") or 0
     for group in _control_groups("memory"):
         limit = (_read(group / "memory.max") or _read(group / "memory.limit_in_bytes")).strip()
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
@@ -83,6 +86,29 @@ def oom_kills() -> int:
 def peak_rss_bytes() -> int | None:
     # ru_maxrss is inherited from the parent, so read VmHWM.
     return _bytes("/proc/self/status", "VmHWM")
+
+
+def data_bytes() -> int:
+    """What `limit_data` counts: this process's private, writable memory."""
+    return _bytes("/proc/self/status", "VmData") or 0
+
+
+def peak_data_bytes() -> int:
+    """Linux keeps no peak of it, so add what resident memory has lost since its own peak."""
+    return data_bytes() + (peak_rss_bytes() or 0) - (_bytes("/proc/self/status", "VmRSS") or 0)
+
+
+def limit_data(limit: int | None) -> None:
+    """Past the limit, an allocation fails with an error that can be caught. None lifts it."""
+    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    soft = hard if limit is None or 0 <= hard < limit else limit
+    resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+def return_freed_blocks() -> None:
+    """By default, malloc keeps freed blocks of up to 32 MB, and a peak wanders by hundreds."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**18)
 
 
 def reset_peak_rss() -> None:

@@ -24,6 +24,7 @@ class Measurement:
     metrics: dict[str, float] = field(default_factory=dict)
     samples: Samples = field(default_factory=dict)
     outputs: list[dict[str, Any]] = field(default_factory=list)
+    trials: list[dict[str, Any]] = field(default_factory=list)
 
 
 def _now() -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import math
+import re
 import types
 import typing
 from collections.abc import Callable
@@ -24,6 +25,23 @@ Index = Annotated[int, Rule("a whole number of 0 or more", lambda n: n >= 0)]
 Positive = Annotated[float, Rule("a number above 0", lambda x: x > 0)]
 Share = Annotated[float, Rule("a number from 0 to 1", lambda x: 0 <= x <= 1)]
 Text = Annotated[str, Rule("a text that is not empty", lambda text: bool(text.strip()))]
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?)B|B)?", re.I)
+
+
+def size_in_bytes(size: str | int) -> int:
+    """2GiB counts in 1,024s and 2GB in 1,000s. Anything unreadable is 0."""
+    found = _SIZE.fullmatch(str(size).strip())
+    if not found:
+        return 0
+    power = " KMGT".index((found[2] or " ").upper())
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
+# A small bare number is more likely gigabytes without their unit than bytes.
+Size = Annotated[
+    Any, Rule("a size such as 2GiB, 512MiB or 80GB", lambda s: size_in_bytes(s) >= 10**6)
+]
 
 _WORDS = {
     bool: "true or false",

@@ -68,9 +68,13 @@ class Session:
         stages = [f"process {i + 1} of {count}" if count > 1 else "" for i in range(count)]
         return summary.pool([self.call(job, function, stage) for stage in stages])
 
-    def save_inner(self, name: str, job: Job, measurement: Measurement) -> None:
+    def save_inner(
+        self, name: str, job: Job, measurement: Measurement, error: JobError | None = None
+    ) -> None:
         """Keeps a part of the job, such as one side of a comparison, as a result of its own."""
         inner = Result(
+            status=error.status if error else "ok",
+            error=redact(str(error)) if error else None,
             config=redact(job.config()),
             environment=self.result.environment | _model_commit(measurement),
             started_at=self.result.started_at,
@@ -84,20 +88,20 @@ def run_job(job: Job, folder: Path) -> Result:
     folder.mkdir(parents=True)
     with tempfile.TemporaryDirectory(prefix=".scratch-", dir=folder) as scratch:
         session = Session(job, folder, Path(scratch).absolute())
-        result = session.result
+        result, found = session.result, Measurement()
         try:
             session.read_texts(job)
-            measurement = job.workload.run(job, session)
-            result = dataclasses.replace(result, **vars(measurement))
-            result.observed = result.observed | session.data
-            result.environment |= _model_commit(measurement)
+            found = (job.workload.plan if job.dry_run else job.workload.run)(job, session)
         except JobError as error:
-            result.status, result.error = error.status, str(error)
+            result.status, result.error, found = error.status, str(error), error.found or found
         except RefusedError as error:  # the data file has changed since it was checked
             result.status, result.error = "failed", str(error)
         except Exception as error:
             result.status, result.error = "failed", f"{type(error).__name__}: {one_line(error)}"
-    if result.status == "ok" and (busy := result.environment["cpu_busy_share"]) > BUSY_SHARE:
+    result = dataclasses.replace(result, **vars(found))
+    result.observed = found.observed | session.data
+    result.environment |= _model_commit(found)
+    if result.samples and (busy := result.environment["cpu_busy_share"]) > BUSY_SHARE:
         result.warnings.append(f"Other programs used {busy:.0%} of the CPU when the job started.")
     result.error, result.warnings = redact(result.error), redact(result.warnings)
     result.duration_s = session.elapsed_s

@@ -54,7 +54,7 @@ def pool(parts: Sequence[Measurement]) -> Measurement:
         values = [part.metrics[name] for part in parts if name in part.metrics]
         if name.endswith("_s"):
             pooled.samples[name] = [[value] for value in values]
-        pooled.metrics[name] = median(values) if name.endswith("_s") else max(values)
+        pooled.metrics[name] = median(values) if name.endswith(("_s", "_last")) else max(values)
     threads = first.observed.get("threads", 1) * first.observed.get("workers", 1)
     pooled.metrics |= figures(pooled.samples, threads)
     if not pooled.metrics["steady"]:

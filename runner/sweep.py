@@ -1,5 +1,6 @@
 """Runs a command's jobs in order, and keeps its files and MLflow up to date."""
 
+import json
 import re
 import tempfile
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 from runner.errors import RefusedError
 from runner.job import Job
 from runner.progress import say
-from runner.reporting import frame, markdown, tables
+from runner.reporting import frame, grids, markdown, tables
 from runner.reporting.tracking import Tracker
 from runner.result import Result, write_whole
 from runner.session import run_job
@@ -44,12 +45,27 @@ class Sweep:
         if self.results:
             write_whole(self.folder / "results.csv", frame.to_csv(self.results))
             write_whole(self.folder / "report.md", markdown.report(self.results))
+        if sizes := grids.batch_sizes(self.results):
+            write_whole(self.folder / "batch_sizes.json", json.dumps(sizes, indent=1) + "\n")
 
     @property
     def succeeded(self) -> bool:
         statuses = {result.status for result in self.results}
         gates_hold = all(result.metrics.get("gate_passed", 1) for result in self.results)
         return "ok" in statuses and not statuses & {"failed", "timeout"} and gates_hold
+
+
+def plan(jobs: Sequence[Job]) -> list[Result]:
+    """A dry run: what each job can tell with no weights. It keeps and tracks nothing."""
+    results = []
+    with tempfile.TemporaryDirectory() as folder:
+        for number, job in enumerate(jobs, 1):
+            results.append(result := run_job(job, Path(folder, str(number))))
+            if result.error:
+                say(f"Job {number} is {result.status}: {result.error}")
+            else:
+                result.status = "planned"
+    return results
 
 
 def _new_folder(output_dir: Path) -> Path:

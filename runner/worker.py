@@ -8,13 +8,11 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from runner import environment
+from runner import environment, machine
 from runner.channel import Channel
-from runner.errors import JobError, one_line
+from runner.errors import JobError, one_line, out_of_memory, tells_of_memory
 from runner.job import Job
 from runner.schema import build, locate
-
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
 
 
 def main(descriptor: int) -> NoReturn:
@@ -25,10 +23,12 @@ def main(descriptor: int) -> NoReturn:
     try:
         task = channel.task
         channel.send(environment=environment.of_interpreter(), progress="importing libraries")
+        if task["light"]:
+            machine.limit_data(None)  # an export is no part of what its job's limit binds
         # Imports make millions of objects that live on. Collecting during them only costs time.
         gc.disable()
         job, function = build(Job, task["job"]), locate(task["function"])
-        for module in task["libraries"]:
+        for module in () if task["light"] else job.workload.libraries:
             importlib.import_module(module)
         gc.freeze()
         gc.enable()
@@ -41,21 +41,16 @@ def main(descriptor: int) -> NoReturn:
 
 
 def explain(error: Exception) -> JobError:
+    text = one_line(error, 200)
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, MemoryError) or tells_of_memory(str(cause)):
+            return cause if isinstance(cause, JobError) else out_of_memory(one_line(cause, 200))
+        cause = cause.__cause__
     if isinstance(error, JobError):
         return error
-    text = one_line(error)
-    if is_out_of_memory(error):
-        return JobError(f"Out of memory. Use a smaller batch, model or precision. ({text})", "oom")
     if isinstance(error, ImportError):
         return JobError(
             f"This job's interpreter lacks a library; install it. ({text})", "unsupported"
         )
     return JobError(f"{type(error).__name__}: {text}")
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    while error:
-        if isinstance(error, MemoryError) or any(s in str(error).lower() for s in _OUT_OF_MEMORY):
-            return True
-        error = error.__cause__
-    return False

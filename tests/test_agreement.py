@@ -21,7 +21,7 @@ from conftest import (
 
 from runner.result import Measurement
 from runner.session import run_job
-from runner.workloads import agreement, generation, generation_fidelity, pairing
+from runner.workloads import generation, generation_fidelity, pairing
 
 
 def job_for(model, *overrides):
@@ -31,7 +31,7 @@ def job_for(model, *overrides):
 
 def pairs(model, *overrides):
     job = job_for(model, "workload.batch_size=1", *overrides)
-    sides = pairing.sides_of(agreement.narrowed(job, generation.Generation))
+    sides = pairing.sides_of(job.narrowed(generation.Generation))
     return [call(generation_fidelity.answer, job, side=side) for side, job in sides.items()][
         -1
     ].outputs

@@ -57,6 +57,13 @@ def test_the_default_int8_gives_the_same_answers_in_any_batching(bert, exports_h
     assert found.metrics["kl_mean"] < 1e-4
 
 
+def test_a_classifiers_last_layer_runs_on_the_first_token_only(exports_here):
+    measure(save("model", make_bert()), ONNX)
+    graph = onnx.load(max(cache.root().rglob("model.onnx"), key=os.path.getmtime)).graph
+    # The last attention's output, and the residual that is added to it.
+    assert len([node for node in graph.node if "first_token.zero" in node.input]) == 2
+
+
 def test_an_export_is_cached_until_the_model_changes(exports_here):
     model = save("model", make_bert())
     assert measure(model, ONNX).metrics["export_s"] > 0

@@ -48,6 +48,11 @@ def write(path, text):
         ("hydra.run.dir=x", "output_dir"),
         ("seed=${oc.env:NO_SUCH_VARIABLE}", "NO_SUCH_VARIABLE"),
         ("seed=range(0,1000000)", "10,000"),
+        ("hardware.memory_limit=lots", "such as 2GiB"),
+        ("hardware.memory_limit=2", "such as 2GiB"),
+        ("workload=batch_search workload.min_batch_size=9 workload.max_batch_size=8", "is above"),
+        ("workload=training workload.save_to=.", "not empty"),
+        ("workload=training workload.save_to=new seed=1,2", "its own folder"),
         ("seed=[1", "Cannot read"),
     ],
 )
@@ -149,6 +154,20 @@ def test_another_baseline_checkpoint_inherits_no_revision_or_subfolder():
     assert one_job(*given).as_baseline().model == one_job(*given).model
     other = one_job(*given, "baseline.model.name=c/d").as_baseline().model
     assert (other.name, other.revision, other.subfolder) == ("c/d", None, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("2GiB", 2**31), ("1.5gb", 15 * 10**8), ("'512 MiB'", 2**29), (10**9, 10**9)]
+)
+def test_a_memory_limit_is_read_with_its_unit(text, size):
+    assert one_job(f"hardware.memory_limit={text}").hardware.limit_bytes == size
+
+
+def test_a_preset_is_the_label_only_while_the_model_is_that_preset():
+    assert one_job("model=gpt_nano").model.preset == "gpt_nano"
+    changed = one_job("model=gpt_nano", "model.config.n_layer=9").model
+    assert (changed.preset, changed.config["n_layer"], changed.config["n_embd"]) == (None, 9, 48)
+    assert one_job("model.config.n_layer=2").model.config == {"n_layer": 2}
 
 
 def test_there_are_32_distinct_prompts():

@@ -63,3 +63,20 @@ def test_an_encoder_on_the_gpu_agrees_with_eager_fp32(bert, overrides):
     assert (result["error"], result["observed"]["device"]) == (None, "cuda:0")
     assert result["metrics"]["kl_mean"] < 0.02
     assert ("onnx" in overrides) == (result["observed"].get("provider") == "CUDAExecutionProvider")
+
+
+def test_a_search_on_the_gpu_stays_within_its_limit(gpt):
+    command(
+        f"model.name={gpt}", "workload=batch_search", "hardware=cuda", "hardware.memory_limit=1GiB"
+    )
+    (result,) = results()
+    assert (result["error"], result["observed"]["limited_by"]) == (None, "memory")
+    assert 2**29 < result["metrics"]["peak_cuda_reserved_bytes"] <= 2**30
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_training_on_the_gpu_lowers_the_loss(gpt, precision):
+    command(f"model.name={gpt}", "workload=training", "hardware=cuda", f"precision={precision}")
+    metrics = results()[0]["metrics"]
+    assert metrics["loss_last"] < metrics["loss_first"]
+    assert metrics["peak_cuda_allocated_bytes"] > 3 * metrics["weights_bytes"]

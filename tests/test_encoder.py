@@ -214,14 +214,11 @@ def test_a_dead_worker_ends_the_job_within_seconds_and_leaves_no_other(bert):
 
 def test_the_agreement_workload_takes_an_encoder_and_reports_both_accuracies():
     names = {0: "negative", 1: "positive"}
-    model, other = (save(f"m{seed}", make_bert(seed, id2label=names)) for seed in (0, 1))
+    model, opposite = save("m", make_bert(id2label=names)), make_bert(id2label=names)
+    opposite.classifier.weight.data *= -1
+    other = save("other", opposite)
     job = one_job(
-        *(
-            "workload=agreement",
-            f"model.name={model}",
-            f"baseline.model.name={other}",
-            "hardware=cpu",
-        ),
+        *("workload=agreement", f"model.name={model}", f"baseline.model.name={other}"),
         *("data.limit=60", "data.label_column=label", "workload.timed_items=10"),
         *("timing.processes=1", "timing.runs=1", "workload.min_agreement=0"),
     )
@@ -229,6 +226,8 @@ def test_the_agreement_workload_takes_an_encoder_and_reports_both_accuracies():
     assert result.error is None
     expected = {"compared_items": 60, "candidate.labelled_items": 60, "candidate.items": 10}
     assert result.metrics.items() >= (expected | {"gate_passed": 1}).items()
-    assert len(result.outputs) == result.metrics["changed_items"] > 0
+    assert len(result.outputs) == result.metrics["changed_items"] == 60
+    accuracies = [result.metrics[f"{side}.accuracy"] for side in ("baseline", "candidate")]
+    assert sum(accuracies) == pytest.approx(1)
     report = markdown.report([result])
     assert all(words in report for words in ("| accuracy |", "Texts that changed", "10 texts"))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from runner.redact import redact
-from runner.reporting import figures, frame, markdown, tables
+from runner.reporting import figures, frame, grids, markdown, tables
 from runner.result import Result
 
 TRICKY = ["a|b", "<script>x</script>", "[a](b)", "![a](b)", "`c` *d* _e_", "&lt;", "\\|", "=1+1"]
@@ -49,7 +49,7 @@ def test_a_text_is_no_formula_in_a_spreadsheet_and_numbers_stay_numbers(text):
 
 def test_a_sweeps_table_shows_what_varies_and_no_figure_for_a_job_that_did_not_run():
     ran = result(metrics={"latency_p50_ms": 12.345, "steady": 0})
-    table = tables.overview([ran, result(batch=4, status="oom")])
+    table = grids.overview([ran, result(batch=4, status="oom")])
     assert table.header == ["job", "model", "precision", "batch_size", "status", "latency p50 (ms)"]
     assert [row[3:] for row in table.rows] == [["1", "ok, unsteady", "12.3"], ["4", "oom", "-"]]
 

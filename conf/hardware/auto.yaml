@@ -4,4 +4,5 @@ device: auto
 threads: null
 device_index: null
 device_map: null
+memory_limit: null
 python: null

@@ -4,4 +4,7 @@ revision: null
 subfolder: null
 file: null
 tokenizer: null
+random_weights: false
+config: null
 trust_remote_code: false
+preset: null

@@ -2,4 +2,5 @@ name: fp32
 format: fp32
 compute_dtype: null
 double_quant: null
+autocast: null
 recipe: null

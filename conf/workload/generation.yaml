@@ -9,3 +9,4 @@ do_sample: false
 top_k: null
 top_p: null
 temperature: null
+resident: []

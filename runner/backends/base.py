@@ -1,15 +1,17 @@
 """What a workload may ask of a back end."""
 
 import contextlib
+import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from runner import machine
 from runner.backends.checkpoint import Checkpoint
+from runner.bench import Bench
 from runner.channel import Channel
 from runner.device import open_device
 from runner.errors import JobError
@@ -33,8 +35,11 @@ class Backend(ABC):
     def __init__(self, job: Job, channel: Channel) -> None:
         self.job, self.channel = job, channel
         self.found = Measurement()
+        self.resident: list[Any] = []
         self.generation_settings: dict[str, Any] = {}
         self.device = open_device(job.hardware, workers := job.workload.worker_count)
+        if job.workload.mode == "train" and not job.hardware.memory_limit:
+            self.device.stay_within_free_memory()
         channel.send(environment=self.device.environment())
         self.device.use_tf32(job.precision.format == "tf32")
         threads, cores = torch.get_num_threads(), machine.usable_cores()
@@ -47,6 +52,10 @@ class Backend(ABC):
         self.checkpoint = Checkpoint(job.model)
         self.config = self.checkpoint.config
         self.tokenizer = self.checkpoint.load_tokenizer()
+        if job.workload.mode == "forward" and getattr(self.config, "pad_token_id", None) is None:
+            # A classifier built on a decoder finds each row's last token by this id.
+            pads = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
+            self.config.pad_token_id = next(i for i in pads if i is not None)
 
     @abstractmethod
     def load(self, task: str) -> None:
@@ -73,6 +82,10 @@ class Backend(ABC):
     def prime(self, calls: Iterable[Callable[[], Any]]) -> None:  # noqa: B027
         """A back end that compiles makes these calls, one for each shape, before any is timed."""
 
+    def arithmetic(self) -> contextlib.AbstractContextManager[Any]:
+        """What every call of the model runs in."""
+        return contextlib.nullcontext()
+
     def peaks(self) -> dict[str, float]:
         return self.device.peaks()
 
@@ -91,13 +104,18 @@ class Backend(ABC):
         self.device.synchronize()
         self.found.metrics[metric] = time.perf_counter() - start
 
-    def start_running(self) -> None:
-        """Parts the memory that loading took from what running takes.
+    def measure(
+        self, bench: Bench, batches: Sequence[Any], shapes: Sequence[Any] | None = None
+    ) -> Measurement:
+        """Compiles for `shapes`, a batch of each shape; warms up; and times the batches."""
+        with self.channel.turn():
+            self.prime(functools.partial(bench.call, batch) for batch in shapes or batches)
+        bench.warm_up(batches, after_first=self._start_running)
+        return self.finish(bench.run(batches))
 
-        Call it after the first call, in which libraries repack weights and set themselves up.
-        """
-        peaks = self.peaks()
-        self.found.metrics |= {f"load_{name}": value for name, value in peaks.items()}
+    def _start_running(self) -> None:
+        """Parts the memory of loading, and of a first call's set-up, from that of running."""
+        self.found.metrics |= {f"load_{name}": value for name, value in self.peaks().items()}
         self.device.reset_peaks()
 
     def finish(self, samples: dict[str, list[float]]) -> Measurement:
@@ -105,6 +123,8 @@ class Backend(ABC):
         self.found.metrics |= self.peaks()
         self.found.samples = {name: [values] for name, values in samples.items()}
         self.found.observed |= self.observe()
+        if self.job.model.random_weights:
+            self.found.observed["random_weights"] = True
         if self.checkpoint.commit:
             self.found.observed["revision"] = self.checkpoint.commit
         return self.found

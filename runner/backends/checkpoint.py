@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 
 from runner.backends.files import Files
-from runner.errors import JobError, UnsupportedError, one_line
+from runner.errors import JobError, UnsupportedError, one_line, suggest
 from runner.job import Model
 
 # These count positions from after the pad id, so RoBERTa's 514 hold 512 tokens.
@@ -24,6 +24,28 @@ class Checkpoint(Files):
             raise UnsupportedError(
                 f"'{self.name}' runs its own code. To allow it, set model.trust_remote_code=true."
             ) from error
+        for key, value in (model.config or {}).items():
+            if not hasattr(self.config, key):
+                cure = suggest(key, self.config.to_dict())
+                raise JobError(f"model.config: this model has no '{key}'. {cure}")
+            setattr(self.config, key, value)
+
+    @property
+    def task(self) -> str:
+        """What the model was saved for, as the end of an auto class's name."""
+        if self.generates:
+            return "Seq2SeqLM" if self.config.is_encoder_decoder else "CausalLM"
+        heads = self.config.architectures
+        classifies = any(name.endswith("ForSequenceClassification") for name in heads)
+        return "SequenceClassification" if classifies else ""
+
+    @staticmethod
+    def auto_class(task: str) -> Any:
+        return getattr(transformers, f"AutoModelFor{task}" if task else "AutoModel")
+
+    def random_model(self, task: str, **options: Any) -> Any:
+        trusted = self.model.trust_remote_code
+        return self.auto_class(task).from_config(self.config, trust_remote_code=trusted, **options)
 
     @property
     def where(self) -> dict[str, Any]:
@@ -45,6 +67,8 @@ class Checkpoint(Files):
         for place in places:
             try:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(name, **place)
+            except MemoryError:
+                raise
             except Exception as error:
                 reason = one_line(error, 200)
                 continue
@@ -72,6 +96,17 @@ class Checkpoint(Files):
             return None
         after_pad = any(kind in config.model_type for kind in _POSITIONS_AFTER_PAD)
         return int(limit - config.pad_token_id - 1 if after_pad else limit)
+
+    def need_positions(self, needed: int, asked: str) -> None:
+        """With random weights, the positions grow to what is asked."""
+        limit = self.positions
+        if not limit or needed <= limit:
+            return
+        if not self.model.random_weights:
+            raise UnsupportedError(
+                f"{asked} pass the model's limit of {limit:,}. Use fewer tokens."
+            )
+        self.config.get_text_config().max_position_embeddings += needed - limit
 
     def check_ids(self, largest: int) -> None:
         if largest >= self.vocabulary:

@@ -25,8 +25,10 @@ class Compiled(Eager):
         torch._dynamo.config.recompile_limit = 64
         torch._dynamo.config.fail_on_recompile_limit_hit = True
         self._graphs_at_start = _graphs()
-        if task.endswith("LM"):
+        if self.job.workload.mode == "generate":
             self._compile_decode_step()
+        elif self.job.workload.mode == "train":
+            self.model.forward = torch.compile(self.model.forward)
         else:
             # Freezing lets the CPU's kernels repack the weights once.
             options: dict[str, Any] = {"freezing": not self.device.is_cuda}

@@ -26,8 +26,7 @@ class Batch:
 class Encoder:
     def __init__(self, backend: Backend) -> None:
         self.backend, config = backend, backend.config
-        names = config.architectures or []
-        classifies = any(name.endswith("ForSequenceClassification") for name in names)
+        classifies = backend.checkpoint.task == "SequenceClassification"
         if config.is_encoder_decoder and not classifies:
             raise UnsupportedError("This is an encoder-decoder model. Use workload=generation.")
         self.task = "SequenceClassification" if classifies else ""
@@ -35,9 +34,7 @@ class Encoder:
             [str(config.id2label[i]) for i in range(config.num_labels)] if classifies else []
         )
         self.kind = _kind(config) if classifies else "embedding"
-        pads = (config.pad_token_id, backend.tokenizer.pad_token_id, backend.tokenizer.eos_token_id)
-        # A classifier built on a decoder finds each row's last token by this id.
-        self.pad_id = config.pad_token_id = next((i for i in pads if i is not None), 0)
+        self.pad_id = config.pad_token_id
         self.pooling = None if classifies else self._saved_pooling()
 
     def _saved_pooling(self) -> str:
@@ -49,11 +46,9 @@ class Encoder:
         return next(chosen, "mean")
 
     def max_length(self, asked: int | None) -> int:
+        if asked:
+            self.backend.checkpoint.need_positions(asked, f"{asked:,} tokens")
         limit = self.backend.checkpoint.positions
-        if asked and limit and asked > limit:
-            raise UnsupportedError(
-                f"max_length={asked:,} passes the model's limit of {limit:,} tokens. Lower it."
-            )
         if asked and asked <= self.backend.tokenizer.num_special_tokens_to_add():
             raise UnsupportedError(f"max_length={asked} leaves no room for text. Raise it.")
         return asked or min(USUAL_MAX_LENGTH, limit or USUAL_MAX_LENGTH)
@@ -71,7 +66,8 @@ class Encoder:
     @torch.inference_mode()
     def encode(self, batch: Batch) -> np.ndarray:
         """A row of logits or an embedding for each text, back on the CPU."""
-        output = self.backend.model(**batch.inputs)[0].float()
+        with self.backend.arithmetic():
+            output = self.backend.model(**batch.inputs)[0].float()
         if output.ndim == 3:
             output = self._pool(output, batch.inputs["attention_mask"].to(output.device))
         return np.asarray(output.cpu().numpy())

@@ -38,21 +38,18 @@ class Generator:
         if not backend.checkpoint.generates:
             name = backend.config.architectures[0]
             raise UnsupportedError(f"{name} does not generate text. Use workload=encoder.")
-        self.is_causal = not backend.config.is_encoder_decoder
-        self.task = "CausalLM" if self.is_causal else "Seq2SeqLM"
+        self.task = backend.checkpoint.task
+        self.is_causal = self.task == "CausalLM"
         self.on_token: Callable[[], None] = lambda: None
 
     def check(self, rows: Sequence[Sequence[int]], new_tokens: int) -> None:
         if not all(rows):
             raise JobError("A prompt gives no tokens with this tokenizer. Remove it.")
         self.backend.checkpoint.check_ids(max(map(max, rows)))
-        longest, limit = max(map(len, rows)), self.backend.checkpoint.positions
+        longest = max(map(len, rows))
         needed = longest + new_tokens if self.is_causal else max(longest, new_tokens + 1)
-        if limit and needed > limit:
-            raise UnsupportedError(
-                f"{longest:,} prompt tokens and {new_tokens:,} new ones pass the model's limit of "
-                f"{limit:,} positions. Shorten the prompts or workload.new_tokens."
-            )
+        asked = f"{longest:,} prompt tokens and {new_tokens:,} new ones"
+        self.backend.checkpoint.need_positions(needed, asked)
 
     def load(self) -> None:
         self.backend.load(self.task)
@@ -109,12 +106,13 @@ class Generator:
             return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
 
         try:
-            sequences = self.backend.model.generate(
-                **batch.inputs,
-                generation_config=settings,
-                logits_processor=transformers.LogitsProcessorList([watch]),
-                stopping_criteria=transformers.StoppingCriteriaList([count_step]),
-            )
+            with self.backend.arithmetic():
+                sequences = self.backend.model.generate(
+                    **batch.inputs,
+                    generation_config=settings,
+                    logits_processor=transformers.LogitsProcessorList([watch]),
+                    stopping_criteria=transformers.StoppingCriteriaList([count_step]),
+                )
         except RuntimeError as error:
             if "probability tensor contains" in str(error):
                 raise self.backend.not_finite() from error

@@ -1,29 +1,51 @@
 """A transformers model, run by PyTorch."""
 
+import contextlib
 import importlib
 import mmap
+import tempfile
 from collections import Counter
 from typing import Any
 
 import torch
-import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from runner.backends import quantization
 from runner.backends.base import DTYPES, Backend, dtype_name
 from runner.errors import JobError, UnsupportedError
+from runner.job import Job
+
+
+def uses_autocast(job: Job) -> bool:
+    wanted = (
+        job.workload.mode == "train" if job.precision.autocast is None else job.precision.autocast
+    )
+    return wanted and job.precision.format in ("fp16", "bf16")
+
+
+def weights_dtype(job: Job, usual_compute_dtype: torch.dtype) -> torch.dtype:
+    """Of the weights that are not quantized."""
+    precision = job.precision
+    if not precision.quantized:
+        return torch.float32 if uses_autocast(job) else DTYPES[precision.format]
+    if name := precision.compute_dtype:
+        return DTYPES.get(name) or getattr(torch, name)
+    return usual_compute_dtype
 
 
 class Eager(Backend):
     @property
     def dtype(self) -> torch.dtype:
-        """Of the weights that are not quantized."""
-        precision = self.job.precision
-        if not precision.quantized:
-            return DTYPES[precision.format]
-        if name := precision.compute_dtype:
-            return DTYPES.get(name) or getattr(torch, name)
-        return self.device.compute_dtype
+        return weights_dtype(self.job, self.device.compute_dtype)
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return DTYPES[self.job.precision.format] if uses_autocast(self.job) else None
+
+    def arithmetic(self) -> contextlib.AbstractContextManager[Any]:
+        if not self.autocast_dtype:
+            return super().arithmetic()
+        return torch.autocast(torch.device(self.device.name).type, self.autocast_dtype)
 
     def load(self, task: str) -> None:
         precision, checkpoint = self.job.precision, self.checkpoint
@@ -32,23 +54,15 @@ class Eager(Backend):
         if precision.format == "int8" and precision.recipe not in (None, "bitsandbytes"):
             raise UnsupportedError(f"The recipe {precision.recipe} needs optimization=onnx.")
         quantization.check_saved(precision, checkpoint.saved_quantization)
-        if self.device.emulates(self.dtype):
-            self.warn(f"This device has no {dtype_name(self.dtype)} arithmetic, so it is emulated.")
-        loader, options = self._import_class(task), self._options()
-        self.channel.stage(f"fetching the weights of {self.job.model.name}")
-        checkpoint.fetch_weights()
-        self.channel.stage("loading the model")
-        with self.timed("load_s"):
-            self.model, report = loader.from_pretrained(
-                checkpoint.name, local_files_only=True, output_loading_info=True, **options
-            )
-            _make_resident(self.model)
-        # A plain encoder's pooler is not used, and a masked language model was saved without one.
-        if missing := sorted(key for key in report["missing_keys"] if task or "pooler" not in key):
-            raise JobError(
-                f"The checkpoint lacks {len(missing)} weights that this workload needs, such as "
-                f"{missing[0]}; they would be random. Use a model that was trained for the task."
-            )
+        if self.device.emulates(dtype := self.autocast_dtype or self.dtype):
+            self.warn(f"This device has no {dtype_name(dtype)} arithmetic, so it is emulated.")
+        loader = self._import_class(task)
+        if self.job.model.random_weights:
+            self._make_random(loader, task)
+        else:
+            self.channel.stage(f"fetching the weights of {self.job.model.name}")
+            checkpoint.fetch_weights()
+            self._read(loader, task, checkpoint.name, checkpoint.where)
         if precision.quantized:
             quantization.bind(self.model, precision, self.dtype)
         tensors = [
@@ -61,9 +75,38 @@ class Eager(Backend):
             "weights_bytes": sum(tensor.nbytes for tensor in tensors),
         }
 
+    def _read(self, loader: Any, task: str, name: str, where: dict[str, Any]) -> None:
+        options = where | self._options() | {"local_files_only": True, "output_loading_info": True}
+        self.channel.stage("loading the model")
+        with self.timed("load_s"):
+            self.model, report = loader.from_pretrained(name, **options)
+            _make_resident(self.model)
+        # A plain encoder's pooler is not used, and a masked language model was saved without one.
+        if missing := sorted(key for key in report["missing_keys"] if task or "pooler" not in key):
+            raise JobError(
+                f"The checkpoint lacks {len(missing)} weights that this workload needs, such as "
+                f"{missing[0]}; they would be random. Use a model that was trained for the task."
+            )
+
+    def _make_random(self, loader: Any, task: str) -> None:
+        """Made on the CPU, so that a seed gives the same weights on any device."""
+        self.channel.stage("making random weights")
+        torch.manual_seed(self.job.seed)
+        model = self.checkpoint.random_model(task, dtype=torch.float32)
+        if not (self.job.precision.quantized or self.job.hardware.device_map):
+            self.model = model.to(self.device.name, self.dtype).eval()
+            return
+        # Quantizing and spreading over GPUs happen only as files are read.
+        with tempfile.TemporaryDirectory(dir=self.channel.scratch) as folder:
+            model.save_pretrained(folder)
+            del model
+            self._read(
+                loader, task, folder, {"trust_remote_code": self.job.model.trust_remote_code}
+            )
+
     def _import_class(self, task: str) -> Any:
         """Imports the model's code now: that takes seconds, and is no part of loading weights."""
-        auto = getattr(transformers, f"AutoModelFor{task}" if task else "AutoModel")
+        auto = self.checkpoint.auto_class(task)
         remote = getattr(self.config, "auto_map", {}).get(auto.__name__)
         if remote and self.job.model.trust_remote_code:
             get_class_from_dynamic_module(
@@ -80,7 +123,7 @@ class Eager(Backend):
         return auto
 
     def _options(self) -> dict[str, Any]:
-        options = self.checkpoint.where | {"dtype": self.dtype, "config": self.config}
+        options = {"dtype": self.dtype, "config": self.config}
         precision, device_map = self.job.precision, self.job.hardware.device_map
         if self.device.is_cuda or precision.quantized:
             options["device_map"] = (self.device.is_cuda and device_map) or {"": self.device.name}
@@ -104,6 +147,8 @@ class Eager(Backend):
             "attention_implementation": self.model.config._attn_implementation,
             **quantization.observe(self.model),
         }
+        if self.autocast_dtype:
+            observed["autocast"] = dtype_name(self.autocast_dtype)
         if self.device.is_cuda:
             observed["tf32"] = torch.backends.cuda.matmul.allow_tf32
             observed["offloaded"] = any(not name.startswith("cuda") for name in devices)

@@ -1,8 +1,10 @@
 """Composes each job with Hydra. The only door from OmegaConf into the code."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from hydra.errors import HydraException
@@ -21,7 +23,8 @@ from runner.result import flatten
 from runner.schema import build
 
 # What says where in one repository the weights lie means nothing in another.
-_NOT_INHERITED = ("revision", "subfolder", "file")
+_NOT_INHERITED = ("revision", "subfolder", "file", "preset")
+_ADDS_A_KEY = r"^\+*(?=(baseline\.)?model\.config[.=])"
 
 
 def compose_jobs(overrides: Sequence[str], multirun: bool = True) -> list[Job]:
@@ -35,10 +38,22 @@ def compose_jobs(overrides: Sequence[str], multirun: bool = True) -> list[Job]:
     jobs: list[Job] = []
     for given in combinations:
         jobs += map(_to_job, _configs(given))
-    if len({job.output_dir for job in jobs}) > 1:
-        raise RefusedError("One command has one output_dir. Give a single folder.")
+    if len({(job.output_dir, job.dry_run) for job in jobs}) > 1:
+        raise RefusedError("A command has one output_dir and one dry_run. Do not sweep them.")
+    _check_folders([folder for job in jobs if (folder := job.workload.writes)])
     spool.check(jobs)
     return jobs
+
+
+def _check_folders(folders: list[Path]) -> None:
+    for folder in folders:
+        if folders.count(folder) > 1:
+            raise RefusedError(f"Several jobs would write to '{folder}'. Give each its own folder.")
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise RefusedError(f"'{folder}' is not empty. Remove it, or name another folder.")
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise RefusedError(f"Cannot write to '{folder}'. Name another folder.")
 
 
 def _configs(given: list[str]) -> Iterator[DictConfig]:
@@ -64,7 +79,7 @@ def _compose(overrides: list[str]) -> DictConfig:
             options.check_option(key, value)
         if key.startswith("hydra") and not key.startswith(("hydra.mode", "hydra.sweeper.params")):
             raise RefusedError(f"'{key}' has no effect here. To move the results, set output_dir.")
-    overrides = [f"+{text}" if text.startswith("experiment=") else text for text in overrides]
+    overrides = [re.sub(_ADDS_A_KEY, r"++", re.sub("^(?=experiment=)", "+", t)) for t in overrides]
     try:
         loader = options.config_loader()
         return loader.load_configuration(options.PRIMARY, overrides, RunMode.RUN, from_shell=False)
@@ -110,7 +125,10 @@ def _to_job(config: DictConfig) -> Job:
             values[group]["name"] = _name(group, choices[group], values[group].get("name"))
     job = build(Job, values)
     redact.remember(job.tracking.uri or "")
-    model = dataclasses.replace(job.model, name=job.model.name or job.workload.usual_model)
+    name, preset = job.model.name or job.workload.usual_model, choices["model"]
+    if not job.model.config or options.load("model", preset).get("config") != job.model.config:
+        preset = None
+    model = dataclasses.replace(job.model, name=name, preset=preset)
     job = dataclasses.replace(job, model=model)
     reference = _reference(job)
     if job.workload.uses_baseline:

@@ -1,7 +1,7 @@
 """Where config files are found: the package's own, and those in the user's folder."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
@@ -55,7 +55,7 @@ def load(group: str, name: str) -> dict[str, Any]:
     check_option(group, name)
     try:
         config = config_loader().load_configuration(f"{group}/{name}", [], RunMode.RUN)
-        return {str(key): value for key, value in config[group].items()}
+        return dict(cast(dict[str, Any], OmegaConf.to_container(config[group], resolve=True)))
     except (HydraException, OmegaConfBaseException) as error:
         raise RefusedError(f"Cannot read the {group} '{name}': {one_line(error)}") from None
 

@@ -26,7 +26,7 @@ _TEXT_KEYS = {
     for prefix, section in _SECTIONS.items()
     for name, hint in schema.hints(section).items()
     if schema.takes_text(hint)
-}
+} | {"workload.save_to"}
 _HYDRA_SYNTAX = re.compile(r"""^['"]|^(choice|range)\(.*\)$|\$\{""")
 MAX_JOBS = 10_000
 
@@ -52,6 +52,8 @@ def _choices(text: str) -> Iterable[str]:
         # Hydra's grammar refuses März.csv, and reads the revision 123e456 as infinity.
         parts = [value] if _is_path(value) else value.split(",")
         return (f"{left}={_literal(key_of(text), part)}" for part in parts)
+    if key_of(text) == "workload.resident" and not value.startswith("["):
+        return (f"{left}=[{_literal('', name)}]" for name in value.split(","))
     override = _parse(text)
     if not override.is_sweep_override():
         return [text]

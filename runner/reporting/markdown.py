@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from runner.reporting import tables
-from runner.reporting.figures import number
+from runner.reporting import grids, tables
+from runner.reporting.figures import ABSENT, number
 from runner.reporting.tables import Table
 from runner.result import Result, flatten
 
@@ -29,7 +29,7 @@ def render(table: Table) -> str:
 
 
 def report(results: Sequence[Result]) -> str:
-    parts = ["# Benchmark report", render(tables.overview(results))]
+    parts = ["# Benchmark report", render(grids.overview(results))]
     if warnings := tables.warnings(results):
         parts += ["## Warnings", "\n".join(f"- {escape(warning)}" for warning in warnings)]
     labels = tables.labels([result.config for result in results])
@@ -37,6 +37,9 @@ def report(results: Sequence[Result]) -> str:
         parts.append(f"## Job {index}: {escape(label)}")
         if result.error:
             parts.append(f"**{result.status}**: {escape(result.error)}")
+        if result.trials:
+            parts += ["### Trials", render(_outputs(result.trials))]
+        if result.error:
             continue
         if len(results) > 1:
             parts.append(render(tables.detail(result)))
@@ -61,7 +64,7 @@ def _facts(values: dict[str, Any]) -> Table:
 
 def _outputs(outputs: list[dict[str, Any]]) -> Table:
     header = list(dict.fromkeys(key for row in outputs for key in row))
-    return Table(header, [[_cell(key, row.get(key, "")) for key in header] for row in outputs])
+    return Table(header, [[_cell(key, row.get(key, ABSENT)) for key in header] for row in outputs])
 
 
 def _environment(results: Sequence[Result]) -> Table:

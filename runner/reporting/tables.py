@@ -30,11 +30,23 @@ _MEMORY = ("weights_bytes", "peak_rss_bytes", "peak_cuda_allocated_bytes")
 _SET_UP = ("load_s", "export_s", "compile_s")
 # A sweep's columns by workload. The first is the headline, and has its interval.
 _COLUMNS = {
-    "generation": ("output_tokens_per_s", "latency_p50_ms", "ttft_ms", "inter_token_ms", "load_s"),
+    "generation": (
+        "output_tokens_per_s",
+        "ms_per_token",
+        "latency_p50_ms",
+        "ttft_ms",
+        "inter_token_ms",
+        "load_s",
+    ),
     "encoder": (
         *("items_per_s", "items_per_s_per_thread", "input_tokens_per_s", "latency_p50_ms"),
         *("padding_share", "accuracy"),
     ),
+    "batch_search": (
+        *("max_batch_size", "safe_batch_size", "estimated_batch_size", "trials"),
+        "memory_limit_bytes",
+    ),
+    "training": ("ms_per_token", "input_tokens_per_s", "loss_first", "loss_last"),
     "agreement": ("speedup", "exact_match_rate", "top1_agreement", "kl_mean", "cosine_mean"),
 }
 _USUAL_COLUMNS = ("latency_p50_ms", "items_per_s")
@@ -60,16 +72,34 @@ def _printable(text: str) -> str:
 
 def settings(configs: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
     """The model, the precision and each setting that varies: a short heading, and a value a job."""
-    flat = [flatten(config) for config in configs]
+    flat = [_with_model_label(flatten(config)) for config in configs]
     keys = dict.fromkeys([*_ALWAYS, "workload.name", *(key for one in flat for key in one)])
     columns = {}
     for key in (key for key in keys if key not in _NEVER):
-        if key in _ALWAYS or len({str(one[key]) for one in flat if key in one}) > 1:
+        if (
+            key in _ALWAYS
+            or key.startswith("model.config.")
+            or len({str(one[key]) for one in flat if key in one}) > 1
+        ):
             values = [ABSENT if one.get(key) is None else str(one[key]) for one in flat]
             if key == "model.name" and len({PurePath(v).name for v in values}) == len(set(values)):
                 values = [PurePath(value).name or value for value in values]
             columns[key.removesuffix(".name").removeprefix("workload.")] = values
     return columns
+
+
+def _with_model_label(flat: dict[str, Any]) -> dict[str, Any]:
+    """A preset's name stands for its changes, and random weights never pass for trained ones."""
+    preset, changed = (
+        flat.pop("model.preset", None),
+        [k for k in flat if k.startswith("model.config")],
+    )
+    if preset and any(flat[key] is not None for key in changed):
+        flat["model.name"] = preset
+    elif flat.get("model.random_weights"):
+        flat["model.name"] += " (random)"
+    hidden = ("model.random_weights", *(changed if preset else ()))
+    return {key: value for key, value in flat.items() if key not in hidden}
 
 
 def labels(configs: Sequence[dict[str, Any]]) -> list[str]:
@@ -90,11 +120,6 @@ def warnings(results: Sequence[Result]) -> list[str]:
     if len(results) == 1:
         return list(jobs)
     return [f"{warning} (job {', '.join(numbers)})" for warning, numbers in jobs.items()]
-
-
-def overview(results: Sequence[Result]) -> Table:
-    """The one table that a command prints."""
-    return detail(results[0]) if len(results) == 1 and results[0].status == "ok" else sweep(results)
 
 
 def sweep(results: Sequence[Result]) -> Table:
@@ -122,8 +147,12 @@ def detail(result: Result) -> Table:
         return _side_by_side(result)
     shown = [name for name in LABELS if name in result.metrics]
     rows = [[LABELS[name], figure(result.metrics, name)] for name in shown]
-    rows += [["ran as", _ran_as(result.observed)], ["status", _status(result)]]
-    return Table(["", labels([result.config])[0]], rows, [INTERVAL_NOTE])
+    rows += [
+        ["ran as" if result.samples else "device", _ran_as(result.observed)],
+        ["status", _status(result)],
+    ]
+    notes = [INTERVAL_NOTE] if any(name.endswith("_low") for name in result.metrics) else []
+    return Table(["", labels([result.config])[0]], rows, notes)
 
 
 def _side_by_side(result: Result) -> Table:
@@ -172,6 +201,9 @@ def _status(result: Result) -> str:
     steady = [value for name, value in result.metrics.items() if name.endswith("steady")]
     flags = ["unsteady"] * (not all(steady))
     flags += ["gate missed"] * (not result.metrics.get("gate_passed", 1))
+    if "limited_by" in result.observed:
+        # A search answers with a size, which the noise of its timing does not touch.
+        flags = [f"limited by {result.observed['limited_by']}"]
     return ", ".join([result.status, *flags])
 
 
@@ -179,6 +211,8 @@ def _ran_as(observed: dict[str, Any]) -> str:
     parts = [observed.get("provider") or observed.get("device"), observed.get("dtype")]
     if layers := observed.get("quantized_layers"):
         parts.append(f"{layers} {observed['quantization']} layers")
+    if "autocast" in observed:
+        parts.append(f"autocast to {observed['autocast']}")
     if graphs := observed.get("compiled_graphs"):
         parts.append(f"{graphs} compiled graph{'s' * (graphs > 1)}")
     return ", ".join(filter(None, parts))

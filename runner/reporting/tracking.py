@@ -88,10 +88,10 @@ class Tracker:
             for name, text in files.items():
                 Path(staging, name).write_text(text, encoding="utf-8", errors="replace")
             self._client.log_artifacts(run_id, staging)
-        if result.outputs:
-            keys = dict.fromkeys(key for row in result.outputs for key in row)
-            table = {key: [row.get(key) for row in result.outputs] for key in keys}
-            self._client.log_table(run_id, table, "outputs.json")
+        for name, rows in (("outputs.json", result.outputs), ("trials.json", result.trials)):
+            if keys := dict.fromkeys(key for row in rows for key in row):
+                table = {key: [row.get(key) for row in rows] for key in keys}
+                self._client.log_table(run_id, table, name)
 
 
 def _key(key: str) -> str:

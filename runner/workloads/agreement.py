@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from runner.errors import UnsupportedError
-from runner.job import Job, Workload
+from runner.job import Job
 from runner.result import Measurement
 from runner.schema import Count, Share
 from runner.workloads import encoder, encoder_fidelity, generation, generation_fidelity, pairing
@@ -55,7 +54,7 @@ class Agreement(Generation, Encoder):
         if self.workers > 1 or job.data.label_column is not None:
             raise UnsupportedError("Workers and labels are for encoders. Unset them.")
         size = self.batch_size or 1
-        free = narrowed(job, Generation, batch_size=size)
+        free = job.narrowed(Generation, batch_size=size)
         alone = _answers(free, session, generation_fidelity.answer)
         fidelity = generation_fidelity.compare(alone["candidate"].outputs)
         if self.min_agreement is not None and "top1_agreement" not in fidelity.metrics:
@@ -70,15 +69,15 @@ class Agreement(Generation, Encoder):
         # Whole batches at one fixed length, since one side may talk longer than the other.
         items = math.ceil((self.timed_items or TIMED_PROMPTS) / size) * size
         tokens = min(self.timed_tokens or self.new_tokens, self.new_tokens)
-        timed = narrowed(free, Generation, new_tokens=tokens, fixed_length=True)
+        timed = free.narrowed(Generation, new_tokens=tokens, fixed_length=True)
         found = pairing.compare_speed(timed, session, generation.measure, alone, most=items)
         found.observed["timed_tokens"] = tokens
         return _joined(found, fidelity, alone)
 
     def _of_encoders(self, job: Job, session: Session) -> Measurement:
-        if self.input_tokens:
-            raise UnsupportedError("Encoders are compared on texts. Unset workload.input_tokens.")
-        job = narrowed(job, Encoder)
+        if self.input_tokens or self.resident:
+            raise UnsupportedError("input_tokens and resident are for generation. Unset them.")
+        job = job.narrowed(Encoder)
         alone = _answers(job, session, encoder_fidelity.answer)
         fidelity = encoder_fidelity.compare(session.scratch, *(m.observed for m in alone.values()))
         items = self.timed_items or TIMED_TEXTS
@@ -95,13 +94,6 @@ def _read_kind(job: Job, _: Channel) -> Measurement:
     from runner.backends.files import Files
 
     return Measurement(observed={"generates": Files(job.model).generates})
-
-
-def narrowed(job: Job, kind: type[Workload], **changes: Any) -> Job:
-    """The job as a plain one of `kind`, with those of its workload's keys that `kind` has."""
-    values = {field.name: getattr(job.workload, field.name) for field in dataclasses.fields(kind)}
-    values |= {"_target_": f"{kind.__module__}.{kind.__name__}", "name": kind.__name__.lower()}
-    return dataclasses.replace(job, workload=kind(**values | changes))
 
 
 def _answers(

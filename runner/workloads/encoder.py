@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import time
 from collections.abc import Iterator
@@ -160,10 +159,7 @@ def measure(job: Job, channel: Channel, most: int | None = None) -> Measurement:
         job.timing, model.encode, count, synchronize=backend.device.synchronize, team=channel
     )
     shapes = {batch.inputs["input_ids"].shape: batch for batch in shard.batches}
-    with channel.turn():
-        backend.prime(functools.partial(model.encode, batch) for batch in shapes.values())
-    bench.warm_up(shard.batches, after_first=backend.start_running)
-    found = backend.finish(bench.run(shard.batches))
+    found = backend.measure(bench, shard.batches, list(shapes.values()))
     if channel.rank == 0 and model.labels:
         found.metrics |= shard.accuracy(logits)
         found.outputs = _outputs(shard, logits[:MAX_OUTPUTS])

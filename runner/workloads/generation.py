@@ -32,8 +32,10 @@ class Generation(Workload):
     top_k: Index | None
     top_p: TopP | None
     temperature: Positive | None
+    resident: list[str]
 
     usual_model = "distilbert/distilgpt2"
+    mode = "generate"
 
     @property
     def builtin_texts(self) -> str | None:
@@ -50,6 +52,7 @@ class Prompts:
 
 
 def load(job: Job, workload: Generation, channel: Channel) -> tuple[Generator, Prompts]:
+    from runner.backends import resident
     from runner.backends.base import open_backend
     from runner.backends.generator import Generator
 
@@ -68,6 +71,7 @@ def load(job: Job, workload: Generation, channel: Channel) -> tuple[Generator, P
     if not workload.do_sample and (workload.top_k or workload.top_p or workload.temperature):
         generator.backend.warn("top_k, top_p and temperature do nothing unless do_sample is true.")
     with channel.turn():
+        resident.hold(generator.backend, workload.resident)
         generator.load()
     return generator, Prompts(texts, rows)
 
@@ -99,12 +103,8 @@ def measure(job: Job, channel: Channel, most: int | None = None) -> Measurement:
     generator.on_token = bench.on_token
     # Longest first, since a static cache keeps the largest size that it has had.
     shapes = {batch.inputs["input_ids"].shape: batch for batch in placed}
-    with channel.turn():
-        backend.prime(
-            functools.partial(call, shapes[s]) for s in sorted(shapes, key=lambda s: -s[1])
-        )
-    bench.warm_up(placed, after_first=backend.start_running)
-    found = backend.finish(bench.run(placed))
+    longest_first = [shapes[shape] for shape in sorted(shapes, key=lambda shape: -shape[1])]
+    found = backend.measure(bench, placed, longest_first)
     texts = generator.decode([row for batch in placed for row in said[id(batch)]])
     pairs = zip(prompts.texts, texts, strict=False)
     found.outputs = [{"prompt": prompt, "output": output} for prompt, output in pairs]

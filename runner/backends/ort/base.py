@@ -22,6 +22,8 @@ class OrtBackend(Backend):
     sessions: list[Any]
 
     def __init__(self, job: Job, channel: Channel) -> None:
+        if job.workload.mode == "train" or job.precision.autocast:
+            raise UnsupportedError("Training and autocast need optimization=eager or compile.")
         super().__init__(job, channel)
         onnxruntime.disable_telemetry_events()
         if job.hardware.device_map and self.device.is_cuda:
@@ -44,7 +46,8 @@ class OrtBackend(Backend):
             return {}
         # TF32 is on unless it is switched off.
         tf32 = int(self.job.precision.format == "tf32")
-        return {"device_id": torch.device(self.device.name).index, "use_tf32": tf32}
+        options = {"device_id": torch.device(self.device.name).index, "use_tf32": tf32}
+        return options | ({"gpu_mem_limit": self.device.limit} if self.device.limit else {})
 
     def check_provider(self, obtained: Sequence[str]) -> None:
         """With no usable GPU, ONNX Runtime falls back to the CPU without an error."""
@@ -73,10 +76,11 @@ class OrtBackend(Backend):
             )
             self.found.metrics["export_s"] = made["metrics"]["export_s"]
 
+        seed = self.job.seed if self.job.model.random_weights else None
         code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
         key = {
             "model": self.checkpoint.identity,
-            "changes": [self.job.model.tokenizer, self.job.model.trust_remote_code],
+            "changes": [self.config.to_dict(), self.job.model.tokenizer, seed],
             "settings": settings,
             "libraries": environment.library_versions(),
             "code": hashlib.sha256(code).hexdigest(),
@@ -111,7 +115,8 @@ class OrtBackend(Backend):
 
     def peaks(self) -> dict[str, float]:
         # PyTorch's counters do not see ONNX Runtime's GPU memory.
-        return {name: peak for name, peak in super().peaks().items() if "cuda" not in name}
+        peaks = super().peaks()
+        return {name: peaks[name] for name in peaks if "rss" in name or not self.device.is_cuda}
 
     def observe(self) -> dict[str, Any]:
         session = self.sessions[0]

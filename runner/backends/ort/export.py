@@ -1,6 +1,7 @@
 """Exports an encoder to ONNX, with its attention fused. Runs in a process of its own."""
 
 import dataclasses
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import onnx
 import onnxruntime
 import torch
 
+from runner.backends.ort import first_token, int8
 from runner.backends.pytorch import Eager
 from runner.channel import Channel
 from runner.errors import UnsupportedError, one_line
@@ -24,31 +26,39 @@ _plain_attention = torch.nn.functional.scaled_dot_product_attention
 
 
 def export(
-    job: Job, channel: Channel, folder: str, task: str, half: bool, recipe: str | None, narrow: bool
+    job: Job,
+    channel: Channel,
+    folder: str,
+    task: str,
+    half: bool,
+    recipe: str | None,
+    narrow: bool,
+    positions: int | None,
 ) -> Measurement:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    from runner.backends.ort import int8
-
     source = Eager(on_the_cpu(job), channel)
+    source.checkpoint.need_positions(positions or 0, "The texts")
     source.load(task)
     channel.stage("exporting to ONNX")
     start, raw = time.perf_counter(), Path(folder, "raw", FILE)
     raw.parent.mkdir()
     encoder = _FirstOutput(source.model).eval()
     _trace(encoder, raw, "logits" if task else "last_hidden_state")
+    if task:
+        structure = onnx.load(raw, load_external_data=False)
+        first_token.prune(structure.graph)
+        onnx.save(structure, raw)
     _check(encoder, raw)
     if recipe:
         channel.stage("quantizing to int8")
-        model = int8.quantize(raw, recipe, narrow, source.tokenizer, source.checkpoint.positions)
+        model = int8.quantize(raw, recipe, narrow, source.tokenizer, positions)
     else:
         model = onnx.load(raw)
     if half:
         model = convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=True)
     onnx.save(model, Path(folder, FILE), save_as_external_data=True, location=f"{FILE}.data")
-    for path in raw.parent.iterdir():
-        path.unlink()
-    raw.parent.rmdir()
+    shutil.rmtree(raw.parent)
     return Measurement(metrics={"export_s": time.perf_counter() - start})
 
 

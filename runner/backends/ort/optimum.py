@@ -18,6 +18,8 @@ from runner.result import Measurement
 
 class Optimum(OrtBackend):
     def __init__(self, job: Job, channel: Channel) -> None:
+        if job.model.random_weights or job.model.config:
+            raise UnsupportedError("Optimum exports a model as it was saved. Save the changed one.")
         if not (
             importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.onnxruntime")
         ):
@@ -29,6 +31,10 @@ class Optimum(OrtBackend):
 
     def load(self, task: str) -> None:
         loader, options = _loader(task), {}
+        if task.endswith("LM") and self.job.workload.mode != "generate":
+            raise UnsupportedError(
+                "Optimum runs this model by generating. Use workload=generation."
+            )
         if file := self.job.model.file:
             if task == "Seq2SeqLM":
                 raise UnsupportedError("An encoder-decoder is several files. Unset model.file.")

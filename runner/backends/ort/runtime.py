@@ -59,7 +59,10 @@ class Onnx(OrtBackend):
         sets = machine.instruction_sets()
         narrow = bool(recipe) and "avx2" in sets and not any("vnni" in name for name in sets)
         settings = {"task": task, "half": precision == "fp16", "recipe": recipe, "narrow": narrow}
-        return self.exported(export.export, **settings) / export.FILE
+        return (
+            self.exported(export.export, **settings, positions=self.checkpoint.positions)
+            / export.FILE
+        )
 
     def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
         placed = super().place(inputs)

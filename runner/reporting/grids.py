@@ -1,0 +1,63 @@
+"""Views of a sweep by two of its settings: the training grid, and batch_sizes.json."""
+
+from collections.abc import Sequence
+
+from runner.reporting import tables
+from runner.reporting.figures import ABSENT, figure
+from runner.reporting.tables import Table
+from runner.result import Result
+
+
+def overview(results: Sequence[Result]) -> Table:
+    """The one table that a command prints."""
+    if len(results) == 1 and results[0].metrics:
+        return tables.detail(results[0])
+    return training(results) or tables.sweep(results)
+
+
+def training(results: Sequence[Result]) -> Table | None:
+    """A row for each model and context, and a column for each batch size."""
+    if {result.config["workload"]["name"] for result in results} != {"training"}:
+        return None
+    settings = tables.settings([result.config for result in results])
+    sizes = settings.pop("batch_size", None)
+    if not sizes:
+        return None
+    cells: dict[tuple[str, ...], dict[str, str]] = {}
+    for result, size, *row in zip(results, sizes, *settings.values(), strict=True):
+        cells.setdefault(tuple(row), {})[size] = _cost(result)
+    columns = list(dict.fromkeys(sizes))
+    rows = [[*row, *(found.get(size, ABSENT) for size in columns)] for row, found in cells.items()]
+    note = "Each cell: ms per token [95% interval], and peak memory. ~ marks an unsteady figure."
+    return Table([*settings, *(f"batch {size}" for size in columns)], rows, [note])
+
+
+def _cost(result: Result) -> str:
+    metrics = result.metrics
+    if not metrics:
+        return result.status
+    memory = (
+        "peak_cuda_allocated_bytes" if "peak_cuda_allocated_bytes" in metrics else "peak_rss_bytes"
+    )
+    mark = "" if metrics["steady"] else "~"
+    return f"{mark}{figure(metrics, 'ms_per_token')}, {figure(metrics, memory)}"
+
+
+def batch_sizes(results: Sequence[Result]) -> dict[str, dict[str, int]]:
+    """{model: {length: batch}}. Any other setting that varies is added to the model's name."""
+    searches = [result for result in results if "max_batch_size" in result.metrics]
+    found: dict[str, dict[str, int]] = {}
+    settings = tables.settings([result.config for result in searches])
+    names = [result.config["model"]["name"] for result in searches]
+    if len(set(settings.get("model", ()))) == len(set(names)):
+        settings.pop("model", None)
+    varied = {
+        k: values for k, values in settings.items() if k != "input_tokens" and len(set(values)) > 1
+    }
+    for index, (result, name) in enumerate(zip(searches, names, strict=True)):
+        key = " ".join(
+            [name, *(f"{heading}={values[index]}" for heading, values in varied.items())]
+        )
+        length = str(result.observed["input_tokens"])
+        found.setdefault(key, {})[length] = int(result.metrics["max_batch_size"])
+    return found

@@ -1,0 +1,129 @@
+"""What a training step of a causal model costs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from runner.bench import Bench
+from runner.errors import JobError, RefusedError, UnsupportedError
+from runner.inputs import batches, spool
+from runner.job import Job, Workload
+from runner.result import Measurement
+from runner.schema import Count, Positive, Text
+
+if TYPE_CHECKING:
+    from runner.backends.base import Backend
+    from runner.channel import Channel
+    from runner.session import Session
+
+# Longer jobs go through these batches again.
+MAX_BATCHES = 1000
+
+
+@dataclass(frozen=True)
+class Training(Workload):
+    batch_size: Count
+    input_tokens: Count
+    learning_rate: Positive
+    save_to: Text | None
+
+    usual_model = "distilbert/distilgpt2"
+    mode = "train"
+
+    @property
+    def builtin_texts(self) -> str:
+        return "comments.csv"
+
+    @property
+    def writes(self) -> Path | None:
+        return Path(self.save_to).expanduser().absolute() if self.save_to else None
+
+    def check(self, job: Job) -> None:
+        if self.input_tokens < 2:
+            raise RefusedError("A loss needs two tokens. Raise workload.input_tokens.")
+
+    def run(self, job: Job, session: Session) -> Measurement:
+        if job.precision.quantized:
+            raise UnsupportedError(f"{job.precision.name} weights cannot be trained. Use bf16.")
+        return session.repeat(job, measure)
+
+
+def measure(job: Job, channel: Channel) -> Measurement:
+    import torch
+
+    from runner.backends.base import dtype_name, open_backend
+
+    workload = job.workload
+    assert isinstance(workload, Training)
+    backend, size, length = open_backend(job, channel), workload.batch_size, workload.input_tokens
+    if backend.checkpoint.task != "CausalLM":
+        raise UnsupportedError("Training takes a causal model, such as model=gpt_nano.")
+    backend.checkpoint.need_positions(length, f"{length:,} tokens")
+    steps = min(MAX_BATCHES, (job.timing.warmup or 0) + (job.timing.runs or MAX_BATCHES) + 1)
+    texts = (record.text for record in spool.read(channel.scratch))
+    rows = pack(backend.tokenizer, texts, steps * size, length)
+    backend.checkpoint.check_ids(max(map(max, rows)))
+    backend.load("CausalLM")
+    feed = itertools.cycle([backend.place({"input_ids": b}) for b in batches.chunks(rows, size)])
+
+    torch.manual_seed(job.seed)
+    model, losses = backend.model.train(), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=workload.learning_rate)
+    scales = job.precision.format == "fp16" and model.dtype == torch.float32
+    scaler = torch.amp.GradScaler(model.device.type, enabled=scales)
+
+    def step(_: None) -> None:
+        ids = next(feed)["input_ids"]
+        with backend.arithmetic():
+            output = model(input_ids=ids, labels=ids, use_cache=False)
+        loss, backend.found.observed["compute_dtype"] = output.loss, dtype_name(output.logits.dtype)
+        del output  # its logits would be held through the backward pass
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+
+    def count(*_: None) -> dict[str, float]:
+        if not math.isfinite(losses[-1].item()):
+            raise JobError(
+                f"The loss is not finite at step {len(losses)} in {job.precision.name}. "
+                "Lower workload.learning_rate, or use fp32."
+            )
+        return {"items": size, "input_tokens": size * length}
+
+    bench = Bench(job.timing, step, count, synchronize=backend.device.synchronize, team=channel)
+    found = backend.measure(bench, [None])
+    found.metrics |= {"loss_first": losses[0].item(), "loss_last": losses[-1].item()}
+    found.observed["steps"] = len(losses)
+    if workload.writes:
+        _save(backend, workload.writes)
+    return found
+
+
+def pack(tokenizer: Any, texts: Iterable[str], rows: int, length: int) -> list[list[int]]:
+    """Full rows of the texts, with an end token after each text, repeated as often as needed."""
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    stream = (i for text in texts for i in tokenizer.encode(text, add_special_tokens=False) + end)
+    return batches.chunks(list(itertools.islice(itertools.cycle(stream), rows * length)), length)
+
+
+def _save(backend: Backend, folder: Path) -> None:
+    if folder.is_dir() and any(folder.iterdir()):  # by this job's first process
+        return
+    if not all(weight.isfinite().all() for weight in backend.model.parameters()):
+        raise JobError("The last step left weights that are not finite. Lower the learning rate.")
+    backend.channel.stage("saving the model")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder.parent) as partial:
+        whole = Path(partial, "model")
+        backend.model.save_pretrained(whole)
+        backend.tokenizer.save_pretrained(whole)
+        whole.replace(folder)
+    backend.found.observed["saved_to"] = str(folder)
