@@ -1,6 +1,6 @@
 """Is the largest batch right, and found quickly? python -m benchmarks.batch_search [PRESET...]
 
-It counts, and times nothing.
+It times nothing, so several may run at once.
 """
 
 import math
@@ -10,7 +10,12 @@ from benchmarks.common import heading, result_of
 
 REPEATS = 10
 SETTINGS = (
-    *("hardware=cpu", "hardware.memory_limit=2GiB", "workload.input_tokens=55"),
+    *(
+        "hardware=cpu",
+        "hardware.memory_limit=2GiB",
+        "workload.input_tokens=5",
+        "hardware.threads=1",
+    ),
     *("workload.new_tokens=10", "workload.do_sample=true", "workload.top_k=50"),
 )
 

@@ -52,7 +52,6 @@ class Device:
             )
             raise JobError(reason, "oom")
         self.limit = limit
-        machine.return_freed_blocks()
         machine.limit_data(limit)
 
     def stay_within_free_memory(self) -> None:
@@ -155,6 +154,8 @@ def open_device(hardware: Hardware, workers: int = 1) -> Device:
     share = min(torch.get_num_threads(), machine.usable_cores()) // workers
     torch.set_num_threads(hardware.threads or max(1, share))
     device = _choose(hardware)
+    if hardware.trims_heap and not device.is_cuda:
+        machine.return_freed_blocks()
     if hardware.limit_bytes:
         device.limit_memory(hardware.limit_bytes // workers)
     return device

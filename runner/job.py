@@ -89,11 +89,16 @@ class Hardware:
     device_index: Index | None = None
     device_map: Literal["auto", "balanced", "balanced_low_0", "sequential"] | None = None
     memory_limit: Size | None = None
+    trim_heap: bool | None = None
     python: Text | None = None
 
     @property
     def limit_bytes(self) -> int | None:
         return size_in_bytes(self.memory_limit) if self.memory_limit else None
+
+    @property
+    def trims_heap(self) -> bool:
+        return bool(self.memory_limit) if self.trim_heap is None else self.trim_heap
 
     @property
     def interpreter(self) -> str | None:

@@ -5,4 +5,5 @@ threads: null
 device_index: null
 device_map: null
 memory_limit: null
+trim_heap: null
 python: null

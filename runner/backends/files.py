@@ -34,16 +34,16 @@ class Files:
             # Later files come from the same commit, even if the branch moves meanwhile.
             self.commit = path.parents[len(Path(self.subfolder).parts)].name
         try:
-            self._saved = dict(json.loads(path.read_bytes()))
+            self.saved_config = dict(json.loads(path.read_bytes()))
         except (TypeError, ValueError):
             raise JobError(f"{path} is damaged. Save or download the model again.") from None
 
     @property
     def generates(self) -> bool:
         """By what it was saved as. BERT has a causal head too, but was not trained to use it."""
-        names = self._saved.get("architectures") or []
+        names = self.saved_config.get("architectures") or []
         own_code = any(
-            name.endswith(("CausalLM", "SeqLM")) for name in self._saved.get("auto_map", {})
+            name.endswith(("CausalLM", "SeqLM")) for name in self.saved_config.get("auto_map", {})
         )
         return own_code or not names or any(name.endswith(_GENERATIVE) for name in names)
 

@@ -134,7 +134,11 @@ def sweep(results: Sequence[Result]) -> Table:
     for name in names:
         with_interval = name in _FIDELITY or any(name == some[0] for some in own)
         columns[LABELS[name]] = [figure(one, name, with_interval) for one in metrics]
-    notes = [INTERVAL_NOTE] if names else []
+    notes = (
+        [INTERVAL_NOTE]
+        if any("[" in cell for name in names for cell in columns[LABELS[name]])
+        else []
+    )
     if "speedup" in names:
         notes += dict.fromkeys(_speed_note(r) for r in results if "speedup" in r.metrics)
         notes.append(AGREEMENT_NOTE)

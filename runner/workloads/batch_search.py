@@ -148,7 +148,10 @@ class _Trials:
         return dataclasses.replace(
             job,
             timing=dataclasses.replace(job.timing, warmup=warmup, runs=job.timing.runs or usual[1]),
-            hardware=dataclasses.replace(job.hardware, memory_limit=limit),
+            # The heap behaves as it will in the user's own jobs, with or without their limit.
+            hardware=dataclasses.replace(
+                job.hardware, memory_limit=limit, trim_heap=job.hardware.trims_heap
+            ),
         )
 
     def predict(self) -> float:
@@ -195,10 +198,13 @@ def estimate(job: Job, channel: Channel) -> Measurement:
         limit = hardware.limit_bytes or free
         found.metrics["memory_limit_bytes"] = limit if job.dry_run else min(limit, free)
 
-    # On the CPU the limit counts the tokenizer too.
-    tokenizer = checkpoint.load_tokenizer() if on_cpu or not search.input_tokens else None
-    texts = () if search.input_tokens else spool.read(channel.scratch)
-    length = search.input_tokens or max(len(tokenizer.encode(one.text)) for one in texts)  # type: ignore[union-attr]
+    length = search.input_tokens or 0
+    if on_cpu or not length:
+        # It stays loaded: on the CPU, the limit counts it too.
+        tokenizer = checkpoint.load_tokenizer()
+        length = length or max(
+            len(tokenizer.encode(one.text)) for one in spool.read(channel.scratch)
+        )
     new = search.new_tokens if checkpoint.task == "CausalLM" else 0
     checkpoint.need_positions(
         length + new, f"{length:,} tokens" + f" and {new:,} new ones" * bool(new)

@@ -66,7 +66,12 @@ def weights_bytes(checkpoint: Checkpoint, precision: Precision, dtype: torch.dty
     sizes = (
         p.numel() * (small if id(p) in quantized else dtype.itemsize) for p in model.parameters()
     )
-    return round(sum(sizes))
+    total, head = round(sum(sizes)), model.get_output_embeddings()
+    # transformers 5 builds FLAN-T5 tied, and unties it only when it reads the weights.
+    is_tied = head is not None and head.weight is model.get_input_embeddings().weight
+    if is_tied and checkpoint.saved_config.get("tie_word_embeddings") is False:
+        total += 0 if checkpoint.model.random_weights else head.weight.numel() * dtype.itemsize
+    return total
 
 
 def per_item(
