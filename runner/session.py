@@ -62,11 +62,15 @@ class Session:
             for name, some in answers.items()
         }
 
-    def repeat(self, job: Job, function: Callable[..., Measurement]) -> Measurement:
+    def repeat(
+        self, job: Job, function: Callable[..., Measurement], stage: str = ""
+    ) -> Measurement:
         """Calls `function` in each of `timing.processes` processes, and pools the samples."""
         count = job.timing.processes
-        stages = [f"process {i + 1} of {count}" if count > 1 else "" for i in range(count)]
-        return summary.pool([self.call(job, function, stage) for stage in stages])
+        stages = [
+            f"{stage} process {i + 1} of {count}" if count > 1 else stage for i in range(count)
+        ]
+        return summary.pool([self.call(job, function, one.strip()) for one in stages])
 
     def save_inner(
         self, name: str, job: Job, measurement: Measurement, error: JobError | None = None

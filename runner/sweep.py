@@ -10,10 +10,13 @@ from pathlib import Path
 from runner.errors import RefusedError
 from runner.job import Job
 from runner.progress import say
-from runner.reporting import frame, grids, markdown, tables
+from runner.reporting import frame, grids, markdown, naming
 from runner.reporting.tracking import Tracker
 from runner.result import Result, write_whole
 from runner.session import run_job
+
+# Past this many jobs, rewriting the report after each would add to every job's cost.
+_SMALL_SWEEP = 50
 
 
 class Sweep:
@@ -24,7 +27,7 @@ class Sweep:
 
     def run(self) -> None:
         """An interrupt passes through, and leaves what is finished in `results` and on disk."""
-        labels = tables.labels([job.config() for job in self.jobs])
+        labels = naming.labels([job.config() for job in self.jobs])
         trackers = {job.tracking: Tracker(job.tracking, self.folder.parent) for job in self.jobs}
         try:
             for number, (job, label) in enumerate(zip(self.jobs, labels, strict=True), 1):
@@ -35,14 +38,13 @@ class Sweep:
                 self.results.append(result)
                 reason = f": {result.error}" if result.error else ""
                 say(f"  {result.status} after {result.duration_s:.0f} s{reason}")
-                self._write_views()
+                self._write_views(all_of_them=number <= _SMALL_SWEEP or number % _SMALL_SWEEP == 0)
                 trackers[job.tracking].log(result, folder, label)
-        except KeyboardInterrupt:
-            self._write_views()
-            raise
+        finally:
+            self._write_views(all_of_them=True)
 
-    def _write_views(self) -> None:
-        if self.results:
+    def _write_views(self, all_of_them: bool) -> None:
+        if self.results and all_of_them:
             write_whole(self.folder / "results.csv", frame.to_csv(self.results))
             write_whole(self.folder / "report.md", markdown.report(self.results))
         if sizes := grids.batch_sizes(self.results):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from runner.reporting import tables
+from runner.reporting import naming, tables
 from runner.reporting.figures import ABSENT, figure
 from runner.reporting.tables import Table
 from runner.result import Result
@@ -19,7 +19,7 @@ def training(results: Sequence[Result]) -> Table | None:
     """A row for each model and context, and a column for each batch size."""
     if {result.config["workload"]["name"] for result in results} != {"training"}:
         return None
-    settings = tables.settings([result.config for result in results])
+    settings = naming.settings([result.config for result in results])
     sizes = settings.pop("batch_size", None)
     if not sizes:
         return None
@@ -47,7 +47,7 @@ def batch_sizes(results: Sequence[Result]) -> dict[str, dict[str, int]]:
     """{model: {length: batch}}. Any other setting that varies is added to the model's name."""
     searches = [result for result in results if "max_batch_size" in result.metrics]
     found: dict[str, dict[str, int]] = {}
-    settings = tables.settings([result.config for result in searches])
+    settings = naming.settings([result.config for result in searches])
     names = [result.config["model"]["name"] for result in searches]
     if len(set(settings.get("model", ()))) == len(set(names)):
         settings.pop("model", None)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from runner.reporting import grids, tables
+from runner.reporting import grids, naming, tables
 from runner.reporting.figures import ABSENT, number
 from runner.reporting.tables import Table
 from runner.result import Result, flatten
@@ -32,7 +32,7 @@ def report(results: Sequence[Result]) -> str:
     parts = ["# Benchmark report", render(grids.overview(results))]
     if warnings := tables.warnings(results):
         parts += ["## Warnings", "\n".join(f"- {escape(warning)}" for warning in warnings)]
-    labels = tables.labels([result.config for result in results])
+    labels = naming.labels([result.config for result in results])
     for index, (result, label) in enumerate(zip(results, labels, strict=True), 1):
         parts.append(f"## Job {index}: {escape(label)}")
         if result.error:

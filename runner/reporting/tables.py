@@ -2,26 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePath
 from typing import Any
 
-from runner.reporting.figures import ABSENT, LABELS, figure, verdict
-from runner.result import Result, flatten
+from runner.reporting.figures import LABELS, figure, verdict
+from runner.reporting.naming import labels, model_label, settings
+from runner.result import Result
 
 INTERVAL_NOTE = "[low, high] is a 95% interval."
 AGREEMENT_NOTE = (
     "Agreement is not accuracy: it shows that the answers match, not that they are right."
 )
 
-_ALWAYS = ("model.name", "precision.name")
-# They follow from an option's name, or say nothing of the measurement.
-_NEVER = (
-    "precision.format",
-    "hardware.device",
-    "optimization.python",
-    "tracking.uri",
-    "output_dir",
-)
 _FIDELITY = (
     *("exact_match_rate", "text_similarity", "top1_agreement"),
     *("changed_items", "kl_mean", "cosine_mean"),
@@ -70,47 +61,6 @@ def _printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def settings(configs: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
-    """The model, the precision and each setting that varies: a short heading, and a value a job."""
-    flat = [_with_model_label(flatten(config)) for config in configs]
-    keys = dict.fromkeys([*_ALWAYS, "workload.name", *(key for one in flat for key in one)])
-    columns = {}
-    for key in (key for key in keys if key not in _NEVER):
-        if (
-            key in _ALWAYS
-            or key.startswith("model.config.")
-            or len({str(one[key]) for one in flat if key in one}) > 1
-        ):
-            values = [ABSENT if one.get(key) is None else str(one[key]) for one in flat]
-            if key == "model.name" and len({PurePath(v).name for v in values}) == len(set(values)):
-                values = [PurePath(value).name or value for value in values]
-            columns[key.removesuffix(".name").removeprefix("workload.")] = values
-    return columns
-
-
-def _with_model_label(flat: dict[str, Any]) -> dict[str, Any]:
-    """A preset's name stands for its changes, and random weights never pass for trained ones."""
-    preset, changed = (
-        flat.pop("model.preset", None),
-        [k for k in flat if k.startswith("model.config")],
-    )
-    if preset and any(flat[key] is not None for key in changed):
-        flat["model.name"] = preset
-    elif flat.get("model.random_weights"):
-        flat["model.name"] += " (random)"
-    hidden = ("model.random_weights", *(changed if preset else ()))
-    return {key: value for key, value in flat.items() if key not in hidden}
-
-
-def labels(configs: Sequence[dict[str, Any]]) -> list[str]:
-    """A name for each job that tells it from the others."""
-    columns = [
-        values if heading in ("model", "precision") else [f"{heading}={value}" for value in values]
-        for heading, values in settings(configs).items()
-    ]
-    return [" ".join(parts) for parts in zip(*columns, strict=True)]
-
-
 def warnings(results: Sequence[Result]) -> list[str]:
     """Each warning once, with the numbers of the jobs that gave it."""
     jobs: dict[str, list[str]] = {}
@@ -129,16 +79,12 @@ def sweep(results: Sequence[Result]) -> Table:
     columns |= settings([result.config for result in results])
     columns["status"] = [_status(result) for result in results]
     own = [_COLUMNS.get(result.config["workload"]["name"], _USUAL_COLUMNS) for result in results]
-    wanted = dict.fromkeys([*(name for some in own for name in some), *_MEMORY])
+    wanted = dict.fromkeys([*(name for some in own for name in some), *_SET_UP[1:], *_MEMORY])
     names = [name for name in wanted if any(name in one for one in metrics)]
     for name in names:
         with_interval = name in _FIDELITY or any(name == some[0] for some in own)
         columns[LABELS[name]] = [figure(one, name, with_interval) for one in metrics]
-    notes = (
-        [INTERVAL_NOTE]
-        if any("[" in cell for name in names for cell in columns[LABELS[name]])
-        else []
-    )
+    notes = _interval_note(*metrics)
     if "speedup" in names:
         notes += dict.fromkeys(_speed_note(r) for r in results if "speedup" in r.metrics)
         notes.append(AGREEMENT_NOTE)
@@ -155,8 +101,11 @@ def detail(result: Result) -> Table:
         ["ran as" if result.samples else "device", _ran_as(result.observed)],
         ["status", _status(result)],
     ]
-    notes = [INTERVAL_NOTE] if any(name.endswith("_low") for name in result.metrics) else []
-    return Table(["", labels([result.config])[0]], rows, notes)
+    return Table(["", labels([result.config])[0]], rows, _interval_note(result.metrics))
+
+
+def _interval_note(*metrics: dict[str, float]) -> list[str]:
+    return [INTERVAL_NOTE] if any(name.endswith("_low") for one in metrics for name in one) else []
 
 
 def _side_by_side(result: Result) -> Table:
@@ -174,12 +123,12 @@ def _side_by_side(result: Result) -> Table:
     if "gate_passed" in metrics:
         bound = f"top-1 agreement >= {config['workload']['min_agreement']}"
         rows.append(["gate", "", bound, "passed" if metrics["gate_passed"] else "MISSED"])
-    name, other = config["model"]["name"], config["baseline"]["model"].get("name")
-    settings = [
+    name, other = model_label(config["model"]), config["baseline"]["model"].get("name")
+    sides = [
         ["baseline:", other, config["baseline"]["precision"], config["baseline"]["optimization"]],
         ["candidate:", config["precision"]["name"], config["optimization"]["name"]],
     ]
-    header = [name, *(" ".join(w for w in words if w and w != "eager") for words in settings), ""]
+    header = [name, *(" ".join(w for w in words if w and w != "eager") for words in sides), ""]
     inputs = "texts"
     if "timed_tokens" in result.observed:
         inputs = f"prompts, up to {config['workload']['new_tokens']} new tokens"

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
-from runner import machine, summary
+from runner import machine
 from runner.errors import JobError, RefusedError, UnsupportedError
 from runner.inputs import spool
 from runner.job import Job
@@ -120,7 +120,7 @@ class _Trials:
         stage = f"trial {number}, {'confirming ' * confirming}batch {size}"
         row: dict[str, Any] = {"batch_size": size, "result": "oom", "confirming": confirming}
         try:
-            self.last = summary.pool([self.session.call(job, function, stage)])
+            self.last = self.session.repeat(job, function, stage)
         except JobError as error:
             self.session.save_inner(f"trial-{number:02}", job, Measurement(), error)
             if error.status != "oom":
@@ -145,9 +145,10 @@ class _Trials:
         usual = (1, 3) if self.search.max_latency_ms else (1, 1) if confirming else (0, 1)
         warmup = usual[0] if job.timing.warmup is None else job.timing.warmup
         limit = int(self.found.metrics["memory_limit_bytes"])
+        processes, runs = job.timing.processes if confirming else 1, job.timing.runs or usual[1]
         return dataclasses.replace(
             job,
-            timing=dataclasses.replace(job.timing, warmup=warmup, runs=job.timing.runs or usual[1]),
+            timing=dataclasses.replace(job.timing, warmup=warmup, runs=runs, processes=processes),
             # The heap behaves as it will in the user's own jobs, with or without their limit.
             hardware=dataclasses.replace(
                 job.hardware, memory_limit=limit, trim_heap=job.hardware.trims_heap

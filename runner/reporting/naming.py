@@ -1,0 +1,47 @@
+"""Names jobs by the settings in which they differ."""
+
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any
+
+from runner.reporting.figures import ABSENT
+from runner.result import flatten
+
+_ALWAYS = ("model.name", "precision.name")
+# They follow from an option's name, or say nothing of the measurement.
+_NEVER = ("precision.format", "hardware.device", "optimization.python", "tracking.uri")
+
+
+def model_label(model: dict[str, Any]) -> str | None:
+    """A preset's name stands for its changes, and random weights never pass for trained ones."""
+    label = f"{model['name']} (random)" if model.get("random_weights") else model["name"]
+    return model.get("preset") or label
+
+
+def settings(configs: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
+    """The model, the precision and each setting that varies: a short heading, and a value a job."""
+    flat = [flatten(config | {"model": _shown(config["model"])}) for config in configs]
+    keys = dict.fromkeys([*_ALWAYS, "workload.name", *(key for one in flat for key in one)])
+    columns = {}
+    for key in keys:
+        varies = len({str(one[key]) for one in flat if key in one}) > 1
+        if key in _NEVER or not (varies or key.startswith((*_ALWAYS, "model.config."))):
+            continue
+        values = [ABSENT if one.get(key) is None else str(one[key]) for one in flat]
+        if key == "model.name" and len({PurePath(v).name for v in values}) == len(set(values)):
+            values = [PurePath(value).name or value for value in values]
+        columns[key.removesuffix(".name").removeprefix("workload.")] = values
+    return columns
+
+
+def _shown(model: dict[str, Any]) -> dict[str, Any]:
+    in_label = ("preset", "random_weights", *(("config",) if model.get("preset") else ()))
+    return {key: model[key] for key in model if key not in in_label} | {"name": model_label(model)}
+
+
+def labels(configs: Sequence[dict[str, Any]]) -> list[str]:
+    columns = [
+        values if heading in ("model", "precision") else [f"{heading}={value}" for value in values]
+        for heading, values in settings(configs).items()
+    ]
+    return [" ".join(parts) for parts in zip(*columns, strict=True)]
