@@ -41,19 +41,18 @@ class Bench:
         self._tokens += 1
 
     def warm_up(self, batches: Sequence[Any], after_first: Callable[[], None]) -> None:
-        """Whole runs where `timing.warmup` is set; else calls for a second, or for one run."""
-        automatic = self.timing.warmup is None
-        calls = list(batches) * (1 if automatic else self.timing.warmup or 0)
+        """Whole runs where `timing.warmup` is set; else calls for a second."""
+        runs = self.timing.warmup
+        calls = itertools.cycle(batches) if runs is None else iter(list(batches) * runs)
         with self.team.turn():
+            self.team.progress("warming up")
             start = self.clock()
-            for batch in calls[:1]:
-                self.team.progress("warming up")
+            for batch in itertools.islice(calls, 1):
                 self._time(batch)
             after_first()
-            for batch in calls[1:]:
-                if automatic and self.clock() - start >= WARMUP_S:
+            for batch in calls:
+                if runs is None and self.clock() - start >= WARMUP_S:
                     break
-                self.team.progress("warming up")
                 self._time(batch)
 
     def run(self, batches: Sequence[Any]) -> dict[str, list[float]]:

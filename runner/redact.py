@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|PASSWORD|PASSWD|SECRET|KEY|CREDENTIALS?)($|_)", re.I)
 # Up to the last @, since people leave @ and / in a password unescaped.
-_LOGIN = re.compile(r"(?<=://)[^\s'\"]*@")
+_LOGIN = re.compile(r"(?<=://)\S*@")
 _QUERY_SECRET = re.compile(
     r"([?&;][\w-]*(?:token|password|pwd|secret|key|sig)[\w-]*=)([^&\s]+)", re.I
 )
@@ -19,8 +19,8 @@ _from_addresses: set[str] = set()
 
 def remember(address: str) -> None:
     """Hides an address's secrets from now on, also where a library quotes them alone."""
-    for login in _LOGIN.findall(address):
-        secret = login[:-1].split(":", 1)[-1]
+    if login := address.partition("://")[2].rpartition("@")[0]:
+        secret = login.split(":", 1)[-1]
         _from_addresses.update((secret, unquote(secret)))
     _from_addresses.update(value for _, value in _QUERY_SECRET.findall(address))
 

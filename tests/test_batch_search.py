@@ -194,6 +194,8 @@ def test_batch_sizes_keep_apart_what_differs():
 
     jobs = [found("fp32", 5, 90), found("fp32", 55, 0), found("bf16", 5, 170)]
     assert grids.batch_sizes(jobs[:2]) == {"a/b": {"5": 90, "55": 0}}
+    jobs[1].config["model"]["preset"] = "gpt_nano"
+    assert grids.batch_sizes(jobs[1:2]) == {"gpt_nano": {"55": 0}}
     assert grids.batch_sizes(jobs)["a/b precision=bf16"] == {"5": 170}
 
 

@@ -61,6 +61,12 @@ def test_the_warm_up_is_in_no_statistic(warmup):
     assert metrics["items_per_s"] == 1
 
 
+def test_one_short_batch_is_warmed_for_a_second():
+    bench, clock = make_bench(Timing(), [0.25] * 99)
+    bench.warm_up([None], after_first=lambda: None)
+    assert clock.now == 1
+
+
 def test_the_time_includes_the_wait_for_the_device_and_no_earlier_work():
     bench, clock = make_bench(Timing(runs=1), [])
     queued = [7.0]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from runner.config import options
 from runner.config.compose import compose_jobs
 from runner.errors import RefusedError
+from runner.job import Model
 
 
 def write(path, text):
@@ -53,6 +54,7 @@ def write(path, text):
         ("workload=batch_search workload.min_batch_size=9 workload.max_batch_size=8", "is above"),
         ("workload=training workload.save_to=.", "not empty"),
         ("workload=training workload.save_to=new seed=1,2", "its own folder"),
+        ("workload=training workload.save_to=new output_dir=new/results", "where the results go"),
         ("seed=[1", "Cannot read"),
     ],
 )
@@ -161,6 +163,16 @@ def test_another_baseline_checkpoint_inherits_no_revision_or_subfolder():
 )
 def test_a_memory_limit_is_read_with_its_unit(text, size):
     assert one_job(f"hardware.memory_limit={text}").hardware.limit_bytes == size
+
+
+def test_another_baseline_checkpoint_takes_none_of_the_candidates_changes():
+    job = one_job("workload=agreement", "model=gpt_nano", "baseline.model.name=c/d")
+    assert job.as_baseline().model == Model(name="c/d")
+
+
+def test_a_users_model_takes_the_place_of_those_that_an_experiment_sweeps():
+    (job,) = compose_jobs(["+experiment=gpt_inference", "model.name=a/b"])
+    assert job.model.config is None
 
 
 def test_a_preset_is_the_label_only_while_the_model_is_that_preset():

@@ -10,13 +10,15 @@ import psutil
 import pytest
 import torch
 import transformers
-from conftest import PROMPTS, call, edit_json, make_bert, one_job, save
+from conftest import PROMPTS, call, edit_json, make_bert, make_gpt, one_job, save
 from hypothesis import given
 from hypothesis import strategies as st
 
 from runner import summary
+from runner.backends.files import Files
 from runner.errors import JobError
 from runner.inputs import batches
+from runner.job import Model
 from runner.reporting import markdown
 from runner.session import run_job
 from runner.workloads import encoder, encoder_fidelity, labels
@@ -143,6 +145,23 @@ def test_an_embedding_ignores_padding_and_is_pooled_as_the_model_was_saved(pooli
     expected = [state.mean(0) if pooling == "mean" else state[0] for state in states]
     assert np.allclose(np.load("candidate.npy"), np.stack(expected), atol=1e-4)
     assert (found["cosine_mean"], found["top1_agreement"]) == (pytest.approx(1), 1)
+
+
+def test_embeddings_that_are_pooled_differently_are_not_compared():
+    model = save("model", make_bert().bert)
+    with pytest.raises(JobError, match=r"workload\.pooling"):
+        fidelity(job_for(model), job_for(model, "workload.pooling=cls"))
+
+
+def test_a_config_with_no_architecture_is_judged_by_its_model_type():
+    for model, generates in ((make_bert(), False), (make_gpt(), True)):
+        model.config.save_pretrained("bare")
+        assert Files(Model(name="bare")).generates == generates
+
+
+def test_more_workers_than_texts_are_refused_before_any_starts(bert):
+    result = run_job(job_for(bert, "workload.workers=128"), Path("job"))
+    assert (result.status, "python" in result.environment) == ("unsupported", False)
 
 
 def test_outputs_that_are_not_finite_fail():

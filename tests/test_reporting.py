@@ -76,5 +76,5 @@ def test_a_result_reads_back_whole_and_takes_no_nan(tmp_path):
 def test_secrets_are_hidden_and_ordinary_words_are_not(monkeypatch):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "parallel")
     monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", "hunter22")
-    text = "parallel hunter22 postgresql://me:a/b@db/x?sslpassword=c"
+    text = "parallel hunter22 postgresql://me:a/'b@db/x?sslpassword=c"
     assert redact(text) == "parallel *** postgresql://***@db/x?sslpassword=***"

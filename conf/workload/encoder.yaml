@@ -4,4 +4,5 @@ batch_size: null
 token_budget: 512
 sort_by_length: true
 max_length: null
+pooling: null
 workers: 1

@@ -35,7 +35,7 @@ class Checkpoint(Files):
         """What the model was saved for, as the end of an auto class's name."""
         if self.generates:
             return "Seq2SeqLM" if self.config.is_encoder_decoder else "CausalLM"
-        heads = self.config.architectures
+        heads = self.config.architectures or []
         classifies = any(name.endswith("ForSequenceClassification") for name in heads)
         return "SequenceClassification" if classifies else ""
 

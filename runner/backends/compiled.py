@@ -42,8 +42,11 @@ class Compiled(Eager):
         def forward(**inputs: Any) -> Any:
             # Not the first step, whose shape changes with each prompt and which makes the cache.
             held = inputs.get("past_key_values", inputs.get("cache"))
-            is_later = (
+            is_made = (
                 held is not None and getattr(held, "self_attention_cache", held).is_initialized
+            )
+            is_later = (
+                is_made and inputs.get("decoder_input_ids", inputs.get("input_ids")).shape[1] == 1
             )
             return (compiled if is_later else plain)(**inputs)
 

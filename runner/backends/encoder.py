@@ -24,7 +24,7 @@ class Batch:
 
 
 class Encoder:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, pooling: str | None) -> None:
         self.backend, config = backend, backend.config
         classifies = backend.checkpoint.task == "SequenceClassification"
         if config.is_encoder_decoder and not classifies:
@@ -35,7 +35,7 @@ class Encoder:
         )
         self.kind = _kind(config) if classifies else "embedding"
         self.pad_id = config.pad_token_id
-        self.pooling = None if classifies else self._saved_pooling()
+        self.pooling = None if classifies else pooling or self._saved_pooling()
 
     def _saved_pooling(self) -> str:
         """As sentence-transformers saved it, or else the mean."""

@@ -45,7 +45,14 @@ class Files:
         own_code = any(
             name.endswith(("CausalLM", "SeqLM")) for name in self.saved_config.get("auto_map", {})
         )
-        return own_code or not names or any(name.endswith(_GENERATIVE) for name in names)
+        if own_code or names:
+            return own_code or any(name.endswith(_GENERATIVE) for name in names)
+        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+        is_encoder = self.saved_config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        return not is_encoder or any(
+            map(self.saved_config.get, ("is_decoder", "is_encoder_decoder"))
+        )
 
     @property
     def identity(self) -> Any:

@@ -36,8 +36,10 @@ class Generator:
     def __init__(self, backend: Backend) -> None:
         self.backend, self.tokenizer = backend, backend.tokenizer
         if not backend.checkpoint.generates:
-            name = backend.config.architectures[0]
-            raise UnsupportedError(f"{name} does not generate text. Use workload=encoder.")
+            name = backend.config.model_type
+            raise UnsupportedError(
+                f"This {name} model does not generate text. Use workload=encoder."
+            )
         self.task = backend.checkpoint.task
         self.is_causal = self.task == "CausalLM"
         self.on_token: Callable[[], None] = lambda: None

@@ -22,8 +22,6 @@ from runner.job import Job, Model, Optimization, Precision, Reference
 from runner.result import flatten
 from runner.schema import build
 
-# What says where in one repository the weights lie means nothing in another.
-_NOT_INHERITED = ("revision", "subfolder", "file", "preset")
 _ADDS_A_KEY = r"^\+*(?=(baseline\.)?model\.config[.=])"
 
 
@@ -40,17 +38,20 @@ def compose_jobs(overrides: Sequence[str], multirun: bool = True) -> list[Job]:
         jobs += map(_to_job, _configs(given))
     if len({(job.output_dir, job.dry_run) for job in jobs}) > 1:
         raise RefusedError("A command has one output_dir and one dry_run. Do not sweep them.")
-    _check_folders([folder for job in jobs if (folder := job.workload.writes)])
+    folders = [folder.resolve() for job in jobs if (folder := job.workload.writes)]
+    _check_folders(folders, Path(jobs[0].output_dir).expanduser().resolve())
     spool.check(jobs)
     return jobs
 
 
-def _check_folders(folders: list[Path]) -> None:
+def _check_folders(folders: list[Path], output_dir: Path) -> None:
     for folder in folders:
         if folders.count(folder) > 1:
             raise RefusedError(f"Several jobs would write to '{folder}'. Give each its own folder.")
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise RefusedError(f"'{folder}' is not empty. Remove it, or name another folder.")
+        if output_dir.is_relative_to(folder):
+            raise RefusedError(f"'{folder}' is where the results go. Name a folder of its own.")
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise RefusedError(f"Cannot write to '{folder}'. Name another folder.")
@@ -59,6 +60,8 @@ def _check_folders(folders: list[Path]) -> None:
 def _configs(given: list[str]) -> Iterator[DictConfig]:
     """One config, or each of an experiment's cases by each value that it sweeps."""
     config, own = _compose(given), {key_of(text) for text in given}
+    if "model.name" in own:
+        own.add("model")  # the user's model takes the place of the experiment's
     params, cases = config.hydra.sweeper.get("params") or {}, config.get("cases") or [""]
     if isinstance(cases, str) or not all(isinstance(case, str) for case in cases):
         raise RefusedError("cases must be a list of texts, such as '- model=gpt2 precision=bf16'.")
@@ -149,7 +152,8 @@ def _reference(job: Job) -> Reference:
     given = {key: value for key, value in baseline.model.items() if value is not None}
     inherited = dataclasses.asdict(job.model)
     if "name" in given:
-        inherited |= dict.fromkeys(_NOT_INHERITED)
+        # Another checkpoint is taken as it was saved, with none of the candidate's changes.
+        inherited = dataclasses.asdict(Model(trust_remote_code=job.model.trust_remote_code))
     elif baseline.optimization != job.optimization.name:
         inherited["file"] = None
     unset = {key: None for key in baseline.model if key not in inherited}

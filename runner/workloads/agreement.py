@@ -77,6 +77,7 @@ class Agreement(Generation, Encoder):
     def _of_encoders(self, job: Job, session: Session) -> Measurement:
         if self.input_tokens or self.resident:
             raise UnsupportedError("input_tokens and resident are for generation. Unset them.")
+        self.check_workers(session)
         job = job.narrowed(Encoder)
         alone = _answers(job, session, encoder_fidelity.answer)
         fidelity = encoder_fidelity.compare(session.scratch, *(m.observed for m in alone.values()))

@@ -51,16 +51,13 @@ class BatchSearch(Generation):
 
     def plan(self, job: Job, session: Session) -> Measurement:
         found = session.call(job, estimate, "estimating")
-        if not found.observed["device"].startswith("cuda"):
-            # Read here, now that the worker has gone and given its memory back.
-            free = int(machine.FREE_SHARE * machine.available_bytes())
-            asked = job.hardware.limit_bytes
-            if asked and asked > free and not job.dry_run:
-                found.warnings.append(
-                    f"Only {free / 2**30:.1f} GiB are free, so that is the limit."
-                )
-            limit = asked if asked and job.dry_run else min(asked or free, free)
-            found.metrics["memory_limit_bytes"] = limit
+        # The CPU's is read here, now that the worker has gone and given its memory back.
+        free = int(found.metrics.pop("free_bytes", machine.FREE_SHARE * machine.available_bytes()))
+        limit = job.hardware.limit_bytes or free
+        if limit > free and not job.dry_run:
+            found.warnings.append(f"Only {free / 2**30:.1f} GiB are free, so that is the limit.")
+            limit = free
+        found.metrics["memory_limit_bytes"] = limit
         fixed, each = _fixed_and_each(found.metrics)
         found.metrics["estimated_batch_size"] = max(
             0, int((found.metrics["memory_limit_bytes"] - fixed) // each)
@@ -163,7 +160,11 @@ class _Trials:
             # Under a bound on latency, the largest batch that fits may take minutes to refuse.
             return min(metrics["estimated_batch_size"], 8 if bound else math.inf)
         fixed, each = _fixed_and_each(metrics)
-        size, peak = max((size, trial["peak_limited_bytes"]) for size, trial in ran.items())
+        peaks = [
+            (size, t["peak_limited_bytes"]) for size, t in ran.items() if "peak_limited_bytes" in t
+        ]
+        # ONNX Runtime on a GPU gives no peak, which leaves the estimate to go by.
+        size, peak = max(peaks, default=(max(ran), fixed + max(ran) * each))
         # A small batch's peak is mostly the fixed part, and tells little of the slope.
         slope = (peak - fixed) / size if size * each > fixed / 4 and peak > fixed else each
         guess = size + (metrics["memory_limit_bytes"] - peak) / slope
@@ -190,14 +191,13 @@ def estimate(job: Job, channel: Channel) -> Measurement:
     if job.dry_run and hardware.device == "cuda" and not torch.cuda.is_available():
         if not hardware.limit_bytes:
             raise UnsupportedError("There is no GPU here. Plan for one with hardware.memory_limit.")
-        name, compute_dtype, free = "cuda", torch.bfloat16, math.inf
+        name, compute_dtype, free = "cuda", torch.bfloat16, hardware.limit_bytes
     else:
         device = open_device(dataclasses.replace(hardware, memory_limit=None))
         name, compute_dtype, free = device.name, device.compute_dtype, device.free_bytes()
     on_cpu, generates = name == "cpu", checkpoint.generates
     if not on_cpu:
-        limit = hardware.limit_bytes or free
-        found.metrics["memory_limit_bytes"] = limit if job.dry_run else min(limit, free)
+        found.metrics["free_bytes"] = free
 
     length = search.input_tokens or 0
     if on_cpu or not length:

@@ -6,13 +6,13 @@ import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from runner import stats
+from runner import machine, stats
 from runner.bench import Bench
-from runner.errors import UnsupportedError
+from runner.errors import JobError, UnsupportedError
 from runner.inputs import batches, spool, tokens
 from runner.job import Job, Workload
 from runner.result import Measurement
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from runner.session import Session
 
 MAX_OUTPUTS = 1000
+_LIBRARIES_BYTES = 300 * 2**20
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Encoder(Workload):
     token_budget: Count
     sort_by_length: bool
     max_length: Count | None
+    pooling: Literal["mean", "cls", "lasttoken"] | None
     workers: Count
 
     usual_model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -46,7 +48,15 @@ class Encoder(Workload):
         return self.workers
 
     def run(self, job: Job, session: Session) -> Measurement:
+        self.check_workers(session)
         return session.repeat(job, measure)
+
+    def check_workers(self, session: Session) -> None:
+        """Before they start: each takes hundreds of megabytes just to import its libraries."""
+        if self.workers > session.data["data_texts"]:
+            raise UnsupportedError("There are more workers than texts. Lower workload.workers.")
+        if self.workers * _LIBRARIES_BYTES > machine.available_bytes():
+            raise JobError(f"{self.workers} workers do not fit in memory. Use fewer.", "oom")
 
 
 class Shard:
@@ -60,7 +70,7 @@ class Shard:
         workload = job.workload
         assert isinstance(workload, Encoder)
         self.channel, self.backend = channel, open_backend(job, channel)
-        self.model, self.most = Model(self.backend), most
+        self.model, self.most = Model(self.backend, workload.pooling), most
         max_length = self.model.max_length(workload.max_length)
         path = channel.scratch / f"tokens-{channel.side}.npz"
         with channel.turn():
@@ -73,7 +83,7 @@ class Shard:
         self.model.check(tokenized)
         lengths, self.count = tokenized.lengths.tolist(), len(tokenized.lengths)
         if self.count < workload.workers:
-            raise UnsupportedError(f"{self.count} texts are too few. Lower workload.workers.")
+            raise UnsupportedError("There are more workers than timed texts. Time more of them.")
         self.truth = self._truth() if job.data.label_column is not None else None
         with channel.turn():
             self.backend.load(self.model.task)

@@ -53,6 +53,11 @@ def compare(scratch: Path, baseline: dict[str, Any], candidate: dict[str, Any]) 
             f"The baseline gives {old.shape[1]} values ({kind}), and the candidate {new.shape[1]} "
             f"({candidate['head']}). Compare models with the same head."
         )
+    if baseline.get("pooling") != candidate.get("pooling"):
+        raise UnsupportedError(
+            f"The baseline pools by {baseline['pooling']}, and the candidate by "
+            f"{candidate['pooling']}. Set workload.pooling for both."
+        )
     # Two checkpoints may list the same labels in another order.
     theirs = [name.casefold() for name in candidate["labels"]]
     ours = [name.casefold() for name in names]

@@ -24,12 +24,16 @@ def sides_of(job: Job) -> dict[str, Job]:
 def fit_together(alone: list[Measurement], gpu_memory_bytes: float) -> bool:
     """Whether both sides can stay loaded, by the peaks that each reached alone."""
 
-    def needed(name: str) -> float:
-        return sum(max(m.metrics.get(name, 0), m.metrics.get(f"load_{name}", 0)) for m in alone)
+    def peak(side: Measurement, name: str) -> float:
+        return max(side.metrics.get(name, 0), side.metrics.get(f"load_{name}", 0))
 
+    # ONNX Runtime gives no peak for the GPU, so there it is not known whether both fit.
+    unknown = any(side.observed.get("provider", "").startswith("CUDA") for side in alone)
     return (
-        needed("peak_rss_bytes") <= _ROOM * machine.available_bytes()
-        and needed("peak_cuda_reserved_bytes") <= _ROOM * gpu_memory_bytes
+        sum(peak(side, "peak_rss_bytes") for side in alone) <= _ROOM * machine.available_bytes()
+        and sum(peak(side, "peak_cuda_reserved_bytes") for side in alone)
+        <= _ROOM * gpu_memory_bytes
+        and not unknown
         and not any(m.observed.get("offloaded") for m in alone)
     )
 

@@ -115,7 +115,8 @@ def pack(tokenizer: Any, texts: Iterable[str], rows: int, length: int) -> list[l
 
 
 def _save(backend: Backend, folder: Path) -> None:
-    if folder.is_dir() and any(folder.iterdir()):  # by this job's first process
+    saved = backend.channel.scratch / "saved"
+    if saved.exists():  # by this job's first process
         return
     if not all(weight.isfinite().all() for weight in backend.model.parameters()):
         raise JobError("The last step left weights that are not finite. Lower the learning rate.")
@@ -125,5 +126,6 @@ def _save(backend: Backend, folder: Path) -> None:
         whole = Path(partial, "model")
         backend.model.save_pretrained(whole)
         backend.tokenizer.save_pretrained(whole)
-        whole.replace(folder)
+        whole.replace(folder)  # fails, and loses nothing, if the folder has been filled meanwhile
+    saved.touch()
     backend.found.observed["saved_to"] = str(folder)
