@@ -66,7 +66,7 @@ class Checkpoint(Files):
         reason = "it has no vocabulary"
         for place in places:
             try:
-                tokenizer = transformers.AutoTokenizer.from_pretrained(name, **place)
+                tokenizer = _read_tokenizer(name, place)
             except MemoryError:
                 raise
             except Exception as error:
@@ -111,3 +111,13 @@ class Checkpoint(Files):
     def check_ids(self, largest: int) -> None:
         if largest >= self.vocabulary:
             raise JobError("The tokenizer has ids that the model lacks. Check model.tokenizer.")
+
+
+def _read_tokenizer(name: str, place: dict[str, Any]) -> Any:
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name, **place)
+    except ValueError as error:
+        if "TokenizersBackend" not in str(error):
+            raise
+    # transformers 5 saved it, under its new name for this class, and version 4 is reading it.
+    return transformers.PreTrainedTokenizerFast.from_pretrained(name, **place)
