@@ -116,8 +116,10 @@ def _side_by_side(result: Result) -> Table:
     for name in (*_MEMORY, *_SET_UP, "latency_p50_ms", rate, "accuracy"):
         if name in old or name in new:
             has_ratio = name in (*_MEMORY, "load_s") and name in old and name in new
-            ratio = f"{new[name] / old[name]:.2f}x" if has_ratio else ""
-            rows.append([LABELS[name], figure(old, name), figure(new, name), ratio])
+            remark = f"{new[name] / old[name]:.2f}x" if has_ratio else ""
+            if name == rate and not (old["steady"] and new["steady"]):
+                remark = "unsteady"
+            rows.append([LABELS[name], figure(old, name), figure(new, name), remark])
     rows.append(["speedup", "", figure(metrics, "speedup"), verdict(metrics)])
     rows += [[LABELS[name], "", figure(metrics, name), ""] for name in _FIDELITY if name in metrics]
     if "gate_passed" in metrics:

@@ -22,7 +22,7 @@ _COLUMNS = {
     "params": ("precision.name", "optimization.name", "workload.batch_size"),
     "metrics": (
         *("latency_p50_ms", "items_per_s", "output_tokens_per_s", "peak_rss_bytes"),
-        *("speedup", "top1_agreement"),
+        *("speedup", "top1_agreement", "max_batch_size", "loss_last"),
     ),
     "tags": ("status",),
 }
@@ -69,9 +69,9 @@ def _page(uri: str) -> str:
         if not runs:
             return "#/experiments"
         experiment = runs[0].info.experiment_id
-        view = {
-            "selectedColumns": _columns([r for r in runs if r.info.experiment_id == experiment])
-        }
+        own = [run for run in runs if run.info.experiment_id == experiment]
+        jobs = [run for run in own if "mlflow.parentRunId" not in run.data.tags]
+        view = {"selectedColumns": _columns(jobs)}
         client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
     except Exception as error:
         raise RefusedError(f"Cannot open {uri}: {one_line(error, 200)}") from None
