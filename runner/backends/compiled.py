@@ -45,9 +45,8 @@ class Compiled(Eager):
             is_made = (
                 held is not None and getattr(held, "self_attention_cache", held).is_initialized
             )
-            is_later = (
-                is_made and inputs.get("decoder_input_ids", inputs.get("input_ids")).shape[1] == 1
-            )
+            ids = inputs["decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"]
+            is_later = is_made and ids.shape[1] == 1
             return (compiled if is_later else plain)(**inputs)
 
         self.model.forward = forward

@@ -48,7 +48,7 @@ def batch_sizes(results: Sequence[Result]) -> dict[str, dict[str, int]]:
     searches = [result for result in results if "max_batch_size" in result.metrics]
     found: dict[str, dict[str, int]] = {}
     settings = naming.settings([result.config for result in searches])
-    names = [naming.model_label(result.config["model"]) or "" for result in searches]
+    names = [naming.model_label(result.config["model"]) for result in searches]
     if len(set(settings.get("model", ()))) == len(set(names)):
         settings.pop("model", None)
     varied = {

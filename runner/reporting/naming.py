@@ -12,10 +12,10 @@ _ALWAYS = ("model.name", "precision.name")
 _NEVER = ("precision.format", "hardware.device", "optimization.python", "tracking.uri")
 
 
-def model_label(model: dict[str, Any]) -> str | None:
+def model_label(model: dict[str, Any]) -> str:
     """A preset's name stands for its changes, and random weights never pass for trained ones."""
     label = f"{model['name']} (random)" if model.get("random_weights") else model["name"]
-    return model.get("preset") or label
+    return model.get("preset") or label or ABSENT
 
 
 def settings(configs: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
