@@ -32,6 +32,16 @@ class Answer:
     logits: list[torch.Tensor]
 
 
+@dataclass
+class _Processor:
+    """transformers reads `__call__`'s signature at every step, which is slow for a function."""
+
+    process: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return self.process(ids, scores)
+
+
 class Generator:
     def __init__(self, backend: Backend) -> None:
         self.backend, self.tokenizer = backend, backend.tokenizer
@@ -112,7 +122,7 @@ class Generator:
                 sequences = self.backend.model.generate(
                     **batch.inputs,
                     generation_config=settings,
-                    logits_processor=transformers.LogitsProcessorList([watch]),
+                    logits_processor=transformers.LogitsProcessorList([_Processor(watch)]),
                     stopping_criteria=transformers.StoppingCriteriaList([count_step]),
                 )
         except RuntimeError as error:
