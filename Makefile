@@ -21,7 +21,7 @@ install: $(VENV)/.installed ## Create .venv and install the tested versions
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -c constraints.txt torch
-	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -c constraints.txt -e '.[dev,ray,submitit]'
 	$(call use_gpu_runtime,$(BIN))
 	touch $@
 

@@ -41,4 +41,6 @@ tracking:
 
 output_dir: outputs
 seed: 42
+resume: false
 dry_run: false
+profile: false

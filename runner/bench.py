@@ -1,5 +1,6 @@
 """The only timing loop."""
 
+import contextlib
 import itertools
 import time
 from collections import defaultdict
@@ -32,6 +33,8 @@ class Bench:
 
     _tokens: int = 0
     _first_token_at: float = 0.0
+    # What `repeat` runs in, where the timed calls ran in a block that has ended since.
+    within: Callable[[], Any] = contextlib.nullcontext
 
     def on_token(self) -> None:
         """A generating call reports each step here. Only the first waits for the device."""
@@ -77,7 +80,13 @@ class Bench:
             )
             if self._is_done(samples["run_ms"]):
                 break
+        self.team.timed = (self, batches)
         return dict(samples)
+
+    def repeat(self, batch: Any) -> None:
+        """One more call, as it was timed."""
+        with self.within():
+            self._time(batch)
 
     def _time(self, batch: Any) -> tuple[Any, dict[str, float]]:
         self.prepare(batch)

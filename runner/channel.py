@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,10 @@ class Alone:
     side, sides = 0, 1  # of a comparison
     rank = 0  # among the workers of its side
     scratch: Path  # shared by the job's processes, and removed when the job ends
+    name = ""  # of its side
+    # For profile=true: the bench and the batches that were timed last, and a back end's profiler.
+    timed: tuple[Any, Any] | None = None
+    profiler: Callable[[Callable[[], None], Path], None] | None = None
     _progress_at = 0.0
 
     def gather(self, value: Any = None) -> list[Any]:
@@ -63,9 +67,13 @@ class Channel(Alone):
         self._socket.set_inheritable(False)
         self._inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
+        self.await_task()
+
+    def await_task(self) -> None:
+        self.timed = self.profiler = None
         self.task = self._inbox.get()
         self.side, self.sides = self.task["side"], self.task["sides"]
-        self.rank = self.task["rank"]
+        self.rank, self.name = self.task["rank"], self.task["name"]
         self.scratch = Path(self.task["scratch"])
 
     def _listen(self) -> None:

@@ -1,6 +1,9 @@
 """All that differs between the CPU and CUDA: choice, synchronization and memory."""
 
+import contextlib
+import functools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -53,6 +56,10 @@ class Device:
             raise JobError(reason, "oom")
         self.limit = limit
         machine.limit_data(limit)
+
+    def lift_limit(self) -> None:
+        """For what comes after the measurement, and is no part of the job's needs."""
+        machine.limit_data(None)
 
     def stay_within_free_memory(self) -> None:
         machine.limit_data(self.free_bytes())
@@ -115,6 +122,10 @@ class Cuda(Device):
             share = min(1.0, limit / len(self.indices) / total)
             torch.cuda.set_per_process_memory_fraction(share, index)
 
+    def lift_limit(self) -> None:
+        for index in self.indices:
+            torch.cuda.set_per_process_memory_fraction(1.0, index)
+
     def stay_within_free_memory(self) -> None:
         pass  # a GPU has no swap
 
@@ -149,9 +160,15 @@ class Cuda(Device):
         return {name: fact for name, fact in facts.items() if fact}
 
 
+@functools.cache
+def _usual_threads() -> int:
+    """PyTorch's own choice, before a job in this process has changed it."""
+    return torch.get_num_threads()
+
+
 def open_device(hardware: Hardware, workers: int = 1) -> Device:
     """The device that the job asks for, with its share of the threads and of the memory limit."""
-    share = min(torch.get_num_threads(), machine.usable_cores()) // workers
+    share = min(_usual_threads(), machine.usable_cores()) // workers
     torch.set_num_threads(hardware.threads or max(1, share))
     device = _choose(hardware)
     if hardware.trims_heap and not device.is_cuda:
@@ -159,6 +176,22 @@ def open_device(hardware: Hardware, workers: int = 1) -> Device:
     if hardware.limit_bytes:
         device.limit_memory(hardware.limit_bytes // workers)
     return device
+
+
+@contextlib.contextmanager
+def tf32_arithmetic(device: torch.device, wanted: bool) -> Iterator[None]:
+    """Switches TF32 for the block alone."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
+        Device().use_tf32(wanted)
+        yield
+        return
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    try:
+        matmul.allow_tf32 = cudnn.allow_tf32 = wanted
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
 def _choose(hardware: Hardware) -> Device:

@@ -25,6 +25,7 @@ _LIBRARIES = (
     "optimum",
     "optimum-onnx",
     "safetensors",
+    "tiktoken",
     "tokenizers",
     "torch",
     "transformers",

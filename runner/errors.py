@@ -33,6 +33,13 @@ class UnsupportedError(JobError):
         super().__init__(reason, "unsupported")
 
 
+class Planned(JobError):
+    """Ends a dry run's worker, at the point where it would load weights."""
+
+    def __init__(self) -> None:
+        super().__init__("", "planned")
+
+
 def out_of_memory(detail: str) -> JobError:
     return JobError(f"Out of memory. Use a smaller batch, model or precision. ({detail})", "oom")
 

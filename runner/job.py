@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from runner.session import Session
 
 Format = Literal["fp32", "tf32", "fp16", "bf16", "int8", "nf4", "fp4"]
+Attention = Literal["auto", "eager", "math", "flash", "efficient", "cudnn"]
 DeviceKind = Literal["auto", "cpu", "cuda"]
 Seed = Annotated[int, Rule("a whole number from 0 to 4294967295", lambda n: 0 <= n < 2**32)]
 
@@ -73,6 +74,7 @@ class Optimization:
     _target_: str = "runner.backends.pytorch.Eager"
     name: str = "eager"
     python: Text | None = None
+    attention: Attention = "auto"
 
     @property
     def interpreter(self) -> str | None:
@@ -131,6 +133,11 @@ class Workload(ABC):
     mode: ClassVar[Literal["forward", "generate", "train"]] = "forward"
     # What a worker imports before it starts.
     libraries: ClassVar[tuple[str, ...]] = ("torch", "transformers.modeling_utils")
+
+    @property
+    def default_model(self) -> str | None:
+        """What `model=auto` stands for."""
+        return self.usual_model
 
     @property
     def builtin_texts(self) -> str | None:
@@ -215,6 +222,8 @@ class Job:
     seed: Seed = 42
     dry_run: bool = False
     reference: Reference | None = None
+    resume: bool = False
+    profile: bool = False
 
     def config(self) -> dict[str, Any]:
         """The resolved config, with the keys that users set."""

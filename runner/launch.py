@@ -16,6 +16,7 @@ from runner.job import Hardware, Job, Tracking
 from runner.process import Message, Worker
 
 _WAKE_S = 1.0
+_HARMLESS = ("planned", "unsupported")
 
 
 @dataclasses.dataclass
@@ -28,6 +29,39 @@ class Watch:
     environment: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
+class Pool:
+    """Workers that are kept from call to call, which spares each call their imports.
+
+    What a kept worker has done stays in its peaks and its settings, so no final figure is from one.
+    """
+
+    def __init__(self) -> None:
+        self._workers: dict[Any, Worker] = {}
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def get(self, job: Job, place: int, log: Path, label: str) -> Worker:
+        """The interpreter and the threads are fixed when a process starts."""
+        key = (job.hardware.python, job.optimization.interpreter, job.hardware.threads, place)
+        if key not in self._workers:
+            self._workers[key] = Worker(job, log, label)
+        self._workers[key].name = label
+        return self._workers[key]
+
+    def close(self, some: Sequence[Worker] | None = None) -> None:
+        with contextlib.ExitStack() as stack:
+            for key in [key for key, one in self._workers.items() if some is None or one in some]:
+                stack.push(self._workers.pop(key))
+
+
+class _ReportedError(JobError):
+    """A worker has said this itself, and is still there."""
+
+
 def run(
     jobs: dict[str, Job],
     function: Callable[..., Any],
@@ -35,6 +69,7 @@ def run(
     scratch: Path,
     watch: Watch,
     light: bool = False,
+    pool: Pool | None = None,
 ) -> dict[str, list[Message]]:
     """Runs `function(job, channel, **arguments)` in all the workers of all the jobs at once.
 
@@ -49,24 +84,43 @@ def run(
         "sides": len(jobs),
         "processes": sum(counts.values()),
     }
-    with contextlib.ExitStack() as stack:
-        workers = []
-        for side, (name, job) in enumerate(jobs.items()):
-            config = dataclasses.asdict(dataclasses.replace(job, tracking=Tracking()))
-            for rank in range(counts[name]):
-                label = f"{name} worker {rank + 1}".strip() if counts[name] > 1 else name
-                workers.append(stack.enter_context(Worker(job, watch.log, label)))
-                own = {"job": config, "side": side, "rank": rank}
-                workers[-1].send(task | own)
-        answers = iter(_wait(workers, watch))
+    workers: list[Worker] = []
+    with Pool() as fresh:
+        source = pool or fresh
+        try:
+            for side, (name, job) in enumerate(jobs.items()):
+                config = dataclasses.asdict(dataclasses.replace(job, tracking=Tracking()))
+                own = {"job": config, "side": side, "name": name, "roots": _roots(job)}
+                for rank in range(counts[name]):
+                    label = f"{name} worker {rank + 1}".strip() if counts[name] > 1 else name
+                    workers.append(source.get(job, len(workers), watch.log, label))
+                    workers[-1].send(task | own | {"rank": rank})
+            answers = iter(_wait(workers, watch))
+        except BaseException as error:
+            # Other workers may be waiting for the one that failed.
+            is_sound = isinstance(error, _ReportedError) and error.status in _HARMLESS
+            if len(workers) > 1 or not is_sound:
+                source.close(workers)
+            raise
     return {name: list(itertools.islice(answers, count)) for name, count in counts.items()}
+
+
+def _roots(job: Job) -> list[str]:
+    """Where the parent found a user's own package, which a worker's path may lack."""
+    roots = []
+    for target in (job.workload._target_, job.optimization._target_):
+        spec = getattr(sys.modules.get(target.partition(".")[0]), "__spec__", None)
+        if spec and spec.name != "runner":
+            places = spec.submodule_search_locations or [spec.origin]
+            roots += [str(Path(place).parent) for place in places if place]
+    return roots
 
 
 def call_from_worker(
     job: Job, channel: Alone, function: Callable[..., Any], **arguments: Any
 ) -> Message:
     """Lets a worker hand a task to a process of its own, which ends when the worker does."""
-    plain = dataclasses.replace(job, hardware=Hardware(python=sys.executable))
+    plain = dataclasses.replace(job, hardware=Hardware(python=sys.executable), profile=False)
     watch = Watch(channel.scratch.parent / "worker.log", channel.progress)
     return run({"": plain}, function, arguments, channel.scratch, watch, light=True)[""][0]
 
@@ -87,7 +141,7 @@ def _wait(workers: Sequence[Worker], watch: Watch) -> list[Message]:
                 if "progress" in message:
                     doing = worker.named(message["progress"])
                 if "error" in message:
-                    raise JobError(worker.named(message["error"]), message["status"])
+                    raise _ReportedError(worker.named(message["error"]), message["status"])
                 if "gather" in message:
                     gathered[worker] = message["gather"]
                 if "answer" in message:

@@ -43,6 +43,13 @@ def instruction_sets() -> list[str]:
     return sorted(flag for flag in flags if flag.startswith(wanted))
 
 
+def cache_bytes() -> int:
+    """Of all the last-level caches together."""
+    caches = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index3")
+    sizes = {_read(one / "shared_cpu_list"): _read(one / "size").strip() for one in caches}
+    return sum(int(size[:-1]) * 1024 for size in sizes.values() if size.endswith("K"))
+
+
 def _control_groups(controller: str) -> Iterator[Path]:
     """This process's control group (v1 or v2) and those above it: each one's limit binds."""
     for line in _read("/proc/self/cgroup").splitlines():

@@ -37,7 +37,7 @@ class Worker:
     """A fresh process, in a process group of its own, that ends with the `with` block."""
 
     def __init__(self, job: Job, log: Path, name: str) -> None:
-        self._log, self._name, self._pending = log, name, b""
+        self._log, self.name, self._pending = log, name, b""
         self._oom_kills = machine.oom_kills()
         self._output = tempfile.TemporaryFile(dir=log.parent)  # noqa: SIM115
         self._socket, theirs = socket.socketpair()
@@ -70,7 +70,7 @@ class Worker:
         return self._socket.fileno()
 
     def named(self, text: str) -> str:
-        return f"{self._name}: {text}" if self._name else text
+        return f"{self.name}: {text}" if self.name else text
 
     def send(self, message: Message) -> None:
         # A worker that has died shows at the next receive, with its reason.

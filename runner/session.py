@@ -22,6 +22,7 @@ class Session:
     def __init__(self, job: Job, folder: Path, scratch: Path) -> None:
         self.folder, self.scratch = folder, scratch
         self.data: dict[str, Any] = {}
+        self.pool: launch.Pool | None = None  # while set, calls go to its kept workers
         self.result = Result(config=redact(job.config()), environment=environment.of_machine())
         self._start, self._progress = time.monotonic(), Progress()
         self._deadline = self._start + job.timing.timeout if job.timing.timeout else None
@@ -56,7 +57,7 @@ class Session:
         watch = launch.Watch(
             self.folder / "worker.log", show, self._deadline, self.result.environment
         )
-        answers = launch.run(jobs, function, arguments, self.scratch, watch, light)
+        answers = launch.run(jobs, function, arguments, self.scratch, watch, light, self.pool)
         return {
             name: summary.merge_workers([Measurement(**answer) for answer in some])
             for name, some in answers.items()
@@ -71,6 +72,15 @@ class Session:
             f"{stage} process {i + 1} of {count}" if count > 1 else stage for i in range(count)
         ]
         return summary.pool([self.call(job, function, one.strip()) for one in stages])
+
+    def rehearse(self, job: Job, function: Callable[..., Measurement]) -> Measurement:
+        """For `plan`: calls `function`, whose back end stops where it would load weights."""
+        try:
+            self.call(job, function)
+        except JobError as error:
+            if error.status != "planned":
+                raise
+        return Measurement()
 
     def save_inner(
         self, name: str, job: Job, measurement: Measurement, error: JobError | None = None

@@ -14,6 +14,7 @@ UNSTEADY_FACTOR = 1.10
 # With this many samples, at least two lie beyond the percentile, with 99% confidence.
 MIN_SAMPLES = {90: 64, 95: 130, 99: 662}
 COUNTS = ("items", "input_tokens", "output_tokens")
+_OTHER_WORK = ("bytes", "flops")
 
 Block = dict[str, list[float]]
 
@@ -80,7 +81,7 @@ def figures(samples: Samples, threads: int) -> dict[str, float]:
     tokens = next(name for name in reversed(COUNTS) if name in whole)
     factor = stats.error_factor([sum(block["run_ms"]) / sum(block[tokens]) for block in blocks])
     spent_ms = sum(whole["run_ms"])
-    for name in (name for name in COUNTS if name in whole):
+    for name in (name for name in (*COUNTS, *_OTHER_WORK) if name in whole):
         found[name] = round(sum(whole[name]) / found["runs"])
         found |= stats.with_factor(f"{name}_per_s", sum(whole[name]) / spent_ms * 1000, factor)
     found["items_per_s_per_thread"] = found["items_per_s"] / threads

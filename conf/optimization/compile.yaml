@@ -1,3 +1,4 @@
 _target_: runner.backends.compiled.Compiled
 name: compile
 python: null
+attention: auto

@@ -1,3 +1,4 @@
 _target_: runner.backends.pytorch.Eager
 name: eager
 python: null
+attention: auto

@@ -1,3 +1,4 @@
 _target_: runner.backends.ort.runtime.Onnx
 name: onnx
 python: null
+attention: auto

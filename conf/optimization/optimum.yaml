@@ -1,3 +1,4 @@
 _target_: runner.backends.ort.optimum.Optimum
 name: optimum
 python: .venv-optimum/bin/python
+attention: auto

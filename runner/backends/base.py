@@ -1,53 +1,32 @@
 """What a workload may ask of a back end."""
 
 import contextlib
-import functools
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
-from runner import machine
 from runner.backends.checkpoint import Checkpoint
-from runner.bench import Bench
+from runner.backends.rig import DTYPES, Rig, dtype_name
 from runner.channel import Channel
-from runner.device import open_device
 from runner.errors import JobError
 from runner.job import Job
 from runner.result import Measurement
 from runner.schema import locate
 
-DTYPES = {
-    "fp32": torch.float32,
-    "tf32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-}
+__all__ = ["DTYPES", "Backend", "dtype_name", "open_backend"]
 
 
-class Backend(ABC):
+class Backend(Rig):
     """Made in two steps, so that a workload can refuse its inputs before any weights load."""
 
     model: Any  # called as a transformers model is
 
     def __init__(self, job: Job, channel: Channel) -> None:
-        self.job, self.channel = job, channel
-        self.found = Measurement()
+        super().__init__(job, channel)
         self.resident: list[Any] = []
         self.generation_settings: dict[str, Any] = {}
-        self.device = open_device(job.hardware, workers := job.workload.worker_count)
-        if job.workload.mode == "train" and not job.hardware.memory_limit:
-            self.device.stay_within_free_memory()
-        channel.send(environment=self.device.environment())
-        self.device.use_tf32(job.precision.format == "tf32")
-        threads, cores = torch.get_num_threads(), machine.usable_cores()
-        if workers * threads > cores:
-            self.warn(
-                f"Workers times threads is {workers} x {threads}, more than the {cores} cores. "
-                "Lower hardware.threads or workload.workers."
-            )
         channel.stage(f"fetching {job.model.name}")
         self.checkpoint = Checkpoint(job.model)
         self.config = self.checkpoint.config
@@ -60,10 +39,6 @@ class Backend(ABC):
     @abstractmethod
     def load(self, task: str) -> None:
         """Sets `model`. A task is the end of a transformers auto class's name, such as CausalLM."""
-
-    @abstractmethod
-    def observe(self) -> dict[str, Any]:
-        """What ran, read back from the model after it has run."""
 
     def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Lists of ids, as the model takes them."""
@@ -79,50 +54,16 @@ class Backend(ABC):
             inputs["position_ids"] = torch.ones_like(ids).cumsum(1) - 1
         return inputs
 
-    def prime(self, calls: Iterable[Callable[[], Any]]) -> None:  # noqa: B027
-        """A back end that compiles makes these calls, one for each shape, before any is timed."""
-
     def arithmetic(self) -> contextlib.AbstractContextManager[Any]:
         """What every call of the model runs in."""
         return contextlib.nullcontext()
-
-    def peaks(self) -> dict[str, float]:
-        return self.device.peaks()
-
-    def warn(self, text: str) -> None:
-        if text not in self.found.warnings:
-            self.found.warnings.append(text)
 
     def not_finite(self) -> JobError:
         name = self.job.precision.name
         return JobError(f"The model gives NaN or infinity in {name}. Use bf16 or fp32.")
 
-    @contextlib.contextmanager
-    def timed(self, metric: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.device.synchronize()
-        self.found.metrics[metric] = time.perf_counter() - start
-
-    def measure(
-        self, bench: Bench, batches: Sequence[Any], shapes: Sequence[Any] | None = None
-    ) -> Measurement:
-        """Compiles for `shapes`, a batch of each shape; warms up; and times the batches."""
-        with self.channel.turn():
-            self.prime(functools.partial(bench.call, batch) for batch in shapes or batches)
-        bench.warm_up(batches, after_first=self._start_running)
-        return self.finish(bench.run(batches))
-
-    def _start_running(self) -> None:
-        """Parts the memory of loading, and of a first call's set-up, from that of running."""
-        self.found.metrics |= {f"load_{name}": value for name, value in self.peaks().items()}
-        self.device.reset_peaks()
-
     def finish(self, samples: dict[str, list[float]]) -> Measurement:
-        """What this process found, with the peaks up to now."""
-        self.found.metrics |= self.peaks()
-        self.found.samples = {name: [values] for name, values in samples.items()}
-        self.found.observed |= self.observe()
+        super().finish(samples)
         if self.job.model.random_weights:
             self.found.observed["random_weights"] = True
         if self.checkpoint.commit:
@@ -132,8 +73,6 @@ class Backend(ABC):
 
 def open_backend(job: Job, channel: Channel) -> Backend:
     backend: Backend = locate(job.optimization._target_)(job, channel)
+    prefix = "baseline_" * (channel.name == "baseline")
+    channel.send(environment={prefix + k: v for k, v in backend.checkpoint.version.items()})
     return backend
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

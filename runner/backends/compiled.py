@@ -1,83 +1,86 @@
-"""A transformers model, run through torch.compile."""
+"""A transformers model, run as compiled code."""
 
-import functools
-import os
+import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from runner import cache
+from runner.backends import attention, compilation
 from runner.backends.pytorch import Eager
-from runner.errors import JobError, UnsupportedError, one_line
+from runner.errors import JobError, UnsupportedError
 
 
 class Compiled(Eager):
+    usual_recipe = "weight_only"
     _graphs_when_primed: int | None = None
 
     def load(self, task: str) -> None:
-        if self.job.precision.quantized:
+        if self.uses_bitsandbytes:
             raise UnsupportedError("bitsandbytes layers are not compiled. Use optimization=eager.")
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache.root() / "inductor")
+        compilation.check_compiler()
         super().load(task)
-        # Past its limit on recompiles, PyTorch would go on in eager mode without a word.
-        torch._dynamo.config.recompile_limit = 64
-        torch._dynamo.config.fail_on_recompile_limit_hit = True
-        self._graphs_at_start = _graphs()
-        if self.job.workload.mode == "generate":
-            self._compile_decode_step()
-        elif self.job.workload.mode == "train":
-            self.model.forward = torch.compile(self.model.forward)
-        else:
-            # Freezing lets the CPU's kernels repack the weights once.
-            options: dict[str, Any] = {"freezing": not self.device.is_cuda}
-            self.model.forward = torch.compile(self.model.forward, dynamic=True, options=options)
+        # A model's own code may change while its config stays the same.
+        identity = None if self.job.model.trust_remote_code else self._identity()
+        self.compilation = compilation.Compilation(
+            self.model, self.job.optimization.attention, identity, self.job.workload.mode == "train"
+        )
 
-    def _compile_decode_step(self) -> None:
-        """`generate` on a compiled model would call the plain one, so replace `forward` itself."""
-        plain, compiled = self.model.forward, torch.compile(self.model.forward)
+    def _identity(self) -> Any:
+        config = {k: v for k, v in self.model.config.to_dict().items() if k != "_name_or_path"}
+        return [type(self.model).__name__, self.model.config._attn_implementation, config]
 
-        @functools.wraps(plain)
-        def forward(**inputs: Any) -> Any:
-            # Not the first step, whose shape changes with each prompt and which makes the cache.
-            held = inputs.get("past_key_values", inputs.get("cache"))
-            is_made = (
-                held is not None and getattr(held, "self_attention_cache", held).is_initialized
-            )
-            ids = inputs["decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"]
-            is_later = is_made and ids.shape[1] == 1
-            return (compiled if is_later else plain)(**inputs)
+    @contextlib.contextmanager
+    def arithmetic(self) -> Iterator[None]:
+        with compilation.settings(), super().arithmetic():
+            yield
 
-        self.model.forward = forward
-        self.generation_settings = {"cache_implementation": "static", "disable_compile": True}
+    def watch_kernels(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()  # a patched function would be traced; see `prime`
 
     def prime(self, calls: Iterable[Callable[[], Any]]) -> None:
-        self.found.metrics["compile_s"] = 0.0
+        spent, calls = 0.0, list(calls)
         for call in calls:
             self.channel.progress("compiling")
-            before, start = _graphs(), time.perf_counter()
-            try:
-                call()
-            except torch._dynamo.exc.TorchDynamoException as error:
-                raise UnsupportedError(f"torch.compile failed: {one_line(error)}") from error
+            before, start = self.compilation.graphs, time.perf_counter()
+            call()
             self.device.synchronize()
-            if _graphs() > before:
-                self.found.metrics["compile_s"] += time.perf_counter() - start
-        self._graphs_when_primed = _graphs()
+            if self.compilation.graphs > before:
+                spent += time.perf_counter() - start
+        self.found.metrics["compile_s"] = spent
+        self._read_kernels(calls[-1:])
+        self._graphs_when_primed = self.compilation.graphs
+
+    def _read_kernels(self, calls: Iterable[Callable[[], Any]]) -> None:
+        decoder = self.compilation.decoder
+        if decoder and decoder.libraries:
+            self.kernels = set().union(*(one.kernels for one in decoder.libraries.values()))
+        else:
+            # On a GPU, this call also records the CUDA graph. A replay would show no operator.
+            with torch.autograd.profiler.profile(use_kineto=False) as profile:
+                for call in calls:
+                    call()
+            self.kernels = attention.named_in(event.name for event in profile.function_events)
+        if not self.kernels and self.model.config._attn_implementation == "sdpa":
+            self.kernels = {"math"}  # which is compiled into plain operators
 
     def observe(self) -> dict[str, Any]:
-        graphs = _graphs() - self._graphs_at_start
+        graphs = self.compilation.graphs
         if self._graphs_when_primed is not None:
             if not graphs:
                 raise JobError(
                     "Nothing was compiled. Unset TORCHDYNAMO_DISABLE; to generate, ask for at "
                     "least 2 new tokens."
                 )
-            if _graphs() > self._graphs_when_primed:
+            if graphs > self._graphs_when_primed:
                 self.warn("A graph was compiled after the set-up, so the times may include that.")
-        return super().observe() | {"compiled_graphs": graphs}
-
-
-def _graphs() -> int:
-    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+        observed = super().observe() | {"compiled_graphs": graphs}
+        if loop := self.compilation.loop:
+            observed["decode_loop"] = loop
+        if loop and self.device.is_cuda:
+            skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+            observed["cuda_graphs"] = loop == "runner" and not skips
+            if not observed["cuda_graphs"]:
+                self.warn("The decode step ran without CUDA graphs.")
+        return observed

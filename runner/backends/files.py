@@ -1,6 +1,7 @@
 """A model's files, on the Hub or in a folder. All downloads happen here, outside any timing."""
 
 import contextlib
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,15 @@ _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 class Files:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, first: str = "config.json") -> None:
+        """`first` is a file that will do where there is no config.json."""
         self.model, self.subfolder = model, (model.subfolder or "").strip("/")
         self.name = str(model.folder or model.name)
         self.commit: str | None = None
         try:
-            path = self.fetch("config.json")
+            path = (first != "config.json" and self.fetch_if_any(first)) or self.fetch(
+                "config.json"
+            )
         except (*_NOT_FOUND, ValueError) as error:
             raise JobError(self._not_found(error)) from error
         if not model.folder:
@@ -62,6 +66,17 @@ class Files:
         folder = (self.model.folder / self.subfolder).resolve()
         files = sorted(path for path in folder.iterdir() if path.is_file())
         return [[str(path), path.stat().st_size, path.stat().st_ctime_ns] for path in files]
+
+    @property
+    def version(self) -> dict[str, str]:
+        """For a result's environment: the commit, or a digest of a folder's sizes and times."""
+        if self.commit:
+            return {"model_commit": self.commit}
+        assert self.model.folder
+        folder = self.model.folder / self.subfolder
+        paths = [*sorted(folder.iterdir()), folder / (self.model.file or "")]
+        files = [[p.name, p.stat().st_size, p.stat().st_mtime_ns] for p in paths if p.is_file()]
+        return {"model_files": hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16]}
 
     def fetch(self, file: str) -> Path:
         name = f"{self.subfolder}/{file}".lstrip("/")

@@ -1,6 +1,7 @@
 """Generates text with a back end's model, under the job's settings alone."""
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -100,6 +101,15 @@ class Generator:
         self, batch: Batch, settings: Any, keep_logits: bool = False, force: Any = None
     ) -> Answer:
         """With `force`, a column of tokens for each step, the model is fed those, not its own."""
+        generate = functools.partial(
+            self.backend.model.generate, **batch.inputs, generation_config=settings
+        )
+        return self.watched(generate, keep_logits, force)
+
+    def watched(
+        self, generate: Callable[..., torch.Tensor], keep_logits: bool = False, force: Any = None
+    ) -> Answer:
+        """Calls `generate` with the hooks that time its steps and check its scores."""
         best_scores: list[torch.Tensor] = []
         logits: list[torch.Tensor] = []
 
@@ -119,9 +129,7 @@ class Generator:
 
         try:
             with self.backend.arithmetic():
-                sequences = self.backend.model.generate(
-                    **batch.inputs,
-                    generation_config=settings,
+                sequences = generate(
                     logits_processor=transformers.LogitsProcessorList([_Processor(watch)]),
                     stopping_criteria=transformers.StoppingCriteriaList([count_step]),
                 )

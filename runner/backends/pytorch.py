@@ -5,14 +5,15 @@ import importlib
 import mmap
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from runner.backends import quantization
+from runner.backends import attention, linear, quantization
 from runner.backends.base import DTYPES, Backend, dtype_name
-from runner.errors import JobError, UnsupportedError
+from runner.errors import JobError, UnsupportedError, out_of_memory
 from runner.job import Job
 
 
@@ -34,6 +35,21 @@ def weights_dtype(job: Job, usual_compute_dtype: torch.dtype) -> torch.dtype:
 
 
 class Eager(Backend):
+    usual_recipe = "bitsandbytes"
+    kernels: set[str] | None = None  # of attention, in the first call
+
+    @property
+    def recipe(self) -> str | None:
+        precision = self.job.precision
+        if precision.format != "int8":
+            return "bitsandbytes" if precision.quantized else None
+        saved = self.checkpoint.saved_quantization
+        return precision.recipe or ("bitsandbytes" if saved else self.usual_recipe)
+
+    @property
+    def uses_bitsandbytes(self) -> bool:
+        return self.recipe == "bitsandbytes"
+
     @property
     def dtype(self) -> torch.dtype:
         return weights_dtype(self.job, self.device.compute_dtype)
@@ -42,44 +58,78 @@ class Eager(Backend):
     def autocast_dtype(self) -> torch.dtype | None:
         return DTYPES[self.job.precision.format] if uses_autocast(self.job) else None
 
-    def arithmetic(self) -> contextlib.AbstractContextManager[Any]:
-        if not self.autocast_dtype:
-            return super().arithmetic()
-        return torch.autocast(torch.device(self.device.name).type, self.autocast_dtype)
+    @contextlib.contextmanager
+    def arithmetic(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.autocast_dtype:
+                kind = torch.device(self.device.name).type
+                stack.enter_context(torch.autocast(kind, self.autocast_dtype))
+            stack.enter_context(attention.only(self.job.optimization.attention))
+            if self.kernels is None:
+                stack.enter_context(self.watch_kernels())
+            yield
+
+    def watch_kernels(self) -> contextlib.AbstractContextManager[Any]:
+        self.kernels = set()
+        return attention.watch(self.kernels)
+
+    def _check(self) -> None:
+        precision, saved = self.job.precision, self.checkpoint.saved_quantization
+        if self.job.model.file:
+            raise UnsupportedError("model.file is an ONNX file. Use optimization=onnx.")
+        if self.recipe in ("smooth", "dynamic"):
+            raise UnsupportedError(f"The recipe {precision.recipe} needs optimization=onnx.")
+        quantization.check_saved(precision, saved)
+        spreads = self.job.hardware.device_map and self.device.is_cuda
+        if self.recipe == "weight_only" and (saved or spreads):
+            raise UnsupportedError("weight_only takes float weights on one device. Unset recipe.")
+        dtype = self.autocast_dtype or self.dtype
+        attention.check(self.job.optimization.attention, self.device.name, dtype)
+        self.warn_if_emulated(dtype)
 
     def load(self, task: str) -> None:
         precision, checkpoint = self.job.precision, self.checkpoint
-        if self.job.model.file:
-            raise UnsupportedError("model.file is an ONNX file. Use optimization=onnx.")
-        if precision.format == "int8" and precision.recipe not in (None, "bitsandbytes"):
-            raise UnsupportedError(f"The recipe {precision.recipe} needs optimization=onnx.")
-        quantization.check_saved(precision, checkpoint.saved_quantization)
-        if self.device.emulates(dtype := self.autocast_dtype or self.dtype):
-            self.warn(f"This device has no {dtype_name(dtype)} arithmetic, so it is emulated.")
+        self._check()
         loader = self._import_class(task)
+        if self.job.dry_run:
+            self._check_room()
+        self.stop_if_dry_run()
         if self.job.model.random_weights:
             self._make_random(loader, task)
         else:
             self.channel.stage(f"fetching the weights of {self.job.model.name}")
             checkpoint.fetch_weights()
             self._read(loader, task, checkpoint.name, checkpoint.where)
-        if precision.quantized:
+        if self.uses_bitsandbytes:
             quantization.bind(self.model, precision, self.dtype)
-        tensors = [
-            *self.model.parameters(),
-            *self.model.buffers(),
-            *quantization.scales(self.model),
-        ]
-        self.found.metrics |= {
-            "parameters": sum(map(quantization.count_values, self.model.parameters())),
-            "weights_bytes": sum(tensor.nbytes for tensor in tensors),
-        }
+        elif self.recipe and not quantization.observe(self.model)["quantized_layers"]:
+            raise JobError("int8 converted no layer of this model. Use fp16 or bf16.")
+        held = (*self.model.parameters(), *self.model.buffers(), *quantization.scales(self.model))
+        tensors = {id(tensor): tensor for tensor in held}.values()
+        self.found.metrics["weights_bytes"] = sum(tensor.nbytes for tensor in tensors)
+
+    def _check_room(self) -> None:
+        from runner.workloads.estimate import weights_bytes
+
+        needed = weights_bytes(self.checkpoint, self.job.precision, self.dtype)
+        room = self.device.limit or self.device.free_bytes()
+        if needed > room and not self.job.hardware.device_map:
+            raise out_of_memory(f"the weights take {needed >> 20:,} MiB, of {room >> 20:,}")
+
+    def _settle(self) -> None:
+        """Counts first, since quantizing gives a tied head weights of its own."""
+        weights = self.model.parameters()
+        self.found.metrics["parameters"] = sum(map(quantization.count_values, weights))
+        if self.recipe == "weight_only":
+            with torch.no_grad():
+                linear.replace(self.model, linear.Int8)
 
     def _read(self, loader: Any, task: str, name: str, where: dict[str, Any]) -> None:
         options = where | self._options() | {"local_files_only": True, "output_loading_info": True}
         self.channel.stage("loading the model")
         with self.timed("load_s"):
             self.model, report = loader.from_pretrained(name, **options)
+            self._settle()
             _make_resident(self.model)
         # A plain encoder's pooler is not used, and a masked language model was saved without one.
         if missing := sorted(key for key in report["missing_keys"] if task or "pooler" not in key):
@@ -92,9 +142,10 @@ class Eager(Backend):
         """Made on the CPU, so that a seed gives the same weights on any device."""
         self.channel.stage("making random weights")
         torch.manual_seed(self.job.seed)
-        model = self.checkpoint.random_model(task, dtype=torch.float32)
+        model = self.checkpoint.random_model(task, dtype=torch.float32, **self._attention())
         if not (self.job.precision.quantized or self.job.hardware.device_map):
             self.model = model.to(self.device.name, self.dtype).eval()
+            self._settle()
             return
         # Quantizing and spreading over GPUs happen only as files are read.
         with tempfile.TemporaryDirectory(dir=self.channel.scratch) as folder:
@@ -117,17 +168,28 @@ class Eager(Backend):
                 f"transformers has no {auto.__name__} for a {self.config.model_type} model. "
                 "Choose another model or workload."
             )
-        if self.job.precision.quantized:
+        elif self._attention().get("attn_implementation") == "sdpa":
+            classes = auto._model_mapping[type(self.config)]
+            if not getattr(classes, "_supports_sdpa", True):
+                raise UnsupportedError(
+                    f"A {self.config.model_type} model does not use PyTorch's attention kernels. "
+                    "Use optimization.attention=auto."
+                )
+        if self.uses_bitsandbytes:
             importlib.import_module("bitsandbytes")
             importlib.import_module("transformers.integrations.bitsandbytes")
         return auto
 
+    def _attention(self) -> dict[str, Any]:
+        wanted = attention.implementation(self.job.optimization.attention)
+        return {"attn_implementation": wanted} if wanted else {}
+
     def _options(self) -> dict[str, Any]:
-        options = {"dtype": self.dtype, "config": self.config}
+        options = {"dtype": self.dtype, "config": self.config, **self._attention()}
         precision, device_map = self.job.precision, self.job.hardware.device_map
-        if self.device.is_cuda or precision.quantized:
+        if self.device.is_cuda or self.uses_bitsandbytes:
             options["device_map"] = (self.device.is_cuda and device_map) or {"": self.device.name}
-        if precision.quantized and not self.checkpoint.saved_quantization:
+        if self.uses_bitsandbytes and not self.checkpoint.saved_quantization:
             options["quantization_config"] = quantization.settings(precision, self.dtype)
         return options
 
@@ -147,6 +209,10 @@ class Eager(Backend):
             "attention_implementation": self.model.config._attn_implementation,
             **quantization.observe(self.model),
         }
+        if self.kernels is not None:
+            observed["attention"] = attention.describe(
+                self.job.optimization.attention, self.kernels
+            )
         if self.autocast_dtype:
             observed["autocast"] = dtype_name(self.autocast_dtype)
         if self.device.is_cuda:

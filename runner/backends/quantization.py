@@ -1,11 +1,12 @@
-"""int8, NF4 and FP4 through bitsandbytes: what to ask for, and what a loaded model holds."""
+"""int8, NF4 and FP4: what to ask for, and what a loaded model holds."""
 
 from typing import Any
 
 import torch
 import transformers
 
-from runner.backends.base import dtype_name
+from runner.backends.linear import Int8
+from runner.backends.rig import dtype_name
 from runner.errors import JobError, UnsupportedError
 from runner.job import Precision
 
@@ -44,6 +45,17 @@ def settings(precision: Precision, dtype: torch.dtype) -> Any:
     )
 
 
+def four_bit_layer(weight: torch.Tensor, bias: Any, kind: str) -> torch.nn.Module:
+    """A bitsandbytes layer from the weights of one that is loaded already."""
+    import bitsandbytes.nn as bnb
+
+    layer = bnb.Linear4bit(*weight.shape[::-1], False, weight.dtype, quant_type=kind, device="meta")
+    layer.weight = bnb.Params4bit(weight.detach().cpu(), quant_type=kind, module=layer)
+    layer.bias = bias if bias is None else torch.nn.Parameter(bias.detach().clone(), False)
+    layer.support_avx512bf16_for_cpu = False  # that kernel takes only some shapes
+    return layer.to(weight.device)
+
+
 def layers(model: torch.nn.Module) -> list[Any]:
     return [
         module
@@ -68,6 +80,8 @@ def bind(model: torch.nn.Module, precision: Precision, dtype: torch.dtype) -> No
 
 
 def observe(model: torch.nn.Module) -> dict[str, Any]:
+    if own := sum(isinstance(module, Int8) for module in model.modules()):
+        return {"quantized_layers": own, "quantization": "int8", "recipe": "weight_only"}
     found = layers(model)
     four_bit = [(layer, state) for layer in found if (state := _state(layer))]
     if not four_bit:
@@ -85,8 +99,8 @@ def observe(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def scales(model: torch.nn.Module) -> list[torch.Tensor]:
-    """The quantization state, which is in neither the parameters nor the buffers."""
-    found = []
+    """The quantization state, which is not among the parameters."""
+    found = [t for m in model.modules() if isinstance(m, Int8) for t in (m.rows, m.columns)]
     for layer in layers(model):
         if state := _state(layer):
             found += [state.absmax, state.state2.absmax] if state.nested else [state.absmax]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from runner.backends.base import Backend
 from runner.backends.pytorch import Eager
-from runner.job import Job, Model
+from runner.job import Job, Model, Optimization
 
 
 def job_of(job: Job, name: str) -> Job:
@@ -16,12 +16,14 @@ def job_of(job: Job, name: str) -> Job:
         trust_remote_code=job.model.trust_remote_code,
     )
     precision = dataclasses.replace(job.precision, recipe=None)
-    return dataclasses.replace(job, model=model, precision=precision)
+    return dataclasses.replace(job, model=model, precision=precision, optimization=Optimization())
 
 
 def hold(backend: Backend, names: Sequence[str]) -> None:
     for name in names:
         other = Eager(job_of(backend.job, name), backend.channel)
+        if backend.job.dry_run:
+            continue
         other.load(other.checkpoint.task)
         backend.resident.append(other.model)
         held = backend.found.metrics.get("resident_bytes", 0)

@@ -128,7 +128,7 @@ def _to_job(config: DictConfig) -> Job:
             values[group]["name"] = _name(group, choices[group], values[group].get("name"))
     job = build(Job, values)
     redact.remember(job.tracking.uri or "")
-    name, preset = job.model.name or job.workload.usual_model, choices["model"]
+    name, preset = job.model.name or job.workload.default_model, choices["model"]
     if not job.model.config or options.load("model", preset).get("config") != job.model.config:
         preset = None
     model = dataclasses.replace(job.model, name=name, preset=preset)

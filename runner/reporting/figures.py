@@ -32,6 +32,12 @@ LABELS = {
     "latency_p99_ms": "latency p99 (ms)",
     "ttft_ms": "first token (ms)",
     "inter_token_ms": "next token (ms)",
+    "bandwidth_share": "of bandwidth",
+    "step_bytes": "read for a token",
+    "memory_bandwidth_bytes_per_s": "bandwidth (GB/s)",
+    "flops_per_s": "GFLOP/s",
+    "max_abs_error": "largest error",
+    "bytes_per_s": "MB/s",
     "items_per_s": "items/s",
     "items_per_s_per_thread": "items/s/thread",
     "input_tokens_per_s": "tokens in/s",
@@ -50,10 +56,14 @@ LABELS = {
     "kl_mean": "KL (nats)",
     "cosine_mean": "cosine",
 }
+# What a metric is divided by, for the unit in its label.
+SCALES = {"memory_bandwidth_bytes_per_s": 1e9, "flops_per_s": 1e9, "bytes_per_s": 1e6}
 _SHARES = ("_rate", "_share", "_agreement", "_similarity", "accuracy")
 
 
 def number(name: str, value: float) -> str:
+    if name in SCALES:
+        return number("", value / SCALES[name])
     if name.endswith("_bytes"):
         return f"{number('', value / 2**20)} MiB"
     if name.endswith(_SHARES):

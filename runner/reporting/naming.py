@@ -9,6 +9,7 @@ from runner.result import flatten
 
 _ALWAYS = ("model.name", "precision.name")
 # They follow from an option's name, or say nothing of the measurement.
+_SHORT = {"optimization.attention": "attention"}
 _NEVER = ("precision.format", "hardware.device", "optimization.python", "tracking.uri")
 
 
@@ -30,7 +31,7 @@ def settings(configs: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
         values = [ABSENT if one.get(key) is None else str(one[key]) for one in flat]
         if key == "model.name" and len({PurePath(v).name for v in values}) == len(set(values)):
             values = [PurePath(value).name or value for value in values]
-        columns[key.removesuffix(".name").removeprefix("workload.")] = values
+        columns[_SHORT.get(key) or key.removesuffix(".name").removeprefix("workload.")] = values
     return columns
 
 

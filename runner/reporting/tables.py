@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from runner.reporting.figures import LABELS, figure, verdict
+from runner.reporting.figures import ABSENT, LABELS, figure, verdict
 from runner.reporting.naming import labels, model_label, settings
 from runner.result import Result
 
@@ -27,8 +27,12 @@ _COLUMNS = {
         "latency_p50_ms",
         "ttft_ms",
         "inter_token_ms",
+        "bandwidth_share",
         "load_s",
     ),
+    "forward": ("latency_p50_ms", "items_per_s", "input_tokens_per_s"),
+    "sdpa": ("flops_per_s", "latency_p50_ms", "max_abs_error"),
+    "tokenizer": ("bytes_per_s", "input_tokens_per_s", "items_per_s"),
     "encoder": (
         *("items_per_s", "items_per_s_per_thread", "input_tokens_per_s", "latency_p50_ms"),
         *("padding_share", "accuracy"),
@@ -40,6 +44,7 @@ _COLUMNS = {
     "training": ("ms_per_token", "input_tokens_per_s", "loss_first", "loss_last"),
     "agreement": ("speedup", "exact_match_rate", "top1_agreement", "kl_mean", "cosine_mean"),
 }
+_COLUMNS["pipeline"] = _COLUMNS["generation"]
 _USUAL_COLUMNS = ("latency_p50_ms", "items_per_s")
 
 
@@ -78,6 +83,8 @@ def sweep(results: Sequence[Result]) -> Table:
     columns = {"job": [str(number + 1) for number in range(len(results))]}
     columns |= settings([result.config for result in results])
     columns["status"] = [_status(result) for result in results]
+    if any(result.config["optimization"].get("attention", "auto") != "auto" for result in results):
+        columns["kernel"] = [result.observed.get("attention", ABSENT) for result in results]
     own = [_COLUMNS.get(result.config["workload"]["name"], _USUAL_COLUMNS) for result in results]
     wanted = dict.fromkeys([*(name for some in own for name in some), *_SET_UP[1:], *_MEMORY])
     names = [name for name in wanted if any(name in one for one in metrics)]
@@ -166,6 +173,8 @@ def _ran_as(observed: dict[str, Any]) -> str:
     parts = [observed.get("provider") or observed.get("device"), observed.get("dtype")]
     if layers := observed.get("quantized_layers"):
         parts.append(f"{layers} {observed['quantization']} layers")
+    if "attention" in observed:
+        parts.append(f"{observed['attention']} attention")
     if "autocast" in observed:
         parts.append(f"autocast to {observed['autocast']}")
     if graphs := observed.get("compiled_graphs"):

@@ -39,6 +39,24 @@ class Agreement(Generation, Encoder):
         # Only the comments have labels, so only they pass the check of every data key.
         return None if self.input_tokens else "comments.csv"
 
+    def plan(self, job: Job, session: Session) -> Measurement:
+        plain = self.plain(job, generates(job, session), session)
+        session.read_texts(plain)
+        for side in pairing.sides_of(plain).values():
+            side.workload.plan(side, session)
+        return Measurement()
+
+    def plain(self, job: Job, is_generator: bool, session: Session) -> Job:
+        """The job of the kind that the model calls for."""
+        if is_generator:
+            if self.workers > 1 or job.data.label_column is not None:
+                raise UnsupportedError("Workers and labels are for encoders. Unset them.")
+            return job.narrowed(Generation, batch_size=self.batch_size or 1)
+        if self.input_tokens or self.resident:
+            raise UnsupportedError("input_tokens and resident are for generation. Unset them.")
+        self.check_workers(session)
+        return job.narrowed(Encoder)
+
     def run(self, job: Job, session: Session) -> Measurement:
         if generates(job, session):
             found = self._of_generators(job, session)
@@ -51,10 +69,7 @@ class Agreement(Generation, Encoder):
         return found
 
     def _of_generators(self, job: Job, session: Session) -> Measurement:
-        if self.workers > 1 or job.data.label_column is not None:
-            raise UnsupportedError("Workers and labels are for encoders. Unset them.")
-        size = self.batch_size or 1
-        free = job.narrowed(Generation, batch_size=size)
+        size, free = self.batch_size or 1, self.plain(job, True, session)
         alone = _answers(free, session, generation_fidelity.answer)
         fidelity = generation_fidelity.compare(alone["candidate"].outputs)
         if self.min_agreement is not None and "top1_agreement" not in fidelity.metrics:
@@ -75,10 +90,7 @@ class Agreement(Generation, Encoder):
         return _joined(found, fidelity, alone)
 
     def _of_encoders(self, job: Job, session: Session) -> Measurement:
-        if self.input_tokens or self.resident:
-            raise UnsupportedError("input_tokens and resident are for generation. Unset them.")
-        self.check_workers(session)
-        job = job.narrowed(Encoder)
+        job = self.plain(job, False, session)
         alone = _answers(job, session, encoder_fidelity.answer)
         fidelity = encoder_fidelity.compare(session.scratch, *(m.observed for m in alone.values()))
         items = self.timed_items or TIMED_TEXTS

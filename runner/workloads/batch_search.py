@@ -79,7 +79,8 @@ class BatchSearch(Generation):
             found.observed |= trials.last.observed
             found.metrics = trials.last.metrics | found.metrics
             found.samples = trials.last.samples
-            found.warnings += trials.last.warnings
+            # The answer is a size, which the noise of a timing does not touch.
+            found.warnings += [w for w in trials.last.warnings if not w.startswith("Unsteady")]
             found.metrics["safe_batch_size"] = max(1, math.floor(size * SAFE_SHARE))
         found.metrics |= {"max_batch_size": size, "trials": len(found.trials)}
         found.observed["limited_by"] = bound
@@ -145,6 +146,7 @@ class _Trials:
         processes, runs = job.timing.processes if confirming else 1, job.timing.runs or usual[1]
         return dataclasses.replace(
             job,
+            profile=job.profile and confirming,
             timing=dataclasses.replace(job.timing, warmup=warmup, runs=runs, processes=processes),
             # The heap behaves as it will in the user's own jobs, with or without their limit.
             hardware=dataclasses.replace(

@@ -47,6 +47,10 @@ class Encoder(Workload):
     def worker_count(self) -> int:
         return self.workers
 
+    def plan(self, job: Job, session: Session) -> Measurement:
+        self.check_workers(session)
+        return session.rehearse(job, measure)
+
     def run(self, job: Job, session: Session) -> Measurement:
         self.check_workers(session)
         return session.repeat(job, measure)

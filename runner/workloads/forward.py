@@ -24,6 +24,9 @@ class Forward(Workload):
 
     usual_model = "distilbert/distilgpt2"
 
+    def plan(self, job: Job, session: Session) -> Measurement:
+        return session.rehearse(job, measure)
+
     def run(self, job: Job, session: Session) -> Measurement:
         return session.repeat(job, measure)
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import fmean
 from typing import TYPE_CHECKING, Annotated
 
 from runner.bench import Bench
@@ -41,8 +43,19 @@ class Generation(Workload):
     def builtin_texts(self) -> str | None:
         return None if self.input_tokens else "prompts.txt"
 
+    def plan(self, job: Job, session: Session) -> Measurement:
+        return session.rehearse(job, measure)
+
     def run(self, job: Job, session: Session) -> Measurement:
-        return session.repeat(job, measure)
+        return with_bandwidth_share(session.repeat(job, measure))
+
+
+def with_bandwidth_share(found: Measurement) -> Measurement:
+    metrics = found.metrics
+    if {"step_bytes", "inter_token_ms"} <= metrics.keys():
+        reached = metrics["step_bytes"] / metrics["inter_token_ms"] * 1000
+        metrics["bandwidth_share"] = reached / metrics["memory_bandwidth_bytes_per_s"]
+    return found
 
 
 @dataclass
@@ -52,12 +65,17 @@ class Prompts:
 
 
 def load(job: Job, workload: Generation, channel: Channel) -> tuple[Generator, Prompts]:
-    from runner.backends import resident
     from runner.backends.base import open_backend
     from runner.backends.generator import Generator
 
     generator = Generator(open_backend(job, channel))
-    tokenizer = generator.tokenizer
+    prompts = prompts_for(generator, workload)
+    load_model(generator, workload)
+    return generator, prompts
+
+
+def prompts_for(generator: Generator, workload: Generation) -> Prompts:
+    tokenizer, job, channel = generator.tokenizer, generator.backend.job, generator.backend.channel
     if length := workload.input_tokens:
         size = workload.batch_size
         rows = batches.synthetic(
@@ -70,17 +88,34 @@ def load(job: Job, workload: Generation, channel: Channel) -> tuple[Generator, P
     generator.check(rows, workload.new_tokens)
     if not workload.do_sample and (workload.top_k or workload.top_p or workload.temperature):
         generator.backend.warn("top_k, top_p and temperature do nothing unless do_sample is true.")
-    with channel.turn():
+    return Prompts(texts, rows)
+
+
+def load_model(generator: Generator, workload: Generation) -> None:
+    from runner.backends import resident
+
+    with generator.backend.channel.turn():
         resident.hold(generator.backend, workload.resident)
         generator.load()
-    return generator, Prompts(texts, rows)
 
 
 def measure(job: Job, channel: Channel, most: int | None = None) -> Measurement:
     """With `most`, only the first so many prompts are timed."""
     workload = job.workload
     assert isinstance(workload, Generation)
-    generator, prompts = load(job, workload, channel)
+    return timed(*load(job, workload, channel), workload, most)
+
+
+def timed(
+    generator: Generator,
+    prompts: Prompts,
+    workload: Generation,
+    most: int | None = None,
+    call: Callable[[Batch], Answer] | None = None,
+) -> Measurement:
+    from runner.workloads import bandwidth
+
+    job, channel = generator.backend.job, generator.backend.channel
     backend, rows, size = generator.backend, prompts.rows[:most], workload.batch_size
     if len(rows) < size:
         backend.warn(f"The {len(rows)} prompts were repeated to fill one batch of {size}.")
@@ -88,7 +123,7 @@ def measure(job: Job, channel: Channel, most: int | None = None) -> Measurement:
     elif rest := len(rows) % size:
         backend.warn(f"The last batch holds {rest} of {size} prompts, and counts like the others.")
     placed = [generator.batch(chunk) for chunk in batches.chunks(rows, size)]
-    call = functools.partial(generator.generate, settings=generator.settings(workload))
+    call = call or functools.partial(generator.generate, settings=generator.settings(workload))
     said: dict[int, list[list[int]]] = {}
 
     def count(batch: Batch, answer: Answer) -> dict[str, float]:
@@ -109,4 +144,9 @@ def measure(job: Job, channel: Channel, most: int | None = None) -> Measurement:
     pairs = zip(prompts.texts, texts, strict=False)
     found.outputs = [{"prompt": prompt, "output": output} for prompt, output in pairs]
     found.observed["batch_size"] = len(placed[0].rows)
+    # Not beside another side, whose own reading would take half of the bandwidth.
+    if most is None and channel.sides == 1 and "inter_token_ms" in found.samples:
+        steps = fmean(max(map(len, said[id(batch)])) for batch in placed)
+        cached = fmean(batch.inputs["input_ids"].shape[1] for batch in placed) + steps / 2
+        found.metrics |= bandwidth.figures(backend, size * workload.num_beams, cached)
     return found

@@ -48,10 +48,19 @@ class Training(Workload):
         if self.input_tokens < 2:
             raise RefusedError("A loss needs two tokens. Raise workload.input_tokens.")
 
+    def plan(self, job: Job, session: Session) -> Measurement:
+        return session.rehearse(_trainable(job), measure)
+
     def run(self, job: Job, session: Session) -> Measurement:
-        if job.precision.quantized:
-            raise UnsupportedError(f"{job.precision.name} weights cannot be trained. Use bf16.")
-        return session.repeat(job, measure)
+        if self.writes and any(self.writes.glob("*")):  # only a resumed command gets this far
+            raise JobError(f"'{self.writes}' is not empty. Remove it, or name another folder.")
+        return session.repeat(_trainable(job), measure)
+
+
+def _trainable(job: Job) -> Job:
+    if job.precision.quantized:
+        raise UnsupportedError(f"{job.precision.name} weights cannot be trained. Use bf16.")
+    return job
 
 
 def measure(job: Job, channel: Channel) -> Measurement:

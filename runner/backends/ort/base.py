@@ -9,7 +9,7 @@ from typing import Any
 import onnxruntime
 import torch
 
-from runner import cache, environment, launch
+from runner import cache, environment, launch, profiling
 from runner.backends.base import Backend
 from runner.backends.ort import graph
 from runner.channel import Channel
@@ -24,7 +24,12 @@ class OrtBackend(Backend):
     def __init__(self, job: Job, channel: Channel) -> None:
         if job.workload.mode == "train" or job.precision.autocast:
             raise UnsupportedError("Training and autocast need optimization=eager or compile.")
+        if job.optimization.attention != "auto":
+            raise UnsupportedError(
+                "ONNX Runtime chooses its own attention. Use optimization.attention=auto."
+            )
         super().__init__(job, channel)
+        channel.profiler = self._profile
         onnxruntime.disable_telemetry_events()
         if job.hardware.device_map and self.device.is_cuda:
             raise UnsupportedError("ONNX Runtime uses one GPU. Set hardware.device_index instead.")
@@ -58,6 +63,7 @@ class OrtBackend(Backend):
             )
 
     def ready_made(self, file: str) -> Path:
+        self.stop_if_dry_run()
         self.channel.stage(f"fetching {file}")
         path = self.checkpoint.fetch_if_any(file)
         if not path:
@@ -68,6 +74,7 @@ class OrtBackend(Backend):
 
     def exported(self, function: Callable[..., Measurement], **settings: Any) -> Path:
         """The cached folder that `function(job, channel, folder, **settings)` fills."""
+        self.stop_if_dry_run()
 
         def make(folder: Path) -> None:
             # In a process of its own, so that what it imports is in no peak of this one.
@@ -113,6 +120,19 @@ class OrtBackend(Backend):
                         f"{heavy[0]} would run on {part.ep_name}. Use fp16, or hardware=cpu."
                     )
 
+    def _profile(self, calls: Callable[[], None], folder: Path) -> None:
+        """A session is profiled from its start, so this needs new ones, and a pass to warm them."""
+        self.options.enable_profiling = True
+        for number, session in enumerate(self.sessions):
+            # Sessions that start within a second would write to one file.
+            name = f"onnx-{self.channel.side}-{number}"
+            self.options.profile_file_prefix = str(self.channel.scratch / name)
+            # This opens the session again, in place, with the options as they are now.
+            session.set_providers([(self.provider, self.provider_options)])
+        calls()
+        calls()
+        profiling.save_onnx([Path(session.end_profiling()) for session in self.sessions], folder)
+
     def peaks(self) -> dict[str, float]:
         # PyTorch's counters do not see ONNX Runtime's GPU memory.
         peaks = super().peaks()
@@ -128,6 +148,7 @@ class OrtBackend(Backend):
             "threads": session.get_session_options().intra_op_num_threads,
             **dataclasses.asdict(self.contents),
         }
+        observed["attention"] = "onnx fused" if self.contents.fused_attention_layers else "onnx"
         if self.contents.quantized_layers:
             observed["quantization"] = self.contents.format
         if "use_tf32" in options:

@@ -1,0 +1,132 @@
+"""An untimed pass under a profiler: a trace for Perfetto, and the costliest operators."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import json
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from runner.channel import Alone
+    from runner.job import Job
+
+TRACE, OPERATORS = "trace.json", "operators.csv"
+# A generating call is thousands of operators a token, so one is enough.
+_CALLS = {"generate": 1, "train": 1, "forward": 8}
+
+
+class Profiler:
+    """What `runner.profile()` yields. Read it after the `with` block."""
+
+    def __init__(self, torch_profiler: Any) -> None:
+        self.torch_profiler = torch_profiler
+        self._trace: Path | None = None
+
+    def operators(self) -> list[dict[str, Any]]:
+        """The costliest first. Self time leaves out the operators that one calls."""
+        events = self.torch_profiler.key_averages()
+        # A GPU's kernels are listed too, and their time is already in their operators'.
+        events = [event for event in events if event.device_type.name == "CPU"]
+        on_gpu = any(event.self_device_time_total for event in events)
+        times = {
+            e.key: e.self_device_time_total if on_gpu else e.self_cpu_time_total for e in events
+        }
+        return _ranked(times, {event.key: event.count for event in events})
+
+    def table(self) -> pd.DataFrame:
+        import pandas as pd
+
+        return pd.DataFrame(self.operators(), columns=["operator", "calls", "self_ms", "share"])
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes trace.json and operators.csv, and returns the trace's path."""
+        trace = Path(folder).expanduser().absolute() / TRACE
+        _write_operators(trace.parent, self.operators())
+        if self._trace is None:  # PyTorch exports a trace only once
+            self.torch_profiler.export_chrome_trace(str(trace))
+        elif self._trace != trace:
+            shutil.copyfile(self._trace, trace)
+        self._trace = trace
+        return trace
+
+
+@contextlib.contextmanager
+def profile(folder: str | os.PathLike[str] | None = None) -> Iterator[Profiler]:
+    """Runs the block under the Torch profiler. With a folder, it is saved there at the end."""
+    import torch
+
+    kinds = [torch.profiler.ProfilerActivity.CPU]
+    kinds += [torch.profiler.ProfilerActivity.CUDA] * torch.cuda.is_initialized()
+    with torch.profiler.profile(activities=kinds) as recording:
+        yield (profiler := Profiler(recording))
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    if folder is not None:
+        profiler.save(folder)
+
+
+def with_torch(calls: Callable[[], None], folder: Path) -> None:
+    import torch
+
+    with profile(folder), torch.profiler.record_function("outside any operator"):
+        calls()
+
+
+def save_onnx(traces: list[Path], folder: Path) -> None:
+    """Joins the traces of ONNX Runtime's sessions, without the first half of their runs."""
+    events = []
+    for number, path in enumerate(traces):
+        own = json.loads(path.read_bytes())
+        runs = [event for event in own if event["name"] == "model_run"]
+        runs = runs[len(runs) // 2 :]
+        events += [e | {"pid": number} for e in own if runs and e["ts"] >= runs[0]["ts"]]
+    times: Counter[str] = Counter()
+    calls: Counter[str] = Counter()
+    for event in events:
+        if event["name"].endswith("_kernel_time"):
+            times[event["args"]["op_name"]] += event["dur"]
+            calls[event["args"]["op_name"]] += 1
+    _write_operators(folder, _ranked(times, calls))
+    (folder / TRACE).write_text(json.dumps({"traceEvents": events}))
+
+
+def add_to_job(job: Job, channel: Alone) -> None:
+    """Profiles what this worker has just timed, unless an earlier process of the job has."""
+    if not channel.timed:
+        return
+    bench, batches = channel.timed
+    folder = channel.scratch.parent / "profile" / channel.name
+    count = min(len(batches), _CALLS[job.workload.mode])
+
+    def calls() -> None:
+        for index in range(count):
+            bench.repeat(batches[index * len(batches) // count])
+
+    with channel.turn():
+        if channel.rank == 0 and not folder.joinpath(TRACE).exists():
+            channel.stage("profiling")
+            (channel.profiler or with_torch)(calls, folder)
+
+
+def _ranked(times_us: dict[str, Any], calls: dict[str, int]) -> list[dict[str, Any]]:
+    total = sum(times_us.values()) or 1
+    return [
+        {"operator": name, "calls": calls[name], "self_ms": spent / 1000, "share": spent / total}
+        for name, spent in sorted(times_us.items(), key=lambda item: -item[1])
+    ]
+
+
+def _write_operators(folder: Path, rows: list[dict[str, Any]]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / OPERATORS).open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, ["operator", "calls", "self_ms", "share"])
+        writer.writeheader()
+        writer.writerows(rows)
