@@ -1,3 +1,40 @@
 """Benchmark a model's speed, memory and fidelity. Importing this package imports no torch."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from runner.api import benchmark, load_results, run
+    from runner.errors import JobError, RefusedError, UnsupportedError
+    from runner.optimizing import optimize
+    from runner.profiling import profile
+
 __version__ = "0.1.0"
+__all__ = [
+    "JobError",
+    "RefusedError",
+    "UnsupportedError",
+    "benchmark",
+    "load_results",
+    "optimize",
+    "profile",
+    "run",
+]
+
+_HOMES = {
+    **dict.fromkeys(("benchmark", "load_results", "run"), "api"),
+    **dict.fromkeys(("JobError", "RefusedError", "UnsupportedError"), "errors"),
+    "optimize": "optimizing",
+    "profile": "profiling",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Each name's module is imported at first use, since workers import this package too."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'runner' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"runner.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

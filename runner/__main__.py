@@ -1,20 +1,29 @@
 """The commands."""
 
 import argparse
+import errno
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from runner import __version__
 from runner.errors import RefusedError, suggest
 from runner.progress import say
 
+if TYPE_CHECKING:
+    from runner.reporting.stored import Stored
+
+_OUTPUTS = Path("outputs")
 _EXAMPLES = """\
 examples:
   python -m runner +experiment=flan_nf4
   python -m runner -m model=distilgpt2 precision=fp32,bf16 workload.batch_size=1,4,16
   python -m runner ui [--output-dir DIR] [--port N]
+  python -m runner report [PATH...] [--out DIR]
+  python -m runner compare OLD NEW [--max-slowdown PERCENT]
+  python -m runner sync [--output-dir DIR] [--uri URI]
 """
 
 
@@ -42,7 +51,8 @@ def run(arguments: Sequence[str]) -> int:
             raise RefusedError(
                 f"'{word}' is no command and no key=value. {suggest(word, COMMANDS)}"
             )
-    jobs = compose.compose_jobs(given.overrides, given.multirun)
+    command = compose.compose_command(given.overrides, given.multirun)
+    jobs = command.jobs
     if given.cfg:
         print("---\n".join(OmegaConf.to_yaml(redact(job.config())) for job in jobs), end="")
         return 0
@@ -55,7 +65,7 @@ def run(arguments: Sequence[str]) -> int:
         print(grids.overview(planned).as_text())
         return int(any(result.status in ("failed", "timeout") for result in planned))
 
-    sweep = Sweep(jobs)
+    sweep = Sweep(jobs, command.launcher)
     try:
         sweep.run()
     finally:
@@ -64,7 +74,8 @@ def run(arguments: Sequence[str]) -> int:
             print(grids.overview(sweep.results).as_text(), flush=True)
             for warning in tables.warnings(sweep.results):
                 say(f"Warning: {warning}")
-            say(f"Report: {sweep.folder / 'report.md'}")
+            if (sweep.folder / "report.html").exists():
+                say(f"Report: {sweep.folder / 'report.html'} and report.md")
     return 0 if sweep.succeeded else 1
 
 
@@ -72,13 +83,81 @@ def ui(arguments: Sequence[str]) -> int:
     from runner.reporting.ui import serve
 
     parser = argparse.ArgumentParser("python -m runner ui", description="Browse results in MLflow.")
-    parser.add_argument("--output-dir", type=Path, default=Path("outputs"), metavar="DIR")
+    parser.add_argument("--output-dir", type=Path, default=_OUTPUTS, metavar="DIR")
     parser.add_argument("--port", type=int, metavar="N", help="default: 5000, or any that is free")
     given = parser.parse_args(arguments)
     return serve(given.output_dir.expanduser(), given.port)
 
 
-COMMANDS = {"ui": ui}
+def report(arguments: Sequence[str]) -> int:
+    from runner.reporting import frame, page, ranking
+    from runner.result import write_whole
+
+    about = "Make report.html and results.csv from stored results."
+    parser = argparse.ArgumentParser("python -m runner report", description=about)
+    parser.add_argument("paths", nargs="*", type=Path, default=[_OUTPUTS], metavar="PATH")
+    parser.add_argument("--out", type=Path, default=_OUTPUTS / "report", metavar="DIR")
+    given = parser.parse_intermixed_args(arguments)
+    found, folder = _read(*given.paths), given.out.expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise RefusedError(f"'{folder}' is a file. Give --out a folder.")
+    write_whole(folder / "results.csv", frame.to_csv(found.results))
+    write_whole(folder / "report.html", page.render(found.results, found.skipped))
+    print(ranking.best_settings(found.results).as_text())
+    say(f"Report: {folder / 'report.html'}")
+    return 0
+
+
+def compare(arguments: Sequence[str]) -> int:
+    from runner.reporting.comparison import Comparison
+
+    about = "Tell whether like jobs have become faster or slower."
+    parser = argparse.ArgumentParser("python -m runner compare", description=about)
+    parser.add_argument("old", type=Path, metavar="OLD")
+    parser.add_argument("new", type=Path, metavar="NEW")
+    gate = "exit with 1 where the data shows that a job takes this much longer"
+    parser.add_argument("--max-slowdown", type=percent, metavar="PERCENT", help=gate)
+    given = parser.parse_args(arguments)
+    comparison = Comparison.of(_read(given.old).results, _read(given.new).results)
+    print(comparison.as_text(), flush=True)
+    faults = [] if given.max_slowdown is None else comparison.faults(given.max_slowdown)
+    for fault in faults:
+        say(f"Gate missed: {fault}")
+    return int(bool(faults))
+
+
+def percent(text: str) -> float:
+    if not 0 <= (value := float(text.removesuffix("%"))) < float("inf"):
+        raise ValueError(text)
+    return value
+
+
+def sync(arguments: Sequence[str]) -> int:
+    from runner.reporting import syncing
+
+    about = "Log the stored results that MLflow lacks."
+    parser = argparse.ArgumentParser("python -m runner sync", description=about)
+    parser.add_argument("--output-dir", type=Path, default=_OUTPUTS, metavar="DIR")
+    parser.add_argument("--uri", help="default: MLFLOW_TRACKING_URI, or else each job's own store")
+    parser.add_argument("--experiment", metavar="NAME", help="default: each job's own")
+    given = parser.parse_args(arguments)
+    folder = given.output_dir.expanduser()
+    return 0 if syncing.sync(_read(folder), folder, given.uri, given.experiment) else 1
+
+
+def _read(*paths: Path) -> "Stored":
+    from runner.reporting import stored
+
+    found = stored.read(paths)
+    for reason in found.skipped:
+        say(f"Warning: {reason}")
+    if not found.results:
+        names = ", ".join(f"'{path}'" for path in paths)
+        raise RefusedError(f"Found no result.json to read in {names}. Name a job's output_dir.")
+    return found
+
+
+COMMANDS = {"ui": ui, "report": report, "compare": compare, "sync": sync}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -94,7 +173,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"Error: {error}")
         return 2
     except OSError as error:
-        say(f"Error: {error}. Check the disk and output_dir. Finished results are kept.")
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cure = (
+            "The disk is full: free some space, and add resume=true"
+            if is_full
+            else "Check the disk"
+        )
+        say(f"Error: {error}. {cure}. Finished results are kept.")
         return 1
     except KeyboardInterrupt:
         say("Interrupted. Finished results are kept.")

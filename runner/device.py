@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from runner import environment, machine
+from runner import machine
 from runner.errors import JobError, UnsupportedError
 from runner.job import Hardware
 
@@ -153,7 +153,7 @@ class Cuda(Device):
             "gpu_memory_bytes": sum(gpu.total_memory for gpu in gpus),
             "gpu_free_bytes": sum(torch.cuda.mem_get_info(index)[0] for index in self.indices),
             "gpu_capability": f"{gpus[0].major}.{gpus[0].minor}",
-            "gpu_driver": (environment.output_of(*query) or "").partition("\n")[0],
+            "gpu_driver": (machine.output_of(*query) or "").partition("\n")[0],
             "cuda": torch.version.cuda,
             "cudnn": torch.backends.cudnn.version(),
         }

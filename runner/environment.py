@@ -4,13 +4,13 @@ import contextlib
 import json
 import os
 import platform
-import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from runner import __version__, machine
+from runner import __version__, gpus, machine
+from runner.machine import output_of
 
 _LIBRARIES = (
     "accelerate",
@@ -45,6 +45,9 @@ def of_machine() -> dict[str, Any]:
         "cpu_logical_cores": psutil.cpu_count(),
         "cpu_usable_cores": machine.usable_cores(),
         "memory_bytes": psutil.virtual_memory().total,
+        "gpus": ", ".join(some[0].name for some in gpus.visible()) or None,
+        "slurm_job_id": os.environ.get("SLURM_JOB_ID"),
+        "nice": os.nice(0) or None,
         "load_average_1m": round(os.getloadavg()[0], 2),
         "cpu_busy_share": round(psutil.cpu_percent(0.1) / 100, 2),
         "runner_version": __version__,
@@ -69,14 +72,6 @@ def library_versions() -> dict[str, str]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
-
-
-def output_of(*command: str) -> str | None:
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return done.stdout.strip()
 
 
 def _commit(folder: Path) -> str | None:

@@ -7,6 +7,7 @@ import math
 import os
 import re
 import resource
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +21,14 @@ def _read(path: str | Path) -> str:
         return Path(path).read_text()
     except OSError:
         return ""
+
+
+def output_of(*command: str) -> str | None:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip()
 
 
 def _field(path: str | Path, name: str) -> str | None:

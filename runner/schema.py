@@ -82,7 +82,13 @@ def build(cls: type[T], values: Any, path: str = "") -> T:
     return cls(**{key: _value(known[key], value, prefix + key) for key, value in values.items()})
 
 
+def check(hint: Any, value: Any, key: str) -> None:
+    _value(hint, value, key)
+
+
 def _subclass(base: type[T], target: Any, path: str) -> type[T]:
+    if str(target).startswith("__main__."):
+        raise RefusedError(f"A worker cannot import {target}. Move the class into a module.")
     try:
         cls = locate(str(target))
     except Exception as error:

@@ -1,13 +1,14 @@
 """Runs one job in the parent: gives its workload workers, and always ends with a result on disk."""
 
+import contextlib
 import dataclasses
-import tempfile
+import errno
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runner import environment, launch, summary
+from runner import environment, launch, locks, scratch, summary
 from runner.errors import JobError, RefusedError, one_line
 from runner.inputs import spool
 from runner.job import Job
@@ -98,10 +99,21 @@ class Session:
         inner.save(self.folder / "inner" / f"{name}.json")
 
 
-def run_job(job: Job, folder: Path) -> Result:
-    folder.mkdir(parents=True)
-    with tempfile.TemporaryDirectory(prefix=".scratch-", dir=folder) as scratch:
-        session = Session(job, folder, Path(scratch).absolute())
+def run_job(
+    job: Job, folder: Path, pool: launch.Pool | None = None, facts: dict[str, Any] | None = None
+) -> Result:
+    """Waits until no other timed job has its CPU or GPU. `facts` are added to the environment."""
+    with contextlib.nullcontext(0.0) if job.dry_run else locks.held(job.hardware) as waited_s:
+        waited = {"waited_s": round(waited_s, 1)} if waited_s else {}
+        return _run(job, folder, pool, (facts or {}) | waited)
+
+
+def _run(job: Job, folder: Path, pool: launch.Pool | None, facts: dict[str, Any]) -> Result:
+    folder.mkdir(parents=True, exist_ok=True)
+    with scratch.within(folder) as passing:
+        session = Session(job, folder, passing)
+        session.pool = pool
+        session.result.environment |= facts
         result, found = session.result, Measurement()
         try:
             session.read_texts(job)
@@ -111,12 +123,16 @@ def run_job(job: Job, folder: Path) -> Result:
         except RefusedError as error:  # the data file has changed since it was checked
             result.status, result.error = "failed", str(error)
         except Exception as error:
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                raise  # the jobs after this one would fare no better
             result.status, result.error = "failed", f"{type(error).__name__}: {one_line(error)}"
     result = dataclasses.replace(result, **vars(found))
     result.observed = found.observed | session.data
     result.environment |= _model_commit(found)
     if result.samples and (busy := result.environment["cpu_busy_share"]) > BUSY_SHARE:
         result.warnings.append(f"Other programs used {busy:.0%} of the CPU when the job started.")
+    if result.samples and result.environment.get("nice", 0) > 0:
+        result.warnings.append(f"The job ran at nice {result.environment['nice']}.")
     result.error, result.warnings = redact(result.error), redact(result.warnings)
     result.duration_s = session.elapsed_s
     result.save(folder / "result.json")

@@ -1,53 +1,138 @@
-"""Runs a command's jobs in order, and keeps its files and MLflow up to date."""
+"""Runs a command's jobs, and keeps its files and MLflow up to date."""
 
 import json
 import re
 import tempfile
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner.errors import RefusedError
+from runner import launch, launchers, resuming, scratch
+from runner.errors import RefusedError, one_line
 from runner.job import Job
 from runner.progress import say
-from runner.reporting import frame, grids, markdown, naming
+from runner.redact import redact
+from runner.reporting import frame, grids, markdown, naming, page, stored
 from runner.reporting.tracking import Tracker
 from runner.result import Result, write_whole
 from runner.session import run_job
 
 # Past this many jobs, rewriting the report after each would add to every job's cost.
 _SMALL_SWEEP = 50
+_POLL_S = 2.0
 
 
 class Sweep:
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self.jobs = jobs
-        self.results: list[Result] = []
+    def __init__(self, jobs: Sequence[Job], launcher: launchers.Launcher | None = None) -> None:
+        self.jobs, self.launcher = jobs, launcher
         self.folder = _new_folder(Path(jobs[0].output_dir).expanduser())
+        self._labels = naming.labels([job.config() for job in jobs])
+        self._trackers = {job.tracking: Tracker(job.tracking, self.folder.parent) for job in jobs}
+        self._done: dict[int, Result] = {}
+
+    @property
+    def results(self) -> list[Result]:
+        """In the order of the jobs, those that were resumed included."""
+        return [self._done[index] for index in sorted(self._done)]
 
     def run(self) -> None:
         """An interrupt passes through, and leaves what is finished in `results` and on disk."""
-        labels = naming.labels([job.config() for job in self.jobs])
-        trackers = {job.tracking: Tracker(job.tracking, self.folder.parent) for job in self.jobs}
+        earlier = self._recover()
         try:
-            for number, (job, label) in enumerate(zip(self.jobs, labels, strict=True), 1):
-                trackers[job.tracking].connect()
-                say(f"[{number}/{len(self.jobs)}] {label}")
-                folder = self.folder / f"{number:03}-{_slug(job)}"
-                result = run_job(job, folder)
-                self.results.append(result)
-                reason = f": {result.error}" if result.error else ""
-                say(f"  {result.status} after {result.duration_s:.0f} s{reason}")
-                self._write_views(all_of_them=number <= _SMALL_SWEEP or number % _SMALL_SWEEP == 0)
-                trackers[job.tracking].log(result, folder, label)
+            if self.launcher:
+                self._run_elsewhere(self.launcher, earlier)
+            else:
+                self._run_here(earlier)
         finally:
             self._write_views(all_of_them=True)
+            for tracking, tracker in self._trackers.items():
+                own = (i for i in sorted(self._done) if self.jobs[i].tracking == tracking)
+                tracker.attach_report(self.folder, [self._done[index] for index in own])
+
+    def _recover(self) -> list[list[Path]]:
+        """For a resume: mends what a crash has left, and gives each job's earlier results."""
+        if not any(job.resume for job in self.jobs):
+            return [[] for _ in self.jobs]
+        scratch.remove_abandoned(self.folder.parent)
+        found = _stored(self.folder.parent)
+        for tracking, tracker in self._trackers.items():
+            own = [r for r in found.results if r.config.get("tracking") == redact(vars(tracking))]
+            tracker.connect()
+            tracker.log_missing(own, found.folders)
+        return resuming.candidates(self.jobs, found)
+
+    def _job_folder(self, index: int) -> Path:
+        return self.folder / f"{index + 1:03}-{_slug(self.jobs[index])}"
+
+    def _run_here(self, earlier: list[list[Path]]) -> None:
+        present = resuming.Present()
+        for index, job in enumerate(self.jobs):
+            self._trackers[job.tracking].connect()
+            say(f"[{index + 1}/{len(self.jobs)}] {self._labels[index]}")
+            if path := present.match(job, earlier[index]):
+                self._take(index, stored.load(path), path.parent)
+            else:
+                self._take(index, run_job(job, self._job_folder(index)), self._job_folder(index))
+
+    def _run_elsewhere(self, launcher: launchers.Launcher, earlier: list[list[Path]]) -> None:
+        folders = [self._job_folder(index) for index in range(len(self.jobs))]
+        for tracker in self._trackers.values():
+            tracker.connect()
+        say(f"Handing {len(folders)} jobs to {launcher.name}. Logs: {self.folder / 'launcher'}")
+        ended, reason = threading.Event(), "it ended with no result"
+
+        def follow() -> None:
+            while not ended.wait(_POLL_S):
+                try:
+                    self._collect()
+                except OSError:
+                    return  # the last collection meets it again, and tells
+
+        follower = threading.Thread(target=follow, daemon=True)
+        follower.start()
+        try:
+            tasks = list(map(launchers.task_of, self.jobs, folders, earlier))
+            launchers.launch(launcher, tasks, self.folder)
+        except Exception as error:
+            reason = one_line(error, 200)
+        finally:
+            ended.set()
+            follower.join()
+            self._collect()
+        for index in sorted(set(range(len(folders))) - set(self._done)):
+            lost = f"{launcher.name} lost this job. Run again with resume=true. ({reason})"
+            result = Result(status="failed", error=redact(lost))
+            result.config = redact(self.jobs[index].config())
+            result.save(folders[index] / stored.NAME)
+        self._collect()
+
+    def _collect(self) -> None:
+        for index in sorted(set(range(len(self.jobs))) - set(self._done)):
+            path = self._job_folder(index) / stored.NAME
+            if (note := path.with_name(launchers.RESUMED)).exists():
+                path = Path(note.read_text(encoding="utf-8"))
+            if path.exists():
+                say(f"[{index + 1}/{len(self.jobs)}] {self._labels[index]}")
+                self._take(index, stored.load(path), path.parent)
+
+    def _take(self, index: int, result: Result, folder: Path) -> None:
+        self._done[index], count = result, len(self._done) + 1
+        is_new = folder == self._job_folder(index)
+        when = f"after {result.duration_s:.0f} s" if is_new else f"resumed from {result.started_at}"
+        where = f" on {host}" if self.launcher and (host := result.environment.get("host")) else ""
+        say(f"  {result.status} {when}{where}{f': {result.error}' if result.error else ''}")
+        if is_new:
+            self._write_views(all_of_them=count <= _SMALL_SWEEP or count % _SMALL_SWEEP == 0)
+        self._trackers[self.jobs[index].tracking].log(result, folder, self._labels[index])
 
     def _write_views(self, all_of_them: bool) -> None:
-        if self.results and all_of_them:
-            write_whole(self.folder / "results.csv", frame.to_csv(self.results))
-            write_whole(self.folder / "report.md", markdown.report(self.results))
-        if sizes := grids.batch_sizes(self.results):
+        results = self.results
+        if results and all_of_them:
+            write_whole(self.folder / "results.csv", frame.to_csv(results))
+            write_whole(self.folder / "report.md", markdown.report(results))
+            write_whole(self.folder / "report.html", page.render(results))
+        if sizes := grids.batch_sizes(results):
             write_whole(self.folder / "batch_sizes.json", json.dumps(sizes, indent=1) + "\n")
 
     @property
@@ -59,15 +144,25 @@ class Sweep:
 
 def plan(jobs: Sequence[Job]) -> list[Result]:
     """A dry run: what each job can tell with no weights. It keeps and tracks nothing."""
-    results = []
-    with tempfile.TemporaryDirectory() as folder:
-        for number, job in enumerate(jobs, 1):
-            results.append(result := run_job(job, Path(folder, str(number))))
-            if result.error:
-                say(f"Job {number} is {result.status}: {result.error}")
-            else:
-                result.status = "planned"
+    output_dir = Path(jobs[0].output_dir).expanduser()
+    resumes = any(job.resume for job in jobs) and output_dir.is_dir()
+    earlier = resuming.candidates(jobs, _stored(output_dir) if resumes else stored.Stored())
+    results, present = [], resuming.Present()
+    with tempfile.TemporaryDirectory() as folder, launch.Pool() as pool:
+        for number, (job, paths) in enumerate(zip(jobs, earlier, strict=True), 1):
+            if present.match(job, paths):
+                results.append(Result(status="done", config=redact(job.config())))
+                continue
+            results.append(result := run_job(job, Path(folder, str(number)), pool=pool))
+            result.status = result.status if result.error else "planned"
     return results
+
+
+def _stored(output_dir: Path) -> stored.Stored:
+    found = stored.read([output_dir])
+    for reason in found.skipped:
+        say(f"Warning: {reason}")
+    return found
 
 
 def _new_folder(output_dir: Path) -> Path:

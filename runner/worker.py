@@ -71,6 +71,8 @@ def explain(error: Exception) -> JobError:
         cause = cause.__cause__
     if isinstance(error, JobError):
         return error
+    if "No space left on device" in text:
+        return JobError(f"The disk is full. Free some space, and add resume=true. ({text})")
     if isinstance(error, ImportError):
         return JobError(
             f"This job's interpreter lacks a library; install it. ({text})", "unsupported"

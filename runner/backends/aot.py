@@ -4,6 +4,7 @@ The library holds no weights and takes any cache length. A later process loads i
 the model again, and a step is one call into C++.
 """
 
+import contextlib
 import hashlib
 import re
 from pathlib import Path
@@ -16,7 +17,7 @@ from runner.backends import attention
 from runner.backends.step import State, Step
 
 _LIBRARY = "step.so"
-_SOURCES = ("aot.py", "linear.py", "step.py")
+_SOURCES = ("aot.py", "attention.py", "linear.py", "step.py")
 # The wrapper only hands pointers on, and takes long to optimize.
 _OPTIONS = {
     "aot_inductor.compile_wrapper_opt_level": "O0",
@@ -33,8 +34,11 @@ class Library:
         function = _WithWeightsGiven(step, list(tensors))
         free = ([None] * len(self._weights), state.free_sizes(torch.export.Dim.AUTO))
 
+        is_fused = torch.backends.cuda.flash_sdp_enabled()  # the CPU goes by this flag too
+
         def trace() -> Any:
-            return torch.export.export(function, arguments, dynamic_shapes=free, strict=False)
+            with contextlib.nullcontext() if is_fused else attention.math_as_sums():
+                return torch.export.export(function, arguments, dynamic_shapes=free, strict=False)
 
         traced = None if identity else trace()
 
@@ -49,7 +53,7 @@ class Library:
             "model": _fingerprint(traced) if traced else identity,
             "weights": [[name, w.shape, w.stride(), w.dtype] for name, w in tensors.items()],
             "state": [state.token.shape[0] == 1, [tensor.dtype for tensor in state.tensors()]],
-            "kernels": [options, torch.backends.cuda.flash_sdp_enabled()],
+            "kernels": [options, is_fused],
             "cpu": [machine.cpu_model(), machine.instruction_sets(), torch.get_num_threads()],
             "libraries": environment.library_versions(),
             "code": hashlib.sha256(code).hexdigest(),

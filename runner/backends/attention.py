@@ -73,6 +73,24 @@ def watch(seen: set[str]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def math_as_sums() -> Iterator[None]:
+    """Spells the math kernel's products as sums, which for one query compile into plain loops."""
+
+    def attend(query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any) -> Any:
+        if attn_mask is None or query.shape[2] != 1 or options.get("enable_gqa"):
+            return _sdpa(query, key, value, attn_mask, **options)
+        scale = options.get("scale") or query.shape[-1] ** -0.5
+        scores, mask = (query.float() * key.float()).sum(-1) * scale, attn_mask[:, :, 0]
+        scores = (
+            scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        )
+        return (scores.softmax(-1)[..., None] * value.float()).sum(2, keepdim=True).to(query.dtype)
+
+    with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", attend):
+        yield
+
+
 def named_in(operators: Iterable[str]) -> set[str]:
     """The kernels among the operators of a profile, or of generated code."""
     fused = [operator for operator in operators if "_scaled_dot_product_" in operator]

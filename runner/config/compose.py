@@ -14,18 +14,30 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from runner import redact
-from runner.config import options
+from runner.config import launcher, options
 from runner.config.overrides import expand, key_of
 from runner.errors import RefusedError, one_line, suggest
 from runner.inputs import spool
 from runner.job import Job, Model, Optimization, Precision, Reference
+from runner.launchers import Launcher
 from runner.result import flatten
 from runner.schema import build
 
 _ADDS_A_KEY = r"^\+*(?=(baseline\.)?model\.config[.=])"
+_HYDRA_KEYS = ("hydra.mode", "hydra.sweeper.params", "hydra/launcher", "hydra.launcher.")
+
+
+@dataclasses.dataclass
+class Command:
+    jobs: list[Job]
+    launcher: Launcher | None
 
 
 def compose_jobs(overrides: Sequence[str], multirun: bool = True) -> list[Job]:
+    return compose_command(overrides, multirun).jobs
+
+
+def compose_command(overrides: Sequence[str], multirun: bool = True) -> Command:
     """Every job that the overrides ask for, checked. Raises RefusedError at the first fault."""
     for text in overrides:
         redact.remember(text)
@@ -33,22 +45,26 @@ def compose_jobs(overrides: Sequence[str], multirun: bool = True) -> list[Job]:
     combinations = expand(overrides)
     if len(combinations) > 1 and not multirun and "hydra.mode=MULTIRUN" not in overrides:
         raise RefusedError("Values with commas make a sweep. Add -m, or put the value in quotes.")
-    jobs: list[Job] = []
+    jobs, launchers = [], []
     for given in combinations:
-        jobs += map(_to_job, _configs(given))
+        for config in _configs(given):
+            jobs.append(_to_job(config))
+            launchers.append(launcher.chosen(config))
+    if any(other != launchers[0] for other in launchers):
+        raise RefusedError("A command has one launcher. Do not sweep it, or its settings.")
     if len({(job.output_dir, job.dry_run) for job in jobs}) > 1:
         raise RefusedError("A command has one output_dir and one dry_run. Do not sweep them.")
     folders = [folder.resolve() for job in jobs if (folder := job.workload.writes)]
-    _check_folders(folders, Path(jobs[0].output_dir).expanduser().resolve())
+    _check_folders(folders, Path(jobs[0].output_dir).expanduser().resolve(), jobs[0].resume)
     spool.check(jobs)
-    return jobs
+    return Command(jobs, launchers[0])
 
 
-def _check_folders(folders: list[Path], output_dir: Path) -> None:
+def _check_folders(folders: list[Path], output_dir: Path, resume: bool) -> None:
     for folder in folders:
         if folders.count(folder) > 1:
             raise RefusedError(f"Several jobs would write to '{folder}'. Give each its own folder.")
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not resume)):
             raise RefusedError(f"'{folder}' is not empty. Remove it, or name another folder.")
         if output_dir.is_relative_to(folder):
             raise RefusedError(f"'{folder}' is where the results go. Name a folder of its own.")
@@ -80,7 +96,9 @@ def _compose(overrides: list[str]) -> DictConfig:
         key, value = key_of(text), text.partition("=")[2].strip("'\"")
         if key in options.GROUPS or (key == "experiment" and not value.startswith("[")):
             options.check_option(key, value)
-        if key.startswith("hydra") and not key.startswith(("hydra.mode", "hydra.sweeper.params")):
+        if key == "hydra/launcher":
+            launcher.check_installed(value)
+        if key.startswith("hydra") and not key.startswith(_HYDRA_KEYS):
             raise RefusedError(f"'{key}' has no effect here. To move the results, set output_dir.")
     overrides = [re.sub(_ADDS_A_KEY, r"++", re.sub("^(?=experiment=)", "+", t)) for t in overrides]
     try:
@@ -93,10 +111,15 @@ def _compose(overrides: list[str]) -> DictConfig:
 def _explain(error: Exception, overrides: list[str]) -> RefusedError:
     if found := re.match(r"Could not override '([^']+)'\.\nTo append", str(error)):
         others = [text for text in overrides if key_of(text) != found[1]]
-        known = [*flatten(_plain(_compose(others), resolve=False)), *options.GROUPS]
+        config = _compose(others)
+        known = [*flatten(_plain(config, resolve=False)), *options.GROUPS]
+        if found[1].startswith("hydra.launcher."):
+            known = [f"hydra.launcher.{key}" for key in config.hydra.launcher]
         return RefusedError(f"Unknown key '{found[1]}'. {suggest(found[1], known)}")
     if found := re.search(r"Could not (?:find|load) '(\w+)/([^']+)'", str(error)):
         options.check_option(found[1], found[2])
+    if found := re.search(r"Could not find 'hydra/launcher/([^']+)'", str(error)):
+        launcher.check_installed(found[1])
     cause = f" {one_line(error.__cause__)}" if error.__cause__ else ""
     return RefusedError(f"Cannot compose the config: {one_line(error)}{cause}")
 
@@ -115,8 +138,6 @@ def _plain(config: DictConfig, resolve: bool = True) -> dict[str, Any]:
 
 def _to_job(config: DictConfig) -> Job:
     values, choices = _plain(config), config.hydra.runtime.choices
-    if choices["hydra/launcher"] != "basic" or choices["hydra/sweeper"] != "basic":
-        raise RefusedError("Jobs run one after another here. Remove the launcher or sweeper.")
     if "reference" in values:
         raise RefusedError("Unknown key 'reference'. Did you mean 'baseline'?")
     for group in options.GROUPS:

@@ -1,5 +1,9 @@
 """Where config files are found: the package's own, and those in the user's folder."""
 
+import functools
+import re
+from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
@@ -7,6 +11,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -23,10 +28,36 @@ _PACKAGE = Path(__file__).parent.parent
 _ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 
 
+@functools.cache
+def _packages() -> list[Path]:
+    """Installed packages that bring conf/ or experiments/, by the entry point runner.config."""
+    specs = (find_spec(entry.module) for entry in metadata.entry_points(group="runner.config"))
+    return [Path(p) for spec in specs if spec for p in spec.submodule_search_locations or ()]
+
+
+def _roots() -> list[Path]:
+    return [_ROOT, *_packages(), Path.cwd()]
+
+
+def as_text(value: Any) -> Any:
+    """Escapes ${...}, so that a config reads back as it ran."""
+    if isinstance(value, dict):
+        return {key: as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_text(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def quoted(text: str) -> str:
+    """As the value of an override that means this very text."""
+    return str(QuotedString(as_text(text), Quote.single).with_quotes())
+
+
 def config_loader() -> ConfigLoader:
     search_path = create_config_search_path(str(_ROOT / "conf"))
-    if Path("conf").is_dir():
-        search_path.prepend("user", f"file://{Path('conf').absolute()}")
+    for root in _roots()[1:]:
+        if (root / "conf").is_dir():
+            search_path.prepend("user", f"file://{root / 'conf'}")
     return ConfigLoaderImpl(search_path)
 
 
@@ -36,7 +67,7 @@ def files(group: str) -> dict[str, Path]:
     patterns = ("*.yml", "*.yaml") if group == "experiment" else ("*.yaml",)
     return {
         path.stem: path
-        for root in (_ROOT, Path.cwd())
+        for root in _roots()
         for pattern in patterns
         for path in sorted((root / folder).glob(pattern))
     }

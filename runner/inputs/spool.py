@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.inputs.texts import Record, Texts
-from runner.job import Job
+from runner.job import Data, Job
 
 _NAME = "texts.jsonl"
 
@@ -27,7 +27,7 @@ def write(job: Job, scratch: Path) -> dict[str, Any]:
     texts, digest, count = Texts(job.data, job.workload.builtin_texts), hashlib.sha256(), 0
     with (scratch / _NAME).open("wb") as file:
         for record in texts:
-            line = json.dumps(record).encode() + b"\n"
+            line = _line(record)
             file.write(line)
             digest.update(line)
             count += 1
@@ -38,6 +38,18 @@ def write(job: Job, scratch: Path) -> dict[str, Any]:
         "short": texts.short,
     }
     return {f"data_{name}": fact for name, fact in facts.items()}
+
+
+def digest(data: Data, builtin: str) -> str:
+    """As `write` would give it."""
+    found = hashlib.sha256()
+    for record in Texts(data, builtin):
+        found.update(_line(record))
+    return found.hexdigest()
+
+
+def _line(record: Record) -> bytes:
+    return json.dumps(record).encode() + b"\n"
 
 
 def read(scratch: Path) -> Iterator[Record]:

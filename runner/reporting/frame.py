@@ -1,18 +1,46 @@
-"""results.csv: a row for each job."""
+"""A row for each job, as a DataFrame and as results.csv."""
 
+import csv
+import io
+import json
 from collections.abc import Sequence
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from runner.result import Result, flatten
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+# Every frame has these, as texts, so that code written for one workload runs on all.
+_ALWAYS = (
+    *("id", "status", "error", "workload.name", "model.name", "precision.name"),
+    *("optimization.name", "optimization.attention", "observed.device", "observed.dtype"),
+    *("environment.host", "environment.cpu_model", "environment.gpu"),
+    *("environment.libraries.torch", "environment.libraries.transformers", "warnings"),
+    "started_at",
+)
+# A number in one job and a text in another.
+_MIXED = ("data.column", "data.label_column", "hardware.memory_limit", "workload.max_memory")
+
+
+def to_frame(results: Sequence[Result]) -> "pd.DataFrame":
+    """Any other column is there only where a job has a value for it, so frames concatenate."""
+    import pandas as pd
+
+    rows = [{k: _plain(k, v) for k, v in _row(r).items() if v is not None} for r in results]
+    columns = dict.fromkeys([*_ALWAYS, *(key for row in rows for key in row)])
+    # The dtype that pandas gives a text with gaps: `str` from version 3 on, and before it object.
+    text = pd.Series(["", None]).dtype
+    return pd.DataFrame(rows, columns=list(columns)).astype(dict.fromkeys(_ALWAYS, text))
+
 
 def to_csv(results: Sequence[Result]) -> str:
-    frame = pd.DataFrame(
-        [{k: _inert(v) for k, v in _row(r).items()} for r in results], dtype=object
-    )
-    return str(frame.to_csv(index=False))
+    rows = [{key: _inert(value) for key, value in _row(r).items()} for r in results]
+    columns = dict.fromkeys(key for row in rows for key in row)
+    writer = csv.DictWriter(text := io.StringIO(), map(_inert, columns), lineterminator="\n")
+    writer.writeheader()
+    csv.writer(text, lineterminator="\n").writerows([row.get(k) for k in columns] for row in rows)
+    return text.getvalue()
 
 
 def _row(result: Result) -> dict[str, Any]:
@@ -30,7 +58,16 @@ def _row(result: Result) -> dict[str, Any]:
     }
 
 
+def _plain(key: str, value: Any) -> Any:
+    """A list could not be grouped by."""
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False)
+    return str(value) if key in _MIXED else value
+
+
 def _inert(value: Any) -> Any:
     """A spreadsheet would run a text that starts like a formula."""
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
+    if not isinstance(value, str):
+        return value
+    value = value.replace("\r\n", "\n").replace("\r", "\n")  # a lone one would end the row
+    return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value

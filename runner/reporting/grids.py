@@ -1,6 +1,6 @@
-"""Views of a sweep by two of its settings: the training grid, and batch_sizes.json."""
+"""Views of a sweep by two of its settings: the training and search grids, and batch_sizes.json."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from runner.reporting import naming, tables
 from runner.reporting.figures import ABSENT, figure
@@ -17,19 +17,39 @@ def overview(results: Sequence[Result]) -> Table:
 
 def training(results: Sequence[Result]) -> Table | None:
     """A row for each model and context, and a column for each batch size."""
-    if {result.config["workload"]["name"] for result in results} != {"training"}:
+    kinds = {result.config["workload"]["name"] for result in results}
+    if kinds != {"training"} or results[0].config.get("dry_run"):
         return None
-    settings = naming.settings([result.config for result in results])
-    sizes = settings.pop("batch_size", None)
-    if not sizes:
-        return None
-    cells: dict[tuple[str, ...], dict[str, str]] = {}
-    for result, size, *row in zip(results, sizes, *settings.values(), strict=True):
-        cells.setdefault(tuple(row), {})[size] = _cost(result)
-    columns = list(dict.fromkeys(sizes))
-    rows = [[*row, *(found.get(size, ABSENT) for size in columns)] for row, found in cells.items()]
     note = "Each cell: ms per token [95% interval], and peak memory. ~ marks an unsteady figure."
-    return Table([*settings, *(f"batch {size}" for size in columns)], rows, [note])
+    return _grid(results, "batch_size", "batch {}", _cost, note)
+
+
+def search(results: Sequence[Result]) -> Table | None:
+    """A row for each model, and a column for each prompt length."""
+
+    def answer(result: Result) -> str:
+        if result.status != "ok":
+            return result.status
+        return f"{figure(result.metrics, 'max_batch_size')} ({result.observed.get('limited_by')})"
+
+    note = "Each cell: the largest batch, and what limits it."
+    return _grid(results, "input_tokens", "{} tokens", answer, note) if results else None
+
+
+def _grid(
+    results: Sequence[Result], across: str, heading: str, cell: Callable[[Result], str], note: str
+) -> Table | None:
+    settings = naming.settings([result.config for result in results])
+    if not (places := settings.pop(across, None)):
+        return None
+    if len(set(cpus := [r.environment.get("cpu_model") for r in results]) - {None}) > 1:
+        settings["machine"] = [cpu or ABSENT for cpu in cpus]
+    cells: dict[tuple[str, ...], dict[str, str]] = {}
+    for result, place, *row in zip(results, places, *settings.values(), strict=True):
+        cells.setdefault(tuple(row), {})[place] = cell(result)
+    columns = list(dict.fromkeys(places))
+    rows = [[*row, *(found.get(key, ABSENT) for key in columns)] for row, found in cells.items()]
+    return Table([*settings, *map(heading.format, columns)], rows, [note])
 
 
 def _cost(result: Result) -> str:
@@ -39,7 +59,7 @@ def _cost(result: Result) -> str:
     memory = (
         "peak_cuda_allocated_bytes" if "peak_cuda_allocated_bytes" in metrics else "peak_rss_bytes"
     )
-    mark = "" if metrics["steady"] else "~"
+    mark = "" if metrics.get("steady") else "~"
     return f"{mark}{figure(metrics, 'ms_per_token')}, {figure(metrics, memory)}"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.reporting import grids, naming, tables
-from runner.reporting.figures import ABSENT, number
+from runner.reporting.figures import ABSENT
 from runner.reporting.tables import Table
 from runner.result import Result, flatten
 
@@ -50,26 +50,15 @@ def report(results: Sequence[Result]) -> str:
             shown = result.outputs if "speedup" in result.metrics else result.outputs[:_MAX_OUTPUTS]
             title += f" (the first {len(shown)})" if len(shown) < len(result.outputs) else ""
             parts += [f"### {title}", render(_outputs(shown))]
-    return "\n\n".join([*parts, "## Environment", render(_environment(results))]) + "\n"
-
-
-def _cell(name: str, value: Any) -> str:
-    is_figure = isinstance(value, float) or (isinstance(value, int) and "bytes" in name)
-    return number("_bytes" if "bytes" in name else name, value) if is_figure else str(value)
+    return "\n\n".join([*parts, "## Environment", render(tables.environment(results))]) + "\n"
 
 
 def _facts(values: dict[str, Any]) -> Table:
-    return Table(["", "observed"], [[k, _cell(k, v)] for k, v in flatten(values).items()])
+    return Table(["", "observed"], [[k, tables.cell(k, v)] for k, v in flatten(values).items()])
 
 
 def _outputs(outputs: list[dict[str, Any]]) -> Table:
     header = list(dict.fromkeys(key for row in outputs for key in row))
-    return Table(header, [[_cell(key, row.get(key, ABSENT)) for key in header] for row in outputs])
-
-
-def _environment(results: Sequence[Result]) -> Table:
-    seen: dict[str, dict[str, None]] = {}
-    for result in results:
-        for key, value in flatten(result.environment).items():
-            seen.setdefault(key, {})[_cell(key, value)] = None
-    return Table(["", "values"], [[key, "; ".join(values)] for key, values in seen.items()])
+    return Table(
+        header, [[tables.cell(key, row.get(key, ABSENT)) for key in header] for row in outputs]
+    )

@@ -5,12 +5,20 @@ from pathlib import PurePath
 from typing import Any
 
 from runner.reporting.figures import ABSENT
-from runner.result import flatten
+from runner.result import Result, flatten
 
 _ALWAYS = ("model.name", "precision.name")
 # They follow from an option's name, or say nothing of the measurement.
 _SHORT = {"optimization.attention": "attention"}
-_NEVER = ("precision.format", "hardware.device", "optimization.python", "tracking.uri")
+_NEVER = (
+    "precision.format",
+    "hardware.device",
+    "optimization.python",
+    "tracking.uri",
+    "output_dir",
+    "resume",
+    "timing.timeout",
+)
 
 
 def model_label(model: dict[str, Any]) -> str:
@@ -46,3 +54,35 @@ def labels(configs: Sequence[dict[str, Any]]) -> list[str]:
         for heading, values in settings(configs).items()
     ]
     return [" ".join(parts) for parts in zip(*columns, strict=True)]
+
+
+def short_labels(configs: Sequence[dict[str, Any]], without: str = "") -> list[str]:
+    """For jobs of one model: the back end, the precision, and each other setting that varies."""
+    varied = {
+        heading: values
+        for heading, values in settings(configs).items()
+        if heading not in ("precision", "optimization", without) and len(set(values)) > 1
+        if not heading.startswith(("timing.", "tracking.", "profile"))
+    }
+    labels = []
+    for index, config in enumerate(configs):
+        own = [f"{h}={values[index]}" for h, values in varied.items() if values[index] != ABSENT]
+        usual = [config["optimization"]["name"], config["precision"]["name"]]
+        if library := config["workload"].get("library"):
+            usual, own = [library], [text for text in own if text != f"library={library}"]
+        labels.append(" ".join(usual + own))
+    return labels
+
+
+def texts_of(result: Result) -> str | None:
+    """Tells one set of texts from another."""
+    digest = result.observed.get("data_sha256")
+    return digest and f"{result.observed.get('data_texts')} ({str(digest)[:6]})"
+
+
+def labels_of(results: Sequence[Result]) -> list[str]:
+    """As `labels`, with the texts where only they part two jobs."""
+    plain = labels([{k: v for k, v in r.config.items() if k != "timing"} for r in results])
+    if len(set(plain)) == len(plain):
+        return plain
+    return [f"{label} texts={texts_of(r)}" for label, r in zip(plain, results, strict=True)]

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from runner.reporting.figures import ABSENT, LABELS, figure, verdict
+from runner.reporting.figures import ABSENT, LABELS, figure, number, verdict
 from runner.reporting.naming import labels, model_label, settings
-from runner.result import Result
+from runner.result import Result, flatten
 
 INTERVAL_NOTE = "[low, high] is a 95% interval."
 AGREEMENT_NOTE = (
     "Agreement is not accuracy: it shows that the answers match, not that they are right."
 )
 
+_MOST_LISTED = 12
 _FIDELITY = (
     *("exact_match_rate", "text_similarity", "top1_agreement"),
     *("changed_items", "kl_mean", "cosine_mean"),
@@ -69,22 +70,64 @@ def _printable(text: str) -> str:
 def warnings(results: Sequence[Result]) -> list[str]:
     """Each warning once, with the numbers of the jobs that gave it."""
     jobs: dict[str, list[str]] = {}
-    for number, result in enumerate(results, 1):
+    for place, result in enumerate(results, 1):
         for warning in result.warnings:
-            jobs.setdefault(warning, []).append(str(number))
+            jobs.setdefault(warning, []).append(str(place))
     if len(results) == 1:
         return list(jobs)
-    return [f"{warning} (job {', '.join(numbers)})" for warning, numbers in jobs.items()]
+    return [f"{warning} (job {_some(numbers)})" for warning, numbers in jobs.items()]
+
+
+def _some(texts: Sequence[str], joint: str = ", ") -> str:
+    more = len(texts) - _MOST_LISTED
+    return joint.join(texts[:_MOST_LISTED]) + f" and {more:,} more" * (more > 0)
+
+
+def own_metrics(result: Result) -> dict[str, float]:
+    """With a comparison's candidate as the job itself."""
+    if "candidate.runs" not in result.metrics:
+        return result.metrics
+    return _side(result.metrics, "candidate") | result.metrics
+
+
+def rate_of(result: Result) -> str:
+    """The job's headline throughput."""
+    rates = ["output_tokens_per_s", "flops_per_s", "bytes_per_s"]
+    rates += ["input_tokens_per_s"] * (result.config["workload"]["name"] in ("training", "forward"))
+    return next(filter(own_metrics(result).__contains__, rates), "items_per_s")
+
+
+def cell(name: str, value: Any) -> str:
+    is_figure = isinstance(value, float) or (isinstance(value, int) and "bytes" in name)
+    return number("_bytes" if "bytes" in name else name, value) if is_figure else str(value)
+
+
+def environment(results: Sequence[Result]) -> Table:
+    seen: dict[str, dict[Any, None]] = {}
+    for result in results:
+        for key, value in flatten(result.environment).items():
+            seen.setdefault(key, {})[value if isinstance(value, int | float) else str(value)] = None
+    rows = []
+    for key, values in seen.items():
+        if len(values) > 3 and not any(isinstance(value, str) for value in values):
+            rows.append([key, f"{cell(key, min(values))} to {cell(key, max(values))}"])
+        else:
+            rows.append([key, _some([cell(key, value) for value in values], "; ")])
+    return Table(["", "values"], rows)
 
 
 def sweep(results: Sequence[Result]) -> Table:
     """A row for each job. An agreement shows its candidate's figures."""
-    metrics = [_side(result.metrics, "candidate") | result.metrics for result in results]
-    columns = {"job": [str(number + 1) for number in range(len(results))]}
+    metrics = [own_metrics(result) for result in results]
+    columns = {"job": [str(place + 1) for place in range(len(results))]}
     columns |= settings([result.config for result in results])
     columns["status"] = [_status(result) for result in results]
-    if any(result.config["optimization"].get("attention", "auto") != "auto" for result in results):
+    if any(
+        r.config["optimization"].get("attention", "auto") != "auto" and r.samples for r in results
+    ):
         columns["kernel"] = [result.observed.get("attention", ABSENT) for result in results]
+    if len(set(hosts := [r.environment.get("host", ABSENT) for r in results]) - {ABSENT}) > 1:
+        columns["host"] = hosts
     own = [_COLUMNS.get(result.config["workload"]["name"], _USUAL_COLUMNS) for result in results]
     wanted = dict.fromkeys([*(name for some in own for name in some), *_SET_UP[1:], *_MEMORY])
     names = [name for name in wanted if any(name in one for one in metrics)]
@@ -92,6 +135,9 @@ def sweep(results: Sequence[Result]) -> Table:
         with_interval = name in _FIDELITY or any(name == some[0] for some in own)
         columns[LABELS[name]] = [figure(one, name, with_interval) for one in metrics]
     notes = _interval_note(*metrics)
+    if any(result.config.get("dry_run") for result in results):
+        columns["why not"] = [result.error or "" for result in results]
+        columns = {heading: cells for heading, cells in columns.items() if any(cells)}
     if "speedup" in names:
         notes += dict.fromkeys(_speed_note(r) for r in results if "speedup" in r.metrics)
         notes.append(AGREEMENT_NOTE)

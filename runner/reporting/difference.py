@@ -1,0 +1,80 @@
+"""Whether one set of jobs is faster than another that ran at another time."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median, variance
+
+from runner import stats
+from runner.result import Result, flatten
+
+# The processes of one job run within a minute, and so agree better than two commands do.
+DRIFT = 0.01
+_MOST_PROCESSES = 100
+# Where a job ran and how long it was timed is no part of what it is.
+_NO_SETTINGS = (
+    *("tracking.", "timing.", "data.", "output_dir", "resume", "dry_run", "profile"),
+    *("hardware.python", "optimization.python", "workload.save_to", "workload.min_agreement"),
+)
+_WORK = ("output_tokens", "flops", "bytes", "input_tokens", "items")
+
+
+def setting_of(result: Result) -> str:
+    """The same for like jobs: one model, settings and texts, on any machine or interpreter."""
+    flat = flatten(result.config)
+    settings = {k: v for k, v in flat.items() if v is not None and not k.startswith(_NO_SETTINGS)}
+    return json.dumps([settings, result.observed.get("data_sha256")], sort_keys=True)
+
+
+def log_costs(results: Sequence[Result]) -> list[float]:
+    """For each process, the logarithm of its median run's time for a unit of work."""
+    costs = []
+    for result in results:
+        side = "candidate." if "candidate.run_ms" in result.samples else ""
+        unit = next((side + name for name in _WORK if side + name in result.samples), "")
+        runs, work = result.samples.get(f"{side}run_ms", []), result.samples.get(unit, [])
+        for times, counts in zip(runs, work, strict=False):
+            if times and min(times) > 0 and sum(counts) > 0:
+                costs.append(math.log(median(times) * len(times) / sum(counts)))
+    return costs
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Of two sides' `log_costs`. Above 1, the second is faster."""
+
+    first: Sequence[float]
+    second: Sequence[float]
+
+    @property
+    def speedup(self) -> float:
+        return math.exp(fmean(self.first) - fmean(self.second))
+
+    @property
+    def has_interval(self) -> bool:
+        return min(len(self.first), len(self.second)) > 1
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        counts = (len(self.first), len(self.second))
+        factor = math.exp(self._margin(*counts)) if self.has_interval else None
+        return stats.with_factor("speedup", self.speedup, factor)
+
+    def _margin(self, first: int, second: int) -> float:
+        """Welch's interval, as it would be with so many processes a side."""
+        a, b = variance(self.first) / first, variance(self.second) / second
+        spread = a**2 / (first - 1) + b**2 / (second - 1)
+        degrees = max(1, int((a + b) ** 2 / spread + 1e-9)) if spread else first + second - 2
+        return math.hypot(stats.t_quantile(degrees) * math.sqrt(a + b), 1.96 * DRIFT)
+
+    def what_would_settle_it(self) -> str:
+        if not self.has_interval:
+            return "one process shows no spread: run both with timing.processes=5"
+        gap, least = abs(math.log(self.speedup)), min(len(self.first), len(self.second)) + 1
+        counts = (n for n in range(least, _MOST_PROCESSES + 1) if self._margin(n, n) < gap)
+        if count := next(counts, None):
+            return f"if this gap is real, about timing.processes={count} would show it"
+        found = self.metrics
+        most = max(found["speedup_high"], 1 / found["speedup_low"]) - 1
+        return f"within {most:.0%}; a smaller gap needs turns side by side (workload=agreement)"

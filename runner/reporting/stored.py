@@ -1,0 +1,117 @@
+"""Finds the results in folders. One that cannot be read is named, and costs no other."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from runner.errors import RefusedError, one_line
+from runner.result import SCHEMA, Result
+
+NAME = "result.json"
+MAX_BYTES = 2**29
+_KINDS = {
+    **dict.fromkeys(("id", "status", "started_at"), str),
+    **dict.fromkeys(("config", "environment", "observed", "metrics", "samples"), dict),
+    **dict.fromkeys(("warnings", "outputs", "trials"), list),
+    "error": str | None,
+    "duration_s": int | float,
+}
+_REQUIRED = ("id", "status", "started_at", "config", "metrics")
+# Keys that came later, with the values under which the jobs before them ran.
+_ADDED = {"resume": False, "profile": False}
+_ADDED_TO_OPTIMIZATION = {"attention": "auto"}
+
+
+@dataclass
+class Stored:
+    results: list[Result] = field(default_factory=list)  # the oldest first
+    folders: dict[str, Path] = field(default_factory=dict)  # by id
+    skipped: list[str] = field(default_factory=list)
+
+
+def read(paths: Sequence[Path]) -> Stored:
+    """A copy of a result counts once."""
+    found = Stored()
+    for path in dict.fromkeys(file for given in paths for file in _files(given.expanduser())):
+        try:
+            result = load(path)
+        except (OSError, ValueError, RecursionError) as error:
+            found.skipped.append(f"Skipped {path}: {one_line(error, 200).rstrip('.')}.")
+            continue
+        if result.id not in found.folders:
+            found.folders[result.id] = path.parent
+            found.results.append(result)
+    found.results.sort(key=lambda result: result.started_at)
+    return found
+
+
+def _files(path: Path) -> Iterator[Path]:
+    if not path.exists():
+        raise RefusedError(f"There is no '{path}'. Name a folder that holds results.")
+    if not path.is_dir():
+        yield path
+    for folder, inner, names in os.walk(path):
+        inner[:] = sorted(n for n in inner if n != "mlartifacts" and not n.startswith(".scratch-"))
+        if NAME in names:
+            yield Path(folder, NAME)
+
+
+def load(path: Path) -> Result:
+    """Raises ValueError, with the reason, for a file that is no whole result."""
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is not a file of up to {MAX_BYTES >> 20} MiB")
+    try:
+        values = json.loads(path.read_bytes(), parse_constant=_refuse)
+    except ValueError as error:
+        raise ValueError(f"it is damaged ({error})") from None
+    if not isinstance(values, dict) or type(values.get("schema")) is not int:
+        raise ValueError("it is no result of runner's")
+    if values["schema"] > SCHEMA:
+        raise ValueError(f"it has schema {values['schema']}. Upgrade runner, which knows {SCHEMA}")
+    if fault := _fault(values):
+        raise ValueError(f"it is damaged ({fault} is missing or wrong)")
+    result = Result(**{key: values[key] for key in ("schema", *_KINDS) if key in values})
+    for settings, added in (
+        (result.config, _ADDED),
+        (result.config["optimization"], _ADDED_TO_OPTIMIZATION),
+    ):
+        settings |= {key: value for key, value in added.items() if key not in settings}
+    return result
+
+
+def _refuse(word: str) -> None:
+    raise ValueError(f"{word} is no number")
+
+
+def _fault(values: dict[str, Any]) -> str | None:
+    """The first part that the views could not rely on."""
+    for key, kind in _KINDS.items():
+        if (key in values or key in _REQUIRED) and not isinstance(values.get(key), kind):  # type: ignore[arg-type]
+            return key
+    for group in ("model", "precision", "optimization", "hardware", "workload"):
+        option = values["config"].get(group)
+        kind: Any = str | None if group == "model" else str
+        if not (isinstance(option, dict) and isinstance(option.get("name", 0), kind)):
+            return f"config.{group}"
+    if not _are_numbers(list(values["metrics"].values())):
+        return "metrics"
+    for lists in values.get("samples", {}).values():
+        if not (isinstance(lists, list) and all(map(_are_numbers, lists))):
+            return "samples"
+    for key, kind in (("warnings", str), ("outputs", dict), ("trials", dict)):
+        if not all(isinstance(item, kind) for item in values.get(key, ())):
+            return key
+    try:
+        datetime.fromisoformat(values["started_at"])
+    except ValueError:
+        return "started_at"
+    return None
+
+
+def _are_numbers(values: Any) -> bool:
+    is_list = isinstance(values, list) and set(map(type, values)) <= {int, float}
+    return is_list and max(map(abs, values), default=0) < 1e300
