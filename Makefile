@@ -10,7 +10,7 @@ if nvidia-smi -L 2>/dev/null | grep -q GPU; then \
 endef
 
 .DEFAULT_GOAL := help
-.PHONY: help install optimum run ui test test-slow lint
+.PHONY: help install optimum peer reference run ui test test-slow lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -33,6 +33,17 @@ optimum: .venv-optimum/.installed ## Build the second environment that optimizat
 	.venv-optimum/bin/pip install -c constraints-optimum.txt -e '.[optimum]'
 	$(call use_gpu_runtime,.venv-optimum/bin)
 	touch $@
+
+peer: .venv-peer/.installed ## Build the environment of optimum-benchmark, for benchmarks/peer.py
+
+.venv-peer/.installed: constraints.txt constraints-optimum.txt
+	$(PYTHON) -m venv .venv-peer
+	.venv-peer/bin/pip install -c constraints.txt torch
+	.venv-peer/bin/pip install -c constraints-optimum.txt optimum-benchmark==0.6.0
+	touch $@
+
+reference: install ## Measure the results in reference/ again, on this machine
+	$(BIN)/python -m benchmarks.reference
 
 run: install ## Compare FLAN-T5 small in NF4 and FP32, or run ARGS="..."
 	$(BIN)/python -m runner $(ARGS)

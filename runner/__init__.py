@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from runner.api import benchmark, load_results, run
     from runner.errors import JobError, RefusedError, UnsupportedError
     from runner.optimizing import optimize
+    from runner.predictor import load
     from runner.profiling import profile
 
 __version__ = "0.1.0"
@@ -15,6 +16,7 @@ __all__ = [
     "RefusedError",
     "UnsupportedError",
     "benchmark",
+    "load",
     "load_results",
     "optimize",
     "profile",
@@ -24,6 +26,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("benchmark", "load_results", "run"), "api"),
     **dict.fromkeys(("JobError", "RefusedError", "UnsupportedError"), "errors"),
+    "load": "predictor",
     "optimize": "optimizing",
     "profile": "profiling",
 }

@@ -74,6 +74,8 @@ def run(arguments: Sequence[str]) -> int:
             print(grids.overview(sweep.results).as_text(), flush=True)
             for warning in tables.warnings(sweep.results):
                 say(f"Warning: {warning}")
+            for path in sweep.files("best.yaml"):
+                say(f"Winner: {path}")
             if (sweep.folder / "report.html").exists():
                 say(f"Report: {sweep.folder / 'report.html'} and report.md")
     return 0 if sweep.succeeded else 1

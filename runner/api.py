@@ -72,7 +72,7 @@ def benchmark(
     bench.synchronize = torch.synchronize
     with locks.held(Hardware()):
         result, start = Result(environment=environment.of_machine()), time.monotonic()
-        bench.warm_up([None], after_first=lambda: None)
+        bench.warm_up([None])
         samples = {key: [values] for key, values in bench.run([None]).items()}
     found = summary.pool([Measurement(samples=samples)])
     del found.metrics["items_per_s_per_thread"]  # only the function knows its threads

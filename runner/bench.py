@@ -43,7 +43,9 @@ class Bench:
             self._first_token_at = self.clock()
         self._tokens += 1
 
-    def warm_up(self, batches: Sequence[Any], after_first: Callable[[], None]) -> None:
+    def warm_up(
+        self, batches: Sequence[Any], after_first: Callable[[], None] = lambda: None
+    ) -> None:
         """Whole runs where `timing.warmup` is set; else calls for a second."""
         runs = self.timing.warmup
         calls = itertools.cycle(batches) if runs is None else iter(list(batches) * runs)

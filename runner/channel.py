@@ -29,6 +29,11 @@ class Alone:
     profiler: Callable[[Callable[[], None], Path], None] | None = None
     _progress_at = 0.0
 
+    @property
+    def folder(self) -> Path:
+        """The job's, for what stays."""
+        return self.scratch
+
     def gather(self, value: Any = None) -> list[Any]:
         """Waits until every worker has called this, and returns the value of each."""
         return [value]
@@ -75,6 +80,10 @@ class Channel(Alone):
         self.side, self.sides = self.task["side"], self.task["sides"]
         self.rank, self.name = self.task["rank"], self.task["name"]
         self.scratch = Path(self.task["scratch"])
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.task["folder"])
 
     def _listen(self) -> None:
         with contextlib.suppress(OSError, ValueError):

@@ -7,6 +7,7 @@ import os
 import shutil
 import typing
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
@@ -157,6 +158,10 @@ class Workload(ABC):
     def plan(self, job: Job, session: Session) -> Measurement:
         """What `dry_run` can say, with no weights loaded."""
         return Measurement()
+
+    def given(self, job: Job, keys: Collection[str]) -> Workload:
+        """This workload, told which keys and groups the user has set."""
+        return self
 
     def check(self, job: Job) -> None:  # noqa: B027
         """Raises RefusedError for a job that makes no sense, before any job starts."""

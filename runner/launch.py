@@ -80,6 +80,7 @@ def run(
         "function": f"{function.__module__}.{function.__qualname__}",
         "arguments": arguments,
         "scratch": str(scratch),
+        "folder": str(watch.log.parent.absolute()),
         "light": light,
         "sides": len(jobs),
         "processes": sum(counts.values()),
@@ -121,7 +122,7 @@ def call_from_worker(
 ) -> Message:
     """Lets a worker hand a task to a process of its own, which ends when the worker does."""
     plain = dataclasses.replace(job, hardware=Hardware(python=sys.executable), profile=False)
-    watch = Watch(channel.scratch.parent / "worker.log", channel.progress)
+    watch = Watch(channel.folder / "worker.log", channel.progress)
     return run({"": plain}, function, arguments, channel.scratch, watch, light=True)[""][0]
 
 

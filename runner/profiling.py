@@ -103,7 +103,7 @@ def add_to_job(job: Job, channel: Alone) -> None:
     if not channel.timed:
         return
     bench, batches = channel.timed
-    folder = channel.scratch.parent / "profile" / channel.name
+    folder = channel.folder / "profile" / channel.name
     count = min(len(batches), _CALLS[job.workload.mode])
 
     def calls() -> None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,27 @@ class Session:
         self.pool: launch.Pool | None = None  # while set, calls go to its kept workers
         self.result = Result(config=redact(job.config()), environment=environment.of_machine())
         self._start, self._progress = time.monotonic(), Progress()
+        self._timeout = job.timing.timeout
         self._deadline = self._start + job.timing.timeout if job.timing.timeout else None
 
     @property
     def elapsed_s(self) -> float:
         return round(time.monotonic() - self._start, 3)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether `timing.timeout` has run out."""
+        return self._timeout is not None and self.elapsed_s >= self._timeout - 0.001
+
+    @contextlib.contextmanager
+    def until(self, elapsed_s: float) -> Iterator[None]:
+        """A call in the block ends as `timeout` when the job is this old."""
+        usual, own = self._deadline, self._start + elapsed_s
+        self._deadline = min(own, usual or own)
+        try:
+            yield
+        finally:
+            self._deadline = usual
 
     def read_texts(self, job: Job) -> None:
         """Hands the job's texts to its workers. A workload that narrows its job calls it again."""

@@ -30,11 +30,16 @@ class Sweep:
         self._labels = naming.labels([job.config() for job in jobs])
         self._trackers = {job.tracking: Tracker(job.tracking, self.folder.parent) for job in jobs}
         self._done: dict[int, Result] = {}
+        self._folders: list[Path] = []
 
     @property
     def results(self) -> list[Result]:
         """In the order of the jobs, those that were resumed included."""
         return [self._done[index] for index in sorted(self._done)]
+
+    def files(self, name: str) -> list[Path]:
+        """The file of this name of each finished job that has one."""
+        return [folder / name for folder in self._folders if (folder / name).exists()]
 
     def run(self) -> None:
         """An interrupt passes through, and leaves what is finished in `results` and on disk."""
@@ -118,6 +123,7 @@ class Sweep:
 
     def _take(self, index: int, result: Result, folder: Path) -> None:
         self._done[index], count = result, len(self._done) + 1
+        self._folders.append(folder)
         is_new = folder == self._job_folder(index)
         when = f"after {result.duration_s:.0f} s" if is_new else f"resumed from {result.started_at}"
         where = f" on {host}" if self.launcher and (host := result.environment.get("host")) else ""

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 import transformers
 from hypothesis import settings
 
+from runner import launch
 from runner.channel import Alone
 from runner.config.compose import compose_jobs
 from runner.inputs import spool
@@ -61,6 +63,17 @@ def make_t5():
     return transformers.T5ForConditionalGeneration(config)
 
 
+def make_llama(kind="Llama", **changes):
+    """With grouped-query attention and rotary positions."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 128, "eos_token_id": 1}
+    layers = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = getattr(transformers, f"{kind}Config")(
+        **sizes | layers | changes, initializer_range=0.3
+    )
+    return getattr(transformers, f"{kind}ForCausalLM")(config)
+
+
 def make_bert(seed=0, **changes):
     torch.manual_seed(seed)
     sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 128}
@@ -100,6 +113,8 @@ def bert(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["RUNNER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # Or the test processes would wait for each other, and for the machine's real jobs.
+    os.environ["RUNNER_LOCKS"] = str(tmp_path_factory.mktemp("locks"))
 
 
 @pytest.fixture(autouse=True)
@@ -122,6 +137,23 @@ def channel_for(job):
 def call(function, job, **arguments):
     """Runs a worker's function here, which saves a fresh process's seconds of imports."""
     return function(job, channel_for(job), **arguments)
+
+
+def eventually(holds, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@pytest.fixture
+def exports_here(monkeypatch):
+    """Saves each export the seconds that a fresh process takes."""
+
+    def here(job, channel, function, **arguments):
+        return vars(function(job, channel, **arguments))
+
+    monkeypatch.setattr(launch, "call_from_worker", here)
 
 
 def start(*arguments, python=sys.executable, **variables):

@@ -33,6 +33,10 @@ def perform(job, channel):
     if act == "leak":
         print(os.environ["HF_TOKEN"])
         raise ValueError(f"rejected {os.environ['HF_TOKEN']}")
+    if act == "flaky" and not Path("mended").exists():
+        raise ValueError("not yet")
+    if act == "kill_task":  # as a scheduler or the system would
+        os.kill(os.getppid(), signal.SIGKILL)
     if act == "hang":
         child = subprocess.Popen(["sleep", "600"])
         Path("pids.partial").write_text(f"{os.getpid()} {child.pid}")
@@ -52,5 +56,5 @@ def perform(job, channel):
         metrics={"peak_rss_bytes": machine.peak_rss_bytes()},
         samples={name: [values] for name, values in samples.items()},
         outputs=[{"prompt": "p", "output": job.workload.note}],
-        observed={"pid": os.getpid()},
+        observed={"pid": os.getpid(), "omp": os.environ.get("OMP_NUM_THREADS")},
     )

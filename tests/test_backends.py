@@ -12,23 +12,13 @@ import torch
 from conftest import QUICK, ROOT, call, channel_for, make_bert, one_job, save
 from test_encoder import failure, fidelity, job_for, measure
 
-from runner import cache, launch
+from runner import cache
 from runner.backends.base import open_backend
 from runner.errors import UnsupportedError
 from runner.session import run_job
 from runner.workloads import encoder, generation
 
 ONNX = "optimization=onnx"
-
-
-@pytest.fixture
-def exports_here(monkeypatch):
-    """Saves each export the seconds that a fresh process takes."""
-
-    def here(job, channel, function, **arguments):
-        return vars(function(job, channel, **arguments))
-
-    monkeypatch.setattr(launch, "call_from_worker", here)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import torch
 from conftest import QUICK, call, command, one_job, results
 
 from runner.errors import UnsupportedError
-from runner.workloads import generation
+from runner.workloads import generation, sdpa
 
 pytestmark = pytest.mark.cuda
 
@@ -80,3 +80,23 @@ def test_training_on_the_gpu_lowers_the_loss(gpt, precision):
     metrics = results()[0]["metrics"]
     assert metrics["loss_last"] < metrics["loss_first"]
     assert metrics["peak_cuda_allocated_bytes"] > 3 * metrics["weights_bytes"]
+
+
+@pytest.mark.parametrize("kind", ["gpt", "t5"])
+def test_compiled_generation_replays_cuda_graphs_and_says_what_eager_does(kind, request):
+    model = request.getfixturevalue(kind)
+    found = measure(model, "optimization=compile")
+    assert (found.observed["cuda_graphs"], found.outputs) == (True, measure(model).outputs)
+    assert found.metrics["memory_bandwidth_bytes_per_s"] > 5e10
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn", "math"])
+def test_each_attention_kernel_runs_under_its_own_name(kernel):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("needs Ampere or newer")
+    given = ("workload=sdpa", "hardware=cuda", "timing.runs=2", f"optimization.attention={kernel}")
+    found = call(sdpa.measure, one_job(*given, "precision=fp16"))
+    assert (found.observed["attention"], found.metrics["max_abs_error"] < 0.01) == (kernel, True)
+    if kernel == "flash":
+        with pytest.raises(UnsupportedError, match="flash kernel cannot"):
+            call(sdpa.measure, one_job(*given))

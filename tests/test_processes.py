@@ -2,14 +2,13 @@ import json
 import signal
 import subprocess
 import sys
-import time
 import venv
 from pathlib import Path
 
 import psutil
 import pytest
 import stunts
-from conftest import QUICK, ROOT, command, mlflow_runs, one_job, results, start
+from conftest import QUICK, ROOT, command, eventually, mlflow_runs, one_job, results, start
 
 from runner.session import Session, run_job
 
@@ -20,13 +19,6 @@ STUNT = ("workload=stunt", "timing.runs=3")
 @pytest.fixture(autouse=True)
 def workers_find_the_stunts(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
-
-
-def eventually(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def hanging_processes_are_gone():

@@ -36,6 +36,10 @@ class Backend(Rig):
             pads = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
             self.config.pad_token_id = next(i for i in pads if i is not None)
 
+    @property
+    def is_loaded(self) -> bool:
+        return hasattr(self, "model")
+
     @abstractmethod
     def load(self, task: str) -> None:
         """Sets `model`. A task is the end of a transformers auto class's name, such as CausalLM."""

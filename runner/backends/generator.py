@@ -65,7 +65,8 @@ class Generator:
         self.backend.checkpoint.need_positions(needed, asked)
 
     def load(self) -> None:
-        self.backend.load(self.task)
+        if not self.backend.is_loaded:
+            self.backend.load(self.task)
         model = self.backend.model
         kept = {name: getattr(model.generation_config, name, None) for name in _KEPT_SETTINGS}
         ends = self.tokenizer.eos_token_id if kept["eos_token_id"] is None else kept["eos_token_id"]

@@ -42,7 +42,7 @@ def compose_command(overrides: Sequence[str], multirun: bool = True) -> Command:
     for text in overrides:
         redact.remember(text)
     options.register()
-    combinations = expand(overrides)
+    combinations = expand(list(map(options.with_file_registered, overrides)))
     if len(combinations) > 1 and not multirun and "hydra.mode=MULTIRUN" not in overrides:
         raise RefusedError("Values with commas make a sweep. Add -m, or put the value in quotes.")
     jobs, launchers = [], []
@@ -94,7 +94,8 @@ def _configs(given: list[str]) -> Iterator[DictConfig]:
 def _compose(overrides: list[str]) -> DictConfig:
     for text in overrides:
         key, value = key_of(text), text.partition("=")[2].strip("'\"")
-        if key in options.GROUPS or (key == "experiment" and not value.startswith("[")):
+        is_named = key == "experiment" and not value.startswith(("[", options.BY_PATH))
+        if key in options.GROUPS or is_named:
             options.check_option(key, value)
         if key == "hydra/launcher":
             launcher.check_installed(value)
@@ -157,6 +158,8 @@ def _to_job(config: DictConfig) -> Job:
     reference = _reference(job)
     if job.workload.uses_baseline:
         job = dataclasses.replace(job, reference=reference)
+    given = {key_of(text) for text in config.hydra.overrides.task}
+    job = dataclasses.replace(job, workload=job.workload.given(job, given))
     job.check()
     return job
 

@@ -1,6 +1,7 @@
 """Where config files are found: the package's own, and those in the user's folder."""
 
 import functools
+import hashlib
 import re
 from importlib import metadata
 from importlib.util import find_spec
@@ -22,6 +23,7 @@ from runner.errors import RefusedError, one_line, suggest
 GROUPS = ("model", "precision", "optimization", "hardware", "workload")
 # Not "config", which another Hydra project in the user's ./conf would shadow.
 PRIMARY = "runner_primary"
+BY_PATH = "file_at_"
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds conf/ and experiments/ inside the package; a checkout, beside it.
@@ -101,6 +103,19 @@ def register() -> None:
             store.store(name, _read(path), group="experiment", package="_global_")
         except RefusedError:
             continue
+
+
+def with_file_registered(override: str) -> str:
+    """Lets +experiment= name a YAML file anywhere, such as a tune's best.yaml."""
+    key, _, value = override.partition("=")
+    if key.lstrip("+") != "experiment" or not value.strip("'\"").endswith((".yaml", ".yml")):
+        return override
+    path = Path(value.strip("'\"")).expanduser()
+    if not path.is_file():
+        raise RefusedError(f"There is no file '{path}'. Give its path, or an experiment's name.")
+    name = BY_PATH + hashlib.sha256(bytes(path)).hexdigest()[:12]
+    ConfigStore.instance().store(name, _read(path), group="experiment", package="_global_")
+    return f"+experiment={name}"
 
 
 def _read(path: Path) -> DictConfig:

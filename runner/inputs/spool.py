@@ -40,6 +40,10 @@ def write(job: Job, scratch: Path) -> dict[str, Any]:
     return {f"data_{name}": fact for name, fact in facts.items()}
 
 
+def write_records(records: Iterable[Record], scratch: Path) -> None:
+    (scratch / _NAME).write_bytes(b"".join(map(_line, records)))
+
+
 def digest(data: Data, builtin: str) -> str:
     """As `write` would give it."""
     found = hashlib.sha256()

@@ -22,6 +22,11 @@ class Tokens:
     def _ends(self) -> np.ndarray:
         return np.cumsum(self.lengths)
 
+    @classmethod
+    def of(cls, rows: list[list[int]]) -> "Tokens":
+        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
+        return cls(ids, np.array([len(row) for row in rows]), 0)
+
     def row(self, index: int) -> list[int]:
         return list(self.ids[self._ends[index] - self.lengths[index] : self._ends[index]].tolist())
 

@@ -20,6 +20,7 @@ LABELS = {
     "parameters": "parameters",
     "weights_bytes": "weights",
     "resident_bytes": "resident models",
+    "memory_bytes": "peak memory",
     "peak_rss_bytes": "peak RAM",
     "load_peak_rss_bytes": "peak RAM at load",
     "peak_cuda_allocated_bytes": "peak GPU",

@@ -38,7 +38,9 @@ def report(results: Sequence[Result]) -> str:
         if result.error:
             parts.append(f"**{result.status}**: {escape(result.error)}")
         if result.trials:
-            parts += ["### Trials", render(_outputs(result.trials))]
+            is_tune = "candidate" in result.trials[0]
+            trials = tables.candidates(result) if is_tune else _outputs(result.trials)
+            parts += ["### Trials", render(trials)]
         if result.error:
             continue
         if len(results) > 1:

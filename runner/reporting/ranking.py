@@ -69,11 +69,13 @@ def _winner(rivals: list[Result]) -> list[str]:
     name = _score(rivals[-1])
     passed = [r for r in rivals if r.metrics.get("gate_passed", 1) and name in _metrics(r)]
     if not passed:
+        if said := rivals[-1].observed.get("conclusion"):
+            return ["none", ABSENT, said]
         is_gated = any("gate_passed" in result.metrics for result in rivals)
         return ["none", ABSENT, "No job met its bounds." if is_gated else "No figure to rank by."]
     if "winner" in passed[-1].observed:  # a tune has ranked its own candidates
         last = passed[-1]
-        return [last.observed["winner"], _figure(last, name), tables.conclusion(last)]
+        return [last.observed["winner"], _figure(last, name), last.observed["conclusion"]]
     # Repeats of a setting are more samples of it, and no rivals.
     settings = list(grouped(passed, setting_of).values())
     settings.sort(key=lambda some: -fmean(_metrics(result)[name] for result in some))

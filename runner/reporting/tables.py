@@ -46,6 +46,7 @@ _COLUMNS = {
     "agreement": ("speedup", "exact_match_rate", "top1_agreement", "kl_mean", "cosine_mean"),
 }
 _COLUMNS["pipeline"] = _COLUMNS["generation"]
+_COLUMNS["tune"] = ("speedup", "top1_agreement", "items_per_s", "output_tokens_per_s")
 _USUAL_COLUMNS = ("latency_p50_ms", "items_per_s")
 
 
@@ -121,6 +122,8 @@ def sweep(results: Sequence[Result]) -> Table:
     metrics = [own_metrics(result) for result in results]
     columns = {"job": [str(place + 1) for place in range(len(results))]}
     columns |= settings([result.config for result in results])
+    if any("winner" in result.observed for result in results):
+        columns["winner"] = [result.observed.get("winner", ABSENT) for result in results]
     columns["status"] = [_status(result) for result in results]
     if any(
         r.config["optimization"].get("attention", "auto") != "auto" and r.samples for r in results
@@ -141,6 +144,7 @@ def sweep(results: Sequence[Result]) -> Table:
     if "speedup" in names:
         notes += dict.fromkeys(_speed_note(r) for r in results if "speedup" in r.metrics)
         notes.append(AGREEMENT_NOTE)
+    notes += _conclusions(results)
     return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], notes)
 
 
@@ -148,13 +152,36 @@ def detail(result: Result) -> Table:
     """A row for each figure of one job."""
     if "speedup" in result.metrics:
         return _side_by_side(result)
-    shown = [name for name in LABELS if name in result.metrics]
-    rows = [[LABELS[name], figure(result.metrics, name)] for name in shown]
+    if result.config["workload"]["name"] == "tune" and "winner" not in result.observed:
+        return candidates(result)
+    metrics = own_metrics(result)
+    rows = [[LABELS[name], figure(metrics, name)] for name in LABELS if name in metrics]
     rows += [
         ["ran as" if result.samples else "device", _ran_as(result.observed)],
         ["status", _status(result)],
     ]
-    return Table(["", labels([result.config])[0]], rows, _interval_note(result.metrics))
+    heading = result.observed.get("winner") or labels([result.config])[0]
+    return Table(["", heading], rows, _interval_note(metrics) + _conclusions([result]))
+
+
+def candidates(result: Result) -> Table:
+    """Of a tune: each setting that it thought of, and why it lost."""
+    names = ["speedup", "top1_agreement", "latency_p50_ms", "memory_bytes"]
+    rows = [
+        [
+            *(str(trial.get(key)) for key in ("candidate", "stage")),
+            *(figure(trial, name, name in names[:2]) for name in names),
+            str(trial.get("outcome")),
+        ]
+        for trial in result.trials
+    ]
+    header = ["candidate", "got to", *(LABELS[name] for name in names), "outcome"]
+    note = "Figures are of the stage that each got to. Only the proof's are on unseen texts."
+    return Table(header, rows, [note, *_conclusions([result])])
+
+
+def _conclusions(results: Sequence[Result]) -> list[str]:
+    return [r.observed["conclusion"] for r in results if "conclusion" in r.observed]
 
 
 def _interval_note(*metrics: dict[str, float]) -> list[str]:
@@ -175,7 +202,7 @@ def _side_by_side(result: Result) -> Table:
             rows.append([LABELS[name], figure(old, name), figure(new, name), remark])
     rows.append(["speedup", "", figure(metrics, "speedup"), verdict(metrics)])
     rows += [[LABELS[name], "", figure(metrics, name), ""] for name in _FIDELITY if name in metrics]
-    if "gate_passed" in metrics:
+    if "gate_passed" in metrics and "winner" not in result.observed:
         bound = f"top-1 agreement >= {config['workload']['min_agreement']}"
         rows.append(["gate", "", bound, "passed" if metrics["gate_passed"] else "MISSED"])
     name, other = model_label(config["model"]), config["baseline"]["model"].get("name")
@@ -184,15 +211,23 @@ def _side_by_side(result: Result) -> Table:
         ["candidate:", config["precision"]["name"], config["optimization"]["name"]],
     ]
     header = [name, *(" ".join(w for w in words if w and w != "eager") for words in sides), ""]
+    if "winner" in result.observed:
+        header[1:3] = [
+            f"baseline: {result.observed['baseline_setting']}",
+            f"winner: {result.observed['winner']}",
+        ]
     inputs = "texts"
     if "timed_tokens" in result.observed:
         inputs = f"prompts, up to {config['workload']['new_tokens']} new tokens"
-    fidelity = f"Fidelity: all {metrics['compared_items']:,} {inputs}. {INTERVAL_NOTE}"
-    return Table(header, rows, [_speed_note(result), fidelity, AGREEMENT_NOTE])
+    count = f"{metrics['compared_items']:,}"
+    count = f"{count} unseen" if "winner" in result.observed else f"all {count}"
+    notes = [_speed_note(result), f"Fidelity: {count} {inputs}. {INTERVAL_NOTE}", AGREEMENT_NOTE]
+    return Table(header, rows, notes + _conclusions([result]))
 
 
 def _speed_note(result: Result) -> str:
     tokens, rounds = result.observed.get("timed_tokens"), result.config["timing"]["processes"]
+    rounds = len(result.samples.get("candidate.run_ms", ())) or rounds
     inputs = f"prompts at exactly {tokens} new tokens" if tokens else "texts"
     return (
         f"Speed: {result.observed['timed_items']:,} {inputs}, "

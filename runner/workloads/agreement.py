@@ -87,7 +87,7 @@ class Agreement(Generation, Encoder):
         timed = free.narrowed(Generation, new_tokens=tokens, fixed_length=True)
         found = pairing.compare_speed(timed, session, generation.measure, alone, most=items)
         found.observed["timed_tokens"] = tokens
-        return _joined(found, fidelity, alone)
+        return joined(found, fidelity, alone)
 
     def _of_encoders(self, job: Job, session: Session) -> Measurement:
         job = self.plain(job, False, session)
@@ -95,7 +95,7 @@ class Agreement(Generation, Encoder):
         fidelity = encoder_fidelity.compare(session.scratch, *(m.observed for m in alone.values()))
         items = self.timed_items or TIMED_TEXTS
         found = pairing.compare_speed(job, session, encoder.measure, alone, most=items)
-        return _joined(found, fidelity, alone)
+        return joined(found, fidelity, alone)
 
 
 def generates(job: Job, session: Session) -> bool:
@@ -119,9 +119,7 @@ def _answers(
     }
 
 
-def _joined(
-    found: Measurement, fidelity: Measurement, alone: dict[str, Measurement]
-) -> Measurement:
+def joined(found: Measurement, fidelity: Measurement, alone: dict[str, Measurement]) -> Measurement:
     found.metrics |= fidelity.metrics
     found.outputs, found.warnings = fidelity.outputs, found.warnings + fidelity.warnings
     found.observed["timed_items"] = found.metrics["candidate.items"]

@@ -21,6 +21,7 @@ from runner.workloads import labels
 
 if TYPE_CHECKING:
     from runner.backends import encoder as backend_encoder
+    from runner.backends.base import Backend
     from runner.channel import Channel
     from runner.session import Session
 
@@ -55,6 +56,15 @@ class Encoder(Workload):
         self.check_workers(session)
         return session.repeat(job, measure)
 
+    def groups(self, indices: list[int], lengths: list[int]) -> list[list[int]]:
+        """The batches that these texts make."""
+        if self.sort_by_length:
+            # Longest first, so that a lack of memory shows at once.
+            indices = sorted(indices, key=lambda index: -lengths[index])
+        if self.batch_size:
+            return batches.chunks(indices, self.batch_size)
+        return batches.within_budget(indices, lengths, self.token_budget)
+
     def check_workers(self, session: Session) -> None:
         """Before they start: each takes hundreds of megabytes just to import its libraries."""
         if self.workers > session.data["data_texts"]:
@@ -66,14 +76,16 @@ class Encoder(Workload):
 class Shard:
     """One worker's model and its share of the texts, batched and on the device."""
 
-    def __init__(self, job: Job, channel: Channel, most: int | None = None) -> None:
+    def __init__(
+        self, job: Job, channel: Channel, most: int | None = None, backend: Backend | None = None
+    ) -> None:
         """With `most`, only so many texts, spread evenly over the file."""
         from runner.backends.base import open_backend
         from runner.backends.encoder import Encoder as Model
 
         workload = job.workload
         assert isinstance(workload, Encoder)
-        self.channel, self.backend = channel, open_backend(job, channel)
+        self.channel, self.backend = channel, backend or open_backend(job, channel)
         self.model, self.most = Model(self.backend, workload.pooling), most
         max_length = self.model.max_length(workload.max_length)
         path = channel.scratch / f"tokens-{channel.side}.npz"
@@ -90,18 +102,11 @@ class Shard:
             raise UnsupportedError("There are more workers than timed texts. Time more of them.")
         self.truth = self._truth() if job.data.label_column is not None else None
         with channel.turn():
-            self.backend.load(self.model.task)
+            if not self.backend.is_loaded:
+                self.backend.load(self.model.task)
 
         channel.stage("batching")
-        mine = batches.shards(lengths, workload.workers)[channel.rank]
-        if workload.sort_by_length:
-            # Longest first, so that a lack of memory shows at once.
-            mine.sort(key=lambda index: -lengths[index])
-        groups = (
-            batches.chunks(mine, workload.batch_size)
-            if workload.batch_size
-            else batches.within_budget(mine, lengths, workload.token_budget)
-        )
+        groups = workload.groups(batches.shards(lengths, workload.workers)[channel.rank], lengths)
         self.batches = [self.model.batch(tokenized, group) for group in groups]
         padded = sum(channel.gather_side(sum(b.inputs["input_ids"].numel() for b in self.batches)))
         largest = max(channel.gather_side(max(map(len, groups))))
@@ -158,14 +163,19 @@ class Shard:
 
 
 def measure(job: Job, channel: Channel, most: int | None = None) -> Measurement:
-    shard = Shard(job, channel, most)
-    model, backend = shard.model, shard.backend
-    # Embeddings are not kept: a million of them would outweigh the model.
-    logits = shard.table(f"logits-{channel.side}", max(1, len(model.labels)))
+    return timed(Shard(job, channel, most))
+
+
+def timed(shard: Shard, keep: str | None = None) -> Measurement:
+    """With `keep`, all the answers are left in a table of that name."""
+    model, backend, channel, job = shard.model, shard.backend, shard.channel, shard.backend.job
+    # Embeddings are not kept unless asked for: a million of them would outweigh the model.
+    width = len(model.labels) or (model.encode(shard.batches[-1]).shape[1] if keep else 1)
+    logits = shard.table(keep or f"logits-{channel.side}", width)
 
     def count(batch: backend_encoder.Batch, rows: np.ndarray) -> dict[str, float]:
         shard.checked(rows)
-        if model.labels:
+        if model.labels or keep:
             logits[batch.indices] = rows
         return {"items": len(batch.indices), "input_tokens": batch.tokens}
 

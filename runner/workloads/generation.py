@@ -95,7 +95,8 @@ def load_model(generator: Generator, workload: Generation) -> None:
     from runner.backends import resident
 
     with generator.backend.channel.turn():
-        resident.hold(generator.backend, workload.resident)
+        if not generator.backend.is_loaded:
+            resident.hold(generator.backend, workload.resident)
         generator.load()
 
 

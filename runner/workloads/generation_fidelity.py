@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 from typing import TYPE_CHECKING, Any
 
@@ -11,23 +12,29 @@ from runner.result import Measurement
 from runner.workloads import generation
 
 if TYPE_CHECKING:
+    from runner.backends.generator import Generator
     from runner.channel import Channel
 
 
 def answer(job: Job, channel: Channel, side: str) -> Measurement:
     """Lets one side answer every prompt, untimed. The candidate's outputs are the pairs."""
-    from runner.workloads import teacher
-
     workload = job.workload
     assert isinstance(workload, generation.Generation)
     generator, prompts = generation.load(job, workload, channel)
+    outputs = pairs(generator, prompts, workload, side)
+    return dataclasses.replace(generator.backend.finish({}), outputs=outputs)
+
+
+def pairs(
+    generator: Generator, prompts: generation.Prompts, workload: generation.Generation, side: str
+) -> list[dict[str, Any]]:
+    from runner.workloads import teacher
+
     if side == "baseline":
         teacher.record(generator, prompts, workload)
-        return generator.backend.finish({})
-    pairs = teacher.compare(generator, prompts, workload)
-    found = generator.backend.finish({})
-    found.outputs = [p | {"similarity": similarity(p["baseline"], p["candidate"])} for p in pairs]
-    return found
+        return []
+    found = teacher.compare(generator, prompts, workload)
+    return [p | {"similarity": similarity(p["baseline"], p["candidate"])} for p in found]
 
 
 def similarity(first: str, second: str) -> float:

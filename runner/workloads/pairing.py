@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from statistics import geometric_mean, median
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +40,27 @@ def fit_together(alone: list[Measurement], gpu_memory_bytes: float) -> bool:
     )
 
 
+@dataclass
+class Rounds:
+    """`timing.processes` of them; fewer, but two, where one more would pass `ends_at`."""
+
+    jobs: dict[str, Job]
+    ends_at: float = math.inf  # in the job's seconds
+
+    @property
+    def most(self) -> int:
+        return next(iter(self.jobs.values())).timing.processes
+
+    def numbers(self, session: Session) -> Iterator[int]:
+        longest = 0.0
+        for number in range(self.most):
+            start = session.elapsed_s
+            if number >= 2 and start + longest > self.ends_at:
+                return
+            yield number
+            longest = max(longest, session.elapsed_s - start)
+
+
 def compare_speed(
     job: Job,
     session: Session,
@@ -45,20 +68,38 @@ def compare_speed(
     alone: dict[str, Measurement],
     **arguments: Any,
 ) -> Measurement:
-    """Times `function` for `timing.processes` rounds, each with fresh processes for either side.
+    """Of a job and its baseline."""
+    return compare_sides(Rounds(sides_of(job)), session, function, alone, **arguments)
+
+
+def compare_sides(
+    rounds: Rounds,
+    session: Session,
+    function: Callable[..., Measurement],
+    alone: dict[str, Measurement],
+    **arguments: Any,
+) -> Measurement:
+    """Times `function` in rounds, each with fresh processes for either side.
 
     Where the peaks in `alone` allow it, the sides take turns run by run, so that noise hits both
     alike. Otherwise one ends before the other starts. The first side changes with each round.
     """
     # Under a device map, each side spreads itself by the memory that it finds free.
-    free = 0 if job.hardware.device_map else session.result.environment.get("gpu_free_bytes", 0)
+    jobs = rounds.jobs
+    free = (
+        0
+        if jobs["candidate"].hardware.device_map
+        else session.result.environment.get("gpu_free_bytes", 0)
+    )
     together = fit_together(list(alone.values()), free)
-    jobs, rounds = sides_of(job), job.timing.processes
     parts: dict[str, list[Measurement]] = {side: [] for side in jobs}
-    for number in range(rounds):
+    for number in rounds.numbers(session):
         order = list(jobs)[:: -1 if number % 2 else 1]
         for group in [order] if together else [[side] for side in order]:
-            stage, some = f"timing, round {number + 1} of {rounds}", {s: jobs[s] for s in group}
+            stage, some = (
+                f"timing, round {number + 1} of {rounds.most}",
+                {s: jobs[s] for s in group},
+            )
             for side, part in session.call_sides(some, function, stage, **arguments).items():
                 parts[side].append(part)
 
@@ -74,7 +115,7 @@ def compare_speed(
         "baseline": parts["baseline"][0].observed,
     }
     found.metrics |= speedup(found.samples["baseline.run_ms"], found.samples["candidate.run_ms"])
-    if rounds == 1:
+    if rounds.most == 1:
         found.warnings.append("One round gives the speedup no interval. Raise timing.processes.")
     return found
 

@@ -1,0 +1,106 @@
+"""How often is a verdict false, and how often is a true slowdown of 20% called?
+
+python -m benchmarks.verdicts [compare] [agreement] [agreement-slowed]
+"""
+
+import contextlib
+import dataclasses
+import os
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from benchmarks.common import heading
+from runner.config.compose import compose_jobs
+from runner.reporting.comparison import Comparison
+from runner.reporting.figures import verdict
+from runner.session import run_job
+from runner.workloads import tokenizer
+
+TIMES = 20
+SLOWED = "VERDICTS_SLOWED"
+# 300 fresh processes, so the work is a tokenizer's, which starts in a tenth of a model's time.
+COMPARED = ("workload=tokenizer", "workload._target_=benchmarks.verdicts.Tokenizer")
+COMPARED += ("timing.processes=5", "timing.warmup=3", "timing.max_seconds=0.5")
+AGREED = ("workload=agreement", "model=minilm", "hardware=cpu", "data.limit=8")
+AGREED += ("timing.warmup=1", "timing.max_seconds=0.5")
+
+
+@contextlib.contextmanager
+def a_fifth_longer():
+    start = time.perf_counter()
+    yield
+    end = start + 1.2 * (time.perf_counter() - start)
+    while time.perf_counter() < end:
+        pass
+
+
+class Tokenizer(tokenizer.Tokenizer):
+    """The same config, slowed by its environment, as a library's upgrade would do it."""
+
+    def run(self, job, session):
+        return session.repeat(tokenizer._on_the_cpu(job), tokenize)
+
+
+def tokenize(job, channel):
+    from runner.backends.tokenizing import HuggingFace
+
+    if os.environ.get(SLOWED):
+        HuggingFace.encode = a_fifth_longer()(HuggingFace.encode)
+    return tokenizer.measure(job, channel)
+
+
+def slowed_backend(job, channel):
+    from runner.backends.pytorch import Eager
+
+    class Slowed(Eager):
+        @contextlib.contextmanager
+        def arithmetic(self):
+            with a_fifth_longer(), super().arithmetic():
+                yield
+
+    return Slowed(job, channel)
+
+
+def run(job):
+    with tempfile.TemporaryDirectory() as folder:
+        result = run_job(job, Path(folder))
+    assert result.status == "ok", result.error
+    return result
+
+
+def by_compare():
+    (job,) = compose_jobs(COMPARED)
+    said = {"itself": Counter(), "20% slower": Counter()}
+    for _ in range(TIMES):
+        same, old = run(job), run(job)
+        os.environ[SLOWED] = "1"
+        slower = run(job)
+        del os.environ[SLOWED]
+        for counter, new in zip(said.values(), (same, slower), strict=True):
+            (pair,) = Comparison.of([old], [new]).pairs
+            counter[verdict(pair.difference.metrics)] += 1
+    for name, counter in said.items():
+        print(f"compare, against {name}: {dict(counter)}", flush=True)
+
+
+def by_agreement(is_slowed):
+    (job,) = compose_jobs(AGREED)
+    if is_slowed:
+        slowed = dataclasses.replace(
+            job.optimization, _target_="benchmarks.verdicts.slowed_backend"
+        )
+        job = dataclasses.replace(job, optimization=slowed)
+    said = Counter()
+    for _ in range(TIMES):
+        said[verdict(run(job).metrics)] += 1
+        print(dict(said), file=sys.stderr, flush=True)
+    print(f"agreement, against {'20% slower' if is_slowed else 'itself'}: {dict(said)}", flush=True)
+
+
+if __name__ == "__main__":
+    heading()
+    for part in sys.argv[1:] or ("compare", "agreement", "agreement-slowed"):
+        by_compare() if part == "compare" else by_agreement(part == "agreement-slowed")

@@ -1,0 +1,17 @@
+# @package _global_
+defaults:
+  - agreement
+  - _self_
+
+workload:
+  _target_: runner.workloads.tune.Tune
+  name: tune
+  min_agreement: 0.99
+  max_latency_ms: null
+  max_memory: null
+  budget_s: 600
+  hold: []
+
+# Of the proof: at most this many rounds.
+timing:
+  processes: 4

@@ -1,0 +1,2 @@
+_target_: my_bench.Sorting
+size: 100000

@@ -1,0 +1,138 @@
+"""The decode loop, its static cache, and the layers that it compiles."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from conftest import QUICK, call, make_gpt, make_llama, make_t5, one_job, save
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runner import cache
+from runner.backends import aot, attention, linear
+from runner.backends.compilation import Compilation
+from runner.backends.decoding import Decoder
+from runner.session import run_job
+from runner.workloads import generation
+
+
+def make_bart():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 320, "d_model": 32, "encoder_layers": 1, "decoder_layers": 2}
+    config = transformers.BartConfig(**sizes, encoder_ffn_dim=32, decoder_ffn_dim=32, init_std=0.5)
+    return transformers.BartForConditionalGeneration(config)
+
+
+MODELS = {
+    "gpt": make_gpt,
+    "llama": make_llama,
+    "sliding": lambda: make_llama("Mistral", sliding_window=4),
+    "t5": make_t5,
+    "bart": make_bart,
+}
+IDS = torch.tensor([[0, 0, 0, 7, 9, 11], [20, 21, 22, 23, 24, 25]])
+
+
+def generate(model, rows=2, **settings):
+    torch.manual_seed(1)
+    ids = IDS[-rows:]
+    usual = {"max_new_tokens": 20, "pad_token_id": 0, "attention_mask": (ids != 0).long()}
+    return model.generate(ids, **usual | settings).tolist()
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """The loop and the step as they are traced, which takes no compiler's minutes."""
+    monkeypatch.setattr(aot, "Library", lambda step, *_: step)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize(
+    "settings", [{}, {"rows": 1}, {"do_sample": True, "top_k": 20}, {"repetition_penalty": 1.5}]
+)
+def test_the_loop_gives_the_tokens_of_stock_generate(kind, settings, uncompiled):
+    model = MODELS[kind]().eval()
+    expected = generate(model, **settings)
+    compilation = Compilation(model, "auto")
+    assert generate(model, **settings) == expected
+    assert (compilation.loop, compilation.graphs) == ("runner", 1)
+
+
+def test_a_row_that_has_ended_is_padded_while_the_other_goes_on(uncompiled):
+    model = make_llama().eval()
+    end = generate(model)[0][8]
+    expected = generate(model, eos_token_id=end)
+    Compilation(model, "auto")
+    assert generate(model, eos_token_id=end) == expected
+    assert expected[0][-1] == 0 != expected[1][-1]
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"num_beams": 2}, {"return_dict_in_generate": True}, {"streamer": object()}]
+)
+def test_what_the_loop_cannot_do_is_left_to_transformers(arguments):
+    decoder = Decoder(make_gpt(), {})
+    assert decoder.takes({"max_new_tokens": 3})
+    assert not decoder.takes(arguments)
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_the_step_traces_as_the_one_graph_that_a_cuda_graph_needs(kind, monkeypatch):
+    model, graphs = MODELS[kind]().eval(), []
+    expected, compile_ = generate(model), torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    Compilation(model, "auto")
+    monkeypatch.setattr(torch, "compile", lambda f, options, **k: compile_(f, backend=backend, **k))
+    monkeypatch.setattr(Decoder, "_step", lambda self, state: self._graph(len(state.own) // 2))
+    assert generate(model) == generate(model) == expected
+    assert len(graphs) == 1
+
+
+@given(st.integers(1, 40), st.integers(1, 70), st.floats(1e-3, 1e3))
+def test_int8_keeps_a_product_to_a_percent_whatever_one_columns_size(outputs, inputs, size):
+    torch.manual_seed(0)
+    weight, bias, x = torch.randn(outputs, inputs), torch.randn(outputs), torch.randn(3, inputs)
+    weight[:, 0] *= size
+    x[:, 0] /= size
+    error = linear.Int8(weight, bias)(x) - (x @ weight.T + bias)
+    assert (error.abs() <= 0.01 * (x.abs() @ weight.abs().T) + 0.02 * inputs**0.5).all()
+
+
+@pytest.mark.parametrize("is_float", [False, True])
+def test_the_math_kernel_as_sums_is_the_math_kernel(is_float):
+    query, key, value = torch.randn(2, 3, 1, 8), *torch.randn(2, 2, 3, 5, 8)
+    mask = torch.randn(2, 3, 1, 5) if is_float else torch.arange(5).expand(2, 1, 1, 5) < 3
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask)
+    with attention.math_as_sums():
+        found = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask)
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.slow
+def test_compiled_int8_says_what_eager_int8_does_and_a_second_job_compiles_nothing():
+    given = (f"model.name={save('model', make_llama())}", "hardware=cpu", "data.limit=4", *QUICK)
+    given += ("precision=int8", "precision.recipe=weight_only", "optimization.attention=math")
+    eager = call(generation.measure, one_job(*given, "workload.new_tokens=20"))
+    libraries = []
+    for tokens in (20, 40):
+        job = one_job(*given, "optimization=compile", f"workload.new_tokens={tokens}")
+        result = run_job(job, Path(f"job{tokens}"))
+        assert result.error is None
+        libraries.append({path: path.stat().st_mtime for path in cache.root().glob("steps/*/*.so")})
+        assert tokens == 40 or result.outputs == eager.outputs
+    assert libraries[0] == libraries[1] != {}
+    expected = {"decode_loop": "runner", "attention": "math", "quantized_layers": 15}
+    assert result.observed.items() >= expected.items()
+
+
+@pytest.mark.slow
+def test_beams_run_the_compiled_step_in_the_loop_of_transformers(gpt):
+    given = (f"model.name={gpt}", "hardware=cpu", "data.limit=1", "workload.num_beams=2", *QUICK)
+    result = run_job(one_job(*given, "optimization=compile"), Path("job"))
+    assert (result.error, result.observed["decode_loop"]) == (None, "transformers")
+    assert result.outputs == call(generation.measure, one_job(*given)).outputs

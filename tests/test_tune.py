@@ -1,0 +1,243 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from conftest import PROMPTS, command, make_bert, make_gpt, mlflow_runs, one_job, results, save
+from hypothesis import given
+from hypothesis import strategies as st
+
+import runner
+from runner import cache
+from runner.errors import RefusedError, UnsupportedError
+from runner.inputs import spool
+from runner.inputs.texts import Record
+from runner.result import Measurement
+from runner.session import Session
+from runner.workloads.tune import decision, handover, samples, space
+
+TEXTS = ["", "a fine day", "word " * 5000, "no", "\ud800 </s>", "the train leaves at seven"]
+
+
+@given(st.lists(st.sampled_from([*PROMPTS, *map(str, range(60))]), min_size=40), st.integers(0, 9))
+def test_the_proof_sees_no_text_that_the_search_or_a_calibration_saw(texts, seed):
+    texts += list("abcdefgh")
+    seen, unseen = (
+        [one[2].text for one in part] for part in samples.split(map(Record, texts), seed, True)
+    )
+    assert len(set(seen + unseen)) == len(seen + unseen)
+    assert not set(unseen) & set(PROMPTS)
+    assert set(seen + unseen) >= set(texts) - set(PROMPTS)
+
+
+def test_one_text_many_times_is_too_few():
+    with pytest.raises(UnsupportedError, match="different texts"):
+        samples.split([Record("same")] * 100, 0, False)
+
+
+def test_a_value_that_is_given_is_held_even_where_it_is_the_default():
+    assert one_job("workload=tune").workload.hold == []
+    job = one_job("+experiment=tune_generation", "precision=fp32", "workload.workers=1")
+    assert job.workload.hold == ["precision", "workload.batch_size", "workload.workers"]
+    with pytest.raises(RefusedError, match="Did you mean 'precision'"):
+        one_job("workload=tune", "workload.hold=[precison]")
+
+
+class Machine(Session):
+    """A clock and a device that are not here: each setting's speed and answers follow from a table.
+
+    An engine has a speed, and the share of labels that it flips in the search and in the proof.
+    """
+
+    elapsed_s = 0.0
+
+    def __init__(self, job, engines):
+        super().__init__(job, Path("job"), Path("scratch").absolute())
+        self.scratch.mkdir()
+        self.engines, self.calls, self._start = engines, [], 0.0
+
+    def call_sides(self, jobs, function, stage="", light=False, side=None, most=None):
+        if function.__name__ == "probe":
+            self.elapsed_s += 5
+            return {
+                "": Measurement(
+                    observed={"generates": False, "is_cuda": False, "emulated": ["fp16"]}
+                )
+            }
+        return {name: self._one(job, side, most) for name, job in jobs.items()}
+
+    def _one(self, job, side, most):
+        name, workload = " ".join(filter(None, space.engine_of(job))), job.workload
+        if name not in self.engines:
+            raise UnsupportedError("Not on this machine.")
+        speed, *flips = self.engines[name]
+        speed *= {None: 1.5, 1: 1.0, 2: 1.1}.get(workload.batch_size, 0.7)
+        speed *= {256: 1.1, 512: 1.0}.get(workload.token_budget, 0.8)
+        texts = [record.text for record in spool.read(self.scratch)][:most]
+        self.calls.append((self.scratch.name, self.pool is None, job, texts))
+        ms = 50 * len(texts) / speed
+        self.elapsed_s += 2 + ms / 1000 + 5 * (self.pool is None)
+        if side:
+            logits = np.tile([1.0, 0.0], (len(texts), 1))
+            logits[: int(len(texts) * flips[self.scratch.name == "proof"])] = 0, 1
+            np.save(self.scratch / f"{side}.npy", logits)
+        latency = (workload.batch_size or workload.token_budget / 40) * 50 / speed
+        found = {"run_ms": [ms], "latency_ms": [latency], "items": [len(texts)]}
+        return Measurement(
+            samples={key: [values] for key, values in found.items()},
+            metrics={"peak_rss_bytes": 10**8 if "int8" in name else 10**9},
+            observed={"head": "single_label", "labels": ["a", "b"], "device": "cpu"},
+        )
+
+
+ENGINES = {
+    "eager fp32": (1, 0, 0),
+    "onnx fp32": (2, 0, 0),
+    "onnx int8 smooth": (4, 0, 0.005),
+    "onnx int8 dynamic": (6, 0, 0.03),
+}
+
+
+def tuned(engines, *overrides):
+    job = one_job("workload=tune", "workload.workers=1", *overrides)
+    machine = Machine(job, engines)
+    found = decision.decide(job, job.workload, machine)
+    assert machine.elapsed_s <= 1.1 * job.workload.budget_s
+    assert all(trial["outcome"] for trial in found.trials)
+    return found, machine
+
+
+def test_a_leader_that_misses_in_the_proof_gives_way_to_the_next():
+    found, machine = tuned(ENGINES)
+    assert found.observed["winner"] == "onnx int8 smooth, 256 tokens a batch"
+    assert found.observed["baseline_setting"] == "eager fp32, batch 2, file order"
+    assert found.metrics["speedup"] == pytest.approx(4 * 1.5 * 1.1 / 1.1)
+    assert found.metrics["top1_agreement"] == 403 / 405
+    assert "too few to show 99%" in found.warnings[-1]
+    (lost,) = (t for t in found.trials if t["stage"] == "proof" and "dynamic" in t["candidate"])
+    assert "In the proof, agreement is 97.0%" in lost["outcome"]
+    searched = {text for stage, _, _, texts in machine.calls if stage != "proof" for text in texts}
+    for stage, is_fresh, _, texts in machine.calls:
+        assert is_fresh == (stage == "proof") == searched.isdisjoint(texts)
+
+
+def test_a_given_value_binds_every_candidate():
+    found, _ = tuned(ENGINES, "precision=fp32", "workload.batch_size=4")
+    assert found.observed["winner"] == "onnx fp32, batch 4"
+    assert all("fp32, batch 4" in trial["candidate"] for trial in found.trials)
+
+
+def test_a_bound_on_latency_leads_to_smaller_batches():
+    found, _ = tuned(ENGINES, "workload.max_latency_ms=13")
+    assert found.observed["winner"] == "onnx int8 smooth, batch 1"
+
+
+def test_nothing_beats_the_baseline_is_an_answer():
+    found, _ = tuned({"eager fp32": (1, 0, 0), "onnx fp32": (0.5, 0, 0)}, "workload.batch_size=1")
+    assert found.observed["conclusion"].startswith("Nothing beats the baseline")
+    assert (found.metrics["gate_passed"], "speedup" in found.metrics) == (1, False)
+    assert one_job("+experiment=job/best.yaml").workload.sort_by_length is False
+
+
+def test_nothing_meets_these_bounds_names_the_nearest_miss():
+    found, _ = tuned(ENGINES, "workload.max_memory=50MB")
+    assert "The nearest miss is onnx int8" in found.observed["conclusion"]
+    assert (found.metrics["gate_passed"], Path("job/best.yaml").exists()) == (0, False)
+
+
+@pytest.mark.parametrize("budget", [100, 200])
+def test_a_small_budget_holds_and_still_ends_in_a_proof(budget):
+    found, _ = tuned(ENGINES | {"onnx int8 dynamic": (3, 0.2, 0.2)}, f"workload.budget_s={budget}")
+    assert found.metrics["speedup_low"] > 1
+
+
+def loaded(model, *overrides):
+    job = one_job(f"model.name={model}", "hardware=cpu", *overrides)
+    handover.write(job, {"device": "cpu"}, Path("first"))
+    return runner.load(Path("first").rename("März (2)") / "best.yaml")
+
+
+def alone(folder, auto, text):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer(text.replace("\ud800", "?"), truncation=True, max_length=512)["input_ids"]
+    with torch.no_grad():
+        return auto.from_pretrained(folder)(torch.tensor([ids or [1]]))[0][0]
+
+
+def test_a_loaded_classifier_answers_each_text_in_order_with_its_workers(bert):
+    Path("gone.txt").write_text("one\ntwo\n")
+    with loaded(bert, "workload=encoder", "workload.workers=2", "data.path=gone.txt") as predict:
+        for text, answer in zip(TEXTS, predict(TEXTS), strict=True):
+            scores = alone(bert, transformers.AutoModelForSequenceClassification, text).softmax(-1)
+            assert answer["label"] == ["bad", "fair", "good"][scores.argmax()]
+            assert answer["score"] == pytest.approx(float(scores.max()), abs=1e-4)
+        assert (predict([]), len(predict(["one"]))) == ([], 1)
+        with pytest.raises(TypeError, match="a list of texts"):
+            predict("one")
+    with pytest.raises(RuntimeError, match="closed"):
+        predict(["one"])
+
+
+def test_a_loaded_embedder_gives_vectors():
+    with loaded(model := save("model", make_bert().bert), "workload=encoder") as predict:
+        for text, vector in zip(TEXTS, predict(TEXTS), strict=True):
+            assert vector == pytest.approx(
+                alone(model, transformers.AutoModel, text).mean(0).numpy(), abs=1e-4
+            )
+
+
+def test_a_loaded_generator_takes_empty_and_overlong_prompts_in_any_company():
+    model = save("model", make_gpt(n_positions=64))
+    with loaded(model, "workload.batch_size=4", "workload.new_tokens=5") as predict:
+        said = predict(TEXTS)
+        assert said == [predict([text])[0] for text in TEXTS]
+        assert len(set(said)) > 3
+
+
+def test_load_refuses_what_is_no_winner():
+    Path("sweep.yaml").write_text("cases: [precision=fp32, precision=bf16]\n")
+    for path in ("missing.yaml", "sweep.yaml"):
+        with pytest.raises(RefusedError, match=path):
+            runner.load(path)
+
+
+@pytest.mark.slow
+def test_a_tune_hands_over_a_winner_that_outlives_its_folder_its_data_and_the_caches(bert):
+    Path("texts.txt").write_text("\n".join(f"{n} {PROMPTS[n % 32]}" for n in range(200)))
+    given = (f"model.name={bert}", "data.path=texts.txt", "hardware=cpu", "optimization=onnx")
+    done = command("workload=tune", *given, "precision=fp32", "timing.processes=2", "timing.runs=2")
+    (result,) = results()
+    assert (done.returncode, result["metrics"]["top1_agreement"]) == (0, 1)
+    assert result["metrics"]["compared_items"] == 160
+    assert sum("mlflow.parentRunId" not in run.data.tags for run in mlflow_runs()[1]) == 1
+    assert len(mlflow_runs()[1]) == 1 + 2 + result["metrics"]["trials"]
+    page = next(Path("outputs").glob("*/report.html")).read_text()
+    assert all(trial["candidate"] in page for trial in result["trials"])
+    (best,) = Path("outputs").rename("moved").glob("2*/*/best.yaml")
+    shutil.rmtree(cache.root() / "export")
+    assert command(f"+experiment={best}", "timing.runs=1").returncode == 0
+    assert results()[0]["observed"]["provider"] == result["observed"]["provider"]
+    Path("texts.txt").unlink()
+    with runner.load(best) as predict:
+        labels = [
+            answer["label"] for answer in predict([o["prompt"] for o in results()[0]["outputs"]])
+        ]
+    assert labels == [output["output"] for output in results()[0]["outputs"]]
+
+
+@pytest.mark.slow
+def test_a_tune_of_a_generator_exits_with_1_where_nothing_meets_the_bounds(gpt):
+    given = (f"model.name={gpt}", "hardware=cpu", "optimization=eager", "workload.new_tokens=4")
+    done = command(
+        "workload=tune",
+        *given,
+        "precision=fp32",
+        "workload.max_latency_ms=0.001",
+        "timing.runs=2",
+        "timing.warmup=0",
+    )
+    assert (done.returncode, "The nearest miss is eager fp32" in done.stdout) == (1, True)
+    assert "batch 2" in json.dumps(results()[0]["trials"])
