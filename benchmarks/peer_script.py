@@ -39,10 +39,11 @@ def peer(launcher, dtype, size, threads):
             device="cpu",
             torch_dtype=dtype,
             intra_op_num_threads=threads,
+            inter_op_num_threads=threads,
         ),
     )
     report = ob.Benchmark.launch(config)
-    return report.prefill.latency.mean + report.decode.latency.mean
+    return report.generate.latency.mean
 
 
 if __name__ == "__main__":

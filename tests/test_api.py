@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -34,6 +35,9 @@ def test_run_works_many_times_from_any_folder_and_leaves_the_process_as_it_was(s
         runner.run(*STUNT)
     Path("conf").symlink_to("../conf")
     assert len(runner.run("-m", *STUNT)) == len(mlflow_runs()[1]) == 1
+    shutil.rmtree("outputs")
+    runner.run(*STUNT)
+    assert len(mlflow_runs()[1]) == 1
     assert dict(os.environ) == before
 
 
@@ -154,6 +158,10 @@ def test_optimize_compiles_both_the_call_and_generate():
     assert calls["compiled decode step"] == 5
     assert any(name.startswith("Torch-Compiled Region") for name in calls)
     assert settings() == before
+    other = make_gpt(seed=1, n_layer=1).eval()
+    with runner.optimize(other, attention="flash", compile=True) as fast:
+        torch.testing.assert_close(fast(IDS).logits, other(IDS).logits, atol=1e-3, rtol=1e-3)
+        assert fast.generate(IDS, **options).tolist() == other.generate(IDS, **options).tolist()
 
 
 def test_a_profile_is_saved_as_often_as_asked():

@@ -109,7 +109,8 @@ def test_slurm_gets_its_settings_and_its_absence_is_a_reason_for_each_job():
     assert {"#SBATCH --partition=fast", "#SBATCH --array=0-2%3"} < set(
         Path("submitted").read_text().splitlines()
     )
-    assert (done.returncode, done.stderr.count("no such partition")) == (1, 3)
+    assert done.returncode == 1
+    assert ["no such partition" in result["error"] for result in results()] == [True] * 3
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,7 @@ class Machine(Session):
     def __init__(self, job, engines):
         super().__init__(job, Path("job"), Path("scratch").absolute())
         self.scratch.mkdir()
+        self.read_texts(job)
         self.engines, self.calls, self._start = engines, [], 0.0
 
     def call_sides(self, jobs, function, stage="", light=False, side=None, most=None):
@@ -75,7 +76,7 @@ class Machine(Session):
             raise UnsupportedError("Not on this machine.")
         speed, *flips = self.engines[name]
         speed *= {None: 1.5, 1: 1.0, 2: 1.1}.get(workload.batch_size, 0.7)
-        speed *= {256: 1.1, 512: 1.0}.get(workload.token_budget, 0.8)
+        speed *= {256: 1.1, 512: 1.0}.get(workload.token_budget, 0.8) ** (not workload.batch_size)
         texts = [record.text for record in spool.read(self.scratch)][:most]
         self.calls.append((self.scratch.name, self.pool is None, job, texts))
         ms = 50 * len(texts) / speed

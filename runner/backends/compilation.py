@@ -6,13 +6,14 @@ import os
 import shutil
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 
 from runner import cache
 from runner.backends.decoding import Decoder
 from runner.errors import UnsupportedError, one_line
+
+_FOLDER = "TORCHINDUCTOR_CACHE_DIR"
 
 
 def check_compiler() -> None:
@@ -23,14 +24,17 @@ def check_compiler() -> None:
 @contextlib.contextmanager
 def settings() -> Iterator[None]:
     """What compiled code is called in."""
-    folder = {"TORCHINDUCTOR_CACHE_DIR": str(cache.root() / "inductor")}
-    # Past its limit on recompiles, PyTorch would go on in eager mode without a word.
-    limits = torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True)
+    usual = os.environ.get(_FOLDER)
+    os.environ[_FOLDER] = str(cache.root() / "inductor")
     try:
-        with mock.patch.dict(os.environ, folder), limits:
+        # Past its limit on recompiles, PyTorch would go on in eager mode without a word.
+        with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
             yield
     except torch._dynamo.exc.TorchDynamoException as error:
         raise UnsupportedError(f"torch.compile failed: {one_line(error)}") from error
+    finally:
+        del os.environ[_FOLDER]
+        os.environ.update({_FOLDER: usual} if usual else {})
 
 
 class Compilation:

@@ -37,9 +37,9 @@ def to_frame(results: Sequence[Result]) -> "pd.DataFrame":
 def to_csv(results: Sequence[Result]) -> str:
     rows = [{key: _inert(value) for key, value in _row(r).items()} for r in results]
     columns = dict.fromkeys(key for row in rows for key in row)
-    writer = csv.DictWriter(text := io.StringIO(), map(_inert, columns), lineterminator="\n")
-    writer.writeheader()
-    csv.writer(text, lineterminator="\n").writerows([row.get(k) for k in columns] for row in rows)
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(map(_inert, columns))
+    writer.writerows([row.get(key) for key in columns] for row in rows)
     return text.getvalue()
 
 

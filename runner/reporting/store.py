@@ -2,6 +2,7 @@
 
 import os
 import threading
+import uuid
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -14,6 +15,8 @@ CONNECT_S = 7
 _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "6",
+    # A notebook's kept connection would write to a database that has been deleted since.
+    "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -51,7 +54,7 @@ def open_experiment(uri: str | None, name: str, output_dir: Path) -> tuple[Any, 
     # Two processes that create a database at once corrupt it, and so does an interrupt.
     with FileLock(path.with_name(f".{path.name}.lock")):
         if not path.exists():
-            partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+            partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
             try:
                 client(sqlite_uri(partial)).search_experiments()
                 partial.replace(path)

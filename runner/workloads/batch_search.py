@@ -57,6 +57,16 @@ class BatchSearch(Generation):
         if limit > free and not job.dry_run:
             found.warnings.append(f"Only {free / 2**30:.1f} GiB are free, so that is the limit.")
             limit = free
+        # A dry run may plan for a GPU that is not here. The estimate answers for the memory.
+        if job.dry_run and found.observed["device"] != "cuda":
+            kind = Generation if found.observed["generates"] else forward.Forward
+            trial = job.narrowed(kind, input_tokens=found.observed["input_tokens"])
+            unlimited = dataclasses.replace(job.hardware, memory_limit=None)
+            try:
+                trial.workload.plan(dataclasses.replace(trial, hardware=unlimited), session)
+            except JobError as error:
+                if error.status != "oom":
+                    raise
         found.metrics["memory_limit_bytes"] = limit
         fixed, each = _fixed_and_each(found.metrics)
         found.metrics["estimated_batch_size"] = max(

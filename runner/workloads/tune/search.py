@@ -139,6 +139,8 @@ class Search:
         """By what the same back end has cost so far."""
         like = [c.seconds for c in self._firsts if c.job.optimization.name == job.optimization.name]
         usual = self.trials.baseline.seconds / sum(map(len, self.trials.baseline.rates.values()))
+        if job.optimization.attention == "math":
+            like = [2 * seconds for seconds in like]  # it has more to compile
         return self.trials.left_s > (max(like, default=usual) if is_new else usual)
 
     def _score(self, candidate: Candidate) -> tuple[float, float]:

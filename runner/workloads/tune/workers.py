@@ -34,6 +34,8 @@ def probe(job: Job, channel: Channel) -> Measurement:
 
 
 def _backend(job: Job, channel: Channel) -> "Backend":
+    import torch
+
     from runner.backends.base import open_backend
 
     key = repr(
@@ -44,6 +46,7 @@ def _backend(job: Job, channel: Channel) -> "Backend":
         backend.job, backend.found = job, dataclasses.replace(backend.found, metrics=sizes)
     else:
         _held.clear()
+        torch.compiler.reset()
         gc.collect()
         backend = open_backend(job, channel)
     _held[key] = backend
