@@ -102,7 +102,8 @@ def state_of(model):
 def settings():
     cuda = torch.backends.cuda
     flags = (cuda.flash_sdp_enabled(), cuda.math_sdp_enabled(), cuda.matmul.allow_tf32)
-    return *flags, torch.is_grad_enabled(), torch._dynamo.config.recompile_limit, dict(os.environ)
+    variables = {k: v for k, v in os.environ.items() if not k.startswith("_TORCH")}
+    return *flags, torch.is_grad_enabled(), torch._dynamo.config.recompile_limit, variables
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int8", "nf4"])
@@ -113,7 +114,7 @@ def test_optimize_changes_the_twin_and_neither_the_model_nor_the_settings(precis
     with runner.optimize(model, precision=precision, attention=kernel) as fast:
         with runner.profile() as profiler:
             logits, ids = fast(IDS).logits, fast.generate(IDS, min_new_tokens=3, max_new_tokens=3)
-        assert settings()[:-1] == before[:-1]
+        assert settings() == before
     assert attention.named_in(profiler.table().operator) == {kernel} - {"eager"}
     assert (logits.dtype == torch.bfloat16, ids.shape) == (precision == "bf16", (1, 7))
     assert state_of(model)[1] == rest

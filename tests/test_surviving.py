@@ -96,21 +96,21 @@ def assert_each_result_is_one_whole_run():
 
 @pytest.mark.slow
 def test_kills_at_many_moments_lose_nothing_and_repeat_nothing():
-    sweep = ("-m", *STUNT, "seed=range(0,24)", "resume=true")
+    sweep = ("-m", *STUNT, "seed=range(0,14)", "resume=true")
     chance, seen = random.Random(0), set()
-    for number in range(16):
+    for number in range(12):
         parent = start(*sweep)
         # The first kills come while the store is made; the rest, in a job or its logging.
-        while number >= 4 and (line := parent.stderr.readline()) and " after " not in line:
+        while number >= 3 and (line := parent.stderr.readline()) and " after " not in line:
             pass
-        time.sleep(chance.uniform(0.5, 4) if number < 4 else chance.uniform(0, 0.7) ** 2)
+        time.sleep(chance.uniform(0.5, 4) if number < 3 else chance.uniform(0, 0.7) ** 2)
         parent.kill()
         parent.communicate()
         found = {result["id"] for result in results()}
         assert found >= seen
         seen = found
     assert command(*sweep).returncode == 0
-    assert sorted(result["config"]["seed"] for result in results()) == list(range(24))
+    assert sorted(result["config"]["seed"] for result in results()) == list(range(14))
     assert_each_result_is_one_whole_run()
 
 

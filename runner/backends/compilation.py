@@ -46,11 +46,9 @@ class Compilation:
         # Inductor would turn attention that is spelled out into a fused kernel.
         options: dict[str, Any] = {"pattern_matcher": attention not in ("eager", "math")}
         self._step = torch.compile(self._plain, options=options)
-        # Freezing lets the CPU's kernels repack the weights once.
-        frozen = options | {"freezing": not any(weight.is_cuda for weight in model.parameters())}
         self._route = self._step
         if not trains:
-            self._route = torch.compile(self._plain, dynamic=True, options=frozen)
+            self._route = torch.compile(self._plain, dynamic=True, options=options)
         self.decoder = None
         if getattr(model, "can_generate", bool)():
             self.decoder, self._generate = Decoder(model, options, identity), model.generate
