@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from runner.predictor import load
     from runner.profiling import profile
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "JobError",
     "RefusedError",

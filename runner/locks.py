@@ -48,6 +48,8 @@ def held(hardware: Hardware) -> Iterator[float]:
         for name, alone in sorted(wanted(hardware).items()):
             descriptor, mode = _open(name), fcntl.LOCK_EX if alone else fcntl.LOCK_SH
             stack.callback(os.close, descriptor)
+            # Closing would not be enough where the timed function has forked.
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
             try:
                 fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
             except BlockingIOError:

@@ -54,7 +54,8 @@ class Predictor:
         try:
             # Pays for loading, and any export or compile, now.
             rows = getattr(job.workload, "batch_size", None) or 2
-            self(["Hello there."] * rows * job.workload.worker_count)
+            for count in {rows, 1}:  # one row is compiled apart
+                self(["Hello there."] * count * job.workload.worker_count)
         except BaseException:
             self.close()
             raise

@@ -1,6 +1,7 @@
 """Runs a command's jobs, and keeps its files and MLflow up to date."""
 
 import json
+import platform
 import re
 import tempfile
 import threading
@@ -30,7 +31,8 @@ class Sweep:
         self._labels = naming.labels([job.config() for job in jobs])
         self._trackers = {job.tracking: Tracker(job.tracking, self.folder.parent) for job in jobs}
         self._done: dict[int, Result] = {}
-        self._folders: list[Path] = []
+        self._folders: dict[int, Path] = {}
+        self._unpublished: list[int] = []
 
     @property
     def results(self) -> list[Result]:
@@ -39,7 +41,7 @@ class Sweep:
 
     def files(self, name: str) -> list[Path]:
         """The file of this name of each finished job that has one."""
-        return [folder / name for folder in self._folders if (folder / name).exists()]
+        return [folder / name for folder in self._folders.values() if (folder / name).exists()]
 
     def run(self) -> None:
         """An interrupt passes through, and leaves what is finished in `results` and on disk."""
@@ -79,6 +81,7 @@ class Sweep:
                 self._take(index, stored.load(path), path.parent)
             else:
                 self._take(index, run_job(job, self._job_folder(index)), self._job_folder(index))
+            self._publish()
 
     def _run_elsewhere(self, launcher: launchers.Launcher, earlier: list[list[Path]]) -> None:
         folders = [self._job_folder(index) for index in range(len(self.jobs))]
@@ -91,6 +94,9 @@ class Sweep:
             while not ended.wait(_POLL_S):
                 try:
                     self._collect()
+                    # While jobs are timed on this machine, it is theirs.
+                    if all(r.environment.get("host") != platform.node() for r in self.results):
+                        self._publish()
                 except OSError:
                     return  # the last collection meets it again, and tells
 
@@ -105,12 +111,14 @@ class Sweep:
             ended.set()
             follower.join()
             self._collect()
+            self._publish()
         for index in sorted(set(range(len(folders))) - set(self._done)):
             lost = f"{launcher.name} lost this job. Run again with resume=true. ({reason})"
             result = Result(status="failed", error=redact(lost))
             result.config = redact(self.jobs[index].config())
             result.save(folders[index] / stored.NAME)
         self._collect()
+        self._publish()
 
     def _collect(self) -> None:
         for index in sorted(set(range(len(self.jobs))) - set(self._done)):
@@ -122,15 +130,21 @@ class Sweep:
                 self._take(index, stored.load(path), path.parent)
 
     def _take(self, index: int, result: Result, folder: Path) -> None:
-        self._done[index], count = result, len(self._done) + 1
-        self._folders.append(folder)
+        self._done[index], self._folders[index] = result, folder
+        self._unpublished.append(index)
         is_new = folder == self._job_folder(index)
         when = f"after {result.duration_s:.0f} s" if is_new else f"resumed from {result.started_at}"
         where = f" on {host}" if self.launcher and (host := result.environment.get("host")) else ""
         say(f"  {result.status} {when}{where}{f': {result.error}' if result.error else ''}")
-        if is_new:
+
+    def _publish(self) -> None:
+        """Brings the views and MLflow up to date with what has been taken."""
+        count, waiting, self._unpublished = len(self._done), self._unpublished, []
+        if any(self._folders[index] == self._job_folder(index) for index in waiting):
             self._write_views(all_of_them=count <= _SMALL_SWEEP or count % _SMALL_SWEEP == 0)
-        self._trackers[self.jobs[index].tracking].log(result, folder, self._labels[index])
+        for index in waiting:
+            tracker = self._trackers[self.jobs[index].tracking]
+            tracker.log(self._done[index], self._folders[index], self._labels[index])
 
     def _write_views(self, all_of_them: bool) -> None:
         results = self.results

@@ -64,6 +64,14 @@ def test_frames_of_different_workloads_concatenate(gpt):
     assert both.columns.is_unique
 
 
+def test_a_timed_function_that_forks_leaves_no_lock_held():
+    script = (
+        "import concurrent.futures as c, runner; pool = c.ProcessPoolExecutor(1)\n"
+        "for _ in 'ab': runner.benchmark(lambda: pool.submit(int).result(), runs=2, warmup=0)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
 @pytest.mark.parametrize("arguments", [{"function": 3}, {"runs": 0}, {"items": -1}])
 def test_benchmark_refuses_bad_arguments(arguments):
     with pytest.raises(runner.RefusedError):

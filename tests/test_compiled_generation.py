@@ -88,9 +88,18 @@ def test_the_step_traces_as_the_one_graph_that_a_cuda_graph_needs(kind, monkeypa
 
     Compilation(model, "auto")
     monkeypatch.setattr(torch, "compile", lambda f, options, **k: compile_(f, backend=backend, **k))
-    monkeypatch.setattr(Decoder, "_step", lambda self, state: self._graph(len(state.own) // 2))
+    monkeypatch.setattr(Decoder, "_step", Decoder._graph)
     assert generate(model) == generate(model) == expected
     assert len(graphs) == 1
+
+
+def test_a_model_that_cannot_be_traced_is_left_to_transformers_and_says_so(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    model = make_llama().eval()
+    model.model.norm.register_forward_hook(lambda _, __, out: out if out.sum() > 0 else out + 0)
+    expected = generate(model)
+    compilation = Compilation(model, "auto")
+    assert (generate(model), compilation.loop) == (expected, "transformers")
 
 
 @given(st.integers(1, 40), st.integers(1, 70), st.floats(1e-3, 1e3))

@@ -97,6 +97,7 @@ def test_like_jobs_pair_across_machines_and_the_rest_are_listed(capsys):
 def test_a_job_that_no_longer_runs_fails_the_gate(capsys):
     broken = Result(status="oom", error="full", config=timed(1, size=2).config)
     old = [timed(100), timed(100, size=2)]
+    old[1].observed["data_sha256"] = "texts that the broken job never came to"
     status, said = compare(capsys, old, [timed(100), broken], "--max-slowdown", "5%")
     assert (status, "batch_size=2 no longer runs" in said) == (1, True)
 

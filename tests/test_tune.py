@@ -6,7 +6,18 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from conftest import PROMPTS, command, make_bert, make_gpt, mlflow_runs, one_job, results, save
+from conftest import (
+    PROMPTS,
+    QUICK,
+    call,
+    command,
+    make_bert,
+    make_gpt,
+    mlflow_runs,
+    one_job,
+    results,
+    save,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,6 +28,7 @@ from runner.inputs import spool
 from runner.inputs.texts import Record
 from runner.result import Measurement
 from runner.session import Session
+from runner.workloads import generation
 from runner.workloads.tune import decision, handover, samples, space
 
 TEXTS = ["", "a fine day", "word " * 5000, "no", "\ud800 </s>", "the train leaves at seven"]
@@ -155,6 +167,20 @@ def test_a_small_budget_holds_and_still_ends_in_a_proof(budget):
     assert found.metrics["speedup_low"] > 1
 
 
+def test_a_search_that_the_budget_cuts_short_says_so():
+    found, _ = tuned(ENGINES, "workload.budget_s=60")
+    assert "among what the budget had time for" in found.observed["conclusion"]
+    assert "Raise workload.budget_s" in found.warnings[0]
+
+
+def test_both_sides_of_a_proof_generate_for_as_many_prompts_whatever_their_batches(gpt):
+    for size in (1, 4):
+        job = one_job(
+            f"model.name={gpt}", "workload.input_tokens=3", f"workload.batch_size={size}", *QUICK
+        )
+        assert sum(call(generation.measure, job, most=4, fill=True).samples["items"][0]) == 2 * 4
+
+
 def loaded(model, *overrides):
     job = one_job(f"model.name={model}", "hardware=cpu", *overrides)
     handover.write(job, {"device": "cpu"}, Path("first"))
@@ -237,6 +263,7 @@ def test_a_tune_of_a_generator_exits_with_1_where_nothing_meets_the_bounds(gpt):
         *given,
         "precision=fp32",
         "workload.max_latency_ms=0.001",
+        "workload.workers=1",
         "timing.runs=2",
         "timing.warmup=0",
     )

@@ -25,6 +25,10 @@ _OPTIONS = {
 }
 
 
+class UntraceableError(Exception):
+    """The step is not one graph, as where the model branches on a tensor's values."""
+
+
 class Library:
     def __init__(self, step: Step, state: State, options: dict[str, Any], identity: Any) -> None:
         """With no `identity` that stands for the model's code, the model is traced to tell."""
@@ -37,8 +41,13 @@ class Library:
         is_fused = torch.backends.cuda.flash_sdp_enabled()  # the CPU goes by this flag too
 
         def trace() -> Any:
-            with contextlib.nullcontext() if is_fused else attention.math_as_sums():
-                return torch.export.export(function, arguments, dynamic_shapes=free, strict=False)
+            try:
+                with contextlib.nullcontext() if is_fused else attention.math_as_sums():
+                    return torch.export.export(
+                        function, arguments, dynamic_shapes=free, strict=False
+                    )
+            except Exception as error:
+                raise UntraceableError from error
 
         traced = None if identity else trace()
 

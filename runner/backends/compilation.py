@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from runner import cache
+from runner.backends.aot import UntraceableError
 from runner.backends.decoding import Decoder
 from runner.errors import UnsupportedError, one_line
 
@@ -66,7 +67,10 @@ class Compilation:
         try:
             if len(inputs) < 2 and self.decoder.takes(arguments):
                 self.loop, self._route = "runner", self._plain
-                return self._generate(*inputs, **arguments, custom_generate=self.decoder.loop)
+                try:
+                    return self._generate(*inputs, **arguments, custom_generate=self.decoder.loop)
+                except UntraceableError:
+                    self.decoder.suits_model = False
             self.loop, self._route = "transformers", self._compile_later_steps
             static = {"cache_implementation": "static", "disable_compile": True}
             if arguments.keys() & {"cache", "past_key_values"}:

@@ -15,6 +15,7 @@ from runner.errors import JobError, UnsupportedError
 class Compiled(Eager):
     usual_recipe = "weight_only"
     _graphs_when_primed: int | None = None
+    _may_profile = False
 
     def load(self, task: str) -> None:
         if self.uses_bitsandbytes:
@@ -36,8 +37,21 @@ class Compiled(Eager):
         with compilation.settings(), super().arithmetic():
             yield
 
-    def watch_kernels(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()  # a patched function would be traced; see `prime`
+    @contextlib.contextmanager
+    def watch_kernels(self) -> Iterator[None]:
+        """Profiles an untimed call after the compile, since a patched function would be traced."""
+        if not self._may_profile:
+            yield
+            return
+        with torch.autograd.profiler.profile(use_kineto=False) as profile:
+            yield
+        self._name_kernels(attention.named_in(event.name for event in profile.function_events))
+
+    def _name_kernels(self, seen: set[str]) -> None:
+        # The math kernel is compiled into plain operators.
+        self.kernels = seen or (
+            {"math"} if self.model.config._attn_implementation == "sdpa" else seen
+        )
 
     def prime(self, calls: Iterable[Callable[[], Any]]) -> None:
         spent, calls = 0.0, list(calls)
@@ -49,21 +63,16 @@ class Compiled(Eager):
             if self.compilation.graphs > before:
                 spent += time.perf_counter() - start
         self.found.metrics["compile_s"] = spent
-        self._read_kernels(calls[-1:])
+        if (decoder := self.compilation.decoder) and self.compilation.loop == "runner":
+            self._name_kernels(
+                decoder.kernels.union(*(s.kernels for s in decoder.libraries.values()))
+            )
+        elif self.job.workload.mode == "train":  # one more step would change the weights
+            self._may_profile = self.job.timing.warmup != 0
+        elif calls and self.kernels is None:
+            self._may_profile = True
+            calls[-1]()
         self._graphs_when_primed = self.compilation.graphs
-
-    def _read_kernels(self, calls: Iterable[Callable[[], Any]]) -> None:
-        decoder = self.compilation.decoder
-        if decoder and decoder.libraries:
-            self.kernels = set().union(*(one.kernels for one in decoder.libraries.values()))
-        else:
-            # On a GPU, this call also records the CUDA graph. A replay would show no operator.
-            with torch.autograd.profiler.profile(use_kineto=False) as profile:
-                for call in calls:
-                    call()
-            self.kernels = attention.named_in(event.name for event in profile.function_events)
-        if not self.kernels and self.model.config._attn_implementation == "sdpa":
-            self.kernels = {"math"}  # which is compiled into plain operators
 
     def observe(self) -> dict[str, Any]:
         graphs = self.compilation.graphs

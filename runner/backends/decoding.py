@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from runner.backends import aot, linear
+from runner.backends import aot, attention, linear
 from runner.backends.step import State, Step, cache_argument
 
 _ARGUMENTS = {
@@ -29,8 +29,12 @@ class Decoder:
         self._graphed: Any = None
         self._states: dict[Any, State] = {}
         config = model.config.get_text_config(decoder=True)
-        self._suits_model = (
-            hasattr(transformers.Cache, "get_query_offset")  # before that, models needed more
+        # These change their frequencies with the length, by a branch that no trace can hold.
+        rope = str(getattr(config, "rope_parameters", ""))
+        self.kernels: set[str] = set()  # of attention, in the step
+        self.suits_model = (
+            not ("dynamic" in rope or "longrope" in rope)
+            and hasattr(transformers.Cache, "get_query_offset")  # before that, models needed more
             and model._can_compile_fullgraph
             and set(getattr(config, "layer_types", None) or ()) <= _PLAIN_LAYERS
             and len({weight.device for weight in model.parameters()}) == 1
@@ -42,7 +46,7 @@ class Decoder:
         settings = {k: v for one in layers if one for k, v in vars(one).items() if v is not None}
         settings |= arguments
         return (
-            self._suits_model
+            self.suits_model
             and not torch.is_autocast_enabled(self.model.device.type)
             and arguments.keys() <= _ARGUMENTS | vars(self.model.generation_config).keys()
             and (settings.get("num_beams") or 1) == 1
@@ -61,6 +65,10 @@ class Decoder:
         """`generate` calls this, once it has prepared the inputs and run any encoder."""
         ids, state, step = input_ids, None, None
         logits, cache = self._read_prompt(ids, given)
+        is_built = self._graphed if ids.is_cuda else (len(ids) == 1) in self.libraries
+        if not is_built and generation_config.max_length > ids.shape[1] + 1:
+            # Before any token is chosen, so that a model that cannot be traced can start again.
+            self._step(self._state(cache, given, generation_config.max_length))
         pad = generation_config._pad_token_tensor
         pads = len(ids) > 1 and any(hasattr(one, "eos_token_id") for one in stopping_criteria)
         done = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
@@ -109,7 +117,7 @@ class Decoder:
 
     def _step(self, state: State) -> Callable[..., torch.Tensor]:
         if state.token.is_cuda:
-            return self._graph(len(state.own) // 2)
+            return self._graph(state)
         is_single = len(state.token) == 1
         if is_single not in self.libraries:
             linear.replace(self.model, linear.Streamed)
@@ -117,10 +125,12 @@ class Decoder:
             self.libraries[is_single] = aot.Library(step, state, self._options, self._identity)
         return self.libraries[is_single]
 
-    def _graph(self, layers: int) -> Callable[..., torch.Tensor]:
+    def _graph(self, state: State) -> Callable[..., torch.Tensor]:
         if self._graphed is None:
             options = self._options | {"triton.cudagraphs": True}
-            step = Step(self.model, layers)
+            step = Step(self.model, len(state.own) // 2)
+            with attention.watch(self.kernels):  # a replay shows no operator
+                step(*state.tensors())
             self._graphed = torch.compile(step, fullgraph=True, dynamic=False, options=options)
 
         def replay(*tensors: torch.Tensor) -> torch.Tensor:

@@ -49,7 +49,7 @@ class Comparison:
         elif not own and len(new) < len(old):
             notes.append("NEW lies within OLD, so its results count as new.")
             old = [result for result in old if result.id not in {one.id for one in new}]
-        first, second = _by_setting(old), _by_setting(new)
+        first, second = _by_setting(old, new), _by_setting(new, old)
         pairs = [Pair(_latest(first[key]), _latest(second[key])) for key in first if key in second]
         alone = {
             "OLD": [some[-1] for key, some in first.items() if key not in second],
@@ -111,10 +111,17 @@ class Comparison:
         return faults
 
 
-def _by_setting(results: Sequence[Result]) -> dict[str, list[Result]]:
+def _by_setting(results: Sequence[Result], others: Sequence[Result]) -> dict[str, list[Result]]:
+    """A job that did not run may not have read its texts, so its config alone finds its partner."""
+    ran = (one for one in (*results, *others) if one.status == "ok")
+    settings = {setting_of(one, with_texts=False): setting_of(one) for one in ran}
+    known = {setting_of(one) for one in others if one.status == "ok"}
     found: dict[str, list[Result]] = {}
     for result in results:
-        found.setdefault(setting_of(result), []).append(result)
+        key = setting_of(result)
+        if result.status != "ok" and key not in known:
+            key = settings.get(setting_of(result, with_texts=False), key)
+        found.setdefault(key, []).append(result)
     return found
 
 

@@ -20,11 +20,11 @@ _NO_SETTINGS = (
 _WORK = ("output_tokens", "flops", "bytes", "input_tokens", "items")
 
 
-def setting_of(result: Result) -> str:
+def setting_of(result: Result, with_texts: bool = True) -> str:
     """The same for like jobs: one model, settings and texts, on any machine or interpreter."""
     flat = flatten(result.config)
     settings = {k: v for k, v in flat.items() if v is not None and not k.startswith(_NO_SETTINGS)}
-    return json.dumps([settings, result.observed.get("data_sha256")], sort_keys=True)
+    return json.dumps([settings, with_texts and result.observed.get("data_sha256")], sort_keys=True)
 
 
 def log_costs(results: Sequence[Result]) -> list[float]:

@@ -100,11 +100,14 @@ def load_model(generator: Generator, workload: Generation) -> None:
         generator.load()
 
 
-def measure(job: Job, channel: Channel, most: int | None = None) -> Measurement:
-    """With `most`, only the first so many prompts are timed."""
+def measure(job: Job, channel: Channel, most: int | None = None, fill: bool = False) -> Measurement:
+    """With `most`, only the first so many prompts are timed. With `fill`, fewer are repeated."""
     workload = job.workload
     assert isinstance(workload, Generation)
-    return timed(*load(job, workload, channel), workload, most)
+    generator, prompts = load(job, workload, channel)
+    if fill:
+        prompts.rows = list(itertools.islice(itertools.cycle(prompts.rows), most))
+    return timed(generator, prompts, workload, most)
 
 
 def timed(

@@ -11,7 +11,7 @@ from runner import machine
 from runner.bench import Bench
 from runner.errors import JobError, Planned, RefusedError, UnsupportedError
 from runner.inputs import batches, spool
-from runner.job import Job, Model, Optimization, Workload
+from runner.job import Job, Optimization, Workload
 from runner.result import Measurement
 from runner.schema import Count, Text
 
@@ -41,7 +41,9 @@ class Tokenizer(Workload):
     def check(self, job: Job) -> None:
         if self.encoding and self.library != "tiktoken":
             raise RefusedError("workload.encoding is tiktoken's. Add workload.library=tiktoken.")
-        if self.encoding and (job.model.name or job.model.tokenizer):
+        if job.model.tokenizer:
+            raise RefusedError(f"Name the tokenizer itself: model.name={job.model.tokenizer}.")
+        if self.encoding and job.model.name:
             raise RefusedError("Set workload.encoding or a model, not both.")
 
     def plan(self, job: Job, session: Session) -> Measurement:
@@ -72,8 +74,7 @@ def measure(job: Job, channel: Channel) -> Measurement:
         machine.limit_data(job.hardware.limit_bytes)
     source = None
     if not workload.encoding:
-        model = Model(name=job.model.tokenizer) if job.model.tokenizer else job.model
-        source = tokenizing.Source(model)
+        source = tokenizing.Source(job.model)
         channel.send(environment=source.files.version)
         found.observed |= {"revision": source.files.commit} if source.files.commit else {}
     start = time.perf_counter()

@@ -32,6 +32,8 @@ def decide(job: Job, tune: Tune, session: Session) -> Measurement:
         except JobError as error:
             raise _with_cure(error, session) from None
         start_s = session.elapsed_s
+        # A trial of the baseline would report its model as the job's.
+        versions = {k: v for k, v in session.result.environment.items() if "model_" in k}
         trials = Trials(session, Space(tune, tune.plain(job, facts["generates"], session), **facts))
         try:
             search, unseen = _begin(trials)
@@ -40,6 +42,8 @@ def decide(job: Job, tune: Tune, session: Session) -> Measurement:
         except JobError as error:
             error.found = Measurement(trials=[one.row() for one in trials.candidates])
             raise _with_cure(error, session) from None
+        finally:
+            session.result.environment |= versions
 
 
 def _with_cure(error: JobError, session: Session) -> JobError:
@@ -89,21 +93,19 @@ class _Decision:
             self.trials.ends_at = self.tune.budget_s - self.proof.needs_s(attempts)
             self.search.go_on()
             leader, attempts = next(iter(self.search.ranked()), None), 1
-            if not leader or (self._baseline_may_win and leader.speedup < GAIN):
-                break
-            if not (found := self._prove(leader)):
-                continue
-            metrics = found.metrics
-            is_faster = metrics.get("speedup_low", 0) > 1 or metrics["speedup"] > _CLEAR_GAIN
-            if is_faster or not self._baseline_may_win:
-                return leader, found
-            leader.outcome = (
-                f"No faster than the baseline in the proof: {figure(metrics, 'speedup')}."
-            )
-            break
-        if self._baseline_may_win and (found := self.proof.of_baseline()):
-            return self.baseline, found
-        return None, Measurement()
+            if self._baseline_may_win and (not leader or leader.speedup < GAIN):
+                if found := self.proof.of_baseline():
+                    return self.baseline, found
+            elif not leader:
+                return None, Measurement()
+            elif found := self._prove(leader):
+                metrics = found.metrics
+                is_faster = metrics.get("speedup_low", 0) > 1 or metrics["speedup"] > _CLEAR_GAIN
+                if is_faster or not (self._baseline_may_win and (own := self.proof.of_baseline())):
+                    return leader, found
+                speedup = figure(metrics, "speedup")
+                leader.outcome = f"No faster than the baseline in the proof: {speedup}."
+                return self.baseline, own
 
     def _prove(self, leader: Candidate) -> Measurement | None:
         try:
@@ -132,6 +134,11 @@ class _Decision:
         ]
         found.metrics |= {"trials": self.trials.count, "gate_passed": int(winner is not None)}
         found.observed["baseline_setting"] = describe(self.baseline.job)
+        if short := sum(one.lacked_time for one in candidates):
+            found.warnings.append(
+                f"The budget ran out before {short} of the candidates were measured, so a better "
+                "one may exist. Raise workload.budget_s."
+            )
         if winner is None:
             return self._name_nearest_miss(found)
         found.observed["winner"] = describe(winner.job)
@@ -146,14 +153,15 @@ class _Decision:
             return f"Its {'; '.join(misses)}."
         if one is self.baseline:
             return "The baseline."
-        if not one.rates:
-            return "Not tried: too little time was left."
         where = "on the small sample" if one.stage == SAMPLE else "in the search"
         return f"Slower than the winner {where}." if winner else "Not proved."
 
     def _conclusion(self, winner: Candidate, metrics: dict[str, float]) -> str:
         if winner is self.baseline:
-            return "Nothing beats the baseline, so that is the winner."
+            tried = " among what the budget had time for" * any(
+                c.lacked_time for c in self.trials.candidates
+            )
+            return f"Nothing beats the baseline{tried}, so that is the winner."
         speed = f"{figure(metrics, 'speedup')} times as fast as the baseline"
         speed += f", at {figure(metrics, 'top1_agreement')} agreement"
         if metrics.get("speedup_low", 0) > 1:

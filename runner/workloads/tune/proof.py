@@ -33,6 +33,8 @@ class Proof:
         self.trials, self.session, self.tune = trials, trials.session, trials.space.tune
         self.generates, self._start_s = trials.space.generates, start_s
         self.function: Any = generation.measure if self.generates else encoder.measure
+        # Whatever their batch sizes, both sides must get the same number of prompts.
+        self._arguments: dict[str, Any] = {"fill": True} if self.generates else {}
         work = self.tune.new_tokens if self.generates else 1
         self._item_s = work / trials.baseline.rate(SEARCH)
         count = max(2, int(_FIDELITY_SHARE * self.tune.budget_s / self._item_s))
@@ -125,7 +127,9 @@ class Proof:
     def _speeds(self, jobs: dict[str, Job], alone: dict[str, Measurement]) -> Measurement:
         jobs, most = self._for_timing(jobs)
         plan = pairing.Rounds(jobs, ends_at=self.tune.budget_s)
-        found = pairing.compare_sides(plan, self.session, self.function, alone, most=most)
+        found = pairing.compare_sides(
+            plan, self.session, self.function, alone, most=most, **self._arguments
+        )
         if self.generates:
             found.observed["timed_tokens"] = value_of(jobs["candidate"], "workload.new_tokens")
         return found
@@ -139,11 +143,16 @@ class Proof:
             parts = []
             with self._fresh():
                 for _ in pairing.Rounds(jobs, ends_at=self.tune.budget_s).numbers(self.session):
-                    parts.append(self.session.call(jobs[""], self.function, "proof", most=most))
+                    parts.append(
+                        self.session.call(
+                            jobs[""], self.function, "proof", most=most, **self._arguments
+                        )
+                    )
             found = summary.pool(parts)
             self.session.save_inner("baseline", jobs[""], found)
         baseline.stage, baseline.metrics = PROOF, found.metrics | {"speedup": 1.0}
-        if baseline.misses(self.tune):
+        if misses := baseline.misses(self.tune):
+            baseline.outcome = f"The baseline. In the proof, {'; '.join(misses)}."
             return None
         both = Measurement(observed=found.observed | {"baseline": found.observed})
         for side in ("baseline", "candidate"):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from runner.errors import JobError
 from runner.job import Job
 from runner.workloads.tune.space import changed, engine_of, value_of
-from runner.workloads.tune.trials import SAMPLE, SEARCH, Candidate, Trials
+from runner.workloads.tune.trials import NO_TIME, SAMPLE, SEARCH, Candidate, Trials
 
 # A step must gain this much to be told from noise.
 GAIN = 1.03
@@ -46,7 +46,9 @@ class Search:
         self.need(best, SEARCH, "baseline")
         for other in trials.candidates:
             if other is not best and not other.outcome:
-                other.outcome = "The baseline does better at another batch size."
+                other.outcome = (
+                    "Another batch size served the baseline better, when they were compared."
+                )
 
     def need(self, baseline: Candidate, stage: str, side: str | None) -> None:
         if not self.trials.run(baseline, stage, side):
@@ -86,9 +88,7 @@ class Search:
             candidate = self.trials.candidate(job)
             if candidate.rates:  # the baseline is this very setting
                 self._firsts += [candidate] * (candidate is self.trials.baseline)
-            elif reason := why_not(job) or (
-                "" if self._has_time(job) else "too little time is left"
-            ):
+            elif reason := why_not(job) or ("" if self._has_time(job) else NO_TIME):
                 candidate.outcome = f"Not tried: {reason}."
                 continue
             else:

@@ -75,7 +75,7 @@ def changed(job: Job, key: str, value: Any) -> Job:
 
 def value_of(job: Job, key: str) -> Any:
     group, _, name = key.partition(".")
-    return getattr(getattr(job, group), name)
+    return getattr(getattr(job, group), name, None)  # a generator lacks an encoder's keys
 
 
 @dataclass
@@ -100,7 +100,9 @@ class Space:
 
     @property
     def baseline_sizes(self) -> list[int]:
-        return [] if self.tune.batch_size else [n for n in _BATCH_SIZES[1:] if n <= self.most_rows]
+        if self.tune.batch_size or (self.generates and self.holds("workload.batch_size")):
+            return []
+        return [n for n in _BATCH_SIZES[1:] if n <= self.most_rows]
 
     def allows(self, job: Job) -> bool:
         """Whether a job has every value that the user gave."""

@@ -20,6 +20,7 @@ from runner.workloads.tune import Tune, samples, workers
 from runner.workloads.tune.space import Space, changed, describe, value_of
 
 SAMPLE, SEARCH, PROOF = "sample", "search", "proof"
+NO_TIME = "too little time is left"
 _TOKENS = {SAMPLE: 16, SEARCH: 32}
 _SHOWN = ("speedup", "top1_agreement", "items_per_s", "output_tokens_per_s", "latency_p50_ms")
 
@@ -40,6 +41,10 @@ class Candidate:
     @property
     def speedup(self) -> float:
         return self.metrics.get("speedup", 0.0)
+
+    @property
+    def lacked_time(self) -> bool:
+        return self.outcome.startswith(("timeout", f"Not tried: {NO_TIME}"))
 
     @property
     def memory_bytes(self) -> float | None:

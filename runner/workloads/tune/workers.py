@@ -24,6 +24,8 @@ def probe(job: Job, channel: Channel) -> Measurement:
 
     device, files = open_device(job.hardware), Files(job.model)
     channel.send(environment=device.environment() | files.version)
+    theirs = Files(job.as_baseline().model).version
+    channel.send(environment={f"baseline_{key}": fact for key, fact in theirs.items()})
     halves = {"bf16": torch.bfloat16, "fp16": torch.float16}
     facts = {
         "generates": files.generates,
@@ -44,6 +46,8 @@ def _backend(job: Job, channel: Channel) -> "Backend":
     if backend := _held.pop(key, None):
         sizes = {k: v for k, v in backend.found.metrics.items() if k == "weights_bytes"}
         backend.job, backend.found = job, dataclasses.replace(backend.found, metrics=sizes)
+        if backend.device.limit:  # a kept worker starts each task with none
+            backend.device.limit_memory(backend.device.limit)
     else:
         _held.clear()
         torch.compiler.reset()
