@@ -60,7 +60,7 @@ def check(name: str, device: str, dtype: torch.dtype) -> None:
 @contextlib.contextmanager
 def watch(seen: set[str]) -> Iterator[None]:
     """Adds the kernel of each call to `seen`. It is cheap enough to be in a timed call."""
-    names = {int(kernel): name for name, kernel in KERNELS.items()}
+    names = {kernel.value: name for name, kernel in KERNELS.items()}
 
     def record(query: Any, key: Any, value: Any, *more: Any, **options: Any) -> Any:
         output = _sdpa(query, key, value, *more, **options)

@@ -27,7 +27,8 @@ class Kernel(Rig):
         # Drawn on the CPU, so that a seed gives the same inputs on any device.
         sizes = (3, shape.batch_size, shape.heads, shape.input_tokens, shape.head_dim)
         drawn = torch.randn(sizes, generator=torch.Generator().manual_seed(self.job.seed))
-        inputs, options = drawn.to(self.device.name, dtype).unbind(), self._masking(shape)
+        inputs: Any = drawn.to(self.device.name, dtype).unbind()
+        options = self._masking(shape)
         del drawn
         counts = {"items": shape.batch_size, "input_tokens": shape.batch_size * real}
 

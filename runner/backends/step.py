@@ -85,7 +85,8 @@ class _Layer(DynamicLayer):
 
 
 def _cache(tensors: list[torch.Tensor], slot: Any = None) -> Any:
-    return Cache(layers=[_Layer(*tensors[i : i + 2], slot) for i in range(0, len(tensors), 2)])
+    pairs = zip(tensors[::2], tensors[1::2], strict=True)
+    return Cache(layers=[_Layer(keys, values, slot) for keys, values in pairs])
 
 
 def cache_argument(model: Any) -> str:

@@ -83,7 +83,7 @@ def _winner(rivals: list[Result]) -> list[str]:
     best = settings[0][-1]
     sure = "The only setting measured."
     if len(settings) > 1:
-        sure = _how_sure(name, *settings[:2], labels[1])
+        sure = _how_sure(name, settings[0], settings[1], labels[1])
     if name == "speedup":
         sure = f"Against its baseline: {verdict(best.metrics)}. {sure}"
         sure += f" Top-1 agreement: {figure(best.metrics, 'top1_agreement')}."

@@ -90,12 +90,12 @@ def _refuse(word: str) -> None:
 def _fault(values: dict[str, Any]) -> str | None:
     """The first part that the views could not rely on."""
     for key, kind in _KINDS.items():
-        if (key in values or key in _REQUIRED) and not isinstance(values.get(key), kind):  # type: ignore[arg-type]
+        if (key in values or key in _REQUIRED) and not isinstance(values.get(key), kind):
             return key
     for group in ("model", "precision", "optimization", "hardware", "workload"):
         option = values["config"].get(group)
-        kind: Any = str | None if group == "model" else str
-        if not (isinstance(option, dict) and isinstance(option.get("name", 0), kind)):
+        name: Any = str | None if group == "model" else str
+        if not (isinstance(option, dict) and isinstance(option.get("name", 0), name)):
             return f"config.{group}"
     if not _are_numbers(list(values["metrics"].values())):
         return "metrics"

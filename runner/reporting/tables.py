@@ -125,9 +125,8 @@ def sweep(results: Sequence[Result]) -> Table:
     if any("winner" in result.observed for result in results):
         columns["winner"] = [result.observed.get("winner", ABSENT) for result in results]
     columns["status"] = [_status(result) for result in results]
-    if any(
-        r.config["optimization"].get("attention", "auto") != "auto" and r.samples for r in results
-    ):
+    asked = (r.config.get("optimization", {}).get("attention") for r in results if r.samples)
+    if set(asked) - {"auto", None}:
         columns["kernel"] = [result.observed.get("attention", ABSENT) for result in results]
     if len(set(hosts := [r.environment.get("host", ABSENT) for r in results]) - {ABSENT}) > 1:
         columns["host"] = hosts
