@@ -118,7 +118,7 @@ def test_the_best_setting_is_sure_only_where_processes_show_it():
         return row[2], row[-1].partition(":")[0]
 
     assert best(timed(100), timed(50, precision="bf16")) == ("eager bf16", "Sure")
-    assert best(timed(100, 1), timed(50, 1, precision="bf16")) == ("eager bf16", "Likely")
+    assert best(timed(100, 1), timed(50, 1, precision="bf16")) == ("eager bf16", "Unconfirmed")
     assert best(timed(100), timed(101, precision="bf16")) == ("eager fp32", "Cannot tell")
     gated = timed(10, precision="int8")
     gated.metrics["gate_passed"] = 0

@@ -119,5 +119,5 @@ def _how_sure(name: str, best: list[Result], second: list[Result], other: str) -
     is_apart = ours.get(f"{name}_low", 0) > theirs.get(f"{name}_high", float("inf"))
     if name == "speedup":
         return f"{'Sure' if is_apart else 'Cannot tell'}: {ratio}."
-    lead = "Likely" if is_apart else "Cannot tell"
+    lead = "Unconfirmed" if is_apart else "Cannot tell"
     return f"{lead}: {ratio}, in one process. timing.processes=5 would test it."
