@@ -167,8 +167,9 @@ def test_a_fast_back_end_gives_the_eager_answers(kind, optimization, request):
     given = (f"model.name={request.getfixturevalue(kind)}", "hardware=cpu", "data.limit=5", *usual)
     given += ("workload.batch_size=2", "timing.runs=2")
     eager = call(encoder.measure if kind == "bert" else generation.measure, one_job(*given))
-    result = run_job(one_job(*given, f"optimization={optimization}"), Path("job"))
+    result = run_job(one_job(*given, f"optimization={optimization}", "profile=true"), Path("job"))
     assert result.error is None
+    assert Path("job/profile/operators.csv").read_text().count("\n") > 5
     assert result.outputs == eager.outputs
     assert not [warning for warning in result.warnings if "compiled after" in warning]
     if optimization == "compile":

@@ -123,6 +123,9 @@ def test_the_best_setting_is_sure_only_where_processes_show_it():
     gated = timed(10, precision="int8")
     gated.metrics["gate_passed"] = 0
     assert best(timed(100), gated)[0] == "eager fp32"
+    slower = timed(100, precision="nf4")
+    slower.metrics |= {"speedup": 0.5, "speedup_low": 0.4, "speedup_high": 0.6}
+    assert best(slower) == ("the baseline", "Sure")
     shorter = timed(10)
     shorter.config["workload"]["new_tokens"] = 2
     assert len(ranking.best_settings([timed(100), shorter]).rows) == 2

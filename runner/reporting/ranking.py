@@ -84,6 +84,8 @@ def _winner(rivals: list[Result]) -> list[str]:
     sure = "The only setting measured."
     if len(settings) > 1:
         sure = _how_sure(name, settings[0], settings[1], labels[1])
+    if name == "speedup" and verdict(best.metrics) == "slower":
+        return ["the baseline", _figure(best, name), f"Sure: even {labels[0]} is slower than it."]
     if name == "speedup":
         sure = f"Against its baseline: {verdict(best.metrics)}. {sure}"
         sure += f" Top-1 agreement: {figure(best.metrics, 'top1_agreement')}."

@@ -1,5 +1,6 @@
 """What a decode step must read, and how fast this device reads. Runs in workers."""
 
+import copy
 import re
 import time
 from typing import Any
@@ -33,7 +34,12 @@ def step_bytes(backend: Backend, rows: int, cached_tokens: float) -> int | None:
         return None
     if not isinstance(model, torch.nn.Module):  # an FP32 export, with the same weights
         with torch.device("meta"):
-            model = backend.checkpoint.random_model(backend.checkpoint.task, dtype=torch.float32)
+            model = backend.checkpoint.auto_class(backend.checkpoint.task).from_config(
+                copy.deepcopy(backend.config),
+                dtype=torch.float32,
+                attn_implementation="eager",  # Optimum has put its own name there
+                trust_remote_code=backend.job.model.trust_remote_code,
+            )
     # A step looks up one row of an embedding. A head that is tied to it is a layer of its own.
     weights = sum(
         _own_bytes(module)
