@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import types
 import typing
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,6 +29,9 @@ def optimize(
     """
     if not isinstance(model, torch.nn.Module):
         raise RefusedError(f"optimize takes a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(vars(model).get("forward"), types.FunctionType):
+        # A copy of that function would still call the first model.
+        raise RefusedError("This model is wrapped or compiled already. Pass the plain one.")
     _check_choice("precision", precision or "fp32", Format)
     _check_choice("attention", attention, Attention)
     if quantization.layers(model) and (precision or compile):

@@ -149,6 +149,8 @@ def _run(job: Job, folder: Path, pool: launch.Pool | None, facts: dict[str, Any]
         result.warnings.append(f"Other programs used {busy:.0%} of the CPU when the job started.")
     if result.samples and result.environment.get("nice", 0) > 0:
         result.warnings.append(f"The job ran at nice {result.environment['nice']}.")
+    if job.profile and result.samples and not (folder / "profile").exists():
+        result.warnings.append("There is no profile: the workload's Bench needs team=channel.")
     result.error, result.warnings = redact(result.error), redact(result.warnings)
     result.duration_s = session.elapsed_s
     result.save(folder / "result.json")

@@ -145,6 +145,8 @@ def test_optimize_takes_any_module_and_refuses_what_cannot_run():
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
     with runner.optimize(model, precision="bf16") as fast:
         assert fast(torch.ones(2, 4)).dtype == torch.bfloat16
+        with pytest.raises(runner.RefusedError, match="plain one"), runner.optimize(fast):
+            pass
     for kind, arguments in (
         (runner.UnsupportedError, {"attention": "cudnn"}),
         (runner.UnsupportedError, {"precision": "tf32"}),

@@ -202,6 +202,18 @@ def test_the_page_shows_only_settings_that_vary_and_every_text_as_text():
     assert "&lt;script&gt;alert(1)" in text
 
 
+@pytest.mark.parametrize(
+    ("workload", "key", "cell"),
+    [("batch_search", "input_tokens", "40 (memory)"), ("training", "batch_size", ", 401 MiB")],
+)
+def test_the_page_has_the_search_and_training_grids(workload, key, cell):
+    found = [timed(10), timed(20)]
+    for value, result in enumerate(found, 1):
+        result.config["workload"] |= {"name": workload, key: value}
+        result.metrics["max_batch_size"], result.observed["limited_by"] = 40, "memory"
+    assert html.render(found).count(f"{cell}</td>") == 2
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 500])
 def test_the_page_works_offline_fits_the_window_and_sorts(page, count):

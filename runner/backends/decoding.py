@@ -65,7 +65,7 @@ class Decoder:
         """`generate` calls this, once it has prepared the inputs and run any encoder."""
         ids, state, step = input_ids, None, None
         logits, cache = self._read_prompt(ids, given)
-        is_built = self._graphed if ids.is_cuda else (len(ids) == 1) in self.libraries
+        is_built = self._graphed is not None if ids.is_cuda else (len(ids) == 1) in self.libraries
         if not is_built and generation_config.max_length > ids.shape[1] + 1:
             # Before any token is chosen, so that a model that cannot be traced can start again.
             self._step(self._state(cache, given, generation_config.max_length))

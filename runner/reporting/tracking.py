@@ -18,7 +18,7 @@ from runner.config.options import as_text
 from runner.errors import one_line
 from runner.job import Tracking
 from runner.progress import say
-from runner.reporting import markdown, naming, ranking, store
+from runner.reporting import markdown, naming, ranking, store, stored
 from runner.result import Result, flatten
 
 _MAX_VALUE = 6000
@@ -142,7 +142,12 @@ class Tracker:
             )
             self._log_artifacts(run_id, result, folder)
             for path in sorted(folder.glob("inner/*.json")) if folder else ():
-                self._log(Result.load(path), path.stem, {"mlflow.parentRunId": run_id}, None)
+                try:
+                    inner = stored.load(path)
+                except ValueError as error:
+                    say(f"Warning: Skipped {path}: {error}.")
+                else:
+                    self._log(inner, path.stem, {"mlflow.parentRunId": run_id}, None)
             status = "FINISHED" if result.status == "ok" else "FAILED"
         finally:
             self._client.set_terminated(run_id, status, end_ms)
