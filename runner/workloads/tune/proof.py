@@ -21,8 +21,10 @@ from runner.workloads.tune import samples
 from runner.workloads.tune.space import changed, describe, value_of
 from runner.workloads.tune.trials import PROOF, SEARCH, Candidate, Trials
 
-# Of the budget: the baseline's pass over the unseen texts, its timed run, and all of the proof.
-_FIDELITY_SHARE, _TIMED_SHARE, _MOST_SHARE = 0.15, 0.007, 0.6
+# Of the budget: the baseline's pass over the unseen texts, and all of the proof.
+_FIDELITY_SHARE, _MOST_SHARE = 0.15, 0.6
+# And the baseline's timed run. An encoder's is longer: few texts sort into batches full of padding.
+_TIMED_SHARE = {"generator": 0.007, "encoder": 0.025}
 _OVERRUN = 1.05
 _LEAST_TIMED_TEXTS = 64
 
@@ -40,7 +42,8 @@ class Proof:
         count = max(2, int(_FIDELITY_SHARE * self.tune.budget_s / self._item_s))
         self.texts, self.is_cut_short = unseen[:count], count < len(unseen)
         usual = 2 if self.generates else _LEAST_TIMED_TEXTS
-        usual = max(usual, int(_TIMED_SHARE * self.tune.budget_s / self._item_s))
+        share = _TIMED_SHARE["generator" if self.generates else "encoder"]
+        usual = max(usual, int(share * self.tune.budget_s / self._item_s))
         self._timed_items = self.tune.timed_items or min(usual, len(self.texts) or 1)
         self._reference: tuple[Any, Measurement] | None = None
         self._timed_baseline: Measurement | None = None
