@@ -167,6 +167,16 @@ def test_a_small_budget_holds_and_still_ends_in_a_proof(budget):
     assert found.metrics["speedup_low"] > 1
 
 
+def test_a_trial_is_not_blamed_for_the_padding_of_a_small_sample():
+    job = one_job("workload=tune")
+    machine = Machine(job, {})
+    plain = job.workload.plain(job, False, machine)
+    trials = decision.Trials(machine, space.Space(job.workload, plain, False, False, []))
+    metrics = {"items": 253, "items_per_s": 80, "padding_share": 0.2}
+    assert trials._on_the_whole_file(plain, metrics) == pytest.approx(90)
+    assert trials._on_the_whole_file(trials.baseline.job, metrics) == 80
+
+
 def test_a_search_that_the_budget_cuts_short_says_so():
     found, _ = tuned(ENGINES, "workload.budget_s=60")
     assert "among what the budget had time for" in found.observed["conclusion"]

@@ -167,15 +167,14 @@ class Search:
             best = self._better(best, job) or best
             if not best.misses(self.tune) and self.ranked()[0] is not best:
                 return best
-        moved: set[str] = set()
-        for key, values in self.space.ways(best.job):
-            for value in () if key in moved and key != "optimization.attention" else values:
-                if key == "hardware.threads" and best.job.workload.worker_count > 1:
-                    break
-                if not (better := self._better(best, changed(best.job, key, value))):
-                    break
-                best = better
-                moved.add(key)
+        for key in dict.fromkeys(key for key, _ in self.space.ways(best.job)):
+            start = best
+            for values in [values for own, values in self.space.ways(best.job) if own == key]:
+                # Having gone up, there is no need to look down. Kernels have no order.
+                for value in values if best is start or key == "optimization.attention" else ():
+                    if not (better := self._better(best, self.space.step(best.job, key, value))):
+                        break
+                    best = better
         return best
 
     def _better(self, best: Candidate, job: Job) -> Candidate | None:

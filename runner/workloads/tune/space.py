@@ -146,6 +146,16 @@ class Space:
             else changed(job, "precision.recipe", engine.recipe)
         )
 
+    def step(self, job: Job, key: str, value: Any) -> Job:
+        """More workers have fewer threads each, and so they start with smaller batches."""
+        budget = "workload.token_budget"
+        if key == "workload.workers" and not (
+            self.holds(budget) or self.is_cuda or value_of(job, "workload.batch_size")
+        ):
+            tokens = value_of(job, budget) * job.workload.worker_count // value
+            job = changed(job, budget, max(64, tokens))
+        return changed(job, key, value)
+
     def ways(self, job: Job) -> Iterator[tuple[str, list[Any]]]:
         """Each key that may vary, with values to try in order while they keep helping."""
         cores = machine.usable_cores()

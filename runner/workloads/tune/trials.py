@@ -147,13 +147,23 @@ class Trials:
         self.session.save_inner(name, job, found)
         if side == "baseline":
             self._reference = found.observed
-        candidate.rates.setdefault(stage, []).append(found.metrics[self.rate_name])
+        candidate.rates.setdefault(stage, []).append(self._on_the_whole_file(job, found.metrics))
         if stage == SEARCH or SEARCH not in candidate.rates:
             candidate.stage, candidate.observed = stage, found.observed
             candidate.metrics = {k: v for k, v in candidate.metrics.items() if "agreement" in k}
             candidate.metrics |= found.metrics
         self._rate_against_baseline()
         return True
+
+    def _on_the_whole_file(self, job: Job, metrics: dict[str, float]) -> float:
+        """A trial's rate, without the padding that it has only because its texts are few.
+
+        Sorted batches waste about as many tokens on few texts as on many, and each worker's anew.
+        Left in, that would count against large batches and several workers.
+        """
+        padding = metrics.get("padding_share", 0) if value_of(job, "workload.sort_by_length") else 0
+        share = metrics["items"] / self.session.data["data_texts"] if padding else 1
+        return metrics[self.rate_name] * (1 - padding * share) / (1 - padding)
 
     def _rate_against_baseline(self) -> None:
         for one in self.candidates:
