@@ -134,12 +134,12 @@ def _speed_and_agreement(results: Sequence[Result]) -> Chart | None:
             )
             x, across = 100 * found["top1_agreement"], _range(found, "top1_agreement", 0.01)
             point = Point(x, found["speedup"], tip, _range(found, "speedup"), across)
-            series.append(Series(label, [point]))
+            series.append(Series(label + " (won)" * (found.get("outcome") == "Won."), [point]))
     if not series:
         return None
     points = [Point(100, 1, "the baseline"), *(one.points[0] for one in series)]
     front = pareto_front(points)
-    series.sort(key=lambda one: (one.points[0] not in front, -one.points[0].y))
+    series.sort(key=lambda s: ("(won)" not in s.name, s.points[0] not in front, -s.points[0].y))
     series = _few([Series("baseline", points[:1]), *series])
     lows = [p.x_range[0] if p.x_range else p.x for p in points]
     return Chart(

@@ -175,7 +175,7 @@ def candidates(result: Result) -> Table:
         for trial in result.trials
     ]
     header = ["candidate", "got to", *(LABELS[name] for name in names), "outcome"]
-    note = "Figures are of the stage that each got to. Only the proof's are on unseen texts."
+    note = "Only a proof is on unseen texts. A speedup with no interval is the search's rough one."
     return Table(header, rows, [note, *_conclusions([result])])
 
 
