@@ -91,7 +91,7 @@ def _said(output: np.ndarray, model: EncoderModel) -> list[Any]:
         return [base64.b64encode(row.tobytes()).decode() for row in output]
     names, scores = model.labels, output
     if model.kind != "regression":
-        scores = np.exp(labels.log_probabilities(output, model.kind))[:, -len(names) :]
+        scores = np.exp(labels.log_probabilities(output, model.kind))[:, : len(names)]
     said: list[Any] = [{"label": names[row.argmax()], "score": float(row.max())} for row in scores]
     if model.kind != "single_label":
         for one, row in zip(said, scores.tolist(), strict=True):

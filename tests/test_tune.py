@@ -218,6 +218,20 @@ def test_a_loaded_classifier_answers_each_text_in_order_with_its_workers(bert):
         predict(["one"])
 
 
+@pytest.mark.parametrize(
+    ("logits", "scores"),
+    [({"joy": 4, "anger": -1, "fear": -5}, [0.982, 0.269, 0.007]), ({"toxic": 4}, [0.982])],
+)
+def test_a_sigmoid_heads_score_is_the_probability_that_the_label_holds(logits, scores):
+    model = make_bert(id2label=dict(enumerate(logits)), problem_type="multi_label_classification")
+    model.classifier.weight.data *= 0
+    model.classifier.bias.data = torch.tensor([*logits.values()], dtype=torch.float32)
+    with loaded(save("model", model), "workload=encoder") as predict:
+        (answer,) = predict(["a fine day"])
+    assert (answer["label"], round(answer["score"], 3)) == (next(iter(logits)), 0.982)
+    assert list(answer["scores"].values()) == pytest.approx(scores, abs=5e-4)
+
+
 def test_a_loaded_embedder_gives_vectors():
     with loaded(model := save("model", make_bert().bert), "workload=encoder") as predict:
         for text, vector in zip(TEXTS, predict(TEXTS), strict=True):
