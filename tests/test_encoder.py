@@ -159,6 +159,13 @@ def test_a_config_with_no_architecture_is_judged_by_its_model_type():
         assert Files(Model(name="bare")).generates == generates
 
 
+@pytest.mark.parametrize("head", ["TokenClassification", "QuestionAnswering", "MultipleChoice"])
+def test_a_head_that_no_task_runs_is_refused_by_name(head):
+    model = getattr(transformers, f"BertFor{head}")(make_bert().config)
+    status, reason = failure(save("model", model))
+    assert (status, f"BertFor{head}" in reason) == ("unsupported", True)
+
+
 def test_more_workers_than_texts_are_refused_before_any_starts(bert):
     result = run_job(job_for(bert, "workload.workers=128"), Path("job"))
     assert (result.status, "python" in result.environment) == ("unsupported", False)

@@ -11,6 +11,7 @@ from runner.job import Model
 
 # These count positions from after the pad id, so RoBERTa's 514 hold 512 tokens.
 _POSITIONS_AFTER_PAD = ("roberta", "camembert", "mpnet", "longformer", "data2vec", "luke", "xmod")
+_NO_TASK_HEAD = ("Model", "ForMaskedLM", "ForPreTraining")
 
 
 class Checkpoint(Files):
@@ -37,6 +38,11 @@ class Checkpoint(Files):
             return "Seq2SeqLM" if self.config.is_encoder_decoder else "CausalLM"
         heads = self.config.architectures or []
         classifies = any(name.endswith("ForSequenceClassification") for name in heads)
+        if not classifies and (others := [n for n in heads if not n.endswith(_NO_TASK_HEAD)]):
+            raise UnsupportedError(
+                f"No task runs the head of {others[0]}. Use a classifier, an embedding model "
+                "or a generative model."
+            )
         return "SequenceClassification" if classifies else ""
 
     @staticmethod
