@@ -157,12 +157,13 @@ def exports_here(monkeypatch):
 
 
 def start(*arguments, python=sys.executable, **variables):
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
         [python, "-m", "runner", *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")} | variables,
+        env=os.environ | {"PYTHONPATH": path} | variables,
     )
 
 
@@ -190,6 +191,16 @@ def stunt(own_folder):
     """Adds workload=stunt, as a user adds a workload. It needs no torch, so it starts at once."""
     Path("conf/workload").mkdir(parents=True)
     Path("conf/workload/stunt.yaml").write_text("_target_: stunts.Stunt\nact: work\nnote: ''\n")
+
+
+def install_example(name):
+    """A folder that holds the example package as pip would install it, for PYTHONPATH."""
+    site = Path("site").absolute()
+    (info := site / f"{name}-1.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[runner.config]\nown = {name}\n")
+    (site / name).symlink_to(ROOT / "examples" / name / name)
+    return site
 
 
 @pytest.fixture

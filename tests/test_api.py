@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT, make_bert, make_gpt, make_llama, make_t5, mlflow_runs
+from conftest import make_bert, make_gpt, make_llama, make_t5, mlflow_runs
 
 import runner
 from runner.backends import attention
@@ -76,23 +76,6 @@ def test_a_timed_function_that_forks_leaves_no_lock_held():
 def test_benchmark_refuses_bad_arguments(arguments):
     with pytest.raises(runner.RefusedError):
         runner.benchmark(**{"function": int} | arguments)
-
-
-def test_the_example_package_adds_a_workload_from_any_folder(monkeypatch):
-    """Installed as pip would, but on a path that only this process has."""
-    site = Path("site").absolute()
-    (site / "my_bench-1.dist-info").mkdir(parents=True)
-    (site / "my_bench-1.dist-info/METADATA").write_text("Name: my_bench\nVersion: 1\n")
-    (site / "my_bench-1.dist-info/entry_points.txt").write_text("[runner.config]\nown = my_bench\n")
-    (site / "my_bench").symlink_to(ROOT / "examples/my_bench/my_bench")
-    script = (
-        f"import sys; sys.path.append({str(site)!r}); import runner\n"
-        "frame = runner.run('workload=sorting', 'workload.size=10,1000', 'timing.runs=3')\n"
-        "print(*frame.status, *frame['items'])"
-    )
-    assert (
-        subprocess.check_output([sys.executable, "-c", script]).split() == b"ok ok 10 1000".split()
-    )
 
 
 def state_of(model):

@@ -24,7 +24,7 @@ from runner.reporting.charts import Point
 from runner.reporting.difference import Difference
 from runner.result import Measurement, Result
 
-RELEASED = ROOT / "tests/released"
+RELEASED = ROOT / "tests/released/schema-1"
 
 
 @functools.cache
