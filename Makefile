@@ -21,7 +21,7 @@ install: $(VENV)/.installed ## Create .venv and install the tested versions
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -c constraints.txt torch
-	$(BIN)/pip install -c constraints.txt -e '.[dev,ray,submitit]'
+	$(BIN)/pip install -c constraints.txt -e '.[ctranslate2,dev,ray,submitit]'
 	$(call use_gpu_runtime,$(BIN))
 	touch $@
 
@@ -57,7 +57,8 @@ test: install ## Run the quick tests
 test-slow: install optimum ## Run the tests that need Chromium, a second environment or a long compile
 	$(BIN)/python -m pytest -n 2 -m slow
 
-lint: install ## Run ruff and mypy
+lint: install ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from runner import machine
 from runner.channel import Channel
 from runner.config.compose import compose_jobs
 from runner.inputs import spool
 from runner.job import Job
-from runner.reporting.figures import figure
+from runner.metric import figure
 from runner.result import Measurement, Result
 from runner.session import Session, run_job
-from runner.workloads.pairing import speedup
+from runner.system import machine
+from runner.workloads.interleave import speedup
 
 
 def heading() -> None:

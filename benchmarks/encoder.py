@@ -6,8 +6,8 @@ import sys
 from statistics import median
 
 from benchmarks.common import heading, measure
-from runner.reporting.figures import figure
-from runner.workloads.pairing import speedup
+from runner.metric import figure
+from runner.workloads.interleave import speedup
 
 ROUNDS, SIZES, TEXTS_TO_CHOOSE_A_SIZE = 3, (1, 2, 4, 8, 16, 32), 96
 PYTHONS = {"pytorch": sys.executable, "optimum": ".venv-optimum/bin/python"}

@@ -7,7 +7,7 @@ from statistics import median
 
 from benchmarks.common import bare_runs, heading, in_turns, result_of, time_ratio
 from runner.config.compose import compose_jobs
-from runner.workloads import generation
+from runner.workloads import inference
 
 ROUNDS, RUNS, TOKENS_IN, TOKENS_OUT = 3, 3, 32, 64
 SIZES = (f"workload.input_tokens={TOKENS_IN}", f"workload.new_tokens={TOKENS_OUT}")
@@ -19,7 +19,7 @@ MORE = {"smollm2_135m": ("compiled bf16 math",)}
 
 def side(job, channel, names):
     if names[channel.side].startswith("compiled"):
-        return generation.measure(job, channel)
+        return inference.measure(job, channel)
 
     import torch
     import transformers

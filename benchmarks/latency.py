@@ -4,14 +4,14 @@ from statistics import median
 
 from benchmarks.common import bare_runs, heading, in_turns, time_ratio
 from runner.config.compose import compose_jobs
-from runner.workloads import generation
+from runner.workloads import inference
 
 ROUNDS, RUNS, TOKENS_IN, TOKENS_OUT = 4, 16, 32, 16
 
 
 def side(job, channel, names):
     if names[channel.side] == "runner":
-        return generation.measure(job, channel)
+        return inference.measure(job, channel)
 
     import torch
     import transformers

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import runner
 from benchmarks.common import heading
-from runner import machine
+from runner.system import machine
 
 PYTHON = str(Path(".venv-peer/bin/python").absolute())
 DTYPES, SIZES = {"fp32": "float32", "bf16": "bfloat16"}, (1, 4)

@@ -1,7 +1,7 @@
 """Speed against agreement for each way to run DistilBERT SST-2. python -m benchmarks.recipes"""
 
 from benchmarks.common import heading, measure
-from runner.reporting.figures import figure
+from runner.metric import figure
 
 COMMON = ("workload=agreement", "model=distilbert_sst2", "hardware=cpu")
 TIMING = ("timing.processes=2", "timing.runs=2", "workload.timed_items=64")

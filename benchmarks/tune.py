@@ -14,10 +14,11 @@ from benchmarks.common import heading, result_of
 from runner.config.compose import compose_jobs
 from runner.inputs.texts import Texts
 from runner.job import Data
+from runner.metric import figure
 from runner.reporting import stored, tables
-from runner.reporting.figures import figure
+from runner.reporting.view import View
 from runner.session import Session
-from runner.workloads import encoder, pairing
+from runner.workloads import interleave
 from runner.workloads.tune.space import describe
 
 ENGINES = (
@@ -51,7 +52,8 @@ def through_load(best, result):
             predict(texts)
             times.append(time.perf_counter() - start)
         work = len(texts) * (predict.job.workload.new_tokens if generates else 1)
-    rate, reported = 3 * work / sum(times), tables.own_metrics(result)[tables.rate_of(result)]
+    view = View(result)
+    rate, reported = 3 * work / sum(times), view.metrics[view.rate.name]
     print(f"runner.load: {rate:.1f} a second, {rate / reported:.0%} of the reported {reported:.1f}")
 
 
@@ -86,9 +88,9 @@ def exhaustive(best, result, folder):
     }
     session = Session(jobs["baseline"], Path(folder), Path(folder))
     session.read_texts(jobs["baseline"])
-    found = pairing.compare_sides(pairing.Rounds(jobs), session, encoder.measure, {})
+    found = interleave.compare_speed(interleave.Rounds(jobs), session, {})
     ratio = figure(found.metrics, "speedup")
-    print(f"in turns, the winner has {ratio} times the speed of {describe(jobs['baseline'])}")
+    print(f"interleaved, the winner has {ratio} times the speed of {describe(jobs['baseline'])}")
 
 
 if __name__ == "__main__":

@@ -13,9 +13,10 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.common import heading
+from runner.backends.pytorch import Eager
 from runner.config.compose import compose_jobs
 from runner.reporting.comparison import Comparison
-from runner.reporting.figures import verdict
+from runner.reporting.difference import Verdict
 from runner.session import run_job
 from runner.workloads import tokenizer
 
@@ -45,23 +46,19 @@ class Tokenizer(tokenizer.Tokenizer):
 
 
 def tokenize(job, channel):
-    from runner.backends.tokenizing import HuggingFace
+    from runner.workloads.tokenizer.libraries import HuggingFace
 
     if os.environ.get(SLOWED):
         HuggingFace.encode = a_fifth_longer()(HuggingFace.encode)
     return tokenizer.measure(job, channel)
 
 
-def slowed_backend(job, channel):
-    from runner.backends.pytorch import Eager
-
-    class Slowed(Eager):
-        @contextlib.contextmanager
-        def arithmetic(self):
-            with a_fifth_longer(), super().arithmetic():
-                yield
-
-    return Slowed(job, channel)
+@dataclasses.dataclass(frozen=True)
+class SlowedBackend(Eager):
+    def load(self, harness, head):
+        model = super().load(harness, head)
+        model.forward = a_fifth_longer()(model.forward)
+        return model
 
 
 def run(job):
@@ -81,7 +78,7 @@ def by_compare():
         del os.environ[SLOWED]
         for counter, new in zip(said.values(), (same, slower), strict=True):
             (pair,) = Comparison.of([old], [new]).pairs
-            counter[verdict(pair.difference.metrics)] += 1
+            counter[Verdict.of(pair.difference.metrics)] += 1
     for name, counter in said.items():
         print(f"compare, against {name}: {dict(counter)}", flush=True)
 
@@ -89,13 +86,11 @@ def by_compare():
 def by_agreement(is_slowed):
     (job,) = compose_jobs(AGREED)
     if is_slowed:
-        slowed = dataclasses.replace(
-            job.optimization, _target_="benchmarks.verdicts.slowed_backend"
-        )
+        slowed = dataclasses.replace(job.optimization, _target_="benchmarks.verdicts.SlowedBackend")
         job = dataclasses.replace(job, optimization=slowed)
     said = Counter()
     for _ in range(TIMES):
-        said[verdict(run(job).metrics)] += 1
+        said[Verdict.of(run(job).metrics)] += 1
         print(dict(said), file=sys.stderr, flush=True)
     print(f"agreement, against {'20% slower' if is_slowed else 'itself'}: {dict(said)}", flush=True)
 

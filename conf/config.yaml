@@ -2,6 +2,7 @@
 defaults:
   - _self_
   - model: auto
+  - task: auto
   - precision: fp32
   - optimization: eager
   - hardware: auto

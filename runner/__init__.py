@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from runner.api import benchmark, load_results, run
+    from runner.api.frames import benchmark, load_results, run
+    from runner.api.optimize import optimize
+    from runner.api.predictor import load
     from runner.errors import JobError, RefusedError, UnsupportedError
-    from runner.optimizing import optimize
-    from runner.predictor import load
-    from runner.profiling import profile
+    from runner.system.profiling import profile
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "JobError",
     "RefusedError",
@@ -24,11 +24,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("benchmark", "load_results", "run"), "api"),
+    **dict.fromkeys(("benchmark", "load_results", "run"), "api.frames"),
     **dict.fromkeys(("JobError", "RefusedError", "UnsupportedError"), "errors"),
-    "load": "predictor",
-    "optimize": "optimizing",
-    "profile": "profiling",
+    "load": "api.predictor",
+    "optimize": "api.optimize",
+    "profile": "system.profiling",
 }
 
 

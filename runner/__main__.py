@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from runner import __version__
 from runner.errors import RefusedError, suggest
-from runner.progress import say
+from runner.system.progress import say
 
 if TYPE_CHECKING:
     from runner.reporting.stored import Stored
@@ -31,7 +31,7 @@ def run(arguments: Sequence[str]) -> int:
     from omegaconf import OmegaConf
 
     from runner.config import compose, options
-    from runner.redact import redact
+    from runner.system.redact import redact
 
     groups = (*options.GROUPS, "+experiment")
     choices = [f"  {g}: {', '.join(sorted(options.files(g.lstrip('+'))))}" for g in groups]
@@ -58,7 +58,7 @@ def run(arguments: Sequence[str]) -> int:
         return 0
 
     from runner.reporting import grids, tables
-    from runner.sweep import Sweep, plan
+    from runner.sweep.sweep import Sweep, plan
 
     if jobs[0].dry_run:
         planned = plan(jobs)
@@ -82,7 +82,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def ui(arguments: Sequence[str]) -> int:
-    from runner.reporting.ui import serve
+    from runner.tracking.ui import serve
 
     parser = argparse.ArgumentParser("python -m runner ui", description="Browse results in MLflow.")
     parser.add_argument("--output-dir", type=Path, default=_OUTPUTS, metavar="DIR")
@@ -135,7 +135,7 @@ def percent(text: str) -> float:
 
 
 def sync(arguments: Sequence[str]) -> int:
-    from runner.reporting import syncing
+    from runner.tracking import sync
 
     about = "Log the stored results that MLflow lacks."
     parser = argparse.ArgumentParser("python -m runner sync", description=about)
@@ -144,7 +144,7 @@ def sync(arguments: Sequence[str]) -> int:
     parser.add_argument("--experiment", metavar="NAME", help="default: each job's own")
     given = parser.parse_args(arguments)
     folder = given.output_dir.expanduser()
-    return 0 if syncing.sync(_read(folder), folder, given.uri, given.experiment) else 1
+    return 0 if sync.sync(_read(folder), folder, given.uri, given.experiment) else 1
 
 
 def _read(*paths: Path) -> "Stored":

@@ -3,9 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
-from runner.result import Measurement
+from runner.result import Measurement, Status
 
-_LACK_OF_MEMORY = (
+_OUT_OF_MEMORY = (
     *("out of memory", "allocate memory", "bad_alloc", "memory allocation", "alloc_failed"),
     *("smaller than requested bytes", "thread creation failed", "can't start new thread"),
 )
@@ -19,7 +19,7 @@ class JobError(Exception):
     """Ends one job with a status and a reason. The sweep goes on."""
 
     def __init__(
-        self, reason: str, status: str = "failed", found: Measurement | None = None
+        self, reason: str, status: Status = "failed", found: Measurement | None = None
     ) -> None:
         super().__init__(reason)
         self.status = status
@@ -33,6 +33,10 @@ class UnsupportedError(JobError):
         super().__init__(reason, "unsupported")
 
 
+class IncomparableError(UnsupportedError):
+    """Both sides ran, but their answers give no agreement."""
+
+
 class Planned(JobError):
     """Ends a dry run's worker, at the point where it would load weights."""
 
@@ -44,9 +48,9 @@ def out_of_memory(detail: str) -> JobError:
     return JobError(f"Out of memory. Use a smaller batch, model or precision. ({detail})", "oom")
 
 
-def tells_of_memory(text: str) -> bool:
+def is_out_of_memory(text: str) -> bool:
     """Each library has its own words for an allocation that failed."""
-    return any(words in text.lower() for words in _LACK_OF_MEMORY)
+    return any(words in text.lower() for words in _OUT_OF_MEMORY)
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

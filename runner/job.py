@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 Format = Literal["fp32", "tf32", "fp16", "bf16", "int8", "nf4", "fp4"]
 Attention = Literal["auto", "eager", "math", "flash", "efficient", "cudnn"]
+Mode = Literal["forward", "generate", "train"]
 DeviceKind = Literal["auto", "cpu", "cuda"]
+DERIVED_KEYS = ("reference", "task_options")  # fields of a Job that are no config keys
 Seed = Annotated[int, Rule("a whole number from 0 to 4294967295", lambda n: 0 <= n < 2**32)]
 
 
@@ -72,10 +74,16 @@ class Precision:
 
 @dataclass(frozen=True)
 class Optimization:
+    """The keys that every back end has. `_target_` names a `runner.backends.base.Backend`."""
+
     _target_: str = "runner.backends.pytorch.Eager"
     name: str = "eager"
     python: Text | None = None
     attention: Attention = "auto"
+
+    @property
+    def is_default(self) -> bool:
+        return self._target_ == Optimization._target_
 
     @property
     def interpreter(self) -> str | None:
@@ -131,9 +139,18 @@ class Workload(ABC):
 
     usual_model: ClassVar[str | None] = None
     uses_baseline: ClassVar[bool] = False
-    mode: ClassVar[Literal["forward", "generate", "train"]] = "forward"
+    mode: ClassVar[Mode] = "forward"
+    # The metrics in a sweep's table. The first has its interval shown, and ranks the settings.
+    columns: ClassVar[tuple[str, ...]] = ("items_per_s", "latency_p50_ms")
+    # Keys that change how the work is done. Jobs that differ in any other are never ranked.
+    tuning_keys: ClassVar[tuple[str, ...]] = ("batch_size",)
     # What a worker imports before it starts.
     libraries: ClassVar[tuple[str, ...]] = ("torch", "transformers.modeling_utils")
+
+    @classmethod
+    def layout(cls) -> dict[str, list[str]]:
+        """What reports need to know of this workload. Each result carries it."""
+        return {"columns": list(cls.columns), "tuning_keys": list(cls.tuning_keys)}
 
     @property
     def default_model(self) -> str | None:
@@ -160,7 +177,7 @@ class Workload(ABC):
         return Measurement()
 
     def given(self, job: Job, keys: Collection[str]) -> Workload:
-        """This workload, told which keys and groups the user has set."""
+        """Returns a copy that holds the user's explicit overrides, `keys`, fixed."""
         return self
 
     def check(self, job: Job) -> None:  # noqa: B027
@@ -229,13 +246,31 @@ class Job:
     reference: Reference | None = None
     resume: bool = False
     profile: bool = False
+    # Its `name`, and the keys that the user has set. `runner.tasks.selection` makes it a Task.
+    task: dict[str, Any] = field(default_factory=lambda: {"name": "auto"})
+    # What task=auto chooses from: the YAML of each installed task.
+    task_options: list[dict[str, Any]] = field(default_factory=list)
 
     def config(self) -> dict[str, Any]:
         """The resolved config, with the keys that users set."""
-        return {key: value for key, value in dataclasses.asdict(self).items() if key != "reference"}
+        return {k: v for k, v in dataclasses.asdict(self).items() if k not in DERIVED_KEYS}
+
+    def get(self, key: str) -> Any:
+        """Returns the value of a key such as `workload.workers`, or None if this job lacks it."""
+        group, _, name = key.partition(".")
+        return getattr(getattr(self, group), name or "name", None)
+
+    def updated(self, values: dict[str, Any]) -> Job:
+        """Returns a copy with new values for keys such as `workload.workers`."""
+        job = self
+        for key, value in values.items():
+            group, _, name = key.partition(".")
+            part = dataclasses.replace(getattr(job, group), **{name: value})
+            job = dataclasses.replace(job, **{group: part})
+        return job
 
     def narrowed(self, kind: type[Workload], **changes: Any) -> Job:
-        """This job as a plain one of `kind`, with those of its workload's keys that `kind` has."""
+        """Returns this job with a workload of `kind`, which takes the keys that it shares."""
         values = {key.name: getattr(self.workload, key.name) for key in dataclasses.fields(kind)}
         values |= {"_target_": f"{kind.__module__}.{kind.__name__}", "name": kind.__name__.lower()}
         return dataclasses.replace(self, workload=kind(**values | changes))

@@ -7,9 +7,13 @@ import uuid
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from runner.metric import BUILT_IN, Metric, lookup
 
 SCHEMA = 1
+
+Status = Literal["ok", "unsupported", "oom", "timeout", "failed", "planned", "done"]
 
 # A name, then one list for each process.
 Samples = dict[str, list[list[float]]]
@@ -17,7 +21,7 @@ Samples = dict[str, list[list[float]]]
 
 @dataclass(kw_only=True)
 class Measurement:
-    """What a workload found. A figure that was not measured is absent."""
+    """What a workload measured. A metric that was not measured is absent."""
 
     warnings: list[str] = field(default_factory=list)
     observed: dict[str, Any] = field(default_factory=dict)
@@ -25,6 +29,44 @@ class Measurement:
     samples: Samples = field(default_factory=dict)
     outputs: list[dict[str, Any]] = field(default_factory=list)
     trials: list[dict[str, Any]] = field(default_factory=list)
+    # Of the metrics that are not built in, so that a report needs no plug-in to show them.
+    definitions: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def record(
+        self, metric: Metric, value: float, interval: tuple[float, float] | None = None
+    ) -> None:
+        """Sets a metric's value, and keeps its definition with it."""
+        self.metrics[metric.name] = value
+        if interval:
+            self.metrics[f"{metric.name}_low"], self.metrics[f"{metric.name}_high"] = interval
+        if metric.name not in BUILT_IN:
+            self.definitions[metric.name] = dataclasses.asdict(metric)
+
+    def metric(self, name: str) -> Metric:
+        return Metric(**self.definitions[name]) if name in self.definitions else lookup(name)
+
+    def warn(self, *warnings: str) -> None:
+        self.warnings = list(dict.fromkeys([*self.warnings, *warnings]))
+
+    def include(self, other: "Measurement", prefix: str = "") -> None:
+        """Adds the metrics and samples of `other`, under a prefix such as "baseline."."""
+        self.metrics |= {prefix + name: value for name, value in other.metrics.items()}
+        self.samples |= {prefix + name: lists for name, lists in other.samples.items()}
+        self.definitions |= other.definitions
+
+    def side(self, side: str) -> "Measurement":
+        """Returns the "baseline" or the "candidate" of a comparison, without its prefix."""
+
+        def own(values: dict[str, Any]) -> dict[str, Any]:
+            prefix = f"{side}."
+            return {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
+
+        return Measurement(
+            observed=self.observed.get(side, self.observed),
+            metrics=own(self.metrics),
+            samples=own(self.samples),
+            definitions=self.definitions,
+        )
 
 
 def _now() -> str:
@@ -35,12 +77,13 @@ def _now() -> str:
 class Result(Measurement):
     schema: int = SCHEMA
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    status: str = "ok"
+    status: Status = "ok"
     error: str | None = None
     started_at: str = field(default_factory=_now)
     duration_s: float = 0.0
     config: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
+    layout: dict[str, list[str]] = field(default_factory=dict)  # see `Workload.layout`
 
     def to_json(self) -> str:
         first = ("schema", "id", "status", "error", "warnings", "started_at", "duration_s")
@@ -49,12 +92,6 @@ class Result(Measurement):
 
     def save(self, path: Path) -> None:
         write_whole(path, self.to_json())
-
-    @classmethod
-    def load(cls, path: Path) -> "Result":
-        values = json.loads(path.read_text(encoding="utf-8"))
-        known = {field.name for field in dataclasses.fields(cls)}
-        return cls(**{key: value for key, value in values.items() if key in known})
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -1,8 +1,8 @@
 """Builds dataclasses from plain values, and refuses what their annotations do not allow."""
 
 import dataclasses
-import importlib
 import math
+import pkgutil
 import re
 import types
 import typing
@@ -24,6 +24,7 @@ Count = Annotated[int, Rule("a whole number of 1 or more", lambda n: n >= 1)]
 Index = Annotated[int, Rule("a whole number of 0 or more", lambda n: n >= 0)]
 Positive = Annotated[float, Rule("a number above 0", lambda x: x > 0)]
 Share = Annotated[float, Rule("a number from 0 to 1", lambda x: 0 <= x <= 1)]
+TopP = Annotated[float, Rule("a number above 0, and at most 1", lambda x: 0 < x <= 1)]
 Text = Annotated[str, Rule("a text that is not empty", lambda text: bool(text.strip()))]
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?)B|B)?", re.I)
@@ -31,11 +32,11 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?)B|B)?", re.I)
 
 def size_in_bytes(size: str | int) -> int:
     """2GiB counts in 1,024s and 2GB in 1,000s. Anything unreadable is 0."""
-    found = _SIZE.fullmatch(str(size).strip())
-    if not found:
+    match = _SIZE.fullmatch(str(size).strip())
+    if not match:
         return 0
-    power = " KMGT".index((found[2] or " ").upper())
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+    power = " KMGT".index((match[2] or " ").upper())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 # A small bare number is more likely gigabytes without their unit than bytes.
@@ -55,22 +56,26 @@ _WORDS = {
 
 
 def locate(path: str) -> Any:
-    """The class or function at a dotted path."""
-    module, _, name = path.rpartition(".")
-    return getattr(importlib.import_module(module), name)
+    """Imports `module.name`, or `module:Class.name`."""
+    return pkgutil.resolve_name(path if ":" in path else ":".join(path.rsplit(".", 1)))
+
+
+def path_of(target: Any) -> str:
+    """The inverse of `locate`, for a function."""
+    return f"{target.__module__}:{target.__qualname__}"
 
 
 def hints(cls: Any) -> dict[str, Any]:
-    found = typing.get_type_hints(cls, include_extras=True)
-    return {field.name: found[field.name] for field in dataclasses.fields(cls)}
+    annotations = typing.get_type_hints(cls, include_extras=True)
+    return {field.name: annotations[field.name] for field in dataclasses.fields(cls)}
 
 
 def build(cls: type[T], values: Any, path: str = "") -> T:
-    """An instance of `cls`, or of the subclass that `_target_` names where `cls` is abstract."""
+    """Returns an instance of `cls`, or of the subclass that its `_target_` field names."""
     if not isinstance(values, dict):
         raise RefusedError(f"'{path}' must hold keys, not {values!r}. Set one, as {path}.<key>=.")
-    if getattr(cls, "__abstractmethods__", None):
-        cls = _subclass(cls, values.get("_target_"), path)
+    if "_target_" in hints(cls):
+        cls = _subclass(cls, values.get("_target_", getattr(cls, "_target_", None)), path)
     prefix, known = f"{path}." if path else "", hints(cls)
     for key in values:
         if key not in known:
@@ -92,7 +97,7 @@ def _subclass(base: type[T], target: Any, path: str) -> type[T]:
     try:
         cls = locate(str(target))
     except Exception as error:
-        raise RefusedError(f"Cannot import {path}._target_={target}: {one_line(error)}") from None
+        raise RefusedError(f"Cannot import {path}._target_={target}: {one_line(error)}") from error
     if not (isinstance(cls, type) and issubclass(cls, base)):
         raise RefusedError(f"{path}._target_={target} must name a subclass of {base.__name__}.")
     return cls

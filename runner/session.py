@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from runner import environment, launch, locks, scratch, summary
 from runner.errors import JobError, RefusedError, one_line
+from runner.execution import locks, scratch, summary, workers
 from runner.inputs import spool
 from runner.job import Job
-from runner.progress import Progress
-from runner.redact import redact
 from runner.result import Measurement, Result
+from runner.system import environment
+from runner.system.progress import Progress
+from runner.system.redact import redact
 
 BUSY_SHARE = 0.25
 
@@ -23,8 +24,10 @@ class Session:
     def __init__(self, job: Job, folder: Path, scratch: Path) -> None:
         self.folder, self.scratch = folder, scratch
         self.data: dict[str, Any] = {}
-        self.pool: launch.Pool | None = None  # while set, calls go to its kept workers
+        self.pool: workers.Pool | None = None  # while set, calls go to its kept workers
+        self.memo: dict[str, Any] = {}  # shared by a command's jobs, which look a fact up once
         self.result = Result(config=redact(job.config()), environment=environment.of_machine())
+        self.result.layout = job.workload.layout()
         self._start, self._progress = time.monotonic(), Progress()
         self._timeout = job.timing.timeout
         self._deadline = self._start + job.timing.timeout if job.timing.timeout else None
@@ -48,9 +51,9 @@ class Session:
         finally:
             self._deadline = usual
 
-    def read_texts(self, job: Job) -> None:
-        """Hands the job's texts to its workers. A workload that narrows its job calls it again."""
-        self.data = spool.write(job, self.scratch)
+    def read_texts(self, job: Job, builtin: str | None = None) -> None:
+        """Hands the job's texts to its workers. Call it again for other built-in texts."""
+        self.data = spool.write(job, self.scratch, builtin)
 
     def call(
         self, job: Job, function: Callable[..., Measurement], stage: str = "", **arguments: Any
@@ -66,18 +69,18 @@ class Session:
         light: bool = False,
         **arguments: Any,
     ) -> dict[str, Measurement]:
-        """As `call`, for several named jobs at once, which share the machine by `channel.turn`."""
+        """As `call`, for several named jobs at once, which `channel.turn` interleaves."""
 
         def show(text: str) -> None:
             self._progress.show(f"{stage}; {text}" if stage else text)
 
-        watch = launch.Watch(
+        watch = workers.Watch(
             self.folder / "worker.log", show, self._deadline, self.result.environment
         )
-        answers = launch.run(jobs, function, arguments, self.scratch, watch, light, self.pool)
+        answers = workers.run(jobs, function, arguments, self.scratch, watch, light, self.pool)
         return {
-            name: summary.merge_workers([Measurement(**answer) for answer in some])
-            for name, some in answers.items()
+            name: summary.merge_workers([Measurement(**answer) for answer in parts])
+            for name, parts in answers.items()
         }
 
     def repeat(
@@ -88,7 +91,7 @@ class Session:
         stages = [
             f"{stage} process {i + 1} of {count}" if count > 1 else stage for i in range(count)
         ]
-        return summary.pool([self.call(job, function, one.strip()) for one in stages])
+        return summary.pool([self.call(job, function, label.strip()) for label in stages])
 
     def rehearse(self, job: Job, function: Callable[..., Measurement]) -> Measurement:
         """For `plan`: calls `function`, whose back end stops where it would load weights."""
@@ -110,50 +113,57 @@ class Session:
             environment=self.result.environment | _model_commit(measurement),
             started_at=self.result.started_at,
             duration_s=self.elapsed_s,
+            layout=job.workload.layout(),
             **vars(measurement),
         )
         inner.save(self.folder / "inner" / f"{name}.json")
 
 
 def run_job(
-    job: Job, folder: Path, pool: launch.Pool | None = None, facts: dict[str, Any] | None = None
+    job: Job,
+    folder: Path,
+    pool: workers.Pool | None = None,
+    facts: dict[str, Any] | None = None,
+    memo: dict[str, Any] | None = None,
 ) -> Result:
     """Waits until no other timed job has its CPU or GPU. `facts` are added to the environment."""
     with contextlib.nullcontext(0.0) if job.dry_run else locks.held(job.hardware) as waited_s:
         waited = {"waited_s": round(waited_s, 1)} if waited_s else {}
-        return _run(job, folder, pool, (facts or {}) | waited)
+        folder.mkdir(parents=True, exist_ok=True)
+        with scratch.within(folder) as scratch_folder:
+            session = Session(job, folder, scratch_folder)
+            session.pool, session.memo = pool, {} if memo is None else memo
+            session.result.environment |= (facts or {}) | waited
+            result = _run(job, session)
+        result.duration_s = session.elapsed_s
+        result.save(folder / "result.json")
+        return result
 
 
-def _run(job: Job, folder: Path, pool: launch.Pool | None, facts: dict[str, Any]) -> Result:
-    folder.mkdir(parents=True, exist_ok=True)
-    with scratch.within(folder) as passing:
-        session = Session(job, folder, passing)
-        session.pool = pool
-        session.result.environment |= facts
-        result, found = session.result, Measurement()
-        try:
-            session.read_texts(job)
-            found = (job.workload.plan if job.dry_run else job.workload.run)(job, session)
-        except JobError as error:
-            result.status, result.error, found = error.status, str(error), error.found or found
-        except RefusedError as error:  # the data file has changed since it was checked
-            result.status, result.error = "failed", str(error)
-        except Exception as error:
-            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-                raise  # the jobs after this one would fare no better
-            result.status, result.error = "failed", f"{type(error).__name__}: {one_line(error)}"
-    result = dataclasses.replace(result, **vars(found))
-    result.observed = found.observed | session.data
-    result.environment |= _model_commit(found)
+def _run(job: Job, session: Session) -> Result:
+    result, measurement = session.result, Measurement()
+    try:
+        session.read_texts(job)
+        measurement = (job.workload.plan if job.dry_run else job.workload.run)(job, session)
+    except JobError as error:
+        result.status, result.error = error.status, str(error)
+        measurement = error.found or measurement
+    except RefusedError as error:  # the data file has changed since it was checked
+        result.status, result.error = "failed", str(error)
+    except Exception as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise  # the jobs after this one would fare no better
+        result.status, result.error = "failed", f"{type(error).__name__}: {one_line(error)}"
+    result = dataclasses.replace(result, **vars(measurement))
+    result.observed = measurement.observed | session.data
+    result.environment |= _model_commit(measurement)
     if result.samples and (busy := result.environment["cpu_busy_share"]) > BUSY_SHARE:
-        result.warnings.append(f"Other programs used {busy:.0%} of the CPU when the job started.")
+        result.warn(f"Other programs used {busy:.0%} of the CPU when the job started.")
     if result.samples and result.environment.get("nice", 0) > 0:
-        result.warnings.append(f"The job ran at nice {result.environment['nice']}.")
-    if job.profile and result.samples and not (folder / "profile").exists():
-        result.warnings.append("There is no profile: the workload's Bench needs team=channel.")
+        result.warn(f"The job ran at nice {result.environment['nice']}.")
+    if job.profile and result.samples and not (session.folder / "profile").exists():
+        result.warn("There is no profile: the workload's Bench needs team=channel.")
     result.error, result.warnings = redact(result.error), redact(result.warnings)
-    result.duration_s = session.elapsed_s
-    result.save(folder / "result.json")
     return result
 
 

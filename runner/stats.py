@@ -44,6 +44,11 @@ def rate(name: str, hits: float, count: int) -> dict[str, float]:
     return with_interval(name, hits / count, wilson(hits / count, count))
 
 
+def trials_to_show(share: float, bound: float) -> float:
+    """How many trials at this share put the lower end of Wilson's interval at `bound`."""
+    return _Z**2 * bound * (1 - bound) / (share - bound) ** 2
+
+
 def share_of_groups(name: str, hits: Sequence[float], sizes: Sequence[int]) -> dict[str, float]:
     """A share over groups, such as tokens by prompt, whose members tend to hit or miss together.
 
@@ -77,7 +82,7 @@ def _variance_of_ratio(sums: Sequence[float], sizes: Sequence[int]) -> float:
     return squares / (len(sizes) * (len(sizes) - 1) * fmean(sizes) ** 2)
 
 
-def split(count: int, most: int = 10) -> list[range]:
+def split(count: int, max_blocks: int = 10) -> list[range]:
     """Consecutive blocks of nearly equal size. Neighbouring timings are alike; blocks less so."""
-    blocks = min(count, most)
+    blocks = min(count, max_blocks)
     return [range(i * count // blocks, (i + 1) * count // blocks) for i in range(blocks)]

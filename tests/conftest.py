@@ -2,11 +2,15 @@
 
 import json
 import os
+import re
 import shutil
+import string
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tokenizers
@@ -14,10 +18,14 @@ import torch
 import transformers
 from hypothesis import settings
 
-from runner import launch
+from runner import session
+from runner.backends.base import open_backend
 from runner.channel import Alone
+from runner.config import options
 from runner.config.compose import compose_jobs
+from runner.execution import workers
 from runner.inputs import spool
+from runner.session import Session
 
 ROOT = Path(__file__).parent.parent
 PROMPTS = (ROOT / "runner/inputs/prompts.txt").read_text().splitlines()
@@ -44,6 +52,15 @@ def make_tokenizer(size=320, **special):
     )
     core = tokenizers.Tokenizer.from_str(trained.to_str())
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", **special)
+
+
+def make_wordpiece():
+    """As BERT's: with start, end, mask and unknown tokens."""
+    words = Counter(re.findall(r"\w+|\S", " ".join(PROMPTS).lower()))
+    pieces = [*string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase)]
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    vocabulary = list(dict.fromkeys([*special, *pieces, *(w for w, _ in words.most_common())]))
+    return transformers.BertTokenizer({token: i for i, token in enumerate(vocabulary[:320])})
 
 
 def make_gpt(seed=0, **changes):
@@ -74,13 +91,20 @@ def make_llama(kind="Llama", **changes):
     return getattr(transformers, f"{kind}ForCausalLM")(config)
 
 
-def make_bert(seed=0, **changes):
+def make_bart():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 320, "d_model": 32, "encoder_layers": 1, "decoder_layers": 2}
+    config = transformers.BartConfig(**sizes, encoder_ffn_dim=32, decoder_ffn_dim=32, init_std=0.5)
+    return transformers.BartForConditionalGeneration(config)
+
+
+def make_bert(seed=0, head="SequenceClassification", **changes):
     torch.manual_seed(seed)
     sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 128}
     layers = {"num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.2}
     labels = {"id2label": {0: "bad", 1: "fair", 2: "good"}}
     config = transformers.BertConfig(**sizes | layers | labels | changes)
-    return transformers.BertForSequenceClassification(config)
+    return getattr(transformers, f"BertFor{head}")(config)
 
 
 def save(folder, model, tokenizer=None):
@@ -139,6 +163,44 @@ def call(function, job, **arguments):
     return function(job, channel_for(job), **arguments)
 
 
+class Here(Session):
+    """Runs a job's workers in this process, one after another."""
+
+    def call_sides(self, jobs, function, stage="", light=False, **arguments):
+        channel = Alone()
+        channel.scratch = self.scratch
+        return {name: function(job, channel, **arguments) for name, job in jobs.items()}
+
+
+def run_here(job):
+    """Returns the job's result as `run_job` does, but with no fresh process."""
+    with mock.patch.object(session, "Session", Here):
+        return session.run_job(job, Path("job"))
+
+
+def agree(model, baseline, *overrides):
+    usual = (
+        "workload=agreement",
+        "hardware=cpu",
+        "timing.processes=1",
+        "timing.runs=1",
+        "timing.warmup=0",
+    )
+    usual += ("workload.timed_items=2", "workload.timed_tokens=2")
+    return run_here(
+        one_job(f"model.name={model}", f"baseline.model.name={baseline}", *usual, *overrides)
+    )
+
+
+def predict(job, texts):
+    """Returns what `runner.load` would, but from this process."""
+    harness, workload = open_backend(job, channel_for(job)), job.workload
+    workload.load_task(harness)
+    harness.load()
+    answers = workload.predict(harness, list(texts))
+    return [answers[index] for index in range(len(answers))]
+
+
 def eventually(holds, seconds=60):
     deadline = time.monotonic() + seconds
     while not holds():
@@ -153,7 +215,7 @@ def exports_here(monkeypatch):
     def here(job, channel, function, **arguments):
         return vars(function(job, channel, **arguments))
 
-    monkeypatch.setattr(launch, "call_from_worker", here)
+    monkeypatch.setattr(workers, "call_from_worker", here)
 
 
 def start(*arguments, python=sys.executable, **variables):
@@ -167,8 +229,8 @@ def start(*arguments, python=sys.executable, **variables):
     )
 
 
-def command(*arguments, **options):
-    process = start(*arguments, **options)
+def command(*arguments, **settings):
+    process = start(*arguments, **settings)
     out, err = process.communicate(timeout=900)
     assert "Traceback" not in err
     return subprocess.CompletedProcess(arguments, process.returncode, out, err)
@@ -201,6 +263,16 @@ def install_example(name):
     (info / "entry_points.txt").write_text(f"[runner.config]\nown = {name}\n")
     (site / name).symlink_to(ROOT / "examples" / name / name)
     return site
+
+
+@pytest.fixture
+def plugin(monkeypatch):
+    """Installs examples/my_plugin for this process and those that it starts."""
+    monkeypatch.syspath_prepend(site := install_example("my_plugin"))
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    options._packages.cache_clear()
+    yield
+    options._packages.cache_clear()
 
 
 @pytest.fixture

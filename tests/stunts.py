@@ -7,10 +7,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner import machine
 from runner.bench import Bench
 from runner.job import Workload
 from runner.result import Measurement
+from runner.system import machine
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import transformers
 from conftest import (
     PROMPTS,
     QUICK,
-    call,
+    agree,
     command,
     edit_json,
     make_gpt,
@@ -21,7 +21,8 @@ from conftest import (
 
 from runner.result import Measurement
 from runner.session import run_job
-from runner.workloads import generation, generation_fidelity, pairing
+from runner.tasks.text_generation import similarity
+from runner.workloads import interleave
 
 
 def job_for(model, *overrides):
@@ -29,22 +30,14 @@ def job_for(model, *overrides):
     return one_job(f"model.name={model}", *usual, *overrides)
 
 
-def pairs(model, *overrides):
-    job = job_for(model, "workload.batch_size=1", *overrides)
-    sides = pairing.sides_of(job.narrowed(generation.Generation))
-    return [call(generation_fidelity.answer, job, side=side) for side, job in sides.items()][
-        -1
-    ].outputs
-
-
-def fidelity(found):
-    return generation_fidelity.compare(found).metrics
+def compare(model, baseline, *overrides):
+    return agree(model, baseline, "data.limit=4", "workload.new_tokens=4", *overrides)
 
 
 @pytest.mark.parametrize("kind", ["gpt", "t5"])
 @pytest.mark.parametrize("how", ["batch_size=3", "num_beams=2", "do_sample=true"])
 def test_a_model_agrees_with_itself(kind, how, request):
-    found = fidelity(pairs(request.getfixturevalue(kind), f"workload.{how}"))
+    found = compare(*[request.getfixturevalue(kind)] * 2, f"workload.{how}").metrics
     assert found["exact_match_rate"] == found["text_similarity"] == found["top1_agreement"] == 1
     assert found["kl_mean"] == 0
 
@@ -52,7 +45,8 @@ def test_a_model_agrees_with_itself(kind, how, request):
 def test_top1_and_kl_are_those_of_both_models_on_the_baselines_text(gpt):
     other = save("other", make_gpt(seed=1))
     edit_json(Path("other/generation_config.json"), eos_token_id=list(range(200)))
-    found = pairs(other, f"baseline.model.name={gpt}", "workload.batch_size=3")
+    found = compare(other, gpt, "workload.batch_size=3").outputs
+    assert len(found) == 4
     tokenizer = transformers.AutoTokenizer.from_pretrained(gpt)
     old, new = map(transformers.AutoModelForCausalLM.from_pretrained, (gpt, other))
     for prompt, pair in zip(PROMPTS, found, strict=False):
@@ -79,23 +73,26 @@ def test_speed_is_timed_at_equal_lengths_though_one_side_stops_early(gpt):
 
 def test_another_vocabulary_gives_text_figures_only(gpt):
     other = save("other", make_gpt(), make_tokenizer(size=300))
-    found = fidelity(pairs(other, f"baseline.model.name={gpt}"))
+    found = compare(other, gpt).metrics
     assert "text_similarity" in found
     assert not {"top1_agreement", "kl_mean"} & set(found)
+    gated = compare(other, gpt, "workload.min_agreement=0.5")
+    assert (gated.status, "vocabularies differ" in gated.error) == ("unsupported", True)
 
 
 def test_long_texts_that_differ_in_one_character_are_similar():
     text = ("the cat sat on the mat " * 14)[:300]
-    assert 0.99 < generation_fidelity.similarity(text, text[:150] + "X" + text[151:]) < 1
+    assert 0.99 < similarity(text, text[:150] + "X" + text[151:]) < 1
 
 
 def test_two_sides_stay_loaded_together_only_where_both_fit():
     def fit(**peaks):
-        return pairing.fit_together([Measurement(metrics=peaks)] * 2, gpu_memory_bytes=100)
+        return interleave.fit_together([Measurement(metrics=peaks)] * 2, gpu_memory_bytes=100)
 
     assert fit(peak_rss_bytes=1000, peak_cuda_reserved_bytes=30)
     assert not fit(peak_rss_bytes=1000, load_peak_cuda_reserved_bytes=50)
     assert not fit(peak_rss_bytes=2**50)
+    assert not interleave.fit_together([Measurement(observed={"device": "cuda:0"})] * 2, 100)
 
 
 def test_an_agreement_gives_one_table_one_result_and_nested_runs_and_a_missed_gate_exits_1(t5):
@@ -119,7 +116,7 @@ def test_an_agreement_gives_one_table_one_result_and_nested_runs_and_a_missed_ga
     assert all(prompt in (folder / "report.md").read_text() for prompt in PROMPTS[:6])
     (row,) = csv.DictReader((folder / "results.csv").read_text().splitlines())
     assert (row["baseline.precision"], float(row["speedup"])) == ("fp32", metrics["speedup"])
-    assert not list(folder.rglob("*.pt"))
+    assert not list(folder.rglob("*.npz"))
 
     client, runs = mlflow_runs()
     (top,) = (run for run in runs if "mlflow.parentRunId" not in run.data.tags)

@@ -11,7 +11,7 @@ import torch
 from conftest import make_bert, make_gpt, make_llama, make_t5, mlflow_runs
 
 import runner
-from runner.backends import attention
+from runner.backends.pytorch import attention
 
 STUNT = ("workload=stunt", "timing.runs=3")
 IDS = torch.tensor([[5, 6, 7, 8]])

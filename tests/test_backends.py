@@ -12,11 +12,12 @@ import torch
 from conftest import QUICK, ROOT, call, channel_for, make_bert, one_job, save
 from test_encoder import failure, fidelity, job_for, measure
 
-from runner import cache
 from runner.backends.base import open_backend
 from runner.errors import UnsupportedError
 from runner.session import run_job
-from runner.workloads import encoder, generation
+from runner.system import cache
+from runner.workloads import inference
+from runner.workloads.shard import Shard
 
 ONNX = "optimization=onnx"
 
@@ -67,7 +68,7 @@ def test_an_export_that_is_killed_leaves_no_broken_entry():
         (folder / "model").write_text("whole")
 
     script = (
-        "import os; from runner import cache\n"
+        "import os; from runner.system import cache\n"
         "cache.entry('test', 1, lambda f: [(f / 'half').touch(), os.kill(os.getpid(), 9)])"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == -9
@@ -116,21 +117,22 @@ def test_a_ready_made_file_gets_zeros_for_token_types_and_must_match_its_label(b
 
 
 def test_one_thread_is_one_thread(bert, exports_here):
-    shard = encoder.Shard(job := job_for(bert, ONNX, "hardware.threads=1"), channel_for(job))
+    job = job_for(bert, ONNX, "hardware.threads=1")
+    shard = Shard(open_backend(job, channel_for(job)), job.workload)
     wall, cpu = time.perf_counter(), time.process_time()
     for batch in shard.batches * 20:
-        shard.model.encode(batch)
+        batch.run(shard.harness)
     assert time.process_time() - cpu < 1.25 * (time.perf_counter() - wall)
-    assert shard.backend.observe()["threads"] == 1
+    assert shard.harness.loaded.observe()["threads"] == 1
     assert measure(bert, ONNX, "hardware.threads=2").observed["threads"] == 2
 
 
 def test_a_fall_back_from_cuda_is_unsupported_and_names_the_provider(bert, exports_here):
     backend = open_backend(job := job_for(bert, ONNX), channel_for(job))
     backend.load("SequenceClassification")
-    backend.provider = "CUDAExecutionProvider"
+    backend.loaded.provider = "CUDAExecutionProvider"
     with pytest.raises(UnsupportedError, match="gave CPUExecutionProvider"):
-        backend.check_sessions()
+        backend.loaded.check_sessions()
 
 
 @pytest.mark.parametrize(
@@ -148,9 +150,9 @@ def test_what_a_back_end_cannot_do_is_unsupported_with_a_cure(bert, overrides, c
     assert cure in reason
 
 
-def test_generation_on_plain_onnx_points_to_optimum(gpt):
-    with pytest.raises(UnsupportedError, match="optimization=optimum"):
-        call(generation.measure, one_job(f"model.name={gpt}", ONNX, "hardware=cpu"))
+def test_generation_on_plain_onnx_is_unsupported(gpt):
+    with pytest.raises(UnsupportedError, match="no generation loop"):
+        call(inference.measure, one_job(f"model.name={gpt}", ONNX, "hardware=cpu"))
 
 
 def test_a_compile_that_compiles_nothing_fails(bert, monkeypatch):
@@ -166,7 +168,7 @@ def test_a_fast_back_end_gives_the_eager_answers(kind, optimization, request):
     usual = ("workload=encoder",) if kind == "bert" else QUICK
     given = (f"model.name={request.getfixturevalue(kind)}", "hardware=cpu", "data.limit=5", *usual)
     given += ("workload.batch_size=2", "timing.runs=2")
-    eager = call(encoder.measure if kind == "bert" else generation.measure, one_job(*given))
+    eager = call(inference.measure, one_job(*given))
     result = run_job(one_job(*given, f"optimization={optimization}", "profile=true"), Path("job"))
     assert result.error is None
     assert Path("job/profile/operators.csv").read_text().count("\n") > 5
@@ -182,8 +184,8 @@ def test_a_fast_back_end_gives_the_eager_answers(kind, optimization, request):
 
 @pytest.mark.slow
 def test_a_compile_in_the_timed_region_is_flagged(bert, monkeypatch):
-    from runner.backends.compiled import Compiled
+    from runner.backends.compiled.model import CompiledModel
 
-    prime = Compiled.prime
-    monkeypatch.setattr(Compiled, "prime", lambda backend, _: prime(backend, []))
+    prime = CompiledModel.prime
+    monkeypatch.setattr(CompiledModel, "prime", lambda backend, _: prime(backend, []))
     assert "compiled after the set-up" in measure(bert, "optimization=compile").warnings[0]

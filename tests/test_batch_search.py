@@ -9,12 +9,14 @@ from conftest import QUICK, call, command, edit_json, make_gpt, mlflow_runs, one
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner import machine
 from runner.errors import JobError
+from runner.models import memory
 from runner.reporting import grids
 from runner.result import Measurement, Result
 from runner.session import Session, run_job
-from runner.workloads import batch_search, estimate, forward, generation, size_search
+from runner.system import machine
+from runner.workloads import batch_search, forward, inference
+from runner.workloads.batch_search import estimate, size_search
 
 
 def search(capacity, guess, lowest=1, highest=10_000, tolerance=0.0):
@@ -59,7 +61,7 @@ class Rehearsal(Session):
     capacity, fault = 40, None
 
     def call(self, job, function, stage="", **_):
-        if function is batch_search.estimate:
+        if function is batch_search.measure_estimate:
             return call(function, job)
         size = job.workload.batch_size
         if self.fault or size > self.capacity:
@@ -147,7 +149,7 @@ def test_the_estimated_cache_is_the_real_one(kind, t5):
     lengths = {"min_new_tokens": steps, "max_new_tokens": steps}
     out = model.generate(torch.full((1, 7), 5), **lengths, return_dict_in_generate=True)
     workload = one_job("workload.new_tokens=100").workload
-    parts = estimate.per_item(estimate.shape_of(model.config), 7, 4, task, workload)
+    parts = estimate.per_item(memory.shape_of(model.config), 7, 4, task, workload)
     assert parts["kv_cache"] == cache_bytes(out.past_key_values)
 
 
@@ -169,8 +171,8 @@ def test_a_dry_run_plans_an_8b_model_for_a_gpu_from_its_config_alone():
 
 def test_a_resident_model_is_held_and_counted(gpt, bert):
     given = (f"model.name={gpt}", "hardware=cpu", f"workload.resident={bert}")
-    held = call(generation.measure, one_job(*given, *QUICK, "data.limit=1")).metrics
-    planned = call(batch_search.estimate, one_job(*given, "workload=batch_search")).metrics
+    held = call(inference.measure, one_job(*given, *QUICK, "data.limit=1")).metrics
+    planned = call(batch_search.measure_estimate, one_job(*given, "workload=batch_search")).metrics
     assert held["resident_bytes"] == pytest.approx(planned["estimate.resident_bytes"], rel=0.05)
     assert held["weights_bytes"] == planned["estimate.weights_bytes"]
 

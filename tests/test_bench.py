@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats as scipy_stats
 
-from runner import stats, summary
+from runner import stats
 from runner.bench import Bench
+from runner.execution import summary
 from runner.job import Timing
 from runner.result import Measurement
-from runner.workloads.pairing import speedup
+from runner.workloads.interleave import speedup
 
 
 class Clock:

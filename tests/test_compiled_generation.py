@@ -4,25 +4,17 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
-from conftest import QUICK, call, make_gpt, make_llama, make_t5, one_job, save
+from conftest import QUICK, call, make_bart, make_gpt, make_llama, make_t5, one_job, save
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner import cache
-from runner.backends import aot, attention, linear
-from runner.backends.compilation import Compilation
-from runner.backends.decoding import Decoder
+from runner.backends.compiled import aot
+from runner.backends.compiled.compilation import Compilation
+from runner.backends.compiled.decoding import Decoder
+from runner.backends.pytorch import attention, linear
 from runner.session import run_job
-from runner.workloads import generation
-
-
-def make_bart():
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 320, "d_model": 32, "encoder_layers": 1, "decoder_layers": 2}
-    config = transformers.BartConfig(**sizes, encoder_ffn_dim=32, decoder_ffn_dim=32, init_std=0.5)
-    return transformers.BartForConditionalGeneration(config)
-
+from runner.system import cache
+from runner.workloads import inference
 
 MODELS = {
     "gpt": make_gpt,
@@ -126,7 +118,7 @@ def test_the_math_kernel_as_sums_is_the_math_kernel(is_float):
 def test_compiled_int8_says_what_eager_int8_does_and_a_second_job_compiles_nothing():
     given = (f"model.name={save('model', make_llama())}", "hardware=cpu", "data.limit=4", *QUICK)
     given += ("precision=int8", "precision.recipe=weight_only", "optimization.attention=math")
-    eager = call(generation.measure, one_job(*given, "workload.new_tokens=20"))
+    eager = call(inference.measure, one_job(*given, "workload.new_tokens=20"))
     libraries = []
     for tokens in (20, 40):
         job = one_job(*given, "optimization=compile", f"workload.new_tokens={tokens}")
@@ -144,4 +136,4 @@ def test_beams_run_the_compiled_step_in_the_loop_of_transformers(gpt):
     given = (f"model.name={gpt}", "hardware=cpu", "data.limit=1", "workload.num_beams=2", *QUICK)
     result = run_job(one_job(*given, "optimization=compile"), Path("job"))
     assert (result.error, result.observed["decode_loop"]) == (None, "transformers")
-    assert result.outputs == call(generation.measure, one_job(*given)).outputs
+    assert result.outputs == call(inference.measure, one_job(*given)).outputs

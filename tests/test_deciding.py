@@ -16,13 +16,14 @@ from hypothesis import strategies as st
 from scipy import stats as scipy_stats
 
 import runner
-from runner import summary
 from runner.__main__ import main
+from runner.execution import summary
 from runner.reporting import difference, plots, ranking, stored
 from runner.reporting import page as html
 from runner.reporting.charts import Point
 from runner.reporting.difference import Difference
 from runner.result import Measurement, Result
+from runner.workloads.agreement import Agreement
 
 RELEASED = ROOT / "tests/released/schema-1"
 
@@ -124,8 +125,11 @@ def test_the_best_setting_is_sure_only_where_processes_show_it():
     gated.metrics["gate_passed"] = 0
     assert best(timed(100), gated)[0] == "eager fp32"
     slower = timed(100, precision="nf4")
+    slower.layout = Agreement.layout()
     slower.metrics |= {"speedup": 0.5, "speedup_low": 0.4, "speedup_high": 0.6}
     assert best(slower) == ("the baseline", "Sure")
+    del slower.metrics["speedup_low"], slower.metrics["speedup_high"]
+    assert best(slower) == ("the baseline", "Cannot tell")
     shorter = timed(10)
     shorter.config["workload"]["new_tokens"] = 2
     assert len(ranking.best_settings([timed(100), shorter]).rows) == 2

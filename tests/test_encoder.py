@@ -5,7 +5,6 @@ import threading
 import time
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pytest
 import torch
@@ -14,14 +13,15 @@ from conftest import PROMPTS, call, edit_json, make_bert, make_gpt, one_job, sav
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runner import summary
-from runner.backends.files import Files
 from runner.errors import JobError
+from runner.execution import summary
 from runner.inputs import batches
 from runner.job import Model
+from runner.models.files import Files
 from runner.reporting import markdown
 from runner.session import run_job
-from runner.workloads import encoder, encoder_fidelity, labels
+from runner.tasks import labels, selection
+from runner.workloads import inference
 
 USUAL = ("workload=encoder", "hardware=cpu", "timing.runs=2", "timing.warmup=0")
 
@@ -31,7 +31,7 @@ def job_for(model, *overrides):
 
 
 def measure(model, *overrides):
-    return summary.pool([call(encoder.measure, job_for(model, *overrides))])
+    return summary.pool([call(inference.measure, job_for(model, *overrides))])
 
 
 def failure(model, *overrides):
@@ -42,8 +42,9 @@ def failure(model, *overrides):
 
 def fidelity(baseline, candidate):
     jobs = {"baseline": baseline, "candidate": candidate}
-    sides = [call(encoder_fidelity.answer, job, side=side) for side, job in jobs.items()]
-    return encoder_fidelity.compare(Path(), *(side.observed for side in sides))
+    sides = [call(inference.answer, job, side=side) for side, job in jobs.items()]
+    task = selection.task_for(candidate, Files(candidate.model))
+    return candidate.workload.compare(task, Path(), *sides)
 
 
 def plain_outputs(model, auto=transformers.AutoModelForSequenceClassification):
@@ -116,10 +117,10 @@ def test_a_label_that_the_model_lacks_fails_and_lists_the_models(bert):
 
 def test_labels_that_look_like_ids_are_read_one_way_for_the_whole_file():
     def read(*cells):
-        return labels.expected(cells, ["1", "2", "3"], "single_label").argmax(1).tolist()
+        return labels.parse(cells, ["1", "2", "3"], "single_label").argmax(1).tolist()
 
     assert read("1", "3") == read("0", "2") == [0, 2]
-    several = labels.expected(["joy, 0", "['fear']", None], ["fear", "joy"], "multi_label")
+    several = labels.parse(["joy, 0", "['fear']", None], ["fear", "joy"], "multi_label")
     assert several.tolist() == [[True, True], [True, False], [False, False]]
 
 
@@ -131,20 +132,6 @@ def test_roberta_takes_512_tokens_and_not_513():
     status, reason = failure(model, data, "workload.max_length=513")
     assert status == "unsupported"
     assert "limit of 512" in reason
-
-
-@pytest.mark.parametrize("pooling", ["mean", "cls"])
-def test_an_embedding_ignores_padding_and_is_pooled_as_the_model_was_saved(pooling):
-    model = save(Path("model"), make_bert().bert)
-    if pooling == "cls":
-        (model / "1_Pooling").mkdir()
-        (model / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
-    job = job_for(model, texts_file(*[[text] for text in PROMPTS]), "data.limit=null")
-    found = fidelity(job, job).metrics
-    states = plain_outputs(model, transformers.AutoModel)
-    expected = [state.mean(0) if pooling == "mean" else state[0] for state in states]
-    assert np.allclose(np.load("candidate.npy"), np.stack(expected), atol=1e-4)
-    assert (found["cosine_mean"], found["top1_agreement"]) == (pytest.approx(1), 1)
 
 
 def test_embeddings_that_are_pooled_differently_are_not_compared():
@@ -159,16 +146,10 @@ def test_a_config_with_no_architecture_is_judged_by_its_model_type():
         assert Files(Model(name="bare")).generates == generates
 
 
-@pytest.mark.parametrize("head", ["TokenClassification", "QuestionAnswering", "MultipleChoice"])
-def test_a_head_that_no_task_runs_is_refused_by_name(head):
-    model = getattr(transformers, f"BertFor{head}")(make_bert().config)
-    status, reason = failure(save("model", model))
-    assert (status, f"BertFor{head}" in reason) == ("unsupported", True)
-
-
 def test_more_workers_than_texts_are_refused_before_any_starts(bert):
     result = run_job(job_for(bert, "workload.workers=128"), Path("job"))
-    assert (result.status, "python" in result.environment) == ("unsupported", False)
+    assert (result.status, "more workers" in result.error) == ("unsupported", True)
+    assert "model_files" not in result.environment
 
 
 def test_outputs_that_are_not_finite_fail():
@@ -224,7 +205,7 @@ def test_a_dead_worker_ends_the_job_within_seconds_and_leaves_no_other(bert):
     before = set(me.children())
 
     def kill_one():
-        while not list(Path().glob("job/.scratch-*/logits-0.npy")):
+        while not list(Path().glob("job/.scratch-*/tokens-0.npz")):
             time.sleep(0.05)
         seen.extend(set(me.children()) - before)
         seen[0].send_signal(signal.SIGKILL)

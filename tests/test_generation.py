@@ -7,15 +7,17 @@ import torch
 import transformers
 from conftest import PROMPTS, QUICK, call, channel_for, edit_json, make_gpt, one_job, save
 
-from runner import machine, summary
-from runner.backends.checkpoint import Checkpoint
+from runner.backends.base import open_backend
 from runner.errors import JobError
-from runner.workloads import generation
+from runner.execution import summary
+from runner.models.checkpoint import Checkpoint
+from runner.system import machine
+from runner.workloads import inference
 
 
 def measure(model, *overrides):
     job = one_job(f"model.name={model}", "hardware=cpu", *QUICK, *overrides)
-    return summary.pool([call(generation.measure, job)])
+    return summary.pool([call(inference.measure, job)])
 
 
 def failure(model, *overrides):
@@ -31,9 +33,11 @@ def prompts_file(*prompts):
 
 def tokens(model, *overrides):
     job = one_job(f"model.name={model}", "hardware=cpu", *overrides)
-    generator, prompts = generation.load(job, job.workload, channel_for(job))
-    batch = generator.batch(prompts.rows)
-    return generator.new_tokens(batch, generator.generate(batch, generator.settings(job.workload)))
+    harness = open_backend(job, channel_for(job))
+    rows = job.workload.prompts(harness, job.workload.load_task(harness)).rows
+    harness.load()
+    placed = harness.loaded.place_prompts(rows)
+    return harness.loaded.generate(placed, job.workload, lambda: None, False).tokens
 
 
 @pytest.mark.parametrize("kind", ["gpt", "t5"])
@@ -200,9 +204,9 @@ def test_an_encoder_is_not_taken_for_a_generator():
 
 
 def test_the_load_time_holds_none_of_the_download(gpt, monkeypatch):
-    now, fetch, skipped = time.perf_counter, Checkpoint.fetch, []
+    now, fetch, skipped = time.perf_counter, Checkpoint.find, []
     monkeypatch.setattr(time, "perf_counter", lambda: now() + 1000 * len(skipped))
-    monkeypatch.setattr(Checkpoint, "fetch", lambda *given: skipped.append(given) or fetch(*given))
+    monkeypatch.setattr(Checkpoint, "find", lambda *given: skipped.append(given) or fetch(*given))
     assert measure(gpt, "data.limit=1").metrics["load_s"] < 1000
     assert "model.safetensors" in [name for _, name in skipped]
 

@@ -19,12 +19,14 @@ from conftest import (
 )
 
 import runner
-from runner import profiling, summary
-from runner.backends import attention, tokenizing
+from runner.backends.pytorch import attention
 from runner.errors import JobError, RefusedError, UnsupportedError
+from runner.execution import summary
 from runner.job import Model
 from runner.session import run_job
-from runner.workloads import encoder, forward, generation, pipeline, sdpa, tokenizer
+from runner.system import profiling
+from runner.workloads import forward, generation, inference, sdpa, tokenizer
+from runner.workloads.tokenizer import libraries
 
 TIMING = ("hardware=cpu", "timing.runs=2", "timing.warmup=0")
 SMALL = ("workload=sdpa", "workload.input_tokens=64", "workload.heads=2", *TIMING)
@@ -43,7 +45,7 @@ def test_the_kernel_that_is_named_is_the_one_that_the_profiler_sees(gpt, asked):
 
 @pytest.mark.parametrize("kernel", ["efficient", "cudnn"])
 def test_a_kernel_of_the_gpu_is_unsupported_on_the_cpu(gpt, kernel):
-    for function, given in ((sdpa.measure, SMALL), (generation.measure, (f"model.name={gpt}",))):
+    for function, given in ((sdpa.measure, SMALL), (inference.measure, (f"model.name={gpt}",))):
         with pytest.raises(UnsupportedError, match=f"The {kernel} kernel needs CUDA"):
             call(function, one_job(*given, "hardware=cpu", f"optimization.attention={kernel}"))
 
@@ -84,8 +86,8 @@ def test_sdpa_shows_a_coarse_types_error_and_takes_no_model():
 @pytest.mark.parametrize("more", ["workload.batch_size=2", "workload.num_beams=2"])
 def test_the_pipeline_does_the_work_of_bare_generation(gpt, more):
     given = (f"model.name={gpt}", "hardware=cpu", "data.limit=4", *QUICK, more)
-    bare = call(generation.measure, one_job(*given))
-    piped = call(pipeline.measure, one_job("workload=pipeline", *given))
+    bare = call(inference.measure, one_job(*given))
+    piped = call(inference.measure, one_job("workload=pipeline", *given))
     assert piped.outputs == bare.outputs
     assert piped.samples.keys() == bare.samples.keys()
     assert piped.samples["output_tokens"] == bare.samples["output_tokens"]
@@ -93,11 +95,11 @@ def test_the_pipeline_does_the_work_of_bare_generation(gpt, more):
 
 def test_the_pipeline_makes_texts_of_an_exact_length_and_refuses_an_encoder_decoder(gpt, t5):
     given = ("workload=pipeline", "workload.input_tokens=9", "hardware=cpu", *QUICK)
-    found = call(pipeline.measure, one_job(f"model.name={gpt}", *given))
-    words = tokenizing.HuggingFace(tokenizing.Source(Model(str(gpt))))
+    found = call(inference.measure, one_job(f"model.name={gpt}", *given))
+    words = libraries.HuggingFace(libraries.Source(Model(str(gpt))))
     assert len(words.encode([found.outputs[0]["prompt"]])[0]) == 9
     with pytest.raises(UnsupportedError, match="workload=generation"):
-        call(pipeline.measure, one_job(f"model.name={t5}", *given))
+        call(inference.measure, one_job(f"model.name={t5}", *given))
 
 
 @pytest.mark.parametrize("library", ["huggingface", "tiktoken"])
@@ -136,7 +138,7 @@ def test_a_named_encoding_has_no_model_and_is_used_as_it_is(monkeypatch):
 
 def test_a_step_reads_the_decoder_its_head_and_its_cache_once(gpt, t5):
     given = ("hardware=cpu", "workload.input_tokens=10", *QUICK)
-    found = summary.pool([call(generation.measure, one_job(f"model.name={gpt}", *given))])
+    found = summary.pool([call(inference.measure, one_job(f"model.name={gpt}", *given))])
     metrics, held = generation.with_bandwidth_share(found).metrics, 2 * 2 * 64 * 4 * (10 + 2)
     assert metrics["step_bytes"] == 4 * (metrics["parameters"] - 1024 * 64) + held
     reached = metrics["step_bytes"] / (metrics["inter_token_ms"] / 1000)
@@ -145,7 +147,7 @@ def test_a_step_reads_the_decoder_its_head_and_its_cache_once(gpt, t5):
     )
     # Self attention has four matrices, and cross attention two that each step needs.
     decoder = 2 * (6 * 64 * 64 + 2 * 64 * 128 + 3 * 64) + 64 + 320 * 64
-    found = call(generation.measure, one_job(f"model.name={t5}", *given))
+    found = call(inference.measure, one_job(f"model.name={t5}", *given))
     assert found.metrics["step_bytes"] == 4 * decoder + held
 
 
@@ -169,6 +171,6 @@ def test_onnx_is_profiled_by_its_own_runtime(bert, exports_here):
     job = one_job(
         f"model.name={bert}", "workload=encoder", "optimization=onnx", "data.limit=2", *TIMING
     )
-    encoder.measure(job, channel := channel_for(job))
+    inference.measure(job, channel := channel_for(job))
     profiling.add_to_job(job, channel)
     assert operators("profile")["MultiHeadAttention"] == 2

@@ -96,14 +96,20 @@ def test_another_interpreter_uses_its_own_libraries():
     assert result.environment["python_executable"].endswith("other/bin/python")
     result = run_job(one_job("hardware.python=other/bin/python"), Path("needs-torch"))
     assert result.status == "unsupported"
-    assert "torch" in result.error
+    assert "lacks a library" in result.error
 
 
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("runner.sweep, runner.config.compose, runner.workloads.agreement", "torch transformers"),
-        ("runner.worker, runner.workloads.agreement", "hydra omegaconf mlflow pandas psutil"),
+        (
+            "runner.sweep.sweep, runner.workloads.tune, runner.backends.ctranslate2",
+            "torch transformers",
+        ),
+        (
+            "runner.execution.worker_main, runner.workloads.tune",
+            "hydra omegaconf mlflow pandas psutil",
+        ),
     ],
 )
 def test_the_parent_and_the_worker_keep_their_imports_apart(module, unwanted):

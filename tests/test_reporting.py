@@ -1,6 +1,7 @@
 import csv
 import html
 import io
+import json
 import re
 
 import pytest
@@ -8,9 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from runner.redact import redact
-from runner.reporting import figures, frame, grids, markdown, tables
+from runner.metric import lookup
+from runner.reporting import frame, grids, markdown, tables
+from runner.reporting.difference import Verdict
 from runner.result import Result
+from runner.system.redact import redact
 
 TRICKY = ["a|b", "<script>x</script>", "[a](b)", "![a](b)", "`c` *d* _e_", "&lt;", "\\|", "=1+1"]
 
@@ -55,14 +58,14 @@ def test_a_sweeps_table_shows_what_varies_and_no_figure_for_a_job_that_did_not_r
 
 
 def test_a_share_short_of_all_never_reads_100_percent():
-    assert figures.number("top1_agreement", 0.99996) == "99.9%"
+    assert lookup("top1_agreement").format(0.99996) == "99.9%"
 
 
 @pytest.mark.parametrize(
     ("low", "high", "word"), [(1.1, 1.3, "faster"), (0.9, 1.3, "cannot tell"), (0.5, 0.9, "slower")]
 )
 def test_the_verdict_follows_the_interval(low, high, word):
-    assert figures.verdict({"speedup": 1.2, "speedup_low": low, "speedup_high": high}) == word
+    assert Verdict.of({"speedup": 1.2, "speedup_low": low, "speedup_high": high}) == word
 
 
 def test_a_result_reads_back_whole_and_takes_no_nan(tmp_path):
@@ -70,7 +73,7 @@ def test_a_result_reads_back_whole_and_takes_no_nan(tmp_path):
     saved.save(tmp_path / "result.json")
     with pytest.raises(ValueError, match="JSON"):
         result(metrics={"items": float("nan")}).save(tmp_path / "result.json")
-    assert Result.load(tmp_path / "result.json") == saved
+    assert Result(**json.loads((tmp_path / "result.json").read_bytes())) == saved
 
 
 def test_secrets_are_hidden_and_ordinary_words_are_not(monkeypatch):

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from conftest import ROOT, command, eventually, mlflow_runs, one_job, results, start
 
-from runner import locks
 from runner.errors import RefusedError
+from runner.execution import locks
 from runner.job import Hardware
 
 STUNT = ("workload=stunt", "timing.runs=40")

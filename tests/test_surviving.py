@@ -25,7 +25,7 @@ def test_a_dry_run_marks_what_cannot_run_and_reads_no_weights(capsys):
         "precision=bf16": "planned",
         "precision=tf32": "TF32 needs",
         "optimization=onnx": "no generation loop",
-        "optimization=compile precision=nf4": "not compiled",
+        "optimization=compile precision=nf4": "has no nf4",
         "optimization.attention=cudnn": "needs CUDA",
         "workload.input_tokens=1024": "limit of 1,024",
         "workload=agreement precision=tf32": "TF32 needs",
@@ -131,7 +131,7 @@ def test_a_kill_after_each_step_of_logging_is_mended_by_a_resume(step):
 
 
 def test_a_resume_clears_the_scratch_of_a_killed_job_and_not_that_of_a_live_one():
-    from runner import scratch
+    from runner.execution import scratch
 
     parent = start(*STUNT, "workload.act=hang")
     eventually(Path("pids").exists)

@@ -9,7 +9,7 @@ from conftest import command, mlflow_runs, results, start
 from omegaconf import OmegaConf
 
 from runner.job import Tracking
-from runner.reporting.tracking import Tracker
+from runner.tracking.tracker import Tracker
 
 pytestmark = pytest.mark.usefixtures("stunt")
 STUNT = ("workload=stunt", "timing.runs=3")

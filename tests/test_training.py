@@ -6,12 +6,13 @@ import torch
 import transformers
 from conftest import QUICK, call, make_gpt, make_tokenizer, one_job, save
 
-from runner import machine, summary
 from runner.errors import JobError
+from runner.execution import summary
 from runner.reporting import grids
 from runner.result import Result
 from runner.session import run_job
-from runner.workloads import generation, training
+from runner.system import machine
+from runner.workloads import inference, training
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +94,7 @@ def test_random_weights_grow_their_positions_train_and_are_saved_for_inference(n
     assert found.metrics["loss_last"] < found.metrics["loss_first"]
     config = transformers.AutoConfig.from_pretrained("a/saved")
     assert (config.n_positions, config.n_layer) == (200, 1)
-    ran = call(generation.measure, one_job("model.name=a/saved", "data.limit=1", *QUICK))
+    ran = call(inference.measure, one_job("model.name=a/saved", "data.limit=1", *QUICK))
     assert ran.metrics["parameters"] == found.metrics["parameters"]
 
 
@@ -101,7 +102,7 @@ def test_random_weights_grow_their_positions_train_and_are_saved_for_inference(n
 def test_random_weights_follow_the_seed(no_weights, precision):
     def said(seed):
         given = (*no_weights, *QUICK, f"precision={precision}", f"seed={seed}", "data.limit=8")
-        found = call(generation.measure, one_job(*given, "model.config.initializer_range=0.3"))
+        found = call(inference.measure, one_job(*given, "model.config.initializer_range=0.3"))
         assert found.observed["quantized_layers"] == 4 * (precision == "nf4")
         return found.outputs
 

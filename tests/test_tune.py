@@ -22,14 +22,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import runner
-from runner import cache
+from runner.config import options
 from runner.errors import RefusedError, UnsupportedError
 from runner.inputs import spool
 from runner.inputs.texts import Record
+from runner.models.files import Files
 from runner.result import Measurement
 from runner.session import Session
-from runner.workloads import generation
-from runner.workloads.tune import decision, handover, samples, space
+from runner.system import cache
+from runner.tasks import selection
+from runner.workloads import inference
+from runner.workloads.encoder import Encoder
+from runner.workloads.predictions import Entry, Predictions
+from runner.workloads.tune import best_config, decision, samples, space
 
 TEXTS = ["", "a fine day", "word " * 5000, "no", "\ud800 </s>", "the train leaves at seven"]
 
@@ -38,7 +43,8 @@ TEXTS = ["", "a fine day", "word " * 5000, "no", "\ud800 </s>", "the train leave
 def test_the_proof_sees_no_text_that_the_search_or_a_calibration_saw(texts, seed):
     texts += list("abcdefgh")
     seen, unseen = (
-        [one[2].text for one in part] for part in samples.split(map(Record, texts), seed, True)
+        [one[2].text for one in part]
+        for part in samples.split(map(Record, texts), seed, "comments.csv")
     )
     assert len(set(seen + unseen)) == len(seen + unseen)
     assert not set(unseen) & set(PROMPTS)
@@ -47,7 +53,7 @@ def test_the_proof_sees_no_text_that_the_search_or_a_calibration_saw(texts, seed
 
 def test_one_text_many_times_is_too_few():
     with pytest.raises(UnsupportedError, match="different texts"):
-        samples.split([Record("same")] * 100, 0, False)
+        samples.split([Record("same")] * 100, 0, "prompts.txt")
 
 
 def test_a_value_that_is_given_is_held_even_where_it_is_the_default():
@@ -72,37 +78,40 @@ class Machine(Session):
         self.read_texts(job)
         self.engines, self.calls, self._start = engines, [], 0.0
 
-    def call_sides(self, jobs, function, stage="", light=False, side=None, most=None):
+    def call_sides(
+        self, jobs, function, stage="", light=False, side=None, max_items=None, fill=False
+    ):
+        if function.__name__ == "_choose_task":
+            return {"": Measurement(observed=options.load("task", "text-classification"))}
         if function.__name__ == "probe":
             self.elapsed_s += 5
-            return {
-                "": Measurement(
-                    observed={"generates": False, "is_cuda": False, "emulated": ["fp16"]}
-                )
-            }
-        return {name: self._one(job, side, most) for name, job in jobs.items()}
+            return {"": Measurement(observed={"is_cuda": False, "emulated": ["fp16"]})}
+        return {name: self._one(job, side, max_items) for name, job in jobs.items()}
 
-    def _one(self, job, side, most):
-        name, workload = " ".join(filter(None, space.engine_of(job))), job.workload
+    def _one(self, job, side, max_items):
+        name, workload = " ".join(space.engine_of(job)), job.workload
         if name not in self.engines:
             raise UnsupportedError("Not on this machine.")
         speed, *flips = self.engines[name]
         speed *= {None: 1.5, 1: 1.0, 2: 1.1}.get(workload.batch_size, 0.7)
         speed *= {256: 1.1, 512: 1.0}.get(workload.token_budget, 0.8) ** (not workload.batch_size)
-        texts = [record.text for record in spool.read(self.scratch)][:most]
+        texts = [record.text for record in spool.read(self.scratch)][:max_items]
         self.calls.append((self.scratch.name, self.pool is None, job, texts))
         ms = 50 * len(texts) / speed
         self.elapsed_s += 2 + ms / 1000 + 5 * (self.pool is None)
         if side:
             logits = np.tile([1.0, 0.0], (len(texts), 1))
             logits[: int(len(texts) * flips[self.scratch.name == "proof"])] = 0, 1
-            np.save(self.scratch / f"{side}.npy", logits)
+            Predictions(self.scratch, side, 1).write(
+                0, enumerate(Entry(row, None) for row in logits)
+            )
         latency = (workload.batch_size or workload.token_budget / 40) * 50 / speed
         found = {"run_ms": [ms], "latency_ms": [latency], "items": [len(texts)]}
         return Measurement(
             samples={key: [values] for key, values in found.items()},
             metrics={"peak_rss_bytes": 10**8 if "int8" in name else 10**9},
-            observed={"head": "single_label", "labels": ["a", "b"], "device": "cpu"},
+            observed={"head": "single_label", "labels": ["a", "b"], "device": "cpu"}
+            | {"workers": 1, "max_length": 512},
         )
 
 
@@ -131,7 +140,7 @@ def test_a_leader_that_misses_in_the_proof_gives_way_to_the_next():
     assert found.metrics["top1_agreement"] == 403 / 405
     assert "too few to show 99%" in found.warnings[-1]
     (lost,) = (t for t in found.trials if t["stage"] == "proof" and "dynamic" in t["candidate"])
-    assert "In the proof, agreement is 97.0%" in lost["outcome"]
+    assert "In the validation, agreement is 97.0%" in lost["outcome"]
     searched = {text for stage, _, _, texts in machine.calls if stage != "proof" for text in texts}
     for stage, is_fresh, _, texts in machine.calls:
         assert is_fresh == (stage == "proof") == searched.isdisjoint(texts)
@@ -170,11 +179,11 @@ def test_a_small_budget_holds_and_still_ends_in_a_proof(budget):
 def test_a_trial_is_not_blamed_for_the_padding_of_a_small_sample():
     job = one_job("workload=tune")
     machine = Machine(job, {})
-    plain = job.workload.plain(job, False, machine)
-    trials = decision.Trials(machine, space.Space(job.workload, plain, False, False, []))
+    plain = job.narrowed(Encoder)
+    trials = decision.Trials(machine, space.Space.of(job.workload, plain, None, []), None)
     metrics = {"items": 253, "items_per_s": 80, "padding_share": 0.2}
-    assert trials._on_the_whole_file(plain, metrics) == pytest.approx(90)
-    assert trials._on_the_whole_file(trials.baseline.job, metrics) == 80
+    assert trials.rate_on_whole_file(plain, metrics) == pytest.approx(90)
+    assert trials.rate_on_whole_file(trials.baseline.job, metrics) == 80
 
 
 def test_a_search_that_the_budget_cuts_short_says_so():
@@ -188,12 +197,16 @@ def test_both_sides_of_a_proof_generate_for_as_many_prompts_whatever_their_batch
         job = one_job(
             f"model.name={gpt}", "workload.input_tokens=3", f"workload.batch_size={size}", *QUICK
         )
-        assert sum(call(generation.measure, job, most=4, fill=True).samples["items"][0]) == 2 * 4
+        assert (
+            sum(call(inference.measure, job, max_items=4, fill=True).samples["items"][0]) == 2 * 4
+        )
 
 
 def loaded(model, *overrides):
     job = one_job(f"model.name={model}", "hardware=cpu", *overrides)
-    handover.write(job, {"device": "cpu"}, Path("first"))
+    best_config.write(
+        job, selection.task_for(job, Files(job.model)), {"device": "cpu"}, Path("first")
+    )
     return runner.load(Path("first").rename("März (2)") / "best.yaml")
 
 

@@ -1,1 +1,1 @@
-"""How a model is loaded and called. These modules run in workers only."""
+"""What runs a model. A back end is a `Backend` here, and a YAML file in conf/optimization."""

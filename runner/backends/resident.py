@@ -3,28 +3,25 @@
 import dataclasses
 from collections.abc import Sequence
 
-from runner.backends.base import Backend
-from runner.backends.pytorch import Eager
+from runner.backends.harness import Harness
 from runner.job import Job, Model, Optimization
 
 
 def job_of(job: Job, name: str) -> Job:
     """A resident model takes the job's device and precision, and is held by PyTorch."""
-    model = Model(
-        name=name,
+    model = dataclasses.replace(
+        Model(name, trust_remote_code=job.model.trust_remote_code),
         random_weights=job.model.random_weights,
-        trust_remote_code=job.model.trust_remote_code,
     )
-    precision = dataclasses.replace(job.precision, recipe=None)
-    return dataclasses.replace(job, model=model, precision=precision, optimization=Optimization())
+    job = job.updated({"precision.recipe": None})
+    return dataclasses.replace(job, model=model, optimization=Optimization(), task={"name": "auto"})
 
 
-def hold(backend: Backend, names: Sequence[str]) -> None:
+def hold(harness: Harness, names: Sequence[str]) -> None:
     for name in names:
-        other = Eager(job_of(backend.job, name), backend.channel)
-        if backend.job.dry_run:
-            continue
-        other.load(other.checkpoint.task)
-        backend.resident.append(other.model)
-        held = backend.found.metrics.get("resident_bytes", 0)
-        backend.found.metrics["resident_bytes"] = held + other.found.metrics["weights_bytes"]
+        other = Harness(job_of(harness.job, name), harness.channel)
+        if not harness.job.dry_run:
+            other.load()
+            harness.resident.append(other.model)
+            metrics, size = harness.measurement.metrics, other.measurement.metrics["weights_bytes"]
+            metrics["resident_bytes"] = metrics.get("resident_bytes", 0) + size

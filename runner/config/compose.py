@@ -13,17 +13,19 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from runner import redact
+from runner.backends.interface import Backend
 from runner.config import launcher, options
+from runner.config.launcher import Launcher
 from runner.config.overrides import expand, key_of
 from runner.errors import RefusedError, one_line, suggest
 from runner.inputs import spool
-from runner.job import Job, Model, Optimization, Precision, Reference
-from runner.launchers import Launcher
+from runner.job import DERIVED_KEYS, Job, Model, Optimization, Precision, Reference
 from runner.result import flatten
 from runner.schema import build
+from runner.system import redact
+from runner.tasks import selection
 
-_ADDS_A_KEY = r"^\+*(?=(baseline\.)?model\.config[.=])"
+_ADDS_A_KEY = r"^\+*(?=(baseline\.)?model\.config[.=]|task\.)"
 _HYDRA_KEYS = ("hydra.mode", "hydra.sweeper.params", "hydra/launcher", "hydra.launcher.")
 
 
@@ -110,17 +112,17 @@ def _compose(overrides: list[str]) -> DictConfig:
 
 
 def _explain(error: Exception, overrides: list[str]) -> RefusedError:
-    if found := re.match(r"Could not override '([^']+)'\.\nTo append", str(error)):
-        others = [text for text in overrides if key_of(text) != found[1]]
+    if match := re.match(r"Could not override '([^']+)'\.\nTo append", str(error)):
+        others = [text for text in overrides if key_of(text) != match[1]]
         config = _compose(others)
         known = [*flatten(_plain(config, resolve=False)), *options.GROUPS]
-        if found[1].startswith("hydra.launcher."):
+        if match[1].startswith("hydra.launcher."):
             known = [f"hydra.launcher.{key}" for key in config.hydra.launcher]
-        return RefusedError(f"Unknown key '{found[1]}'. {suggest(found[1], known)}")
-    if found := re.search(r"Could not (?:find|load) '(\w+)/([^']+)'", str(error)):
-        options.check_option(found[1], found[2])
-    if found := re.search(r"Could not find 'hydra/launcher/([^']+)'", str(error)):
-        launcher.check_installed(found[1])
+        return RefusedError(f"Unknown key '{match[1]}'. {suggest(match[1], known)}")
+    if match := re.search(r"Could not (?:find|load) '(\w+)/([^']+)'", str(error)):
+        options.check_option(match[1], match[2])
+    if match := re.search(r"Could not find 'hydra/launcher/([^']+)'", str(error)):
+        launcher.check_installed(match[1])
     cause = f" {one_line(error.__cause__)}" if error.__cause__ else ""
     return RefusedError(f"Cannot compose the config: {one_line(error)}{cause}")
 
@@ -139,8 +141,8 @@ def _plain(config: DictConfig, resolve: bool = True) -> dict[str, Any]:
 
 def _to_job(config: DictConfig) -> Job:
     values, choices = _plain(config), config.hydra.runtime.choices
-    if "reference" in values:
-        raise RefusedError("Unknown key 'reference'. Did you mean 'baseline'?")
+    for key in values.keys() & DERIVED_KEYS:
+        raise RefusedError(f"Unknown key '{key}'. {suggest(key, values.keys() - DERIVED_KEYS)}")
     for group in options.GROUPS:
         if isinstance(values.get(group), str):
             raise RefusedError(
@@ -149,6 +151,11 @@ def _to_job(config: DictConfig) -> Job:
         if group != "model" and isinstance(values.get(group), dict):
             values[group]["name"] = _name(group, choices[group], values[group].get("name"))
     job = build(Job, values)
+    if not isinstance(job.optimization, Backend):
+        raise RefusedError(f"optimization._target_={job.optimization._target_} is no Backend.")
+    if "_target_" not in job.task:
+        job = dataclasses.replace(job, task_options=options.installed("task"))
+    selection.check_keys(job)
     redact.remember(job.tracking.uri or "")
     name, preset = job.model.name or job.workload.default_model, choices["model"]
     if not job.model.config or options.load("model", preset).get("config") != job.model.config:

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,10 +14,15 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.config import options
 from runner.errors import RefusedError, suggest
-from runner.launchers import Launcher
 
 # Each launcher, and the extra that installs it.
 _EXTRAS = {"submitit_local": "submitit", "submitit_slurm": "submitit", "ray": "ray"}
+
+
+@dataclass(frozen=True)
+class Launcher:
+    name: str  # the option of hydra/launcher
+    settings: dict[str, Any]
 
 
 def check_installed(name: str) -> None:

@@ -1,5 +1,6 @@
 """Where config files are found: the package's own, and those in the user's folder."""
 
+import copy
 import functools
 import hashlib
 import re
@@ -19,15 +20,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.errors import RefusedError, one_line, suggest
+from runner.system.environment import CONFIG_ROOT
 
-GROUPS = ("model", "precision", "optimization", "hardware", "workload")
+GROUPS = ("model", "task", "precision", "optimization", "hardware", "workload")
 # Not "config", which another Hydra project in the user's ./conf would shadow.
 PRIMARY = "runner_primary"
 BY_PATH = "file_at_"
-
-_PACKAGE = Path(__file__).parent.parent
-# A wheel holds conf/ and experiments/ inside the package; a checkout, beside it.
-_ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
 
 
 @functools.cache
@@ -38,7 +36,7 @@ def _packages() -> list[Path]:
 
 
 def _roots() -> list[Path]:
-    return [_ROOT, *_packages(), Path.cwd()]
+    return [CONFIG_ROOT, *_packages(), Path.cwd()]
 
 
 def as_text(value: Any) -> Any:
@@ -56,20 +54,20 @@ def quoted(text: str) -> str:
 
 
 def config_loader() -> ConfigLoader:
-    search_path = create_config_search_path(str(_ROOT / "conf"))
+    search_path = create_config_search_path(str(CONFIG_ROOT / "conf"))
     for root in _roots()[1:]:
         if (root / "conf").is_dir():
             search_path.prepend("user", f"file://{root / 'conf'}")
     return ConfigLoaderImpl(search_path)
 
 
-def files(group: str) -> dict[str, Path]:
+def files(group: str, roots: list[Path] | None = None) -> dict[str, Path]:
     """A group's options by name. The user's win over the package's."""
     folder = "experiments" if group == "experiment" else f"conf/{group}"
     patterns = ("*.yml", "*.yaml") if group == "experiment" else ("*.yaml",)
     return {
         path.stem: path
-        for root in _roots()
+        for root in roots or _roots()
         for pattern in patterns
         for path in sorted((root / folder).glob(pattern))
     }
@@ -78,9 +76,9 @@ def files(group: str) -> dict[str, Path]:
 def check_option(group: str, name: str) -> None:
     known = files(group)
     if name not in known:
-        cure = " For a Hub id or a folder, use model.name=." if group == "model" else ""
-        raise RefusedError(f"Unknown {group} '{name}'. {suggest(name, known)}{cure}")
-    _read(known[name])
+        hint = " For a Hub id or a folder, use model.name=." if group == "model" else ""
+        raise RefusedError(f"Unknown {group} '{name}'. {suggest(name, known)}{hint}")
+    read(known[name])
 
 
 def load(group: str, name: str) -> dict[str, Any]:
@@ -93,14 +91,36 @@ def load(group: str, name: str) -> dict[str, Any]:
         raise RefusedError(f"Cannot read the {group} '{name}': {one_line(error)}") from None
 
 
+def installed(group: str) -> list[dict[str, Any]]:
+    """The option of each class that runner and installed plug-ins offer, for task=auto and tune.
+
+    ./conf is left out: it may belong to another Hydra project, whose classes we must not import.
+    """
+    by_class: dict[str, dict[str, Any]] = {}
+    for name, path in files(group, _roots()[:-1]).items():
+        if (values := _installed_option(group, name, path)).get("_target_"):
+            by_class.setdefault(values["_target_"], copy.deepcopy(values))
+    return list(by_class.values())
+
+
+@functools.cache
+def _installed_option(group: str, name: str, path: Path) -> dict[str, Any]:
+    values = cast(dict[str, Any], OmegaConf.to_container(read(path)))
+    return (load(group, name) if "defaults" in values else values) | {"name": name}
+
+
+def to_yaml(values: dict[str, Any]) -> str:
+    return OmegaConf.to_yaml(as_text(values))
+
+
 def register() -> None:
     """Makes experiments/ a config group. A broken file is refused only when it is asked for."""
     store = ConfigStore.instance()
-    store.store(PRIMARY, _read(_ROOT / "conf" / "config.yaml"))
+    store.store(PRIMARY, read(CONFIG_ROOT / "conf" / "config.yaml"))
     store.repo.pop("experiment", None)
     for name, path in files("experiment").items():
         try:
-            store.store(name, _read(path), group="experiment", package="_global_")
+            store.store(name, read(path), group="experiment", package="_global_")
         except RefusedError:
             continue
 
@@ -114,11 +134,11 @@ def with_file_registered(override: str) -> str:
     if not path.is_file():
         raise RefusedError(f"There is no file '{path}'. Give its path, or an experiment's name.")
     name = BY_PATH + hashlib.sha256(bytes(path)).hexdigest()[:12]
-    ConfigStore.instance().store(name, _read(path), group="experiment", package="_global_")
+    ConfigStore.instance().store(name, read(path), group="experiment", package="_global_")
     return f"+experiment={name}"
 
 
-def _read(path: Path) -> DictConfig:
+def read(path: Path) -> DictConfig:
     try:
         node = OmegaConf.create(path.read_text(encoding="utf-8-sig"))
     except Exception as error:

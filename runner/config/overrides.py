@@ -10,8 +10,9 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from runner import job, schema
-from runner.config.options import config_loader
+from runner.config.options import config_loader, installed
 from runner.errors import RefusedError
+from runner.tasks.base import Task
 
 _SECTIONS = {
     "model.": job.Model,
@@ -48,7 +49,7 @@ def expand(overrides: Sequence[str]) -> list[list[str]]:
 
 def _choices(text: str) -> Iterable[str]:
     left, equals, value = text.partition("=")
-    if equals and key_of(text) in _TEXT_KEYS and not _HYDRA_SYNTAX.search(value):
+    if equals and _takes_text(key_of(text)) and not _HYDRA_SYNTAX.search(value):
         # Hydra's grammar refuses März.csv, and reads the revision 123e456 as infinity.
         parts = [value] if _is_path(value) else value.split(",")
         return (f"{left}={_literal(key_of(text), part)}" for part in parts)
@@ -60,6 +61,14 @@ def _choices(text: str) -> Iterable[str]:
     if not override.is_discrete_sweep():
         raise RefusedError(f"'{text}' has no list of values. Use a,b,c or range(1,4).")
     return (f"{left}={value}" for value in override.sweep_string_iterator())
+
+
+def _takes_text(key: str) -> bool:
+    group, _, name = key.partition(".")
+    if group != "task" or not name:
+        return key in _TEXT_KEYS
+    tasks = (schema.build(Task, task, "task") for task in installed("task") if name in task)
+    return any(schema.takes_text(schema.hints(type(task))[name]) for task in tasks)
 
 
 def _is_path(value: str) -> bool:

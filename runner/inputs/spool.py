@@ -20,36 +20,36 @@ def check(jobs: Iterable[Job]) -> None:
                 pass
 
 
-def write(job: Job, scratch: Path) -> dict[str, Any]:
-    """Copies the texts to where workers read them, and returns what proves which they were."""
+def write(job: Job, scratch: Path, builtin: str | None = None) -> dict[str, Any]:
+    """Copies the texts to where workers read them, and returns the facts that identify them.
+
+    `builtin` takes the place of the workload's built-in texts.
+    """
     if not job.workload.builtin_texts:
         return {}
-    texts, digest, count = Texts(job.data, job.workload.builtin_texts), hashlib.sha256(), 0
-    with (scratch / _NAME).open("wb") as file:
-        for record in texts:
-            line = _line(record)
-            file.write(line)
-            digest.update(line)
-            count += 1
-    facts = {
-        "sha256": digest.hexdigest(),
-        "texts": count,
-        "blank": texts.blank,
-        "short": texts.short,
-    }
+    texts = Texts(job.data, builtin or job.workload.builtin_texts)
+    sha256, count = write_records(texts, scratch)
+    facts = {"sha256": sha256, "texts": count, "blank": texts.blank, "short": texts.short}
     return {f"data_{name}": fact for name, fact in facts.items()}
 
 
-def write_records(records: Iterable[Record], scratch: Path) -> None:
-    (scratch / _NAME).write_bytes(b"".join(map(_line, records)))
+def write_records(records: Iterable[Record], scratch: Path) -> tuple[str, int]:
+    """Returns their digest and their number."""
+    sha256, count = hashlib.sha256(), 0
+    with (scratch / _NAME).open("wb") as file:
+        for line in map(_line, records):
+            file.write(line)
+            sha256.update(line)
+            count += 1
+    return sha256.hexdigest(), count
 
 
 def digest(data: Data, builtin: str) -> str:
-    """As `write` would give it."""
-    found = hashlib.sha256()
+    """Returns the `data_sha256` that `write` would."""
+    sha256 = hashlib.sha256()
     for record in Texts(data, builtin):
-        found.update(_line(record))
-    return found.hexdigest()
+        sha256.update(_line(record))
+    return sha256.hexdigest()
 
 
 def _line(record: Record) -> bytes:

@@ -14,6 +14,7 @@ from runner.inputs import json_cells, json_rows, parquet, source, tables
 from runner.inputs.source import FileError
 from runner.job import Data
 
+CALIBRATION_TEXTS = "prompts.txt"
 _MANY_BLANK = 500_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -31,7 +32,7 @@ class Texts:
 
     def __init__(self, data: Data, builtin: str) -> None:
         self.data = data
-        self.path = Path(__file__).with_name(builtin) if not data.path else _expanded(data.path)
+        self.path = _expanded(data.path) if data.path else Path(__file__).parent / builtin
         self.blank = self.short = 0
 
     def __iter__(self) -> Iterator[Record]:

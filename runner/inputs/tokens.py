@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+# No token is this long on average, so the rest of a longer text need not be read.
+MAX_CHARS_PER_TOKEN = 64
 _TEXTS_AT_ONCE = 2000
 
 
@@ -21,11 +22,6 @@ class Tokens:
     @cached_property
     def _ends(self) -> np.ndarray:
         return np.cumsum(self.lengths)
-
-    @classmethod
-    def of(cls, rows: list[list[int]]) -> "Tokens":
-        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
-        return cls(ids, np.array([len(row) for row in rows]), 0)
 
     def row(self, index: int) -> list[int]:
         return list(self.ids[self._ends[index] - self.lengths[index] : self._ends[index]].tolist())
@@ -40,17 +36,19 @@ class Tokens:
 
 
 def tokenize(
-    tokenizer: Any, texts: Iterable[str], max_length: int, progress: Callable[[str], None]
+    encode: Callable[[list[str], int], list[list[int]]],
+    texts: Iterable[str],
+    max_length: int,
+    progress: Callable[[str], None],
 ) -> Tokens:
-    def cut(some: list[str], length: int) -> list[list[int]]:
-        return tokenizer(some, truncation=True, max_length=length)["input_ids"] if some else []
-
     ids, lengths, truncated, texts = [], [], 0, iter(texts)
     while chunk := list(itertools.islice(texts, _TEXTS_AT_ONCE)):
-        rows = cut(chunk, max_length)
+        rows = encode(chunk, max_length)
         # A text that fills the length exactly has lost nothing.
         full = [text for text, row in zip(chunk, rows, strict=True) if len(row) == max_length]
-        truncated += sum(len(row) > max_length for row in cut(full, max_length + 1))
+        truncated += (
+            sum(len(row) > max_length for row in encode(full, max_length + 1)) if full else 0
+        )
         ids.append(np.fromiter(itertools.chain.from_iterable(rows), np.int32))
         lengths += [len(row) for row in rows]
         progress(f"tokenizing, {len(lengths):,} texts")

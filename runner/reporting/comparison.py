@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from runner.metric import ABSENT, figure
 from runner.reporting import naming, tables
-from runner.reporting.difference import Difference, log_costs, setting_of
-from runner.reporting.figures import ABSENT, figure, verdict
+from runner.reporting.difference import Difference, Verdict, log_costs, setting_of
 from runner.reporting.tables import Table
+from runner.reporting.view import View
 from runner.result import Result, flatten
 
 # They change from job to job on one machine.
@@ -80,10 +81,11 @@ class Comparison:
             if not (found := pair.difference):
                 rows.append([label, *sides, ABSENT, ABSENT, "no longer runs" * pair.broke])
                 continue
-            said = verdict(found.metrics)
-            said += f": {found.what_would_settle_it()}" * (said == "cannot tell")
+            verdict: str = Verdict.of(found.metrics)
+            if verdict is Verdict.UNCLEAR:
+                verdict = f"{verdict}: {found.what_would_settle_it()}"
             counts = f"{len(found.first)}, {len(found.second)}"
-            rows.append([label, *sides, figure(found.metrics, "speedup"), counts, said])
+            rows.append([label, *sides, figure(found.metrics, "speedup"), counts, verdict])
         note = f"Speedup is the old time over the new, by median runs. {tables.INTERVAL_NOTE}"
         return Table(["job", "old", "new", "speedup", "processes", "verdict"], rows, [note])
 
@@ -149,7 +151,7 @@ def _labels(results: Sequence[Result]) -> list[str]:
 
 
 def _headline(result: Result) -> str:
-    name, metrics = tables.rate_of(result), tables.own_metrics(result)
-    if name not in metrics:
+    view = View(result)
+    if view.rate.name not in view.metrics:
         return result.status
-    return f"{figure(metrics, name, interval=False)} {tables.LABELS[name]}"
+    return f"{view.rate.show(view.metrics, interval=False)} {view.rate.label}"

@@ -1,8 +1,9 @@
 """Whether one set of jobs is faster than another that ran at another time."""
 
+import enum
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median, variance
 
@@ -11,13 +12,27 @@ from runner.result import Result, flatten
 
 # The processes of one job run within a minute, and so agree better than two commands do.
 DRIFT = 0.01
-_MOST_PROCESSES = 100
+_MAX_PROCESSES = 100
 # Where a job ran and how long it was timed is no part of what it is.
 _NO_SETTINGS = (
     *("tracking.", "timing.", "data.", "output_dir", "resume", "dry_run", "profile"),
     *("hardware.python", "optimization.python", "workload.save_to", "workload.min_agreement"),
 )
 _WORK = ("output_tokens", "flops", "bytes", "input_tokens", "items")
+
+
+class Verdict(enum.StrEnum):
+    """What a speedup's interval supports."""
+
+    FASTER = "faster"
+    SLOWER = "slower"
+    UNCLEAR = "cannot tell"
+
+    @classmethod
+    def of(cls, metrics: Mapping[str, float]) -> "Verdict":
+        if metrics.get("speedup_low", 0) > 1:
+            return cls.FASTER
+        return cls.SLOWER if metrics.get("speedup_high", math.inf) < 1 else cls.UNCLEAR
 
 
 def setting_of(result: Result, with_texts: bool = True) -> str:
@@ -72,9 +87,9 @@ class Difference:
         if not self.has_interval:
             return "one process shows no spread: run both with timing.processes=5"
         gap, least = abs(math.log(self.speedup)), min(len(self.first), len(self.second)) + 1
-        counts = (n for n in range(least, _MOST_PROCESSES + 1) if self._margin(n, n) < gap)
+        counts = (n for n in range(least, _MAX_PROCESSES + 1) if self._margin(n, n) < gap)
         if count := next(counts, None):
             return f"if this gap is real, about timing.processes={count} would show it"
-        found = self.metrics
-        most = max(found["speedup_high"], 1 / found["speedup_low"]) - 1
-        return f"within {most:.0%}; a smaller gap needs turns side by side (workload=agreement)"
+        metrics = self.metrics
+        widest = max(metrics["speedup_high"], 1 / metrics["speedup_low"]) - 1
+        return f"within {widest:.0%}; a smaller gap needs interleaved runs (workload=agreement)"

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from runner.metric import ABSENT, figure
 from runner.reporting import naming, tables
-from runner.reporting.figures import ABSENT, figure
 from runner.reporting.tables import Table
 from runner.result import Result
 

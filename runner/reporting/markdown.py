@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from runner.metric import ABSENT
 from runner.reporting import grids, naming, tables
-from runner.reporting.figures import ABSENT
 from runner.reporting.tables import Table
 from runner.result import Result, flatten
 
@@ -38,7 +38,7 @@ def report(results: Sequence[Result]) -> str:
         if result.error:
             parts.append(f"**{result.status}**: {escape(result.error)}")
         if result.trials:
-            is_tune = "candidate" in result.trials[0]
+            is_tune = tables.has_candidates(result)
             trials = tables.candidates(result) if is_tune else _outputs(result.trials)
             parts += ["### Trials", render(trials)]
         if result.error:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from runner.reporting.figures import ABSENT
+from runner.metric import ABSENT
 from runner.result import Result, flatten
 
 _ALWAYS = ("model.name", "precision.name")
 # They follow from an option's name, or say nothing of the measurement.
 _SHORT = {"optimization.attention": "attention"}
 _NEVER = (
+    "task.name",  # tables show the task that ran
     "precision.format",
     "hardware.device",
     "optimization.python",

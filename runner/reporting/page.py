@@ -33,9 +33,9 @@ def render(results: Sequence[Result], skipped: Sequence[str] = ()) -> str:
         "Largest batch": grids.search(by_workload.get("batch_search", [])),
         "Training": grids.training(by_workload.get("training", [])),
     }
-    for result in by_workload.get("tune", []):
+    for result in filter(tables.has_candidates, results):
         title = f"Candidates for {naming.model_label(result.config['model'])}, {result.started_at}"
-        more[title] = tables.candidates(result) if result.trials else None
+        more[title] = tables.candidates(result)
     return _template().render(
         summary=_summary(results),
         best=ranking.best_settings(results),

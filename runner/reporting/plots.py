@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from runner.reporting import charts, naming, tables
+from runner.metric import figure, lookup
+from runner.reporting import charts, naming
 from runner.reporting.charts import Bars, Chart, Point, Series
-from runner.reporting.figures import LABELS, SCALES, figure, number
+from runner.reporting.view import View
 from runner.result import Result
 
 COLOURS, _MOST_BARS = 8, 16
@@ -13,8 +14,8 @@ _ACROSS, _UP = (charts.LEFT, charts.RIGHT), (charts.BOTTOM, charts.TOP)
 
 
 def of_group(results: Sequence[Result]) -> list[Chart | Bars]:
-    rate = tables.rate_of(results[0])
-    timed = [r for r in results if {rate, "latency_p50_ms"} <= tables.own_metrics(r).keys()]
+    rate = View(results[0]).rate.name
+    timed = [r for r in results if {rate, "latency_p50_ms"} <= View(r).metrics.keys()]
     found: list[Chart | Bars | None] = []
     if timed:
         jobs = _Jobs(timed, rate)
@@ -25,7 +26,8 @@ def of_group(results: Sequence[Result]) -> list[Chart | Bars]:
 
 class _Jobs:
     def __init__(self, results: Sequence[Result], rate: str) -> None:
-        self.rate, self.metrics = rate, [tables.own_metrics(result) for result in results]
+        self.rate, self.metrics = rate, [View(result).metrics for result in results]
+        self._metric = results[0].metric
         configs = [result.config for result in results]
         self.labels = naming.short_labels(configs)
         self.lines = naming.short_labels(configs, without="batch_size")
@@ -33,7 +35,7 @@ class _Jobs:
 
     def _value(self, index: int, name: str) -> tuple[float, tuple[float, float] | None]:
         metrics = self.metrics[index]
-        unit = 2**20 if name.endswith("_bytes") else SCALES.get(name, 1)
+        unit = 2**20 if self._metric(name).unit == "bytes" else self._metric(name).scale
         return metrics[name] / unit, _range(metrics, name, unit)
 
     def _series(self, points: dict[int, Point]) -> list[Series]:
@@ -52,12 +54,12 @@ class _Jobs:
                 points[index] = Point(size, value, tip, interval)
         if len(sizes := {point.x for point in points.values()}) < 2:
             return None
-        is_memory = name.endswith("_bytes")
+        is_memory = self._metric(name).unit == "bytes"
         series = self._series(points)
         return Chart(
             f"{'Memory' if is_memory else 'Throughput'} against batch size",
             charts.logarithmic("batch size", list(sizes), _ACROSS, own_ticks=True),
-            charts.fitting(LABELS[name] + " (MiB)" * is_memory, _ys(series), _UP),
+            charts.fitting(self._metric(name).label + " (MiB)" * is_memory, _ys(series), _UP),
             series,
         )
 
@@ -72,8 +74,10 @@ class _Jobs:
         series = self._series(points)
         return Chart(
             "Latency against throughput",
-            charts.fitting(LABELS[self.rate], [point.x for point in points.values()], _ACROSS),
-            charts.fitting(LABELS["latency_p50_ms"], _ys(series), _UP),
+            charts.fitting(
+                self._metric(self.rate).label, [point.x for point in points.values()], _ACROSS
+            ),
+            charts.fitting(lookup("latency_p50_ms").label, _ys(series), _UP),
             series,
         )
 
@@ -87,9 +91,11 @@ class _Jobs:
         if len(peaks) < 2:
             return None
         shown = peaks[:_MOST_BARS]
-        title = f"Memory: {LABELS[name]}" + f", the {_MOST_BARS} lowest" * (len(peaks) > len(shown))
+        title = f"Memory: {self._metric(name).label}" + f", the {_MOST_BARS} lowest" * (
+            len(peaks) > len(shown)
+        )
         return Bars(
-            title, [(text, peak / shown[-1][0], number(name, peak)) for peak, text in shown]
+            title, [(text, peak / shown[-1][0], lookup(name).format(peak)) for peak, text in shown]
         )
 
 
@@ -121,6 +127,7 @@ def _few(series: list[Series]) -> list[Series]:
 def _speed_and_agreement(results: Sequence[Result]) -> Chart | None:
     labels = naming.short_labels([result.config for result in results])
     rows: list[tuple[str, dict[str, Any], str]] = []
+    winners = {result.observed.get("winner") for result in results}
     for result, label in zip(results, labels, strict=True):
         if "winner" in result.observed or "nearest_miss" in result.observed:
             rows += [(t["candidate"], t, f" {t['outcome']}") for t in result.trials]
@@ -134,12 +141,14 @@ def _speed_and_agreement(results: Sequence[Result]) -> Chart | None:
             )
             x, across = 100 * found["top1_agreement"], _range(found, "top1_agreement", 0.01)
             point = Point(x, found["speedup"], tip, _range(found, "speedup"), across)
-            series.append(Series(label + " (won)" * (found.get("outcome") == "Won."), [point]))
+            series.append(Series(label, [point]))
     if not series:
         return None
     points = [Point(100, 1, "the baseline"), *(one.points[0] for one in series)]
     front = pareto_front(points)
-    series.sort(key=lambda s: ("(won)" not in s.name, s.points[0] not in front, -s.points[0].y))
+    series.sort(key=lambda s: (s.name not in winners, s.points[0] not in front, -s.points[0].y))
+    for won in (line for line in series if line.name in winners):
+        won.name += " (won)"
     series = _few([Series("baseline", points[:1]), *series])
     lows = [p.x_range[0] if p.x_range else p.x for p in points]
     return Chart(

@@ -9,20 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import RefusedError, one_line
+from runner.metric import Metric
 from runner.result import SCHEMA, Result
+from runner.schema import check
 
 NAME = "result.json"
 MAX_BYTES = 2**29
 _KINDS = {
     **dict.fromkeys(("id", "status", "started_at"), str),
     **dict.fromkeys(("config", "environment", "observed", "metrics", "samples"), dict),
+    **dict.fromkeys(("definitions", "layout"), dict),
     **dict.fromkeys(("warnings", "outputs", "trials"), list),
     "error": str | None,
     "duration_s": int | float,
 }
 _REQUIRED = ("id", "status", "started_at", "config", "metrics")
 # Keys that came later, with the values under which the jobs before them ran.
-_ADDED = {"resume": False, "profile": False}
+_ADDED = {"resume": False, "profile": False, "task": {"name": "auto"}}
 _ADDED_TO_OPTIMIZATION = {"attention": "auto"}
 
 
@@ -97,6 +100,8 @@ def _fault(values: dict[str, Any]) -> str | None:
         name: Any = str | None if group == "model" else str
         if not (isinstance(option, dict) and isinstance(option.get("name", 0), name)):
             return f"config.{group}"
+    if not isinstance(values["config"].get("task", {}), dict):
+        return "config.task"
     if not _are_numbers(list(values["metrics"].values())):
         return "metrics"
     for lists in values.get("samples", {}).values():
@@ -109,6 +114,13 @@ def _fault(values: dict[str, Any]) -> str | None:
         datetime.fromisoformat(values["started_at"])
     except ValueError:
         return "started_at"
+    try:
+        for definition in values.get("definitions", {}).values():
+            check(Metric, definition, "definitions")
+        for names in values.get("layout", {}).values():
+            check(list[str], names, "layout")
+    except RefusedError:
+        return "definitions or layout"
     return None
 
 

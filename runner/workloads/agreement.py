@@ -1,30 +1,24 @@
 """Whether a candidate gives its baseline's answers, and what it saves."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import ClassVar
 
-from runner.errors import UnsupportedError
-from runner.job import Job
+from runner import stats
+from runner.errors import IncomparableError, UnsupportedError
+from runner.job import Job, Workload
 from runner.result import Measurement
 from runner.schema import Count, Share
-from runner.workloads import encoder, encoder_fidelity, generation, generation_fidelity, pairing
-from runner.workloads.encoder import Encoder
-from runner.workloads.generation import Generation
-
-if TYPE_CHECKING:
-    from runner.channel import Channel
-    from runner.session import Session
-
-TIMED_PROMPTS, TIMED_TEXTS = 4, 512
+from runner.session import Session
+from runner.tasks.base import Comparison, Task
+from runner.workloads import inference, interleave
+from runner.workloads.encoder import Encoder, EncoderKeys
+from runner.workloads.generation import Generation, GenerationKeys
 
 
 @dataclass(frozen=True)
-class Agreement(Generation, Encoder):
-    """It has the keys of both. The model decides which of them apply."""
+class Agreement(GenerationKeys, EncoderKeys, Workload):
+    """It has the keys of both workloads. The model's task decides which of them apply."""
 
     batch_size: Count | None  # type: ignore[assignment]
     min_agreement: Share | None
@@ -33,98 +27,96 @@ class Agreement(Generation, Encoder):
 
     usual_model = "google/flan-t5-small"
     uses_baseline = True
+    columns: ClassVar[tuple[str, ...]] = (
+        "speedup",
+        "exact_match_rate",
+        "top1_agreement",
+        "kl_mean",
+        "cosine_mean",
+    )
+    tuning_keys: ClassVar[tuple[str, ...]] = (
+        *(*Encoder.tuning_keys, *Generation.tuning_keys),
+        *("min_agreement", "timed_items"),
+    )
 
     @property
-    def builtin_texts(self) -> Any:
+    def builtin_texts(self) -> str | None:
         # Only the comments have labels, so only they pass the check of every data key.
         return None if self.input_tokens else "comments.csv"
 
-    def plan(self, job: Job, session: Session) -> Measurement:
-        plain = self.plain(job, generates(job, session), session)
-        session.read_texts(plain)
-        for side in pairing.sides_of(plain).values():
-            side.workload.plan(side, session)
-        return Measurement()
-
-    def plain(self, job: Job, is_generator: bool, session: Session) -> Job:
-        """The job of the kind that the model calls for."""
-        if is_generator:
+    def narrow(self, job: Job, task: Task, session: Session) -> Job:
+        """Returns the job with the workload that runs its task, and reads that one's texts."""
+        if isinstance(task, Generation.task_type):
             if self.workers > 1 or job.data.label_column is not None:
                 raise UnsupportedError("Workers and labels are for encoders. Unset them.")
-            return job.narrowed(Generation, batch_size=self.batch_size or 1)
-        if self.input_tokens or self.resident:
+            job = job.narrowed(Generation, batch_size=self.batch_size or 1)
+        elif self.input_tokens or self.resident:
             raise UnsupportedError("input_tokens and resident are for generation. Unset them.")
-        self.check_workers(session)
-        return job.narrowed(Encoder)
+        else:
+            job = job.narrowed(Encoder)
+        session.read_texts(job, task.builtin_texts)
+        inference.of(job).check_workers(session)
+        return job
+
+    def plan(self, job: Job, session: Session) -> Measurement:
+        job = self.narrow(job, inference.task_of(job, session), session)
+        for side in interleave.sides_of(job).values():
+            session.rehearse(side, inference.measure)
+        return Measurement()
 
     def run(self, job: Job, session: Session) -> Measurement:
-        if generates(job, session):
-            found = self._of_generators(job, session)
-        else:
-            found = self._of_encoders(job, session)
+        task = inference.task_of(job, session)
+        job = self.narrow(job, task, session)
+        workload, jobs = inference.of(job), interleave.sides_of(job)
+        alone = {side: answer(session, side, jobs[side], "fidelity") for side in jobs}
+        comparison = workload.compare(task, session.scratch, *alone.values())
         if self.min_agreement is not None:
-            found.metrics["gate_passed"] = int(
-                found.metrics["top1_agreement"] >= self.min_agreement
-            )
-        return found
-
-    def _of_generators(self, job: Job, session: Session) -> Measurement:
-        size, free = self.batch_size or 1, self.plain(job, True, session)
-        alone = _answers(free, session, generation_fidelity.answer)
-        fidelity = generation_fidelity.compare(alone["candidate"].outputs)
-        if self.min_agreement is not None and "top1_agreement" not in fidelity.metrics:
-            raise UnsupportedError(
-                "The two vocabularies differ, so top-1 agreement has no meaning. "
-                "Unset workload.min_agreement."
-            )
-        if self.do_sample:
-            fidelity.warnings.append(
-                "Sampled texts part by chance; judge by top-1 agreement and KL."
-            )
-        # Whole batches at one fixed length, since one side may talk longer than the other.
-        items = math.ceil((self.timed_items or TIMED_PROMPTS) / size) * size
-        tokens = min(self.timed_tokens or self.new_tokens, self.new_tokens)
-        timed = free.narrowed(Generation, new_tokens=tokens, fixed_length=True)
-        found = pairing.compare_speed(timed, session, generation.measure, alone, most=items)
-        found.observed["timed_tokens"] = tokens
-        return joined(found, fidelity, alone)
-
-    def _of_encoders(self, job: Job, session: Session) -> Measurement:
-        job = self.plain(job, False, session)
-        alone = _answers(job, session, encoder_fidelity.answer)
-        fidelity = encoder_fidelity.compare(session.scratch, *(m.observed for m in alone.values()))
-        items = self.timed_items or TIMED_TEXTS
-        found = pairing.compare_speed(job, session, encoder.measure, alone, most=items)
-        return joined(found, fidelity, alone)
+            passed = top1_agreement(comparison) >= self.min_agreement
+            comparison.metrics["gate_passed"] = int(passed)
+            if passed and (doubt := gate_doubt(comparison.metrics, self.min_agreement)):
+                comparison.observed["conclusion"] = doubt
+        jobs, items = workload.for_timing(jobs, self.timed_items, self.timed_tokens)
+        speed = interleave.compare_speed(interleave.Rounds(jobs), session, alone, max_items=items)
+        return join(speed, comparison, alone)
 
 
-def generates(job: Job, session: Session) -> bool:
-    """Reads the model's config in a worker, where a time-out or an interrupt can end the wait."""
-    return bool(session.call(job, _read_kind, light=True).observed["generates"])
+def answer(session: Session, side: str, job: Job, stage: str) -> Measurement:
+    return session.call_sides({side: job}, inference.answer, stage, side=side)[side]
 
 
-def _read_kind(job: Job, _: Channel) -> Measurement:
-    from runner.backends.files import Files
-
-    return Measurement(observed={"generates": Files(job.model).generates})
-
-
-def _answers(
-    job: Job, session: Session, function: Callable[..., Measurement]
-) -> dict[str, Measurement]:
-    session.read_texts(job)
-    return {
-        side: session.call_sides({side: one}, function, "fidelity", side=side)[side]
-        for side, one in pairing.sides_of(job).items()
-    }
+def top1_agreement(comparison: Comparison) -> float:
+    if "top1_agreement" not in comparison.metrics:
+        raise IncomparableError(f"{comparison.warnings[0]} Unset workload.min_agreement.")
+    return comparison.metrics["top1_agreement"]
 
 
-def joined(found: Measurement, fidelity: Measurement, alone: dict[str, Measurement]) -> Measurement:
-    found.metrics |= fidelity.metrics
-    found.outputs, found.warnings = fidelity.outputs, found.warnings + fidelity.warnings
-    found.observed["timed_items"] = found.metrics["candidate.items"]
+def gate_doubt(metrics: dict[str, float], bound: float) -> str | None:
+    """For an agreement that has reached `bound`: says so where its interval has not."""
+    share, count = metrics["top1_agreement"], metrics["compared_items"]
+    if (low := metrics.get("top1_agreement_low", 0)) >= bound:
+        return None
+    doubt = f"{count:,} texts are too few to show {bound * 100:g}% agreement: "
+    doubt += f"the interval reaches down to {low:.1%}."
+    if low > 0 and share > bound:
+        # A text may hold several trials, such as tokens. The interval tells how many it is worth.
+        factor = stats.trials_to_show(share, bound) / stats.trials_to_show(share, low)
+        doubt += f" At this rate, about {math.ceil(count * factor):,} would show it."
+    return doubt
+
+
+def join(speed: Measurement, comparison: Comparison, alone: dict[str, Measurement]) -> Measurement:
+    speed.include(comparison)
+    speed.warn(*comparison.warnings)
+    speed.outputs = comparison.outputs
+    speed.observed |= comparison.observed | {"timed_items": speed.metrics["candidate.items"]}
+    if "top1_agreement" in comparison.metrics:
+        speed.observed["agreement_counts"] = comparison.counts
     # These come from the pass over all the texts, which is also the one that exports.
-    whole = ("accuracy", "labelled_items", "truncated_items", "export_s")
     for side, part in alone.items():
-        found.metrics |= {f"{side}.{k}": v for k, v in part.metrics.items() if k.startswith(whole)}
-    return found
+        speed.definitions |= part.definitions
+        for name, value in part.metrics.items():
+            stem = name.removesuffix("_low").removesuffix("_high")
+            is_quality = part.metric(stem).section == "quality"
+            if is_quality or stem in ("labelled_items", "truncated_items", "export_s"):
+                speed.metrics[f"{side}.{name}"] = value
+    return speed

@@ -1,64 +1,39 @@
 """What a decode step must read, and how fast this device reads. Runs in workers."""
 
-import copy
-import re
 import time
-from typing import Any
 
 import torch
 
-from runner import machine
-from runner.backends import quantization
-from runner.backends.base import Backend
-from runner.workloads.estimate import shape_of
+from runner.backends.harness import Harness
+from runner.models.memory import shape_of
+from runner.system import machine
 
 _LEAST_BYTES = 2**28
-# An encoder-decoder runs these once for a prompt, and not at each step.
-_ONCE = re.compile(r"(^|\.)encoder\.|EncDecAttention\.[kv]$|encoder_attn\.[kv]_proj$")
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
-def figures(backend: Backend, rows: int, cached_tokens: float) -> dict[str, float]:
+def figures(harness: Harness, rows: int, cached_tokens: float) -> dict[str, float]:
     """Call it after the peaks are read: it takes memory of its own."""
-    step = step_bytes(backend, rows, cached_tokens)
-    rate = step and read_bytes_per_s(backend)
+    step = step_bytes(harness, rows, cached_tokens)
+    rate = step and read_bytes_per_s(harness)
     return {"step_bytes": step, "memory_bandwidth_bytes_per_s": rate} if step and rate else {}
 
 
-def step_bytes(backend: Backend, rows: int, cached_tokens: float) -> int | None:
+def step_bytes(harness: Harness, rows: int, cached_tokens: float) -> int | None:
     """The decoder's weights and its cache, each read once. None where that is not known."""
-    model, config = backend.model, backend.config.get_text_config()
-    if any(getattr(config, name, None) for name in _EXPERTS) or backend.job.hardware.device_map:
+    config, job = harness.config.get_text_config(), harness.job
+    if any(getattr(config, name, None) for name in _EXPERTS) or job.hardware.device_map:
         return None
-    if not hasattr(config, "num_attention_heads") or backend.job.model.file:
+    is_known = hasattr(config, "num_attention_heads") and not job.model.file
+    if not (sizes := is_known and harness.loaded.decoder_bytes()):
         return None
-    if not isinstance(model, torch.nn.Module):  # an FP32 export, with the same weights
-        with torch.device("meta"):
-            model = backend.checkpoint.auto_class(backend.checkpoint.task).from_config(
-                copy.deepcopy(backend.config),
-                dtype=torch.float32,
-                attn_implementation="eager",  # Optimum has put its own name there
-                trust_remote_code=backend.job.model.trust_remote_code,
-            )
-    # A step looks up one row of an embedding. A head that is tied to it is a layer of its own.
-    weights = sum(
-        _own_bytes(module)
-        for name, module in model.named_modules()
-        if not (isinstance(module, torch.nn.Embedding) or _ONCE.search(name))
-    )
-    shape, itemsize = shape_of(config), model.get_input_embeddings().weight.element_size()
+    (weights, itemsize), shape = sizes, shape_of(config)
     return round(weights + 2 * shape.layers * shape.kv_width * itemsize * rows * cached_tokens)
 
 
-def _own_bytes(module: Any) -> int:
-    scales = [] if any(module.children()) else quantization.scales(module)
-    tensors = (*module.parameters(recurse=False), *scales)
-    return sum(tensor.nbytes for tensor in tensors)
-
-
-def read_bytes_per_s(backend: Backend) -> float | None:
+def read_bytes_per_s(harness: Harness) -> float | None:
     """The best of several passes over more memory than any cache holds, with the job's threads."""
-    device = backend.device
+    device = harness.device
     device.lift_limit()
     size = max(_LEAST_BYTES, 4 * machine.cache_bytes()) if not device.is_cuda else 4 * _LEAST_BYTES
     if device.free_bytes() - machine.data_bytes() * (not device.is_cuda) < 2 * size:

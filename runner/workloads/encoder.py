@@ -1,36 +1,29 @@
-"""How fast a classifier or an embedding model gets through texts."""
-
-from __future__ import annotations
+"""How fast a model gets through texts, for every task that is one forward pass."""
 
 import itertools
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from pathlib import Path
+from typing import Any, Literal
 
-import numpy as np
-
-from runner import machine, stats
-from runner.bench import Bench
+from runner.backends.harness import Harness
 from runner.errors import JobError, UnsupportedError
 from runner.inputs import batches, spool, tokens
-from runner.job import Job, Workload
+from runner.job import Job
 from runner.result import Measurement
 from runner.schema import Count
-from runner.workloads import labels
+from runner.session import Session
+from runner.system import machine
+from runner.tasks.base import Comparison, EncoderTask, Side
+from runner.workloads import inference, shard
+from runner.workloads.predictions import Predictions
 
-if TYPE_CHECKING:
-    from runner.backends import encoder as backend_encoder
-    from runner.backends.base import Backend
-    from runner.channel import Channel
-    from runner.session import Session
-
-MAX_OUTPUTS = 1000
+MAX_LISTED = 10_000
+TIMED_TEXTS = 512
 _LIBRARIES_BYTES = 300 * 2**20
 
 
 @dataclass(frozen=True)
-class Encoder(Workload):
+class EncoderKeys:
     batch_size: Count | None
     token_budget: Count
     sort_by_length: bool
@@ -38,7 +31,16 @@ class Encoder(Workload):
     pooling: Literal["mean", "cls", "lasttoken"] | None
     workers: Count
 
+
+@dataclass(frozen=True)
+class Encoder(EncoderKeys, inference.Inference):
+    task_type = EncoderTask
     usual_model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    columns = (
+        *("items_per_s", "items_per_s_per_thread", "input_tokens_per_s", "latency_p50_ms"),
+        "padding_share",
+    )
+    tuning_keys = ("batch_size", "token_budget", "sort_by_length", "workers")
 
     @property
     def builtin_texts(self) -> str:
@@ -48,16 +50,19 @@ class Encoder(Workload):
     def worker_count(self) -> int:
         return self.workers
 
-    def plan(self, job: Job, session: Session) -> Measurement:
+    def prepare(self, job: Job, session: Session) -> None:
+        if not job.data.path and (own := inference.task_of(job, session).builtin_texts):
+            session.read_texts(job, own)
         self.check_workers(session)
-        return session.rehearse(job, measure)
 
-    def run(self, job: Job, session: Session) -> Measurement:
-        self.check_workers(session)
-        return session.repeat(job, measure)
+    def check_workers(self, session: Session) -> None:
+        """Each takes hundreds of megabytes just to import its libraries."""
+        if self.workers > session.data["data_texts"]:
+            raise UnsupportedError("There are more workers than texts. Lower workload.workers.")
+        if self.workers * _LIBRARIES_BYTES > machine.available_bytes():
+            raise JobError(f"{self.workers} workers do not fit in memory. Use fewer.", "oom")
 
-    def groups(self, indices: list[int], lengths: list[int]) -> list[list[int]]:
-        """The batches that these texts make."""
+    def batch(self, indices: list[int], lengths: list[int]) -> list[list[int]]:
         if self.sort_by_length:
             # Longest first, so that a lack of memory shows at once.
             indices = sorted(indices, key=lambda index: -lengths[index])
@@ -65,139 +70,59 @@ class Encoder(Workload):
             return batches.chunks(indices, self.batch_size)
         return batches.within_budget(indices, lengths, self.token_budget)
 
-    def check_workers(self, session: Session) -> None:
-        """Before they start: each takes hundreds of megabytes just to import its libraries."""
-        if self.workers > session.data["data_texts"]:
-            raise UnsupportedError("There are more workers than texts. Lower workload.workers.")
-        if self.workers * _LIBRARIES_BYTES > machine.available_bytes():
-            raise JobError(f"{self.workers} workers do not fit in memory. Use fewer.", "oom")
+    def measure(
+        self, harness: Harness, max_items: int | None = None, fill: bool = False
+    ) -> Measurement:
+        return shard.Shard(harness, self, max_items).measure()
 
+    def answer(self, harness: Harness, side: str) -> Measurement:
+        return shard.Shard(harness, self).answer(side)
 
-class Shard:
-    """One worker's model and its share of the texts, batched and on the device."""
+    def trial(self, harness: Harness, side: str | None) -> Measurement:
+        return shard.Shard(harness, self).measure(side)
 
-    def __init__(
-        self, job: Job, channel: Channel, most: int | None = None, backend: Backend | None = None
-    ) -> None:
-        """With `most`, only so many texts, spread evenly over the file."""
-        from runner.backends.base import open_backend
-        from runner.backends.encoder import Encoder as Model
+    def predict(self, harness: Harness, texts: list[str]) -> dict[int, Any]:
+        task: Any = harness.task
+        # Sharded by characters, so that each worker tokenizes only its own texts.
+        sizes = [min(len(text), 4 * task.max_length) + 8 for text in texts]
+        indices = batches.shards(sizes, self.workers)[harness.channel.rank]
+        texts = [texts[index][: task.max_length * tokens.MAX_CHARS_PER_TOKEN] for index in indices]
+        rows = harness.checkpoint.never_empty(
+            task.tokenize(texts, task.max_length) if texts else []
+        )
+        answers = {}
+        for group in self.batch(list(range(len(rows))), list(map(len, rows))):
+            batch = shard.Batch.of(harness, group, [rows[index] for index in group])
+            for index, output in batch.split(harness, batch.run(harness)):
+                answers[indices[index]] = task.answer(task.decode(texts[index], output))
+        return answers
 
-        workload = job.workload
-        assert isinstance(workload, Encoder)
-        self.channel, self.backend = channel, backend or open_backend(job, channel)
-        self.model, self.most = Model(self.backend, workload.pooling), most
-        max_length = self.model.max_length(workload.max_length)
-        path = channel.scratch / f"tokens-{channel.side}.npz"
-        with channel.turn():
-            if channel.rank == 0:
-                texts, start = (record.text for record in self.records()), time.perf_counter()
-                made = tokens.tokenize(self.backend.tokenizer, texts, max_length, channel.progress)
-                self.backend.found.metrics["tokenize_s"] = time.perf_counter() - start
-                made.save(path)
-        tokenized = tokens.Tokens.load(path)
-        self.model.check(tokenized)
-        lengths, self.count = tokenized.lengths.tolist(), len(tokenized.lengths)
-        if self.count < workload.workers:
-            raise UnsupportedError("There are more workers than timed texts. Time more of them.")
-        self.truth = self._truth() if job.data.label_column is not None else None
-        with channel.turn():
-            if not self.backend.is_loaded:
-                self.backend.load(self.model.task)
+    def compare(
+        self, task: EncoderTask, scratch: Path, baseline: Measurement, candidate: Measurement
+    ) -> Comparison:
+        """Its outputs are the texts whose answer changed."""
+        old = Predictions(scratch, "baseline", baseline.observed["workers"])
+        new = Predictions(scratch, "candidate", candidate.observed["workers"])
+        comparison = task.compare(Side(baseline.observed, old), Side(candidate.observed, new))
+        changed = int(sum(comparison.changed))
+        comparison.metrics |= {"compared_items": len(comparison.changed), "changed_items": changed}
+        rows = enumerate(zip(spool.read(scratch), old.entries(), new.entries(), strict=True))
+        listed = itertools.islice(itertools.compress(rows, comparison.changed), MAX_LISTED)
+        for index, (record, before, after) in listed:
+            row: dict[str, Any] = {"prompt": record.text, "baseline": before.description}
+            row |= {"candidate": after.description, "label": record.label}
+            row |= {name: values[index] for name, values in comparison.details.items()}
+            comparison.outputs.append({key: cell for key, cell in row.items() if cell is not None})
+        if changed > MAX_LISTED:
+            comparison.warn(f"Only the first {MAX_LISTED:,} texts that changed are listed.")
+        if len(limits := {side.observed["max_length"] for side in (baseline, candidate)}) > 1:
+            comparison.warn(
+                f"One side cuts texts at {min(limits)} tokens, and the other at {max(limits)}. "
+                "Set workload.max_length for both."
+            )
+        return comparison
 
-        channel.stage("batching")
-        groups = workload.groups(batches.shards(lengths, workload.workers)[channel.rank], lengths)
-        self.batches = [self.model.batch(tokenized, group) for group in groups]
-        padded = sum(channel.gather_side(sum(b.inputs["input_ids"].numel() for b in self.batches)))
-        largest = max(channel.gather_side(max(map(len, groups))))
-        if largest < (workload.batch_size or 0):
-            self.backend.warn(f"There are too few texts: the largest batch holds {largest}.")
-        self.backend.found.metrics |= {
-            "padding_share": 1 - sum(lengths) / padded,
-            "truncated_items": tokenized.truncated,
-        }
-        self.backend.found.observed |= {
-            "head": self.model.kind,
-            "max_length": max_length,
-            "batch_size": largest,
-            "workers": len(channel.gather_side()),
-        } | ({"pooling": self.model.pooling} if self.model.pooling else {})
-
-    def records(self) -> Iterator[spool.Record]:
-        if self.most is None:
-            return spool.read(self.channel.scratch)
-        total = sum(1 for _ in spool.read(self.channel.scratch))
-        wanted = {i * total // self.most for i in range(self.most)}
-        return (one for i, one in enumerate(spool.read(self.channel.scratch)) if i in wanted)
-
-    def _truth(self) -> np.ndarray | None:
-        if self.model.kind not in ("single_label", "multi_label"):
-            self.backend.warn("This model gives no labels, so there is no accuracy.")
-            return None
-        cells = [record.label for record in self.records()]
-        return labels.expected(cells, self.model.labels, self.model.kind)
-
-    def checked(self, rows: np.ndarray) -> np.ndarray:
-        if not np.isfinite(rows).all():
-            raise self.backend.not_finite()
-        return rows
-
-    def accuracy(self, logits: np.ndarray) -> dict[str, float]:
-        if self.truth is None:
-            return {}
-        # With one label a text, a blank cell is unknown. With several, it means that none holds.
-        known = self.truth.any(1) | (self.model.kind == "multi_label")
-        right = (labels.chosen(logits, self.model.kind) == self.truth).all(1)[known]
-        if not len(right):
-            self.backend.warn("Every label is blank, so there is no accuracy.")
-            return {}
-        return {"labelled_items": len(right)} | stats.rate("accuracy", int(right.sum()), len(right))
-
-    def table(self, name: str, width: int) -> np.ndarray:
-        """A row for each text, in a file that all the workers of this side write to."""
-        path, shape = self.channel.scratch / f"{name}.npy", (self.count, width)
-        if self.channel.rank == 0:
-            np.lib.format.open_memmap(path, "w+", np.float32, shape).flush()
-        self.channel.gather()
-        return np.asarray(np.load(path, mmap_mode="r+"))
-
-
-def measure(job: Job, channel: Channel, most: int | None = None) -> Measurement:
-    return timed(Shard(job, channel, most))
-
-
-def timed(shard: Shard, keep: str | None = None) -> Measurement:
-    """With `keep`, all the answers are left in a table of that name."""
-    model, backend, channel, job = shard.model, shard.backend, shard.channel, shard.backend.job
-    # Embeddings are not kept unless asked for: a million of them would outweigh the model.
-    width = len(model.labels) or (model.encode(shard.batches[-1]).shape[1] if keep else 1)
-    logits = shard.table(keep or f"logits-{channel.side}", width)
-
-    def count(batch: backend_encoder.Batch, rows: np.ndarray) -> dict[str, float]:
-        shard.checked(rows)
-        if model.labels or keep:
-            logits[batch.indices] = rows
-        return {"items": len(batch.indices), "input_tokens": batch.tokens}
-
-    bench = Bench(
-        job.timing, model.encode, count, synchronize=backend.device.synchronize, team=channel
-    )
-    shapes = {batch.inputs["input_ids"].shape: batch for batch in shard.batches}
-    found = backend.measure(bench, shard.batches, list(shapes.values()))
-    if channel.rank == 0 and model.labels:
-        found.metrics |= shard.accuracy(logits)
-        found.outputs = _outputs(shard, logits[:MAX_OUTPUTS])
-    return found
-
-
-def _outputs(shard: Shard, logits: np.ndarray) -> list[dict[str, Any]]:
-    kind, names = shard.model.kind, shard.model.labels
-    said: list[Any] = [labels.named(flags, names) for flags in labels.chosen(logits, kind)]
-    if kind == "regression":
-        said = [", ".join(f"{value:.4g}" for value in row) for row in logits]
-    records = itertools.islice(shard.records(), len(logits))
-    return [
-        {"prompt": record.text, "output": output}
-        | ({} if shard.truth is None else {"label": record.label})
-        for record, output in zip(records, said, strict=True)
-    ]
+    def for_timing(
+        self, jobs: dict[str, Job], items: int | None, tokens: int | None
+    ) -> tuple[dict[str, Job], int]:
+        return jobs, max(items or TIMED_TEXTS, *(j.workload.worker_count for j in jobs.values()))

@@ -1,19 +1,17 @@
 """How fast one call of a model is, by batch and length."""
 
-from __future__ import annotations
-
+import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from runner.bench import Bench
+from runner.backends import resident
+from runner.backends.harness import open_backend
+from runner.channel import Channel
 from runner.inputs import batches
 from runner.job import Job, Workload
 from runner.result import Measurement
 from runner.schema import Count
-
-if TYPE_CHECKING:
-    from runner.channel import Channel
-    from runner.session import Session
+from runner.session import Session
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,8 @@ class Forward(Workload):
     resident: list[str]
 
     usual_model = "distilbert/distilgpt2"
+    columns = ("input_tokens_per_s", "items_per_s", "latency_p50_ms")
+    tuning_keys = ("batch_size", "resident")
 
     def plan(self, job: Job, session: Session) -> Measurement:
         return session.rehearse(job, measure)
@@ -34,30 +34,26 @@ class Forward(Workload):
 def measure(job: Job, channel: Channel) -> Measurement:
     import torch
 
-    from runner.backends import resident
-    from runner.backends.base import open_backend
-
     workload = job.workload
     assert isinstance(workload, Forward)
-    backend, size, length = open_backend(job, channel), workload.batch_size, workload.input_tokens
-    checkpoint = backend.checkpoint
+    harness, size, length = open_backend(job, channel), workload.batch_size, workload.input_tokens
+    checkpoint = harness.checkpoint
     checkpoint.need_positions(length, f"{length:,} tokens")
-    resident.hold(backend, workload.resident)
-    backend.load(checkpoint.task)
-    rows = batches.synthetic(backend.tokenizer, checkpoint.vocabulary, size, length, job.seed)
+    resident.hold(harness, workload.resident)
+    harness.load()
+    rows = batches.synthetic(harness.tokenizer, checkpoint.vocabulary, size, length, job.seed)
     inputs = batches.pad(rows, 0, left=False)
-    if checkpoint.task == "Seq2SeqLM":
+    if checkpoint.head == "Seq2SeqLM":
         inputs["decoder_input_ids"] = rows
-    placed = backend.place(inputs)
+    placed = harness.place(inputs)
 
     def call(batch: dict[str, Any]) -> Any:
-        with torch.inference_mode(), backend.arithmetic():
-            return backend.model(**batch)[0]
+        with torch.inference_mode(), harness.arithmetic():
+            return harness.model(**batch)[0]
 
     def count(_: Any, output: Any) -> dict[str, float]:
-        if not output.amax().isfinite():
-            raise backend.not_finite()
+        if not math.isfinite(output.max()):
+            raise harness.not_finite()
         return {"items": size, "input_tokens": size * length}
 
-    bench = Bench(job.timing, call, count, synchronize=backend.device.synchronize, team=channel)
-    return backend.measure(bench, [placed])
+    return harness.measure(harness.bench(call, count), [placed])

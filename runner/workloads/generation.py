@@ -1,156 +1,188 @@
 """How fast a model generates text."""
 
-from __future__ import annotations
-
+import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated
+from typing import Any
 
-from runner.bench import Bench
+from runner.backends import resident
+from runner.backends.harness import Harness
+from runner.backends.interface import Decoding, Generated
+from runner.errors import JobError
 from runner.inputs import batches, spool
-from runner.job import Job, Workload
+from runner.job import Job
 from runner.result import Measurement
-from runner.schema import Count, Index, Positive, Rule
+from runner.schema import Count
+from runner.session import Session
+from runner.tasks.base import Comparison, GenerativeTask
+from runner.workloads import inference, teacher_forcing
+from runner.workloads.teacher_forcing import Prompts
 
-if TYPE_CHECKING:
-    from runner.backends.generator import Answer, Batch, Generator
-    from runner.channel import Channel
-    from runner.session import Session
-
-TopP = Annotated[float, Rule("a number above 0, and at most 1", lambda x: 0 < x <= 1)]
+TIMED_PROMPTS = 4
 
 
 @dataclass(frozen=True)
-class Generation(Workload):
+class GenerationKeys(Decoding):
     batch_size: Count
-    new_tokens: Count
     input_tokens: Count | None
-    fixed_length: bool
-    num_beams: Count
-    do_sample: bool
-    top_k: Index | None
-    top_p: TopP | None
-    temperature: Positive | None
     resident: list[str]
 
+
+@dataclass(frozen=True)
+class Generation(GenerationKeys, inference.Inference):
+    task_type = GenerativeTask
     usual_model = "distilbert/distilgpt2"
     mode = "generate"
+    columns = (
+        *("output_tokens_per_s", "ms_per_token", "latency_p50_ms", "ttft_ms", "inter_token_ms"),
+        *("bandwidth_share", "load_s"),
+    )
+    tuning_keys = ("batch_size", "resident")
 
     @property
     def builtin_texts(self) -> str | None:
         return None if self.input_tokens else "prompts.txt"
 
-    def plan(self, job: Job, session: Session) -> Measurement:
-        return session.rehearse(job, measure)
-
     def run(self, job: Job, session: Session) -> Measurement:
-        return with_bandwidth_share(session.repeat(job, measure))
+        return with_bandwidth_share(super().run(job, session))
+
+    def measure(
+        self, harness: Harness, max_items: int | None = None, fill: bool = False
+    ) -> Measurement:
+        """Times the first `max_items` prompts. With `fill`, fewer are repeated to make so many."""
+        prompts = self._load(harness)
+        rows = itertools.cycle(prompts.rows) if fill else prompts.rows
+        prompts.rows = list(itertools.islice(rows, max_items))
+        return self._time(harness, prompts, probes_bandwidth=max_items is None)
+
+    def answer(self, harness: Harness, side: str) -> Measurement:
+        pairs = teacher_forcing.answer(harness, self._load(harness), self, self.batch_size, side)
+        return dataclasses.replace(harness.finish({}), outputs=pairs)
+
+    def trial(self, harness: Harness, side: str | None) -> Measurement:
+        """Times one batch at a fixed length, and then answers all the prompts."""
+        prompts = self._load(harness)
+        first = Prompts(prompts.texts, prompts.rows[: self.batch_size])
+        measurement = dataclasses.replace(self, fixed_length=True)._time(harness, first)
+        pairs = (
+            teacher_forcing.answer(harness, prompts, self, self.batch_size, side) if side else []
+        )
+        return dataclasses.replace(measurement, outputs=pairs)
+
+    def predict(self, harness: Harness, texts: list[str]) -> dict[int, Any]:
+        task: Any = harness.task
+        rows = harness.checkpoint.never_empty(task.tokenize(texts, self.new_tokens))
+        placed = map(harness.loaded.place_prompts, batches.chunks(rows, self.batch_size))
+        generated = (harness.loaded.generate(batch, self, lambda: None, False) for batch in placed)
+        return dict(
+            enumerate(text for batch in generated for text in task.detokenize(batch.tokens))
+        )
+
+    def compare(
+        self, task: GenerativeTask, scratch: Path, baseline: Measurement, candidate: Measurement
+    ) -> Comparison:
+        comparison = task.compare(candidate.outputs)
+        comparison.metrics["compared_items"] = len(candidate.outputs)
+        if self.do_sample:
+            comparison.warn("Sampled texts diverge by chance; judge by top-1 agreement and KL.")
+        return comparison
+
+    def for_timing(
+        self, jobs: dict[str, Job], items: int | None, tokens: int | None
+    ) -> tuple[dict[str, Job], int]:
+        """Whole batches at one fixed length, since one side may generate more than the other."""
+        rows = math.lcm(*(job.get("workload.batch_size") for job in jobs.values()))
+        length = min(tokens or self.new_tokens, self.new_tokens)
+        fixed = {"workload.new_tokens": length, "workload.fixed_length": True}
+        jobs = {side: job.updated(fixed) for side, job in jobs.items()}
+        return jobs, math.ceil((items or TIMED_PROMPTS) / rows) * rows
+
+    def prompts(self, harness: Harness, task: GenerativeTask) -> Prompts:
+        if not self.input_tokens:
+            texts = [record.text for record in spool.read(harness.channel.scratch)]
+            return Prompts(texts, task.tokenize(texts))
+        sizes = harness.checkpoint.vocabulary, self.batch_size, self.input_tokens
+        rows = batches.synthetic(harness.tokenizer, *sizes, harness.job.seed)
+        return Prompts(task.detokenize(rows), rows)
+
+    def timed_call(
+        self, harness: Harness, prompts: Prompts, on_step: Callable[[], None]
+    ) -> Callable[[list[list[int]]], Callable[[], Generated]]:
+        """Returns a function that turns a batch of prompts into the call that is timed."""
+        model = harness.loaded
+        return lambda rows: functools.partial(
+            model.generate, model.place_prompts(rows), self, on_step, False
+        )
+
+    def _load(self, harness: Harness) -> Prompts:
+        prompts, checkpoint = self.prompts(harness, self.load_task(harness)), harness.checkpoint
+        if not all(prompts.rows):
+            raise JobError("A prompt gives no tokens with this tokenizer. Remove it.")
+        checkpoint.check_ids(max(map(max, prompts.rows)))
+        longest, new = max(map(len, prompts.rows)), self.new_tokens
+        needed = longest + new if checkpoint.is_causal else max(longest, new + 1)
+        checkpoint.need_positions(needed, f"{longest:,} prompt tokens and {new:,} new ones")
+        if not self.do_sample and (self.top_k or self.top_p or self.temperature):
+            harness.warn("top_k, top_p and temperature do nothing unless do_sample is true.")
+        with harness.channel.turn():
+            if not harness.resident:
+                resident.hold(harness, self.resident)
+            harness.load()
+        return prompts
+
+    def _time(
+        self, harness: Harness, prompts: Prompts, probes_bandwidth: bool = False
+    ) -> Measurement:
+        rows, size = prompts.rows, self.batch_size
+        if len(rows) < size:
+            harness.warn(f"The {len(rows)} prompts were repeated to fill one batch of {size}.")
+            rows = list(itertools.islice(itertools.cycle(rows), size))
+        elif rest := len(rows) % size:
+            harness.warn(
+                f"The last batch holds {rest} of {size} prompts, and counts like the others."
+            )
+        groups = batches.chunks(rows, size)
+        new_tokens: list[list[list[int]]] = [[] for _ in groups]
+
+        def count(index: int, generated: Generated) -> dict[str, float]:
+            new_tokens[index] = generated.tokens
+            return {
+                "items": len(groups[index]),
+                "input_tokens": sum(map(len, groups[index])),
+                "output_tokens": sum(map(len, generated.tokens)),
+            }
+
+        bench = harness.bench(lambda index: calls[index](), count)
+        bench.prepare = lambda _: harness.loaded.seed(harness.job.seed)
+        calls = list(map(self.timed_call(harness, prompts, bench.on_token), groups))
+        widths = [max(map(len, group)) for group in groups]
+        # Longest first, since a static cache keeps the largest size that it has had.
+        shapes = {(-widths[index], len(group)): index for index, group in enumerate(groups)}
+        by_shape = [shapes[shape] for shape in sorted(shapes)]
+        measurement = harness.measure(bench, range(len(groups)), by_shape)
+        task: Any = harness.task
+        texts = task.detokenize([row for batch in new_tokens for row in batch])
+        pairs = zip(prompts.texts, texts, strict=False)
+        measurement.outputs = [{"prompt": prompt, "output": output} for prompt, output in pairs]
+        measurement.observed["batch_size"] = len(groups[0])
+        # Not beside another side, whose own reading would take half of the bandwidth.
+        is_alone = probes_bandwidth and harness.channel.sides == 1
+        if is_alone and "inter_token_ms" in measurement.samples:
+            from runner.workloads import bandwidth
+
+            cached = fmean(widths) + fmean(max(map(len, batch)) for batch in new_tokens) / 2
+            measurement.metrics |= bandwidth.figures(harness, size * self.num_beams, cached)
+        return measurement
 
 
-def with_bandwidth_share(found: Measurement) -> Measurement:
-    metrics = found.metrics
+def with_bandwidth_share(measurement: Measurement) -> Measurement:
+    metrics = measurement.metrics
     if {"step_bytes", "inter_token_ms"} <= metrics.keys():
         reached = metrics["step_bytes"] / metrics["inter_token_ms"] * 1000
         metrics["bandwidth_share"] = reached / metrics["memory_bandwidth_bytes_per_s"]
-    return found
-
-
-@dataclass
-class Prompts:
-    texts: list[str]
-    rows: list[list[int]]
-
-
-def load(job: Job, workload: Generation, channel: Channel) -> tuple[Generator, Prompts]:
-    from runner.backends.base import open_backend
-    from runner.backends.generator import Generator
-
-    generator = Generator(open_backend(job, channel))
-    prompts = prompts_for(generator, workload)
-    load_model(generator, workload)
-    return generator, prompts
-
-
-def prompts_for(generator: Generator, workload: Generation) -> Prompts:
-    tokenizer, job, channel = generator.tokenizer, generator.backend.job, generator.backend.channel
-    if length := workload.input_tokens:
-        size = workload.batch_size
-        rows = batches.synthetic(
-            tokenizer, generator.backend.checkpoint.vocabulary, size, length, job.seed
-        )
-        texts = generator.decode(rows)
-    else:
-        texts = [record.text for record in spool.read(channel.scratch)]
-        rows = tokenizer(texts)["input_ids"]
-    generator.check(rows, workload.new_tokens)
-    if not workload.do_sample and (workload.top_k or workload.top_p or workload.temperature):
-        generator.backend.warn("top_k, top_p and temperature do nothing unless do_sample is true.")
-    return Prompts(texts, rows)
-
-
-def load_model(generator: Generator, workload: Generation) -> None:
-    from runner.backends import resident
-
-    with generator.backend.channel.turn():
-        if not generator.backend.is_loaded:
-            resident.hold(generator.backend, workload.resident)
-        generator.load()
-
-
-def measure(job: Job, channel: Channel, most: int | None = None, fill: bool = False) -> Measurement:
-    """With `most`, only the first so many prompts are timed. With `fill`, fewer are repeated."""
-    workload = job.workload
-    assert isinstance(workload, Generation)
-    generator, prompts = load(job, workload, channel)
-    if fill:
-        prompts.rows = list(itertools.islice(itertools.cycle(prompts.rows), most))
-    return timed(generator, prompts, workload, most)
-
-
-def timed(
-    generator: Generator,
-    prompts: Prompts,
-    workload: Generation,
-    most: int | None = None,
-    call: Callable[[Batch], Answer] | None = None,
-) -> Measurement:
-    from runner.workloads import bandwidth
-
-    job, channel = generator.backend.job, generator.backend.channel
-    backend, rows, size = generator.backend, prompts.rows[:most], workload.batch_size
-    if len(rows) < size:
-        backend.warn(f"The {len(rows)} prompts were repeated to fill one batch of {size}.")
-        rows = list(itertools.islice(itertools.cycle(rows), size))
-    elif rest := len(rows) % size:
-        backend.warn(f"The last batch holds {rest} of {size} prompts, and counts like the others.")
-    placed = [generator.batch(chunk) for chunk in batches.chunks(rows, size)]
-    call = call or functools.partial(generator.generate, settings=generator.settings(workload))
-    said: dict[int, list[list[int]]] = {}
-
-    def count(batch: Batch, answer: Answer) -> dict[str, float]:
-        said[id(batch)] = generator.new_tokens(batch, answer)
-        return {
-            "items": len(batch.rows),
-            "input_tokens": sum(map(len, batch.rows)),
-            "output_tokens": sum(map(len, said[id(batch)])),
-        }
-
-    bench = Bench(job.timing, call, count, generator.seed, backend.device.synchronize, channel)
-    generator.on_token = bench.on_token
-    # Longest first, since a static cache keeps the largest size that it has had.
-    shapes = {batch.inputs["input_ids"].shape: batch for batch in placed}
-    longest_first = [shapes[shape] for shape in sorted(shapes, key=lambda shape: -shape[1])]
-    found = backend.measure(bench, placed, longest_first)
-    texts = generator.decode([row for batch in placed for row in said[id(batch)]])
-    pairs = zip(prompts.texts, texts, strict=False)
-    found.outputs = [{"prompt": prompt, "output": output} for prompt, output in pairs]
-    found.observed["batch_size"] = len(placed[0].rows)
-    # Not beside another side, whose own reading would take half of the bandwidth.
-    if most is None and channel.sides == 1 and "inter_token_ms" in found.samples:
-        steps = fmean(max(map(len, said[id(batch)])) for batch in placed)
-        cached = fmean(batch.inputs["input_ids"].shape[1] for batch in placed) + steps / 2
-        found.metrics |= bandwidth.figures(backend, size * workload.num_beams, cached)
-    return found
+    return measurement

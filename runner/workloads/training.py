@@ -1,26 +1,21 @@
 """What a training step of a causal model costs."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from runner.bench import Bench
+from runner.backends.harness import Harness, open_backend
+from runner.channel import Channel
 from runner.errors import JobError, RefusedError, UnsupportedError
 from runner.inputs import batches, spool
 from runner.job import Job, Workload
 from runner.result import Measurement
 from runner.schema import Count, Positive, Text
-
-if TYPE_CHECKING:
-    from runner.backends.base import Backend
-    from runner.channel import Channel
-    from runner.session import Session
+from runner.session import Session
 
 # Longer jobs go through these batches again.
 MAX_BATCHES = 1000
@@ -35,6 +30,8 @@ class Training(Workload):
 
     usual_model = "distilbert/distilgpt2"
     mode = "train"
+    columns = ("ms_per_token", "input_tokens_per_s", "loss_first", "loss_last")
+    tuning_keys = ("batch_size", "learning_rate", "save_to")
 
     @property
     def builtin_texts(self) -> str:
@@ -66,32 +63,33 @@ def _trainable(job: Job) -> Job:
 def measure(job: Job, channel: Channel) -> Measurement:
     import torch
 
-    from runner.backends.base import dtype_name, open_backend
+    from runner.system.device import dtype_name
 
     workload = job.workload
     assert isinstance(workload, Training)
-    backend, size, length = open_backend(job, channel), workload.batch_size, workload.input_tokens
-    if backend.checkpoint.task != "CausalLM":
+    harness, size, length = open_backend(job, channel), workload.batch_size, workload.input_tokens
+    if not harness.checkpoint.is_causal:
         raise UnsupportedError("Training takes a causal model, such as model=gpt_nano.")
-    backend.checkpoint.need_positions(length, f"{length:,} tokens")
+    harness.checkpoint.need_positions(length, f"{length:,} tokens")
     steps = min(MAX_BATCHES, (job.timing.warmup or 0) + (job.timing.runs or MAX_BATCHES) + 1)
     texts = (record.text for record in spool.read(channel.scratch))
-    rows = pack(backend.tokenizer, texts, steps * size, length)
-    backend.checkpoint.check_ids(max(map(max, rows)))
-    backend.load("CausalLM")
-    feed = itertools.cycle([backend.place({"input_ids": b}) for b in batches.chunks(rows, size)])
+    rows = pack(harness.tokenizer, texts, steps * size, length)
+    harness.checkpoint.check_ids(max(map(max, rows)))
+    harness.load()
+    feed = itertools.cycle([harness.place({"input_ids": b}) for b in batches.chunks(rows, size)])
 
     torch.manual_seed(job.seed)
-    model, losses = backend.model.train(), []
+    model, losses = harness.model.train(), []
     optimizer = torch.optim.AdamW(model.parameters(), lr=workload.learning_rate)
     scales = job.precision.format == "fp16" and model.dtype == torch.float32
     scaler = torch.amp.GradScaler(model.device.type, enabled=scales)
 
     def step(_: None) -> None:
         ids = next(feed)["input_ids"]
-        with backend.arithmetic():
+        with harness.arithmetic():
             output = model(input_ids=ids, labels=ids, use_cache=False)
-        loss, backend.found.observed["compute_dtype"] = output.loss, dtype_name(output.logits.dtype)
+        loss = output.loss
+        harness.measurement.observed["compute_dtype"] = dtype_name(output.logits.dtype)
         del output  # its logits would be held through the backward pass
         scaler.scale(loss).backward()
         scaler.step(optimizer)
@@ -107,13 +105,12 @@ def measure(job: Job, channel: Channel) -> Measurement:
             )
         return {"items": size, "input_tokens": size * length}
 
-    bench = Bench(job.timing, step, count, synchronize=backend.device.synchronize, team=channel)
-    found = backend.measure(bench, [None])
-    found.metrics |= {"loss_first": losses[0].item(), "loss_last": losses[-1].item()}
-    found.observed["steps"] = len(losses)
+    measurement = harness.measure(harness.bench(step, count), [None])
+    measurement.metrics |= {"loss_first": losses[0].item(), "loss_last": losses[-1].item()}
+    measurement.observed["steps"] = len(losses)
     if workload.writes:
-        _save(backend, workload.writes)
-    return found
+        _save(harness, workload.writes)
+    return measurement
 
 
 def pack(tokenizer: Any, texts: Iterable[str], rows: int, length: int) -> list[list[int]]:
@@ -123,18 +120,18 @@ def pack(tokenizer: Any, texts: Iterable[str], rows: int, length: int) -> list[l
     return batches.chunks(list(itertools.islice(itertools.cycle(stream), rows * length)), length)
 
 
-def _save(backend: Backend, folder: Path) -> None:
-    saved = backend.channel.scratch / "saved"
+def _save(harness: Harness, folder: Path) -> None:
+    saved = harness.channel.scratch / "saved"
     if saved.exists():  # by this job's first process
         return
-    if not all(weight.isfinite().all() for weight in backend.model.parameters()):
+    if not all(weight.isfinite().all() for weight in harness.model.parameters()):
         raise JobError("The last step left weights that are not finite. Lower the learning rate.")
-    backend.channel.stage("saving the model")
+    harness.channel.stage("saving the model")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder.parent) as partial:
         whole = Path(partial, "model")
-        backend.model.save_pretrained(whole)
-        backend.tokenizer.save_pretrained(whole)
+        harness.model.save_pretrained(whole)
+        harness.tokenizer.save_pretrained(whole)
         whole.replace(folder)  # fails, and loses nothing, if the folder has been filled meanwhile
     saved.touch()
-    backend.found.observed["saved_to"] = str(folder)
+    harness.measurement.observed["saved_to"] = str(folder)

@@ -1,8 +1,6 @@
 """Exports an encoder to ONNX, with its attention fused. Runs in a process of its own."""
 
-import dataclasses
 import shutil
-import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -12,12 +10,10 @@ import onnx
 import onnxruntime
 import torch
 
+from runner.backends.harness import Harness
 from runner.backends.ort import first_token, int8
-from runner.backends.pytorch import Eager
-from runner.channel import Channel
 from runner.errors import UnsupportedError, one_line
-from runner.job import Hardware, Job, Precision
-from runner.result import Measurement
+from runner.models.checkpoint import BASE_MODELS
 
 FILE = "model.onnx"
 _INPUTS = ["input_ids", "attention_mask"]
@@ -26,45 +22,33 @@ _plain_attention = torch.nn.functional.scaled_dot_product_attention
 
 
 def export(
-    job: Job,
-    channel: Channel,
-    folder: str,
-    task: str,
-    half: bool,
-    recipe: str | None,
-    narrow: bool,
-    positions: int | None,
-) -> Measurement:
+    source: Harness, folder: Path, head: str, half: bool, recipe: str | None, narrow: bool
+) -> None:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    source = Eager(on_the_cpu(job), channel)
-    source.checkpoint.need_positions(positions or 0, "The texts")
-    source.load(task)
-    channel.stage("exporting to ONNX")
-    start, raw = time.perf_counter(), Path(folder, "raw", FILE)
+    source.load(head)
+    source.channel.stage("exporting to ONNX")
+    raw = folder / "raw" / FILE
     raw.parent.mkdir()
     encoder = _FirstOutput(source.model).eval()
-    _trace(encoder, raw, "logits" if task else "last_hidden_state")
-    if task:
-        structure = onnx.load(raw, load_external_data=False)
+    with torch.no_grad():
+        expected = encoder(*_example(3, 13)).numpy()
+    _trace(encoder, raw, "last_hidden_state" if head in BASE_MODELS else "logits", expected.ndim)
+    structure = onnx.load(raw, load_external_data=False)
+    structure.graph.output[0].type.tensor_type.shape.dim[-1].dim_value = expected.shape[-1]
+    if expected.ndim == 2:
         first_token.prune(structure.graph)
-        onnx.save(structure, raw)
-    _check(encoder, raw)
+    onnx.save(structure, raw)
+    _check(expected, raw)
     if recipe:
-        channel.stage("quantizing to int8")
-        model = int8.quantize(raw, recipe, narrow, source.tokenizer, positions)
+        source.channel.stage("quantizing to int8")
+        model = int8.quantize(raw, recipe, narrow, source.tokenizer, source.checkpoint.positions)
     else:
         model = onnx.load(raw)
     if half:
         model = convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=True)
-    onnx.save(model, Path(folder, FILE), save_as_external_data=True, location=f"{FILE}.data")
+    onnx.save(model, folder / FILE, save_as_external_data=True, location=f"{FILE}.data")
     shutil.rmtree(raw.parent)
-    return Measurement(metrics={"export_s": time.perf_counter() - start})
-
-
-def on_the_cpu(job: Job) -> Job:
-    """Every export starts from FP32 on the CPU, whatever it is to run on."""
-    return dataclasses.replace(job, precision=Precision(), hardware=Hardware(device="cpu"))
 
 
 class _FirstOutput(torch.nn.Module):
@@ -114,9 +98,9 @@ def _example(rows: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
     return ids, mask
 
 
-def _trace(encoder: torch.nn.Module, path: Path, output: str) -> None:
+def _trace(encoder: torch.nn.Module, path: Path, output: str, dimensions: int) -> None:
     axes = {name: {0: "batch", 1: "length"} for name in [*_INPUTS, output]}
-    axes |= {"logits": {0: "batch"}} if output == "logits" else {}
+    axes |= {output: {0: "batch"}} if dimensions == 2 else {}
     try:
         with mock.patch("torch.nn.functional.scaled_dot_product_attention", _attention):
             torch.onnx.export(
@@ -136,14 +120,12 @@ def _trace(encoder: torch.nn.Module, path: Path, output: str) -> None:
         ) from error
 
 
-def _check(encoder: torch.nn.Module, path: Path) -> None:
+def _check(expected: np.ndarray, path: Path) -> None:
     """A trace can freeze a shape or a branch, so compare with PyTorch on another shape."""
     ids, mask = _example(3, 13)
-    with torch.no_grad():
-        expected = encoder(ids, mask).numpy()
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    (found,) = session.run(None, {"input_ids": ids.numpy(), "attention_mask": mask.numpy()})
+    (actual,) = session.run(None, {"input_ids": ids.numpy(), "attention_mask": mask.numpy()})
     if expected.ndim == 3:
-        expected, found = (x[mask.bool().numpy()] for x in (expected, found))
-    if not np.allclose(found, expected, atol=1e-3 * np.abs(expected).max()):
+        expected, actual = (x[mask.bool().numpy()] for x in (expected, actual))
+    if not np.allclose(actual, expected, atol=1e-3 * np.abs(expected).max()):
         raise UnsupportedError("The ONNX export gives other answers. Try optimization=optimum.")

@@ -23,23 +23,28 @@ class Contents:
     quantized_layers: int
     fused_attention_layers: int
     data_files: set[str]
+    parameters: tuple[int, int, int]  # quantized, in all, and in float embeddings
 
 
 def inspect(paths: Sequence[Path]) -> Contents:
     sizes: Counter[str] = Counter()
     nodes: list[Any] = []
     integer_weights, data_files = set(), set()
+    counts: Counter[str] = Counter()
     for graph in (graph for path in paths for graph in _graphs(_read(path))):
         nodes += graph.node
         for tensor in graph.initializer:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
             sizes[dtype.name] += math.prod(tensor.dims) * dtype.itemsize
+            counts[tensor.name] = math.prod(tensor.dims)
             data_files |= {item.value for item in tensor.external_data if item.key == "location"}
             if len(tensor.dims) > 1 and dtype.name in ("int8", "uint8", "int4", "uint4"):
                 integer_weights.add(tensor.name)
     quantized = [
         n for n in nodes if n.op_type != "Gather" and integer_weights.intersection(n.input)
     ]
+    tables = {node.input[0] for node in nodes if node.op_type == "Gather"} - integer_weights
+    parameters = [sum(counts[name] for name in names) for names in (integer_weights, tables)]
     dtype_name = max(_FORMATS, key=lambda name: sizes[name])
     bits = [a.i for node in quantized for a in node.attribute if a.name == "bits"]
     bits += [4 for node in quantized if "Bnb4" in node.op_type or sizes["int4"] or sizes["uint4"]]
@@ -50,6 +55,7 @@ def inspect(paths: Sequence[Path]) -> Contents:
         quantized_layers=len(quantized),
         fused_attention_layers=sum(node.op_type in _ATTENTION for node in nodes),
         data_files=data_files,
+        parameters=(parameters[0], counts.total(), parameters[1]),
     )
 
 

@@ -9,7 +9,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from runner.inputs.texts import Texts
+from runner.inputs.texts import CALIBRATION_TEXTS, Texts
 from runner.job import Data
 
 
@@ -20,7 +20,7 @@ def quantize(path: Path, recipe: str, narrow: bool, tokenizer: Any, limit: int |
     if recipe == "weight_only":
         return _weight_only(path)
     # Not the user's texts nor the built-in comments, so agreement is always on unseen ones.
-    texts = [record.text for record in Texts(Data(), "prompts.txt")]
+    texts = [record.text for record in Texts(Data(), CALIBRATION_TEXTS)]
     rows = tokenizer(texts, truncation=True, max_length=limit or 512)["input_ids"]
     return _smooth(path, 63 if narrow else 127, rows)
 

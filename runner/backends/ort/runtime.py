@@ -1,87 +1,25 @@
-"""An encoder, run by ONNX Runtime from a ready-made file or from our own export."""
+"""optimization=onnx: one forward pass, from a ready-made file or from our own export."""
 
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
-import numpy as np
-import onnxruntime
-import torch
-
-from runner import machine
-from runner.backends.ort import export
-from runner.backends.ort.base import OrtBackend
+from runner.backends.harness import Harness
+from runner.backends.interface import Backend, LoadedModel, Setting, Target
 from runner.errors import UnsupportedError
 
-_TYPES = {
-    "tensor(int64)": (torch.int64, np.int64),
-    "tensor(int32)": (torch.int32, np.int32),
-    "tensor(float)": (torch.float32, np.float32),
-    "tensor(float16)": (torch.float16, np.float16),
-}
 
+@dataclass(frozen=True)
+class Onnx(Backend):
+    modes = ("forward",)
 
-class Onnx(OrtBackend):
-    def load(self, task: str) -> None:
-        if task.endswith("LM"):
-            raise UnsupportedError(
-                "optimization=onnx has no generation loop. Use optimization=optimum."
-            )
-        file = self.job.model.file
-        path = self.ready_made(file) if file else self._export(task)
-        self.check_precision([path])
-        self.channel.stage("loading the model")
-        with self.timed("load_s"):
-            providers = [(self.provider, self.provider_options)]
-            self.sessions = [onnxruntime.InferenceSession(path, self.options, providers)]
-        self.check_sessions()
-        outputs = {output.name: output for output in self.sessions[0].get_outputs()}
-        self._output = outputs.get(
-            "logits" if task else "last_hidden_state", next(iter(outputs.values()))
-        )
-        self._types = {one.name: _TYPES[one.type] for one in self.sessions[0].get_inputs()}
-        width = self._output.shape[-1]
-        usual = self.config.num_labels if task else self.config.hidden_size
-        self._width = width if isinstance(width, int) else usual
-        self.model = self._run
+    def load(self, harness: Harness, head: str) -> LoadedModel:
+        if head in ("CausalLM", "Seq2SeqLM"):
+            raise UnsupportedError("optimization=onnx exports no decoder. Use optimization=eager.")
+        from runner.backends.ort.encoder import OnnxEncoder
 
-    def _export(self, task: str) -> Path:
-        precision, recipe = self.job.precision.format, None
-        if precision not in ("fp32", "tf32", "fp16", "int8"):
-            raise UnsupportedError(f"ONNX Runtime has no {precision} here. Use fp32, fp16 or int8.")
-        if precision == "int8":
-            recipe = self.job.precision.recipe or (
-                "weight_only" if self.device.is_cuda else "smooth"
-            )
-            if recipe == "bitsandbytes" or (self.device.is_cuda and recipe != "weight_only"):
-                raise UnsupportedError(f"ONNX Runtime cannot run {recipe} here. Unset the recipe.")
-            self.found.observed["recipe"] = recipe
-        # Without VNNI, x86 sums pairs of products in 16 bits, which full int8 weights overflow.
-        sets = machine.instruction_sets()
-        narrow = bool(recipe) and "avx2" in sets and not any("vnni" in name for name in sets)
-        settings = {"task": task, "half": precision == "fp16", "recipe": recipe, "narrow": narrow}
-        return (
-            self.exported(export.export, **settings, positions=self.checkpoint.positions)
-            / export.FILE
-        )
+        return OnnxEncoder(harness, head)
 
-    def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        placed = super().place(inputs)
-        if unknown := set(self._types) - {*placed, "token_type_ids", "position_ids"}:
-            raise UnsupportedError(f"The graph needs {', '.join(unknown)}: it is no text encoder.")
-        if "attention_mask" not in self._types and not placed["attention_mask"].all():
-            raise UnsupportedError("The graph takes no mask for padding. Use batch_size=1.")
-        placed = self.complete(placed, self._types)
-        return placed | {name: placed[name].to(types[0]) for name, types in self._types.items()}
-
-    def _run(self, **inputs: torch.Tensor) -> tuple[torch.Tensor]:
-        """Binds torch's buffers, so that on a GPU nothing is copied through the host."""
-        ids, binding = inputs["input_ids"], self.sessions[0].io_binding()
-        where = (ids.device.type, ids.device.index or 0)
-        for name, (_, kind) in self._types.items():
-            binding.bind_input(name, *where, kind, inputs[name].shape, inputs[name].data_ptr())
-        dtype, kind = _TYPES[self._output.type]
-        shape = (*ids.shape[: len(self._output.shape) - 1], self._width)
-        output = torch.empty(shape, dtype=dtype, device=ids.device)
-        binding.bind_output(self._output.name, *where, kind, shape, output.data_ptr())
-        self.sessions[0].run_with_iobinding(binding)
-        return (output,)
+    def candidates(self, target: Target) -> list[Setting]:
+        weight_only = Setting("int8", "weight_only", Setting.SAVES_MEMORY)
+        if target.is_cuda:
+            return [*target.settings("fp16", "tf32", "fp32"), weight_only]
+        return [Setting("int8", "smooth"), Setting("fp32"), Setting("int8", "dynamic"), weight_only]

@@ -1,22 +1,19 @@
-"""Finds the fastest setting that keeps the answers, proves it, and hands it over."""
-
-from __future__ import annotations
+"""Finds the fastest setting that keeps the answers, validates it, and writes best.yaml."""
 
 import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Self
 
 from runner.errors import RefusedError, suggest
-from runner.job import Job
+from runner.job import Job, Optimization
 from runner.result import Measurement
-from runner.schema import Positive, Size
+from runner.schema import Positive, Size, hints
+from runner.session import Session
 from runner.workloads.agreement import Agreement
+from runner.workloads.tune.decision import decide
 
-if TYPE_CHECKING:
-    from runner.session import Session
-
-# What the search varies, and the value that means "not given".
+# What the search varies, besides a back end's own keys, and the value that means "not given".
 SEARCHED = {
     "precision": "fp32",
     "precision.recipe": None,
@@ -38,22 +35,24 @@ class Tune(Agreement):
     hold: list[str]
 
     usual_model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    columns = ("speedup", "top1_agreement", "items_per_s", "output_tokens_per_s")
+    tuning_keys = (*Agreement.tuning_keys, "budget_s", "hold")
 
-    def given(self, job: Job, keys: Collection[str]) -> Tune:
-        def value(key: str) -> object:
-            group, _, name = key.partition(".")
-            return getattr(getattr(job, group), name or "name")
-
-        held = [k for k in SEARCHED if k in (*keys, *self.hold) or value(k) != SEARCHED[k]]
-        return dataclasses.replace(self, hold=held + [k for k in self.hold if k not in SEARCHED])
+    def given(self, job: Job, keys: Collection[str]) -> Self:
+        changed = [key for key, usual in SEARCHED.items() if job.get(key) != usual]
+        held = [key for key in _searched(job) if key in (*keys, *changed)]
+        return dataclasses.replace(self, hold=list(dict.fromkeys([*held, *self.hold])))
 
     def check(self, job: Job) -> None:
-        for key in set(self.hold) - SEARCHED.keys():
+        for key in set(self.hold) - set(_searched(job)):
             raise RefusedError(
-                f"workload.hold: tune does not vary '{key}'. {suggest(key, SEARCHED)}"
+                f"workload.hold: tune does not vary '{key}'. {suggest(key, _searched(job))}"
             )
 
     def run(self, job: Job, session: Session) -> Measurement:
-        from runner.workloads.tune.decision import decide
-
         return decide(job, self, session)
+
+
+def _searched(job: Job) -> list[str]:
+    own = [key for key in hints(type(job.optimization)) if key not in hints(Optimization)]
+    return [*SEARCHED, *(f"optimization.{key}" for key in own)]

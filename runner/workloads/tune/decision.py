@@ -1,19 +1,28 @@
-"""A tune from start to end: search, prove, and say what won and why the others lost."""
+"""A tune from start to end: search, validate, and say what won and why the others lost."""
 
-import math
+from __future__ import annotations
 
-from runner import launch
-from runner.errors import JobError
+from typing import TYPE_CHECKING, Any
+
+from runner.backends.interface import Target
+from runner.errors import IncomparableError, JobError
+from runner.execution import workers
 from runner.inputs import spool
-from runner.job import Job
-from runner.reporting.figures import figure, number
+from runner.job import Job, Optimization
+from runner.metric import figure
 from runner.result import Measurement
+from runner.schema import build
 from runner.session import Session
-from runner.workloads.tune import Tune, handover, samples, workers
-from runner.workloads.tune.proof import Proof
+from runner.workloads import agreement, inference
+from runner.workloads.tune import best_config, samples, trial_worker
+from runner.workloads.tune.candidate import SAMPLE, SEARCH, Candidate, Outcome
 from runner.workloads.tune.search import GAIN, Search
 from runner.workloads.tune.space import Space, describe, engine_of
-from runner.workloads.tune.trials import SAMPLE, SEARCH, Candidate, Trials
+from runner.workloads.tune.trials import Trials
+from runner.workloads.tune.validation import Validation
+
+if TYPE_CHECKING:
+    from runner.workloads.tune import Tune
 
 _SAMPLE_TEXTS = 24
 # Of the budget, what one pass of the baseline over the search's texts may take.
@@ -23,145 +32,144 @@ _CLEAR_GAIN = 1.1
 
 
 def decide(job: Job, tune: Tune, session: Session) -> Measurement:
-    with launch.Pool() as pool:
-        # A kept worker's peak holds what earlier trials have left in it.
-        session.pool = None if tune.max_memory else pool
+    from runner.config import options  # imports Hydra, which a worker must not
+
+    backends: list[Any] = [build(Optimization, own) for own in options.installed("optimization")]
+    trials, versions = None, {}
+    with workers.Pool() as pool:
         try:
             with session.until(tune.budget_s):
-                facts = session.call(job, workers.probe, "looking at the model").observed
-        except JobError as error:
-            raise _with_cure(error, session) from None
-        start_s = session.elapsed_s
-        # A trial of the baseline would report its model as the job's.
-        versions = {k: v for k, v in session.result.environment.items() if "model_" in k}
-        trials = Trials(session, Space(tune, tune.plain(job, facts["generates"], session), **facts))
-        try:
-            search, unseen = _begin(trials)
-            decision = _Decision(search, Proof(trials, unseen, start_s))
+                task = inference.task_of(job, session)
+                # A kept worker's peak holds what earlier trials have left in it.
+                session.pool, before_s = None if tune.max_memory else pool, session.elapsed_s
+                device = session.call(job, trial_worker.probe, "looking at the device").observed
+            start_s = session.elapsed_s - before_s
+            # A trial of the baseline would report its model as the job's.
+            versions = {k: v for k, v in session.result.environment.items() if "model_" in k}
+            plain = tune.narrow(job, task, session)
+            space = Space.of(tune, plain, Target(plain.workload.mode, **device), backends)
+            search, held_out = _begin(trials := Trials(session, space, task))
+            decision = _Decision(search, Validation(trials, held_out, start_s))
             return decision.conclude(*decision.reach())
         except JobError as error:
-            error.found = Measurement(trials=[one.row() for one in trials.candidates])
-            raise _with_cure(error, session) from None
+            rows = Measurement(trials=[c.row() for c in trials.candidates] if trials else [])
+            reason = str(error)
+            if error.status == "timeout" and not session.is_overdue:
+                reason = "The time ran out before a validation. Raise workload.budget_s."
+            raise JobError(reason, error.status, rows) from None
         finally:
             session.result.environment |= versions
 
 
-def _with_cure(error: JobError, session: Session) -> JobError:
-    if error.status != "timeout" or session.is_overdue:
-        return error
-    return JobError(
-        "The time ran out before a proof. Raise workload.budget_s.", "timeout", error.found
-    )
-
-
 def _begin(trials: Trials) -> tuple[Search, list[samples.Drawn]]:
-    """Parts the texts, in amounts that suit the baseline's speed, and settles the baseline."""
-    space, session = trials.space, trials.session
-    session.read_texts(space.plain)
+    """Splits the texts, in amounts that suit the baseline's speed, and settles the baseline."""
+    space, plain, search = trials.space, trials.space.plain, Search(trials)
     seen: list[samples.Drawn] = []
-    unseen: list[samples.Drawn] = []
-    if space.plain.workload.builtin_texts:
-        records = spool.read(session.scratch)
-        seen, unseen = samples.split(records, space.plain.seed, not space.generates)
-    search, trials.baseline = Search(trials), trials.candidate(space.baseline)
+    held_out: list[samples.Drawn] = []
+    if builtin := plain.workload.builtin_texts:
+        seen, held_out = samples.split(spool.read(trials.session.scratch), plain.seed, builtin)
     trials.ends_at = 0.6 * space.tune.budget_s
-    trials.lay_out(SAMPLE, seen[:_SAMPLE_TEXTS])
-    search.need(trials.baseline, SAMPLE, None)
-    rate = trials.baseline.rate(SAMPLE) / (32 if space.generates else 1)
-    least = 2 if space.generates else _SAMPLE_TEXTS
-    seen = seen[: max(least, int(_PASS_SHARE * space.tune.budget_s * rate))]
-    trials.lay_out(SEARCH, seen)
+    trials.write_texts(SAMPLE, seen[:_SAMPLE_TEXTS])
+    search.require(trials.baseline, SAMPLE, None)
+    items_per_s = trials.baseline.rate(SAMPLE) / space.work_per_item(space.for_trial(plain, False))
+    seen = seen[: max(space.min_search_items, int(_PASS_SHARE * space.tune.budget_s * items_per_s))]
+    trials.write_texts(SEARCH, seen)
     if seen:
-        # A generator's trial repeats its prompts to fill a batch. The proof does not.
-        space.most_rows = len(unseen) if space.generates else min(len(seen), len(unseen))
+        space.limit_rows(len(seen), len(held_out))
     search.settle_baseline()
-    return search, unseen
+    return search, held_out
 
 
 class _Decision:
-    def __init__(self, search: Search, proof: Proof) -> None:
-        self.search, self.proof, self.trials = search, proof, search.trials
+    def __init__(self, search: Search, validation: Validation) -> None:
+        self.search, self.validation, self.trials = search, validation, search.trials
         self.tune, self.baseline = search.tune, search.trials.baseline
 
     @property
     def _baseline_may_win(self) -> bool:
-        return self.trials.space.allows(self.baseline.job) and not self.baseline.misses(self.tune)
+        return self.trials.space.allows(self.baseline.job) and not self.baseline.misses
+
+    @property
+    def _out_of_time(self) -> int:
+        return sum(c.outcome.status == "timeout" for c in self.trials.candidates if c.outcome)
 
     def reach(self) -> tuple[Candidate | None, Measurement]:
         attempts = 2
         while True:
-            self.trials.ends_at = self.tune.budget_s - self.proof.needs_s(attempts)
-            self.search.go_on()
+            self.trials.ends_at = self.tune.budget_s - self.validation.needs_s(attempts)
+            self.search.advance()
             leader, attempts = next(iter(self.search.ranked()), None), 1
             if self._baseline_may_win and (not leader or leader.speedup < GAIN):
-                if found := self.proof.of_baseline():
-                    return self.baseline, found
+                if measurement := self.validation.of_baseline():
+                    return self.baseline, measurement
             elif not leader:
                 return None, Measurement()
-            elif found := self._prove(leader):
-                metrics = found.metrics
+            elif measurement := self._validate(leader):
+                metrics = measurement.metrics
                 is_faster = metrics.get("speedup_low", 0) > 1 or metrics["speedup"] > _CLEAR_GAIN
-                if is_faster or not (self._baseline_may_win and (own := self.proof.of_baseline())):
-                    return leader, found
+                own = not is_faster and self._baseline_may_win and self.validation.of_baseline()
+                if not own:
+                    return leader, measurement
                 speedup = figure(metrics, "speedup")
-                leader.outcome = f"No faster than the baseline in the proof: {speedup}."
+                leader.outcome = Outcome(f"No faster than the baseline when validated: {speedup}.")
                 return self.baseline, own
 
-    def _prove(self, leader: Candidate) -> Measurement | None:
+    def _validate(self, leader: Candidate) -> Measurement | None:
         try:
-            found = self.proof.of(leader)
+            measurement = self.validation.of(leader)
         except JobError as error:
-            if error.status == "timeout":
-                leader.outcome = "The time ran out in its proof."
+            leader.outcome = Outcome(f"In the validation: {error}", error.status)
+            if error.status == "timeout" or isinstance(error, IncomparableError):
                 raise
-            leader.outcome = f"{error.status} in the proof: {error}"
             return None
-        misses = "; ".join(leader.misses(self.tune))
-        leader.outcome = "" if found else f"In the proof, {misses}."
-        if "agreement" in misses:
-            for other in self.trials.candidates:
-                if engine_of(other.job) == engine_of(leader.job) and other is not self.baseline:
-                    lost = "It has the arithmetic of a candidate that lost its proof."
-                    other.outcome = other.outcome or lost
-        return found
+        if not measurement:
+            leader.outcome = Outcome(f"In the validation, {leader.missed()}.")
+        for other in () if leader.agrees else self.trials.candidates:
+            if engine_of(other.job) == engine_of(leader.job) and other is not self.baseline:
+                lost = Outcome("It has the arithmetic of a candidate that failed its validation.")
+                other.outcome = other.outcome or lost
+        return measurement
 
-    def conclude(self, winner: Candidate | None, found: Measurement) -> Measurement:
-        candidates = self.trials.candidates
-        for one in candidates:
-            one.outcome = "Won." if one is winner else one.outcome or self._why_it_lost(one, winner)
-        found.trials = [
-            c.row() for c in sorted(candidates, key=lambda c: (c is not winner, -c.speedup))
-        ]
-        found.metrics |= {"trials": self.trials.count, "gate_passed": int(winner is not None)}
-        found.observed["baseline_setting"] = describe(self.baseline.job)
-        if short := sum(one.lacked_time for one in candidates):
-            found.warnings.append(
-                f"The budget ran out before {short} of the candidates were measured, so a better "
-                "one may exist. Raise workload.budget_s."
+    def conclude(self, winner: Candidate | None, measurement: Measurement) -> Measurement:
+        candidates, observed = self.trials.candidates, measurement.observed
+        for candidate in candidates:
+            lost = candidate.outcome or Outcome(self._why_it_lost(candidate, winner))
+            candidate.outcome = Outcome("Won.") if candidate is winner else lost
+        ranked = sorted(candidates, key=lambda c: (c is not winner, -c.speedup))
+        measurement.trials = [candidate.row() for candidate in ranked]
+        measurement.metrics |= {"trials": self.trials.count, "gate_passed": int(bool(winner))}
+        observed["baseline_setting"] = describe(self.baseline.job)
+        if self._out_of_time:
+            measurement.warn(
+                f"The budget ran out before {self._out_of_time} of the candidates were measured, "
+                "so a better one may exist. Raise workload.budget_s."
             )
         if winner is None:
-            return self._name_nearest_miss(found)
-        found.observed["winner"] = describe(winner.job)
-        found.observed["conclusion"] = self._conclusion(winner, found.metrics)
-        if winner is not self.baseline:
-            found.warnings += self._doubts(found.metrics)
-        handover.write(winner.job, found.observed, self.trials.session.folder)
-        return found
+            observed |= self._nearest_miss()
+            return measurement
+        observed["winner"] = describe(winner.job)
+        observed["conclusion"] = self._conclusion(winner, measurement.metrics)
+        bound = self.tune.min_agreement or 0
+        if winner is not self.baseline and (
+            doubt := agreement.gate_doubt(measurement.metrics, bound)
+        ):
+            hint = "Raise workload.budget_s" if self.validation.is_cut_short else "Give more texts"
+            measurement.warn(f"{doubt} {hint}." if bound < 1 else doubt)
+        best_config.write(winner.job, self.trials.task, observed, self.trials.session.folder)
+        return measurement
 
-    def _why_it_lost(self, one: Candidate, winner: Candidate | None) -> str:
-        if misses := one.misses(self.tune):
-            return f"Its {'; '.join(misses)}."
-        if one is self.baseline:
+    def _why_it_lost(self, candidate: Candidate, winner: Candidate | None) -> str:
+        if candidate.misses:
+            return f"Its {candidate.missed()}."
+        if candidate is self.baseline:
             return "The baseline."
-        where = "on the small sample" if one.stage == SAMPLE else "in the search"
-        return f"Slower than the winner {where}." if winner else "Not proved."
+        where = "on the small sample" if candidate.stage == SAMPLE else "in the search"
+        return f"Slower than the winner {where}." if winner else "Not validated."
 
     def _conclusion(self, winner: Candidate, metrics: dict[str, float]) -> str:
         if winner is self.baseline:
-            tried = " among what the budget had time for" * any(
-                c.lacked_time for c in self.trials.candidates
-            )
-            return f"Nothing beats the baseline{tried}, so that is the winner."
+            among = " among what the budget had time for" if self._out_of_time else ""
+            return f"Nothing beats the baseline{among}, so that is the winner."
         speed = f"{figure(metrics, 'speedup')} times as fast as the baseline"
         speed += f", at {figure(metrics, 'top1_agreement')} agreement"
         if metrics.get("speedup_low", 0) > 1:
@@ -172,37 +180,13 @@ class _Decision:
             f"Nothing beats the baseline. Within your bounds and given values, the best is {speed}."
         )
 
-    def _doubts(self, metrics: dict[str, float]) -> list[str]:
-        least, reached = self.tune.min_agreement or 0, metrics["top1_agreement"]
-        if metrics["top1_agreement_low"] >= least:
-            return []
-        count, low = int(metrics["compared_items"]), number("_share", metrics["top1_agreement_low"])
-        text = f"The {count:,} unseen texts are too few to show {least * 100:g}% agreement: "
-        text += f"the interval reaches down to {low}."
-        if least < reached and not self.proof.generates:
-            # Wilson's bound, solved for the count.
-            needed = math.ceil(1.96**2 * least * (1 - least) / (reached - least) ** 2)
-            text += f" At this rate, about {needed:,} would show it."
-        cure = (
-            "Raise workload.budget_s to use more."
-            if self.proof.is_cut_short
-            else "Give more texts."
-        )
-        return [f"{text} {cure}" if least < 1 else text]
-
-    def _name_nearest_miss(self, found: Measurement) -> Measurement:
-        allowed = (c for c in self.trials.candidates if self.trials.space.allows(c.job))
-        missing = [one for one in allowed if one.rates and one.misses(self.tune)]
-        if not missing:
-            reasons = (c.outcome for c in self.trials.candidates if self.trials.space.allows(c.job))
-            status, _, reason = next(reasons, "failed: No setting is left.").partition(": ")
-            status = status.split()[0].replace("Not", "timeout")
-            known = status if status in ("unsupported", "oom", "timeout") else "failed"
-            raise JobError(f"No setting with the values that you gave can run. {reason}", known)
-        nearest = min(missing, key=lambda one: sum(one.misses(self.tune).values()))
-        found.observed["nearest_miss"] = describe(nearest.job)
-        found.observed["conclusion"] = (
-            f"Nothing meets these bounds. The nearest miss is {describe(nearest.job)}: "
-            f"{'; '.join(nearest.misses(self.tune))}."
-        )
-        return found
+    def _nearest_miss(self) -> dict[str, str]:
+        allowed = [c for c in self.trials.candidates if self.trials.space.allows(c.job)]
+        if not (missing := [c for c in allowed if c.rates and c.misses]):
+            errors = (c.outcome for c in allowed if c.outcome and c.outcome.status != "ok")
+            reason, status = next(errors, Outcome("No setting is left.", "failed"))
+            raise JobError(f"No setting with the values that you gave can run. {reason}", status)
+        nearest = min(missing, key=lambda candidate: candidate.excess)
+        name = describe(nearest.job)
+        conclusion = f"Nothing meets these bounds. The nearest miss is {name}: {nearest.missed()}."
+        return {"nearest_miss": name, "conclusion": conclusion}

@@ -1,189 +1,235 @@
 """The settings that a tune may try. A candidate is a plain encoder or generation job."""
 
+from __future__ import annotations
+
 import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from runner import machine
+from runner.backends.interface import Backend, Setting, Target, backend_of
 from runner.job import Job, Optimization
-from runner.schema import build
-from runner.workloads.tune import Tune
+from runner.schema import hints
+from runner.system import machine
+from runner.workloads.encoder import Encoder
+from runner.workloads.generation import Generation
 
+if TYPE_CHECKING:
+    from runner.workloads.tune import Tune
 
-class Engine(NamedTuple):
-    """What decides the arithmetic, and so the answers."""
-
-    optimization: str
-    precision: str
-    recipe: str | None = None
-
-
-def _engines(text: str) -> list[Engine]:
-    return [Engine(*words.split()) for words in text.split(",")]
-
-
-# Cheap and likely ones first. By whether the model generates, and whether it runs on a GPU.
-_ORDER = {
-    (False, False): _engines(
-        "eager fp32, eager bf16, onnx int8 smooth, onnx fp32, onnx int8 dynamic, compile bf16, "
-        "compile fp32, onnx int8 weight_only, optimum fp32, eager fp16, eager nf4"
-    ),
-    (False, True): _engines(
-        "eager fp16, eager bf16, eager tf32, eager fp32, onnx fp16, compile fp16, compile bf16, "
-        "onnx tf32, compile tf32, onnx fp32, compile fp32, onnx int8 weight_only, eager nf4"
-    ),
-    (True, False): _engines(
-        "eager fp32, eager bf16, compile int8 weight_only, compile bf16, compile fp32, "
-        "optimum fp32, eager int8 weight_only, eager fp16, eager nf4"
-    ),
-    (True, True): _engines(
-        "eager bf16, eager fp16, eager tf32, eager fp32, compile bf16, compile fp16, compile tf32, "
-        "compile fp32, optimum fp32, eager int8 bitsandbytes, eager nf4"
-    ),
-}
+BATCH_SIZE = "workload.batch_size"
+TOKEN_BUDGET = "workload.token_budget"
+WORKERS = "workload.workers"
 _BATCH_SIZES = [2**power for power in range(11)]
 
+# A key, and the values to try in order for as long as they help.
+Axis = tuple[str, list[Any]]
 
-def engine_of(job: Job) -> Engine:
+
+def engine_of(job: Job) -> tuple[str, ...]:
+    """What decides the arithmetic, and so the answers."""
     recipe = job.precision.recipe if job.precision.format == "int8" else None
-    return Engine(job.optimization.name, job.precision.name, recipe)
+    return (job.optimization.name, job.precision.name, *filter(None, [recipe]))
 
 
 def describe(job: Job) -> str:
-    workload: Any = job.workload
-    words = [*filter(None, engine_of(job))]
-    if (attention := job.optimization.attention) != "auto":
-        words.append(f"{attention} attention")
-    size = workload.batch_size
+    backend, size = job.optimization, job.get(BATCH_SIZE)
+    words = [*engine_of(job)]
+    if backend.attention != "auto":
+        words.append(f"{backend.attention} attention")
+    words += [f"{k}={v}" for k, v in vars(backend).items() if k not in hints(Optimization)]
     parts = [
         " ".join(words),
-        f"batch {size}" if size else f"{workload.token_budget} tokens a batch",
+        f"batch {size}" if size else f"{job.get(TOKEN_BUDGET)} tokens a batch",
     ]
-    parts += ["file order"] * (not getattr(workload, "sort_by_length", True))
-    parts += [f"{workload.worker_count} workers"] * (workload.worker_count > 1)
+    if job.get("workload.sort_by_length") is False:
+        parts.append("file order")
+    if job.workload.worker_count > 1:
+        parts.append(f"{job.workload.worker_count} workers")
     if threads := job.hardware.threads:
         parts.append(f"{threads} thread{'s' * (threads > 1)}")
     return ", ".join(parts)
 
 
-def changed(job: Job, key: str, value: Any) -> Job:
-    group, _, name = key.partition(".")
-    part = dataclasses.replace(getattr(job, group), **{name: value})
-    return dataclasses.replace(job, **{group: part})
-
-
-def value_of(job: Job, key: str) -> Any:
-    group, _, name = key.partition(".")
-    return getattr(getattr(job, group), name, None)  # a generator lacks an encoder's keys
-
-
 @dataclass
-class Space:
+class Space(ABC):
+    """A subclass holds all that tuning must know of one workload."""
+
     tune: Tune
-    plain: Job  # the user's settings, as an encoder or a generation job
-    generates: bool
-    is_cuda: bool
-    emulated: list[str]
-    most_rows: int = _BATCH_SIZES[-1]
+    plain: Job  # the user's settings, as a job of that workload
+    target: Target
+    backends: list[Backend]
+    max_rows: int = _BATCH_SIZES[-1]
+
+    # Whether a timed pass yields the answers too. If not, only an engine's first trial has any.
+    timing_gives_answers: ClassVar[bool]
+    min_search_items: ClassVar[int]
+    min_timed_items: ClassVar[int]
+    timed_share: ClassVar[float]  # of the budget, for the baseline's timed run in the validation
+    # The time of a likely candidate's answers, and of both sides' timed runs, in baseline passes.
+    answer_cost: ClassVar[float]
+    timing_cost: ClassVar[float]
+    # The keys in which what suited one engine is the first guess for the next.
+    shared_keys: ClassVar[tuple[str, ...]] = ()
+
+    @staticmethod
+    def of(tune: Tune, plain: Job, target: Target, backends: list[Backend]) -> Space:
+        kinds: dict[type, Any] = {Encoder: EncoderSpace, Generation: GenerationSpace}
+        return kinds[type(plain.workload)](tune, plain, target, backends)
 
     def holds(self, key: str) -> bool:
         return key in self.tune.hold
 
+    def allows(self, job: Job) -> bool:
+        """Whether a job has every value that the user gave."""
+        return all(job.get(key) == self.plain.get(key) for key in self.tune.hold)
+
     @property
     def baseline(self) -> Job:
-        """In file order, with one worker. A batch size that the user gives binds it too."""
-        job = changed(self.plain.as_baseline(), "workload.batch_size", self.tune.batch_size or 1)
-        if self.generates:
-            return job
-        return changed(changed(job, "workload.sort_by_length", False), "workload.workers", 1)
+        """A batch size that the user gives binds it too."""
+        return self.plain.as_baseline().updated({BATCH_SIZE: self.tune.batch_size or 1})
 
     @property
     def baseline_sizes(self) -> list[int]:
-        if self.tune.batch_size or (self.generates and self.holds("workload.batch_size")):
-            return []
-        return [n for n in _BATCH_SIZES[1:] if n <= self.most_rows]
+        return [] if self.tune.batch_size else [n for n in _BATCH_SIZES[1:] if n <= self.max_rows]
 
-    def allows(self, job: Job) -> bool:
-        """Whether a job has every value that the user gave."""
-        keys = (key if "." in key else f"{key}.name" for key in self.tune.hold)
-        return all(value_of(job, key) == value_of(self.plain, key) for key in keys)
+    def first_tries(self, batch_size: int) -> list[tuple[Job, str | None]]:
+        """Returns a job for each engine, cheap ones first, with its back end's doubt."""
+        start, tries = self._start(batch_size), list[tuple[Job, str | None]]()
+        for backend in self._backends():
+            settings = backend.candidates(self.target)
+            if self.holds("precision"):
+                own = self.plain.precision.format
+                settings = [setting for setting in settings if setting.precision == own]
+                if not settings and (own in backend.precisions or self.holds("optimization")):
+                    settings = [Setting(own)]
+            for setting in settings:
+                values = {"precision.recipe": setting.recipe}
+                if self.holds("precision.recipe"):
+                    values = {}
+                if not self.holds("precision"):
+                    values |= dict.fromkeys(
+                        ("precision.name", "precision.format"), setting.precision
+                    )
+                job = dataclasses.replace(start, optimization=backend).updated(values)
+                if all(job != known for known, _ in tries):
+                    tries.append((job, setting.doubt))
+        return tries
 
-    def first_tries(self, batch_size: int) -> list[Job]:
-        """A job for each engine. A generator starts at its baseline's best batch size."""
-        start = self.plain
-        if self.generates and not self.holds("workload.batch_size"):
-            start = changed(start, "workload.batch_size", batch_size)
-        elif self.is_cuda and not self.generates and not self.holds("workload.token_budget"):
-            start = changed(start, "workload.token_budget", 8192)
-        own, engines = engine_of(self.plain), _ORDER[self.generates, self.is_cuda]
-        if self.holds("precision"):
-            engines = [e for e in engines if e.precision == own.precision] + [
-                Engine(name, own.precision) for name in ("eager", "compile")
-            ]
-            # The first entry of a back end is its usual recipe, which None would repeat.
-            named = {e.optimization for e in engines if e.recipe}
-            engines = [e for e in engines if e.recipe or e.optimization not in named]
+    def _backends(self) -> list[Backend]:
         if self.holds("optimization"):
-            listed = [e for e in engines if e.optimization == own.optimization]
-            engines = listed or [Engine(own.optimization, e.precision) for e in engines]
-        jobs = (self._with(start, engine) for engine in engines)
-        return list({describe(job): job for job in jobs}.values())
+            return [backend_of(self.plain)]
+        able = [backend for backend in self.backends if self.target.mode in backend.modes]
+        able.sort(key=lambda backend: backend.setup_cost)
+        return [dataclasses.replace(b, attention=self.plain.optimization.attention) for b in able]
 
-    def _with(self, job: Job, engine: Engine) -> Job:
-        from runner.config import options
+    def axes(self, job: Job) -> Iterator[Axis]:
+        axes, cores = self._own_axes(job), machine.usable_cores()
+        if not self.target.is_cuda and cores >= 4 and job.workload.worker_count == 1:
+            axes.append(("hardware.threads", [n for n in _BATCH_SIZES[::-1] if 1 < n < cores]))
+        for key, values in backend_of(job).tuning_axes(self.target).items():
+            axes += [(f"optimization.{key}", [value]) for value in values]
+        return (axis for axis in axes if not self.holds(axis[0]))
 
-        if not self.holds("optimization"):
-            values = options.load("optimization", engine.optimization)
-            values |= {"name": engine.optimization, "attention": job.optimization.attention}
-            job = dataclasses.replace(job, optimization=build(Optimization, values))
-        if not self.holds("precision"):
-            for key in ("precision.name", "precision.format"):
-                job = changed(job, key, engine.precision)
+    def step(self, job: Job, values: dict[str, Any]) -> Job:
+        return job.updated(values)
+
+    def for_trial(self, job: Job, is_sample: bool) -> Job:
+        return job
+
+    def work_per_item(self, job: Job) -> int:
+        """In the unit of the workload's first column, which is the rate that is tuned."""
+        return 1
+
+    @abstractmethod
+    def limit_rows(self, search_items: int, held_out_items: int) -> None: ...
+
+    @abstractmethod
+    def needs_setup(self, old: Job, new: Job) -> bool:
+        """Whether a back end that specializes its code must do so again."""
+
+    @abstractmethod
+    def _start(self, batch_size: int) -> Job:
+        """Where each engine starts, given the baseline's best batch size."""
+
+    @abstractmethod
+    def _own_axes(self, job: Job) -> list[Axis]: ...
+
+
+class EncoderSpace(Space):
+    timing_gives_answers = True
+    min_search_items, min_timed_items = 24, 64
+    timed_share = 0.025  # long, since few texts sort into batches full of padding
+    answer_cost, timing_cost = 0.5, 1.5
+    shared_keys = (WORKERS, TOKEN_BUDGET, BATCH_SIZE)
+
+    @property
+    def baseline(self) -> Job:
+        return super().baseline.updated({"workload.sort_by_length": False, WORKERS: 1})
+
+    def step(self, job: Job, values: dict[str, Any]) -> Job:
+        """More workers have fewer threads each, and so they start with smaller batches."""
+        if values.keys() == {WORKERS} and not (self.holds(TOKEN_BUDGET) or self.target.is_cuda):
+            tokens = job.get(TOKEN_BUDGET) * job.workload.worker_count // values[WORKERS]
+            values = values | {TOKEN_BUDGET: max(64, tokens)}
+        job = job.updated(values)
+        # A batch size overrules the budget, which must then not make two candidates of one.
+        return job.updated({TOKEN_BUDGET: self.tune.token_budget}) if job.get(BATCH_SIZE) else job
+
+    def limit_rows(self, search_items: int, held_out_items: int) -> None:
+        self.max_rows = min(search_items, held_out_items)
+
+    def needs_setup(self, old: Job, new: Job) -> bool:
+        return old.workload.worker_count != new.workload.worker_count
+
+    def _start(self, batch_size: int) -> Job:
+        is_free = self.target.is_cuda and not self.holds(TOKEN_BUDGET)
+        return self.step(self.plain, {TOKEN_BUDGET: 8192} if is_free else {})
+
+    def _own_axes(self, job: Job) -> list[Axis]:
+        limit = min(machine.usable_cores() // (job.hardware.threads or 1), self.max_rows)
+        limit = 4 if self.target.is_cuda else limit
+        axes = _up_and_down(job, WORKERS, [n for n in sorted({*_BATCH_SIZES, limit}) if n <= limit])
+        if self.tune.batch_size:
+            return [*axes, ("workload.sort_by_length", [False])]
+        axes += _up_and_down(job, TOKEN_BUDGET, [2**power for power in range(6, 18)])
+        return axes if self.holds(TOKEN_BUDGET) else [*axes, (BATCH_SIZE, [1])]
+
+
+class GenerationSpace(Space):
+    timing_gives_answers = False
+    min_search_items, min_timed_items = 2, 2
+    timed_share = 0.007
+    answer_cost, timing_cost = 0.75, 2.5
+
+    @property
+    def baseline_sizes(self) -> list[int]:
+        return [] if self.holds(BATCH_SIZE) else super().baseline_sizes
+
+    def for_trial(self, job: Job, is_sample: bool) -> Job:
+        """A trial generates fewer tokens, unless there is a bound on the whole call's latency."""
+        tokens = min(self.tune.new_tokens, 16 if is_sample else 32)
+        return job if self.tune.max_latency_ms else job.updated({"workload.new_tokens": tokens})
+
+    def work_per_item(self, job: Job) -> int:
+        return int(job.get("workload.new_tokens"))
+
+    def limit_rows(self, search_items: int, held_out_items: int) -> None:
+        self.max_rows = held_out_items  # a trial repeats its prompts to fill a batch
+
+    def needs_setup(self, old: Job, new: Job) -> bool:
+        return True
+
+    def _start(self, batch_size: int) -> Job:
         return (
-            job
-            if self.holds("precision.recipe")
-            else changed(job, "precision.recipe", engine.recipe)
+            self.plain if self.holds(BATCH_SIZE) else self.plain.updated({BATCH_SIZE: batch_size})
         )
 
-    def step(self, job: Job, key: str, value: Any) -> Job:
-        """More workers have fewer threads each, and so they start with smaller batches."""
-        budget = "workload.token_budget"
-        if key == "workload.workers" and not (
-            self.holds(budget) or self.is_cuda or value_of(job, "workload.batch_size")
-        ):
-            tokens = value_of(job, budget) * job.workload.worker_count // value
-            job = changed(job, budget, max(64, tokens))
-        return changed(job, key, value)
-
-    def ways(self, job: Job) -> Iterator[tuple[str, list[Any]]]:
-        """Each key that may vary, with values to try in order while they keep helping."""
-        cores = machine.usable_cores()
-        found: list[tuple[str, list[Any]]] = []
-        if self.generates:
-            sizes = [n for n in _BATCH_SIZES if n <= self.most_rows]
-            found += _both_ways("workload.batch_size", value_of(job, "workload.batch_size"), sizes)
-        else:
-            most = 4 if self.is_cuda else min(cores // (job.hardware.threads or 1), self.most_rows)
-            counts = [n for n in sorted({*_BATCH_SIZES, most}) if n <= most]
-            found += _both_ways("workload.workers", job.workload.worker_count, counts)
-            if not self.tune.batch_size:
-                budgets = [2**power for power in range(6, 18)]
-                key = "workload.token_budget"
-                found += _both_ways(key, value_of(job, key), budgets)
-                found += [("workload.batch_size", [1])] * (not self.holds(key))
-            else:
-                found.append(("workload.sort_by_length", [False]))
-        if not self.is_cuda and cores >= 4 and job.workload.worker_count == 1:
-            found.append(("hardware.threads", [n for n in _BATCH_SIZES[::-1] if 1 < n < cores]))
-        kernels = ["flash", "efficient", "cudnn", "eager"] if self.is_cuda else ["eager"]
-        if job.optimization.name == "compile":
-            # Each kernel is a compile of its own. On the CPU, only a decode step gains.
-            kernels = ["math"] * (self.generates and not self.is_cuda)
-        if job.optimization.name in ("eager", "compile"):
-            found += [("optimization.attention", [kernel]) for kernel in kernels]
-        return ((key, values) for key, values in found if not self.holds(key))
+    def _own_axes(self, job: Job) -> list[Axis]:
+        return _up_and_down(job, BATCH_SIZE, [n for n in _BATCH_SIZES if n <= self.max_rows])
 
 
-def _both_ways(key: str, start: int, values: list[int]) -> list[tuple[str, list[Any]]]:
+def _up_and_down(job: Job, key: str, values: list[int]) -> list[Axis]:
+    start = job.get(key)
     return [(key, [v for v in values if v > start]), (key, [v for v in values[::-1] if v < start])]

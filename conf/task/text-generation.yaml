@@ -1,0 +1,2 @@
+_target_: runner.tasks.text_generation.TextGeneration
+name: text-generation

@@ -1,0 +1,2 @@
+_target_: runner.tasks.token_classification.TokenClassification
+name: token-classification

@@ -1,0 +1,3 @@
+_target_: my_plugin.torchscript.TorchScript
+name: torchscript
+freeze: true

@@ -1,0 +1,65 @@
+"""optimization=torchscript: one forward pass, traced, on the CPU."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from runner.backends.base import Backend, Harness, LoadedModel, Setting, Target
+from runner.backends.pytorch import Eager
+from runner.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class TorchScript(Backend):
+    freeze: bool = True  # a field for each key of conf/optimization/torchscript.yaml
+
+    modes = ("forward",)
+    precisions = ("fp32",)
+
+    def load(self, harness: Harness, head: str) -> LoadedModel:
+        if harness.device.is_cuda:
+            raise UnsupportedError("This back end runs on the CPU. Use hardware=cpu.")
+        return TracedModel(harness, Eager().load(harness, head).module, self.freeze)
+
+    def candidates(self, target: Target) -> list[Setting]:
+        return [] if target.is_cuda else [Setting("fp32")]
+
+    def tuning_axes(self, target: Target) -> dict[str, list[Any]]:
+        return {"freeze": [True, False]}
+
+
+class TracedModel(LoadedModel):
+    def __init__(self, harness: Harness, model: Any, freeze: bool) -> None:
+        import torch  # here, since the parent imports this module too
+
+        class FirstOutput(torch.nn.Module):
+            def __init__(self) -> None:
+                super().__init__()
+                self.model = model
+
+            def forward(self, input_ids: Any, attention_mask: Any) -> Any:
+                return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+
+        super().__init__(harness)
+        # With padding, or the trace would leave the mask out.
+        example = torch.full((2, 8), 5), torch.ones(2, 8, dtype=torch.long).tril(6)
+        with harness.timed("export_s"), torch.no_grad():
+            traced = torch.jit.trace(FirstOutput().eval(), example)
+            self._traced = torch.jit.freeze(traced) if freeze else traced
+        self._torch, self._dtype = torch, model.dtype
+
+    def forward(self, inputs: dict[str, np.ndarray]) -> np.ndarray:
+        tensors = {name: self._torch.from_numpy(array) for name, array in inputs.items()}
+        with self._torch.no_grad():
+            return self._traced(**tensors).numpy()
+
+    def observe(self) -> dict[str, Any]:
+        # Freezing turns the parameters into constants.
+        is_frozen = not list(self._traced.parameters())
+        return {
+            "engine": "frozen TorchScript" if is_frozen else "TorchScript",
+            "device": "cpu",
+            "dtype": str(self._dtype).removeprefix("torch."),
+            "threads": self._torch.get_num_threads(),
+        }

@@ -1,0 +1,105 @@
+"""The functions that give DataFrames. docs/python.md describes them."""
+
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import pandas as pd
+
+from runner.bench import Bench
+from runner.errors import RefusedError
+from runner.execution import locks, summary
+from runner.job import Hardware, Timing
+from runner.reporting import frame, stored
+from runner.result import Measurement, Result
+from runner.schema import Count, build, check
+from runner.system import environment
+
+
+def run(*overrides: str) -> pd.DataFrame:
+    """Runs the jobs that the command would with -m, and returns a row for each.
+
+    Raises RefusedError where the command would exit with 2. A job that fails is a row.
+    """
+    from runner.config.compose import compose_command
+    from runner.sweep.sweep import Sweep, plan
+
+    words = [word for word in overrides if word not in ("-m", "--multirun")]
+    for word in words:
+        if not isinstance(word, str) or not ("=" in word or word.startswith("~")):
+            raise RefusedError(f"{word!r} is no key=value. Pass texts such as 'model=distilgpt2'.")
+    # MLflow and the launchers are set up through variables, which the user's own code must not get.
+    with mock.patch.dict(os.environ):
+        command = compose_command(words)
+        if command.jobs[0].dry_run:
+            return frame.to_frame(plan(command.jobs))
+        sweep = Sweep(command.jobs, command.launcher)
+        sweep.run()
+    return frame.to_frame(sweep.results)
+
+
+def load_results(*paths: str | os.PathLike[str]) -> pd.DataFrame:
+    """A row for each result in these folders, at any depth. A damaged one is a warning."""
+    found = stored.read([Path(path) for path in paths or ["outputs"]])
+    for reason in found.skipped:
+        warnings.warn(reason, stacklevel=2)
+    return frame.to_frame(found.results)
+
+
+def benchmark(
+    function: Callable[[], Any],
+    *,
+    name: str | None = None,
+    items: int = 1,
+    warmup: int | None = None,
+    runs: int | None = None,
+    max_seconds: float = 10,
+) -> pd.DataFrame:
+    """Times `function()` in this process, as a job's calls are timed, and returns one row.
+
+    `items` is how many things one call handles. Nothing is written or logged.
+    """
+    if not callable(function):
+        raise RefusedError("benchmark takes a function, such as lambda: model(batch).")
+    check(Count, items, "items")
+    timing = build(Timing, {"warmup": warmup, "runs": runs, "max_seconds": max_seconds})
+    torch = _Torch()
+    bench = Bench(timing, lambda _: function(), lambda *_: {"items": items})
+    bench.synchronize = torch.synchronize
+    with locks.held(Hardware()):
+        result, start = Result(environment=environment.of_machine()), time.monotonic()
+        bench.warm_up([None])
+        samples = {key: [values] for key, values in bench.run([None]).items()}
+    found = summary.pool([Measurement(samples=samples)])
+    del found.metrics["items_per_s_per_thread"]  # only the function knows its threads
+    result.metrics, result.samples, result.warnings = found.metrics, found.samples, found.warnings
+    result.environment |= environment.of_interpreter() | torch.environment()
+    # A callable does not say where it computes. Without CUDA, it can only be the CPU.
+    result.observed = {"device": "cuda" if torch.uses_cuda else "cpu"}
+    label = name or getattr(function, "__qualname__", type(function).__name__)
+    result.config = {"workload": {"name": "callable", "function": label}, "timing": vars(timing)}
+    result.duration_s = round(time.monotonic() - start, 3)
+    return frame.to_frame([result])
+
+
+class _Torch:
+    """Touches torch only where the user's code has imported it."""
+
+    @property
+    def uses_cuda(self) -> bool:
+        return "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
+
+    def synchronize(self) -> None:
+        if self.uses_cuda:
+            cuda = sys.modules["torch"].cuda
+            # Waiting for a GPU that is not in use would start a context on it.
+            for index in filter(cuda.memory_reserved, range(cuda.device_count())):
+                cuda.synchronize(index)
+
+    def environment(self) -> dict[str, Any]:
+        return {"gpu": sys.modules["torch"].cuda.get_device_name()} if self.uses_cuda else {}

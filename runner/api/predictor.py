@@ -1,0 +1,104 @@
+"""`runner.load`: a measured setting as a function of texts."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from runner.api import predict_worker
+from runner.config import options
+from runner.config.compose import compose_jobs
+from runner.errors import RefusedError
+from runner.execution import workers
+from runner.inputs.batches import chunks
+from runner.job import Data, Job
+from runner.workloads import inference, predictions
+
+_TEXTS_AT_ONCE = 8192
+
+
+def load(path: str | os.PathLike[str]) -> "Predictor":
+    """Starts the workers of a tune's best.yaml, or of any experiment with one such job."""
+    file = Path(path).expanduser().absolute()
+    if not file.is_file() or file.suffix not in (".yaml", ".yml"):
+        raise RefusedError(f"'{path}' is no YAML file. Name the best.yaml in a tune's folder.")
+    # The texts that it was tuned on may be gone.
+    no_data = [f"data.{field.name}=null" for field in dataclasses.fields(Data)]
+    job, *others = compose_jobs([f"+experiment={file}", *no_data])
+    if others or not isinstance(job.workload, inference.Inference):
+        raise RefusedError(
+            f"'{path}' must hold one encoder or generation job, as a best.yaml does."
+        )
+    saved = options.read(file)
+    if "task" not in saved and "_target_" in saved.get("optimization", {}):
+        # A best.yaml of release 0.2.0, whose manual promised vectors that are not normalized.
+        tasks = [t | {"normalize": False} if "normalize" in t else t for t in job.task_options]
+        job = dataclasses.replace(job, task_options=tasks)
+    return Predictor(dataclasses.replace(job, profile=False, dry_run=False))
+
+
+class Predictor:
+    """Call it with a list of texts. Its workers end with `close`, a `with` block or the program.
+
+    The model runs in processes of its own, as it did when it was measured: with those threads,
+    workers and that interpreter, and with no effect on this process's settings.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.job, self._lock, stack = job, threading.Lock(), contextlib.ExitStack()
+        self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="runner-")))
+        self._pool = stack.enter_context(workers.Pool())
+        self._closer = weakref.finalize(self, _close, stack, os.getpid())
+        try:
+            # Pays for loading, and any export or compile, now.
+            rows = getattr(job.workload, "batch_size", None) or 2
+            for count in {rows, 1}:  # one row is compiled apart
+                self(["Hello there."] * count * job.workload.worker_count)
+        except BaseException:
+            self.close()
+            raise
+
+    def __call__(self, texts: Iterable[str]) -> list[Any]:
+        """Returns the task's answer for each text, in order."""
+        if isinstance(texts, str | bytes):
+            raise TypeError("Pass a list of texts, such as predict([text]).")
+        texts = list(texts)
+        for index, text in enumerate(texts):
+            if not isinstance(text, str):
+                raise TypeError(
+                    f"Item {index} is {type(text).__name__}, and no text. Use '' for none."
+                )
+        if not self._closer.alive:
+            raise RuntimeError("This predictor is closed. Call runner.load again.")
+        with self._lock:
+            return [answer for part in chunks(texts, _TEXTS_AT_ONCE) for answer in self._ask(part)]
+
+    def _ask(self, texts: list[str]) -> list[Any]:
+        watch = workers.Watch(self._folder / "worker.log", lambda _: None)
+        jobs, arguments = {"": self.job}, {"texts": texts}
+        parts = workers.run(
+            jobs, predict_worker.predict, arguments, self._folder, watch, pool=self._pool
+        )
+        answers = dict(
+            pair for part in parts[""] for pair in predictions.loads(part["observed"]["answers"])
+        )
+        return [answers[index] for index in range(len(texts))]
+
+    def close(self) -> None:
+        self._closer()
+
+    def __enter__(self) -> "Predictor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _close(stack: contextlib.ExitStack, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must not end its parent's workers
+        stack.close()

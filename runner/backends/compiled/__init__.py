@@ -1,0 +1,52 @@
+"""optimization=compile: a transformers model, run as compiled code."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from runner.backends.harness import Harness
+from runner.backends.interface import Backend, LoadedModel, Setting, Target, Tried
+from runner.job import Job
+
+_MAX_FORWARD_GAIN = 1.8
+
+
+@dataclass(frozen=True)
+class Compiled(Backend):
+    modes = ("forward", "generate", "train")
+    precisions = ("fp32", "tf32", "fp16", "bf16", "int8")
+    is_pytorch = specializes = True
+
+    def load(self, harness: Harness, head: str) -> LoadedModel:
+        from runner.backends.compiled.model import CompiledModel
+
+        return CompiledModel(harness, head)
+
+    def candidates(self, target: Target) -> list[Setting]:
+        if _decodes_on_cpu(target):  # that step sums in FP32, so no dtype is emulated
+            return [Setting("int8", "weight_only"), Setting("bf16"), Setting("fp32")]
+        return target.settings("bf16", *("fp16", "tf32") * target.is_cuda, "fp32")
+
+    def tuning_axes(self, target: Target) -> dict[str, list[Any]]:
+        # Each kernel is a compile of its own, and only the CPU's decode step gains by one.
+        return {"attention": ["math"]} if _decodes_on_cpu(target) else {}
+
+    def outclassed(self, job: Job, target: Target, tried: list[Tried], leader: Tried) -> str | None:
+        eager = [
+            speedup
+            for other, speedup in tried
+            if other.optimization.is_default and other.precision == job.precision
+        ]
+        if target.mode == "forward" and eager and _MAX_FORWARD_GAIN * eager[0] < leader.speedup:
+            return "a compile would have to nearly double its speed"
+        is_memory_bound = _decodes_on_cpu(target) and job.get("workload.batch_size") == 1
+        if is_memory_bound and isinstance(leader.job.optimization, Compiled):
+            return "it reads more bytes a token than the leader"
+        return None
+
+    @property
+    def setup_cost(self) -> float:
+        return 20 if self.attention == "math" else 10
+
+
+def _decodes_on_cpu(target: Target) -> bool:
+    return target.mode == "generate" and not target.is_cuda

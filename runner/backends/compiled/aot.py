@@ -1,0 +1,94 @@
+"""Compiles a decode step for the CPU into a shared library, with AOTInductor.
+
+The library holds no weights and takes any cache length. A later process loads it without tracing
+the model again, and a step is one call into C++.
+"""
+
+import contextlib
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner.backends.compiled.step import State, Step
+from runner.backends.pytorch import attention
+from runner.system import cache, environment, machine
+
+_LIBRARY = "step.so"
+_SOURCES = ("compiled/aot.py", "compiled/step.py", "pytorch/attention.py", "pytorch/linear.py")
+# The wrapper only hands pointers on, and takes long to optimize.
+_OPTIONS = {
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "aot_inductor.precompile_headers": False,
+}
+
+
+class UntraceableError(Exception):
+    """The step is not one graph, as where the model branches on a tensor's values."""
+
+
+class Library:
+    def __init__(self, step: Step, state: State, options: dict[str, Any], identity: Any) -> None:
+        """With no `identity` that stands for the model's code, the model is traced to tell."""
+        tensors = dict([*step.named_parameters(), *step.named_buffers()])
+        self._weights = [tensor.detach() for tensor in tensors.values()]
+        arguments = (self._weights, state.tensors())
+        function = _WithWeightsGiven(step, list(tensors))
+        free = ([None] * len(self._weights), state.free_sizes(torch.export.Dim.AUTO))
+
+        is_fused = torch.backends.cuda.flash_sdp_enabled()  # the CPU goes by this flag too
+
+        def trace() -> Any:
+            try:
+                with contextlib.nullcontext() if is_fused else attention.math_as_sums():
+                    return torch.export.export(
+                        function, arguments, dynamic_shapes=free, strict=False
+                    )
+            except Exception as error:
+                raise UntraceableError from error
+
+        traced = None if identity else trace()
+
+        def make(folder: Path) -> None:
+            known = torch._inductor.list_options()
+            settings = options | {key: value for key, value in _OPTIONS.items() if key in known}
+            settings["aot_inductor.output_path"] = str(folder / _LIBRARY)
+            torch._inductor.aot_compile((traced or trace()).module(), arguments, options=settings)
+
+        code = b"".join((Path(__file__).parents[1] / name).read_bytes() for name in _SOURCES)
+        key = {
+            "model": _fingerprint(traced) if traced else identity,
+            "weights": [[name, w.shape, w.stride(), w.dtype] for name, w in tensors.items()],
+            "state": [state.token.shape[0] == 1, [tensor.dtype for tensor in state.tensors()]],
+            "kernels": [options, is_fused],
+            "cpu": [machine.cpu_model(), machine.instruction_sets(), torch.get_num_threads()],
+            "libraries": environment.library_versions(),
+            "code": hashlib.sha256(code).hexdigest(),
+        }
+        path = cache.entry("steps", key, make) / _LIBRARY
+        self._runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)
+        called = re.findall(rb"aoti_torch_\w+", path.read_bytes())
+        self.kernels = attention.named_in(name.decode() for name in called if b"_for_cpu" in name)
+
+    def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
+        with torch.profiler.record_function("compiled decode step"):
+            return self._runner.run([*self._weights, *tensors])[0]
+
+
+class _WithWeightsGiven(torch.nn.Module):
+    def __init__(self, step: Step, names: list[str]) -> None:
+        super().__init__()
+        self._call = lambda weights, tensors: torch.func.functional_call(
+            step, dict(zip(names, weights, strict=True)), tuple(tensors)
+        )
+
+    def forward(self, weights: list[torch.Tensor], tensors: list[torch.Tensor]) -> Any:
+        return self._call(weights, tensors)
+
+
+def _fingerprint(traced: Any) -> str:
+    constants = [value.tolist() for value in traced.constants.values()]
+    graphs = [m.code for m in traced.graph_module.modules() if hasattr(m, "code")]
+    return hashlib.sha256(repr([graphs, constants]).encode()).hexdigest()

@@ -1,0 +1,299 @@
+"""optimization=ctranslate2: causal and encoder-decoder models, converted for CTranslate2."""
+
+import itertools
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.backends.harness import Harness
+from runner.backends.interface import Backend, Decoding, Generated, LoadedModel, Setting, Target
+from runner.errors import UnsupportedError, one_line
+from runner.job import Job
+
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_CONTENTS = "contents.json"
+
+
+@dataclass(frozen=True)
+class CTranslate2(Backend):
+    modes = ("generate",)
+    precisions = ("fp32", "fp16", "bf16", "int8")
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        if job.model.file or (job.precision.format == "int8" and job.precision.recipe):
+            raise UnsupportedError(
+                "CTranslate2 converts and quantizes the PyTorch weights itself. "
+                "Unset model.file and precision.recipe."
+            )
+        if not find_spec("ctranslate2"):
+            raise UnsupportedError("CTranslate2 is missing. Install runner's extra 'ctranslate2'.")
+
+    def load(self, harness: Harness, head: str) -> LoadedModel:
+        import ctranslate2
+
+        device, hardware, precision = harness.device, harness.job.hardware, harness.job.precision
+        if device.is_cuda and (hardware.device_map or hardware.memory_limit):
+            raise UnsupportedError(
+                "CTranslate2 takes one GPU, with no limit. Unset device_map and memory_limit."
+            )
+        dtype: str = precision.format
+        if precision.quantized:
+            dtype = precision.compute_dtype or str(device.compute_dtype).removeprefix("torch.")
+        compute_type = "int8_" * precision.quantized + _DTYPES.get(dtype, dtype)
+        if compute_type not in ctranslate2.get_supported_compute_types(*_location(harness)):
+            raise UnsupportedError(f"CTranslate2 has no {compute_type} on {device.name}. Use fp32.")
+        folder = harness.export(convert)
+        harness.channel.stage("loading the model")
+        with harness.timed("load_s"):
+            model = CTranslate2Model(harness, folder, compute_type)
+        model.record_sizes()
+        return model
+
+    def candidates(self, target: Target) -> list[Setting]:
+        return target.settings(*("bf16", "fp16") * target.is_cuda, "fp32", "int8")
+
+
+class CTranslate2Model(LoadedModel):
+    """One FP32 conversion serves every precision: CTranslate2 quantizes it as it loads."""
+
+    _checks_scores = False
+
+    def __init__(self, harness: Harness, folder: Path, compute_type: str) -> None:
+        import ctranslate2
+
+        super().__init__(harness)
+        contents = json.loads((folder / _CONTENTS).read_bytes())
+        self._sizes, self._tokens = contents["sizes"], contents["tokens"]
+        self._ids = {token: index for index, token in enumerate(self._tokens)}
+        self._special = self.checkpoint.special_tokens
+        engine = ctranslate2.Generator if self.checkpoint.is_causal else ctranslate2.Translator
+        device, index = _location(harness)
+        options = {"compute_type": compute_type, "intra_threads": harness.device.threads}
+        self._engine = engine(str(folder), device, device_index=index, **options)
+        if self._engine.compute_type != compute_type:  # it falls back without an error
+            raise UnsupportedError(
+                f"CTranslate2 would compute in {self._engine.compute_type}, not {compute_type}. "
+                "Use precision=fp32."
+            )
+
+    def record_sizes(self) -> None:
+        """CTranslate2 does not tell them, so they follow from the shapes and the compute type."""
+        sizes, itemsize = self._sizes, 4 if self._engine.compute_type.endswith("32") else 2
+        total = sizes["matrices"] + sizes["others"]
+        metrics = self.harness.measurement.metrics
+        metrics["weights_bytes"] = total * itemsize
+        if self.job.precision.quantized:  # with a float32 scale for each row
+            metrics["weights_bytes"] += sizes["matrices"] * (1 - itemsize) + 4 * sizes["rows"]
+            self.harness.record_quantized(sizes["matrices"], total, embeddings=0)
+
+    def observe(self) -> dict[str, Any]:
+        engine, is_int8 = self._engine, self._engine.compute_type.startswith("int8")
+        return {
+            "engine": f"CTranslate2 {type(engine).__name__}",
+            "device": f"cuda:{engine.device_index[0]}"
+            if engine.device == "cuda"
+            else engine.device,
+            "compute_type": engine.compute_type,
+            "dtype": engine.compute_type.removeprefix("int8_"),
+            "threads": self.harness.device.threads,
+            "quantized_layers": self._sizes["layers"] if is_int8 else 0,
+        } | ({"quantization": "int8"} if is_int8 else {})
+
+    def seed(self, seed: int) -> None:
+        import ctranslate2
+
+        ctranslate2.set_random_seed(seed)
+
+    def prime(self, calls: Iterable[Callable[[], Any]]) -> None:
+        """Looks for NaN in one untimed call, since scores cost a softmax at every step."""
+        self._checks_scores = True
+        for call in itertools.islice(calls, 1):
+            call()
+        self._checks_scores = False
+
+    def place_prompts(self, rows: list[list[int]]) -> list[list[str]]:
+        return [[self._tokens[index] for index in row] for row in rows]
+
+    def generate(
+        self, prompts: Any, decoding: Decoding, on_step: Callable[[], None], keep_logits: bool
+    ) -> Generated:
+        options: dict[str, Any] = {"beam_size": decoding.num_beams, "return_end_token": True}
+        options |= {"end_token": self._special.end_ids, "return_scores": self._checks_scores}
+        if decoding.num_beams == 1:  # it has no callback for beams
+            options["callback"] = _once_a_step(on_step)
+        if decoding.do_sample:
+            options["sampling_topk"] = decoding.top_k or 0
+            options["sampling_topp"] = decoding.top_p or 1
+            options["sampling_temperature"] = decoding.temperature or 1
+        longest = decoding.new_tokens
+        shortest = longest if decoding.fixed_length else 0
+        if self.checkpoint.is_causal:
+            results = self._continue(prompts, shortest, longest, **options)
+            rows = [result.sequences_ids[0] for result in results]
+        else:
+            starts = [self._forced_start] * len(prompts)
+            results = self._translate(prompts, starts, shortest, longest, **options)
+            rows = [[self._ids[token] for token in result.hypotheses[0]] for result in results]
+        if not all(math.isfinite(score) for result in results for score in result.scores):
+            raise self.harness.not_finite()
+        return Generated(rows)
+
+    def teacher_force(self, prompts: Any, targets: list[list[int]]) -> list[np.ndarray]:
+        """Runs the decode loop on a forced prefix. `forward_batch` would be another code path."""
+        fed = [target[:-1] for target in targets]
+        # With an end token, its logit would be masked within the prefix.
+        options = {"beam_size": 1, "return_logits_vocab": True, "end_token": []}
+        if self.checkpoint.is_causal:
+            rows = [
+                prompt + more for prompt, more in zip(prompts, self.place_prompts(fed), strict=True)
+            ]
+            # The prefill covers the shortest row. One more row keeps that to the shortest prompt.
+            shortest = min(prompts, key=len)
+            steps = 1 if len(shortest) > 1 else max(map(len, rows))
+            results = self._engine.generate_batch(
+                [*rows, shortest], max_length=steps, include_prompt_in_result=False, **options
+            )
+            starts = [len(prompt) - len(shortest) for prompt in prompts]
+        else:
+            results = self._translate(prompts, fed, 0, max(map(len, targets)), **options)
+            starts = [0] * len(prompts)
+        tables = [
+            np.stack([_to_numpy(step) for step in result.logits[0][start : start + len(target)]])
+            for result, start, target in zip(results, starts, targets, strict=False)
+        ]
+        for table, token in itertools.product(tables, self._forced_start):
+            table[0] = np.where(np.arange(table.shape[1]) == token, 0, -np.inf)
+        return tables
+
+    @property
+    def _forced_start(self) -> list[int]:
+        """BART begins every text with a given token, which counts as a new one."""
+        forced = None if self.checkpoint.is_causal else self._special.forced_bos_id
+        return [] if forced is None else [forced]
+
+    def _continue(self, prompts: Any, shortest: int, longest: int, **options: Any) -> list[Any]:
+        """One-token prompts go apart: beside one, other rows' prompts would count as new tokens."""
+        results: dict[int, Any] = {}
+        options |= {"min_length": shortest, "max_length": longest}
+        for is_single in {len(prompt) == 1 for prompt in prompts}:
+            group = {
+                i: prompt for i, prompt in enumerate(prompts) if (len(prompt) == 1) == is_single
+            }
+            generated = self._engine.generate_batch(
+                list(group.values()), include_prompt_in_result=False, **options
+            )
+            results |= dict(zip(group, generated, strict=True))
+        return [results[index] for index in range(len(prompts))]
+
+    def _translate(
+        self, prompts: Any, starts: list[list[int]], shortest: int, longest: int, **options: Any
+    ) -> list[Any]:
+        options |= {"min_decoding_length": shortest, "max_decoding_length": longest}
+        prefixes = self.place_prompts(starts) if any(starts) else None
+        return list(self._engine.translate_batch(prompts, prefixes, max_input_length=0, **options))
+
+
+def _location(harness: Harness) -> tuple[str, int]:
+    kind, _, index = harness.device.name.partition(":")
+    return kind, int(index or 0)
+
+
+def _once_a_step(on_step: Callable[[], None]) -> Callable[[Any], None]:
+    """CTranslate2 calls back for each row's new token. A row still in its prompt has none."""
+    last = None
+
+    def callback(result: Any) -> None:
+        nonlocal last
+        if result.step != last:
+            for _ in range(1 if last is None else max(1, result.step - last)):
+                on_step()
+            last = result.step
+
+    return callback
+
+
+def _to_numpy(logits: Any) -> np.ndarray:
+    import ctranslate2
+
+    on_cpu = logits.to(ctranslate2.DataType.float32).to_device(ctranslate2.Device.cpu)
+    return np.array(on_cpu).reshape(-1)
+
+
+class _Vocabulary:
+    """The tokenizer as the converter needs it, with a token for each of the model's ids."""
+
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        self._tokenizer, known = tokenizer, {i: t for t, i in tokenizer.get_vocab().items()}
+        self.tokens = [known.get(index, f"<unused id {index}>") for index in range(size)]
+        for name in ("bos_token", "eos_token", "unk_token", "pad_token"):
+            token = getattr(tokenizer, name)
+            setattr(self, name, token if token in self.tokens else self.tokens[0])
+
+    def get_vocab(self) -> dict[str, int]:
+        return {token: index for index, token in enumerate(self.tokens)}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+
+def convert(source: Harness, folder: Path) -> None:
+    # The public converter would load the weights again, without the job's changes to the model.
+    from ctranslate2.converters.transformers import _MODEL_LOADERS
+
+    checkpoint = source.checkpoint
+    if not (loader := _MODEL_LOADERS.get(type(checkpoint.config).__name__)):
+        kind = checkpoint.config.model_type
+        raise UnsupportedError(f"CTranslate2 has no {kind} models. Use optimization=eager.")
+    source.load()
+    prompts, targets = [[5, 9, 14, 7, 11, 6, 13]], [[8, 12, 10, 15]]
+    (expected,) = source.loaded.teacher_force(source.loaded.place_prompts(prompts), targets)
+    source.channel.stage("converting for CTranslate2")
+    config = source.model.config
+    config.decoder_start_token_id = checkpoint.special_tokens.decoder_start_id
+    if config.model_type in ("bart", "mbart"):  # newer saves lack this key
+        config.normalize_before = config.model_type == "mbart"
+    vocabulary = _Vocabulary(checkpoint.tokenizer, checkpoint.vocabulary)
+    try:
+        with source.loaded.xp.no_grad():
+            spec = loader(source.model, vocabulary)
+            spec.validate()
+            spec.optimize(quantization="float32")
+            spec.save(str(folder))
+    except (AttributeError, KeyError, NotImplementedError, TypeError, ValueError) as error:
+        raise UnsupportedError(
+            f"CTranslate2 cannot convert this model. Use optimization=eager. ({one_line(error)})"
+        ) from error
+    contents = {"tokens": vocabulary.tokens, "sizes": _sizes(spec.variables())}
+    (folder / _CONTENTS).write_text(json.dumps(contents))
+    del spec, source.loaded
+
+    # The converter ignores the settings of a model that it does not know, so check its work.
+    converted = CTranslate2Model(source, folder, "float32")
+    (actual,) = converted.teacher_force(converted.place_prompts(prompts), targets)
+    expected = expected[:, : actual.shape[1]]  # Marian's converter drops the pad token
+    tolerance = 1e-3 * np.abs(expected[np.isfinite(expected)]).max()
+    if not np.allclose(actual, expected, atol=tolerance):
+        raise UnsupportedError(
+            "CTranslate2's conversion gives other logits than the model. Use optimization=eager."
+        )
+
+
+def _sizes(variables: dict[str, Any]) -> dict[str, int]:
+    """Counts parameters. CTranslate2 quantizes every `weight`, the embeddings' too."""
+    sizes: Counter[str] = Counter()
+    for name, variable in variables.items():
+        if isinstance(variable, str) or not variable.shape:  # an alias or a scalar
+            continue
+        if name.endswith("weight") and len(variable.shape) == 2:
+            sizes.update(matrices=math.prod(variable.shape), rows=variable.shape[0], layers=1)
+        else:
+            sizes.update(others=math.prod(variable.shape))
+    return dict(sizes)

@@ -1,0 +1,198 @@
+"""What a back end is: `Backend` holds its config, and `LoadedModel` runs requests in a worker.
+
+Every worker imports this module and the default back end's, so they need no library.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import typing
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from runner.errors import UnsupportedError
+from runner.job import Format, Job, Mode, Optimization
+from runner.schema import Count, Index, Positive, TopP, build
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from runner.backends.harness import Harness
+
+_WORK = {"forward": "forward pass", "generate": "generation loop", "train": "training step"}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A precision that a back end offers to the tuner."""
+
+    precision: str
+    recipe: str | None = None
+    # Why it is unlikely to be the fastest. The tuner then tries it only if nothing else helps.
+    doubt: str | None = None
+
+    SAVES_MEMORY: ClassVar[str] = "it saves memory, and costs time"
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is being tuned, and on which device."""
+
+    mode: Mode
+    is_cuda: bool
+    emulated: list[str]  # the precisions that the device has no arithmetic for
+
+    def settings(self, *precisions: str) -> list[Setting]:
+        return [
+            Setting(name, doubt=f"this device only emulates {name}")
+            if name in self.emulated
+            else Setting(name)
+            for name in precisions
+        ]
+
+
+class Tried(NamedTuple):
+    job: Job
+    speedup: float
+
+
+@dataclass(frozen=True)
+class Backend(Optimization, ABC):
+    """A subclass's fields are the keys of its YAML file. Its module imports no heavy library."""
+
+    modes: ClassVar[tuple[Mode, ...]] = ("forward",)
+    precisions: ClassVar[tuple[str, ...]] = typing.get_args(Format)
+    is_pytorch: ClassVar[bool] = False  # whether attention kernels and autocast apply
+    # Whether a new batch size or thread count costs a new set-up, as a compile does.
+    specializes: ClassVar[bool] = False
+
+    @abstractmethod
+    def load(self, harness: Harness, head: str) -> LoadedModel:
+        """`head` ends the name of a transformers auto class, such as CausalLM. "" is AutoModel."""
+
+    def check(self, job: Job) -> None:
+        """Raises UnsupportedError, before anything is fetched."""
+        if job.workload.mode not in self.modes:
+            raise UnsupportedError(
+                f"optimization={self.name} has no {_WORK[job.workload.mode]}. "
+                "Use optimization=eager."
+            )
+        if job.precision.format not in self.precisions:
+            raise UnsupportedError(
+                f"optimization={self.name} has no {job.precision.format}. "
+                f"Use {', '.join(self.precisions)}, or optimization=eager."
+            )
+        if not self.is_pytorch and (self.attention != "auto" or job.precision.autocast):
+            raise UnsupportedError(
+                f"optimization={self.name} chooses its own attention, and has no autocast. "
+                "Use optimization.attention=auto, and unset precision.autocast."
+            )
+
+    def candidates(self, target: Target) -> list[Setting]:
+        """What the tuner should try, the likeliest first."""
+        return [Setting("fp32")]
+
+    def tuning_axes(self, target: Target) -> dict[str, list[Any]]:
+        """Keys of this back end that the tuner may vary, each with the values to try."""
+        return {}
+
+    def outclassed(self, job: Job, target: Target, tried: list[Tried], leader: Tried) -> str | None:
+        """Says why `job` is unlikely to beat the leader, given each setting's first trial."""
+        return None
+
+    @property
+    def setup_cost(self) -> float:
+        """How long a first job takes to get ready, where loading the weights alone is 1."""
+        return 2
+
+
+def backend_of(job: Job) -> Backend:
+    backend = job.optimization
+    backend = backend if isinstance(backend, Backend) else build(Optimization, vars(backend))
+    assert isinstance(backend, Backend), f"{backend._target_} must extend Backend"
+    return backend
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How tokens are chosen. No setting that a checkpoint has saved applies."""
+
+    new_tokens: Count
+    fixed_length: bool
+    num_beams: Count
+    do_sample: bool
+    top_k: Index | None
+    top_p: TopP | None
+    temperature: Positive | None
+
+
+@dataclass
+class Generated:
+    tokens: list[list[int]]  # each row's new ones, up to and with its first end token
+    logits: list[np.ndarray] | None = None  # each row's, as steps x vocabulary
+
+
+class LoadedModel(ABC):
+    """A model that is ready to run. Implement `forward`, or the generation methods, or both."""
+
+    namespace = "numpy"  # of the arrays that `place` and `forward` return
+    uses_torch_memory = False  # or else PyTorch's counters miss its GPU memory
+
+    def __init__(self, harness: Harness) -> None:
+        self.harness, self.job, self.checkpoint = harness, harness.job, harness.checkpoint
+        self.xp: Any = importlib.import_module(self.namespace)
+
+    @abstractmethod
+    def observe(self) -> dict[str, Any]:
+        """Reads back what really ran: `device`, `dtype` and `threads` at least."""
+
+    def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Turns padded lists of ids into what `forward` takes, before the clock starts."""
+        return {name: self.xp.asarray(rows) for name, rows in inputs.items()}
+
+    def forward(self, inputs: dict[str, Any]) -> Any:
+        """Returns the logits or the last hidden states as float32, still on the device."""
+        raise self._lacks(_WORK["forward"])
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return array
+
+    def place_prompts(self, rows: list[list[int]]) -> Any:
+        """Turns prompts of any lengths into what `generate` takes, before the clock starts."""
+        return rows
+
+    def generate(
+        self, prompts: Any, decoding: Decoding, on_step: Callable[[], None], keep_logits: bool
+    ) -> Generated:
+        """Calls `on_step` after each decode step. Logits are kept only where that is cheap."""
+        raise self._lacks(_WORK["generate"])
+
+    def teacher_force(self, prompts: Any, targets: list[list[int]]) -> list[np.ndarray]:
+        """Feeds `targets` through the path that `generate` takes, and returns each row's logits."""
+        raise self._lacks("teacher forcing")
+
+    def seed(self, seed: int) -> None:  # noqa: B027
+        """Runs before each call of `generate`, so that every run samples the same tokens."""
+
+    def prime(self, calls: Iterable[Callable[[], Any]]) -> None:  # noqa: B027
+        """Gets a call for each shape before any is timed. A back end that compiles makes them."""
+
+    def arithmetic(self) -> contextlib.AbstractContextManager[Any]:
+        """The context that a call of `module` needs, such as autocast."""
+        return contextlib.nullcontext()
+
+    @property
+    def module(self) -> Any:
+        """Something to call as a transformers model is called, for a workload that does so."""
+        return lambda **inputs: (self.forward(inputs),)
+
+    def decoder_bytes(self) -> tuple[int, int] | None:
+        """The weights that a decode step reads, and the size of one cached value, if known."""
+        return None
+
+    def _lacks(self, what: str) -> UnsupportedError:
+        name = self.job.optimization.name
+        return UnsupportedError(f"optimization={name} has no {what}. Use optimization=eager.")

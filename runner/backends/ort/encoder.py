@@ -1,0 +1,88 @@
+"""Runs one ONNX graph, whose inputs and output are bound to torch tensors."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+
+from runner.backends.harness import Harness
+from runner.backends.ort import export
+from runner.backends.ort.model import OrtModel
+from runner.errors import UnsupportedError
+from runner.models.checkpoint import BASE_MODELS
+from runner.system import machine
+
+_TYPES = {
+    "tensor(int64)": (torch.int64, np.int64),
+    "tensor(int32)": (torch.int32, np.int32),
+    "tensor(float)": (torch.float32, np.float32),
+    "tensor(float16)": (torch.float16, np.float16),
+}
+
+
+class OnnxEncoder(OrtModel):
+    def __init__(self, harness: Harness, head: str) -> None:
+        super().__init__(harness)
+        file = self.job.model.file
+        path = self.ready_made(file) if file else self._export(head)
+        self.check_precision([path])
+        self.channel.stage("loading the model")
+        with harness.timed("load_s"):
+            providers = [(self.provider, self.provider_options)]
+            self.sessions = [onnxruntime.InferenceSession(path, self.options, providers)]
+        self.check_sessions()
+        self.input_names = self._types = {
+            node.name: _TYPES[node.type] for node in self.sessions[0].get_inputs()
+        }
+        outputs = {output.name: output for output in self.sessions[0].get_outputs()}
+        wanted = "last_hidden_state" if head in BASE_MODELS else "logits"
+        self._output = outputs.get(wanted, next(iter(outputs.values())))
+        if self._output.name in {"last_hidden_state", "logits"} - {wanted}:
+            raise UnsupportedError(
+                f"{file} gives {self._output.name}, but {harness.task.name} needs {wanted}. "
+                "Check model.file and task."
+            )
+        width = self._output.shape[-1]
+        usual = harness.config.hidden_size if head in BASE_MODELS else harness.config.num_labels
+        self._width = width if isinstance(width, int) else usual
+
+    def _export(self, head: str) -> Path:
+        precision, recipe = self.job.precision.format, None
+        if precision not in ("fp32", "tf32", "fp16", "int8"):
+            raise UnsupportedError(f"ONNX Runtime has no {precision} here. Use fp32, fp16 or int8.")
+        if precision == "int8":
+            recipe = self.job.precision.recipe or (
+                "weight_only" if self.device.is_cuda else "smooth"
+            )
+            if recipe == "bitsandbytes" or (self.device.is_cuda and recipe != "weight_only"):
+                raise UnsupportedError(f"ONNX Runtime cannot run {recipe} here. Unset the recipe.")
+            self.harness.measurement.observed["recipe"] = recipe
+        # Without VNNI, x86 sums pairs of products in 16 bits, which full int8 weights overflow.
+        sets = machine.instruction_sets()
+        narrow = bool(recipe) and "avx2" in sets and not any("vnni" in name for name in sets)
+        settings = {"head": head, "half": precision == "fp16", "recipe": recipe, "narrow": narrow}
+        sources = sorted(Path(__file__).parent.glob("*.py"))
+        return self.harness.export(export.export, *sources, **settings) / export.FILE
+
+    def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        placed = super().place(inputs)
+        if unknown := set(self._types) - set(placed):
+            raise UnsupportedError(f"The graph needs {', '.join(unknown)}: it is no text encoder.")
+        if "attention_mask" not in self._types and not placed["attention_mask"].all():
+            raise UnsupportedError("The graph takes no mask for padding. Use batch_size=1.")
+        return placed | {name: placed[name].to(types[0]) for name, types in self._types.items()}
+
+    def forward(self, inputs: dict[str, Any]) -> torch.Tensor:
+        """Binds torch's buffers, so that on a GPU nothing is copied through the host."""
+        ids, binding = inputs["input_ids"], self.sessions[0].io_binding()
+        where = (ids.device.type, ids.device.index or 0)
+        for name, (_, kind) in self._types.items():
+            binding.bind_input(name, *where, kind, inputs[name].shape, inputs[name].data_ptr())
+        dtype, kind = _TYPES[self._output.type]
+        shape = (*ids.shape[: len(self._output.shape) - 1], self._width)
+        output = torch.empty(shape, dtype=dtype, device=ids.device)
+        binding.bind_output(self._output.name, *where, kind, shape, output.data_ptr())
+        self.sessions[0].run_with_iobinding(binding)
+        return output.float()

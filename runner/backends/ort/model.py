@@ -1,0 +1,141 @@
+"""What the two ONNX Runtime back ends share: the provider, its options and the checks."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import onnxruntime
+import torch
+
+from runner.backends.harness import Harness
+from runner.backends.ort import graph
+from runner.backends.transformers_model import TensorModel
+from runner.errors import JobError, UnsupportedError
+from runner.system import profiling
+
+
+class OrtModel(TensorModel):
+    sessions: list[Any]
+    input_names: Collection[str] = ()  # of the graph that `place` feeds
+
+    def __init__(self, harness: Harness) -> None:
+        super().__init__(harness)
+        self.device, self.channel = harness.device, harness.channel
+        self.channel.profiler = self._profile
+        onnxruntime.disable_telemetry_events()
+        if self.job.hardware.device_map and self.device.is_cuda:
+            raise UnsupportedError("ONNX Runtime uses one GPU. Set hardware.device_index instead.")
+        self.provider = "CUDAExecutionProvider" if self.device.is_cuda else "CPUExecutionProvider"
+        self.check_provider(onnxruntime.get_available_providers())
+        # ONNX Runtime ignores torch's setting and OMP_NUM_THREADS.
+        self.options = onnxruntime.SessionOptions()
+        self.options.intra_op_num_threads = self.device.threads
+        self.options.inter_op_num_threads = 1
+        # Between calls, its threads would spin on the cores that other work needs.
+        self.options.add_session_config_entry("session.force_spinning_stop", "1")
+        self.options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        # And torch's threads would spin on those that it needs.
+        torch.set_num_threads(1)
+
+    @property
+    def provider_options(self) -> dict[str, Any]:
+        if not self.device.is_cuda:
+            return {}
+        # TF32 is on unless it is switched off.
+        tf32 = int(self.job.precision.format == "tf32")
+        options = {"device_id": torch.device(self.device.name).index, "use_tf32": tf32}
+        return options | ({"gpu_mem_limit": self.device.limit} if self.device.limit else {})
+
+    def check_provider(self, obtained: Sequence[str]) -> None:
+        """With no usable GPU, ONNX Runtime falls back to the CPU without an error."""
+        if self.provider not in obtained:
+            raise UnsupportedError(
+                f"ONNX Runtime gave {obtained[-1]}, not {self.provider}. Install onnxruntime-gpu "
+                "for this CUDA version in place of onnxruntime, or use hardware=cpu."
+            )
+
+    def ready_made(self, file: str) -> Path:
+        self.harness.stop_if_dry_run()
+        self.channel.stage(f"fetching {file}")
+        path = self.checkpoint.find(file)
+        if not path:
+            raise JobError(f"Cannot find {file} in '{self.checkpoint.name}'. Check model.file.")
+        for name in graph.inspect([path]).data_files:
+            self.checkpoint.fetch(str(PurePosixPath(file).parent / name))
+        return path
+
+    def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Adds the inputs that a graph needs and a transformers model would make for itself."""
+        placed = super().place(inputs)
+        if "token_type_ids" in self.input_names:
+            placed["token_type_ids"] = torch.zeros_like(placed["input_ids"])
+        if "position_ids" in self.input_names:
+            placed["position_ids"] = torch.ones_like(placed["input_ids"]).cumsum(1) - 1
+        return placed
+
+    def check_precision(self, paths: Sequence[Path]) -> None:
+        self.contents, asked = graph.inspect(paths), self.job.precision.format
+        held = self.contents.format
+        if asked == "int8" and held != asked and not self.job.model.file:
+            raise JobError("int8 converted no layer of this model. Use fp32.")
+        if held != asked.replace("tf32", "fp32"):
+            raise UnsupportedError(
+                f"The file holds {held} weights, so it cannot run as {asked}. "
+                "Match precision and model.file."
+            )
+        if held == "fp16" and not self.device.is_cuda:
+            self.harness.warn(
+                "On the CPU, ONNX Runtime computes most of fp16 in FP32, so it is emulated."
+            )
+        self.harness.measurement.metrics["weights_bytes"] = sum(
+            self.contents.bytes_by_dtype.values()
+        )
+        if self.contents.quantized_layers:
+            self.harness.record_quantized(*self.contents.parameters)
+
+    def check_sessions(self) -> None:
+        for session in self.sessions:
+            session.disable_fallback()
+            self.check_provider(session.get_providers())
+            # Single nodes fall back too, where the provider has no kernel for them.
+            for part in getattr(session, "get_provider_graph_assignment_info", list)():
+                heavy = [node.op_type for node in part.get_nodes() if "MatMul" in node.op_type]
+                if heavy and part.ep_name != self.provider:
+                    raise UnsupportedError(
+                        f"{heavy[0]} would run on {part.ep_name}. Use fp16, or hardware=cpu."
+                    )
+
+    def _profile(self, calls: Callable[[], None], folder: Path) -> None:
+        """A session is profiled from its start, so this needs new ones, and a pass to warm them."""
+        self.options.enable_profiling = True
+        for number, session in enumerate(self.sessions):
+            # Sessions that start within a second would write to one file.
+            name = f"onnx-{self.channel.side}-{number}"
+            self.options.profile_file_prefix = str(self.channel.scratch / name)
+            # This opens the session again, in place, with the options as they are now.
+            session.set_providers([(self.provider, self.provider_options)])
+        calls()
+        calls()
+        profiling.save_onnx([Path(session.end_profiling()) for session in self.sessions], folder)
+
+    def observe(self) -> dict[str, Any]:
+        session = self.sessions[0]
+        provider = session.get_providers()[0]
+        options = session.get_provider_options()[provider]
+        observed = {
+            "provider": provider,
+            "device": f"cuda:{options['device_id']}" if "CUDA" in provider else "cpu",
+            "threads": session.get_session_options().intra_op_num_threads,
+            **dataclasses.asdict(self.contents),
+        }
+        observed["attention"] = "onnx fused" if self.contents.fused_attention_layers else "onnx"
+        if self.contents.quantized_layers:
+            observed["quantization"] = self.contents.format
+        if "use_tf32" in options:
+            observed["tf32"] = options["use_tf32"] == "1"
+        return {
+            key: value
+            for key, value in observed.items()
+            if key not in ("format", "data_files", "parameters")
+        }

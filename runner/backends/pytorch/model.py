@@ -1,0 +1,245 @@
+"""Loads a transformers model at the job's precision, and reads back what it holds."""
+
+import contextlib
+import importlib
+import mmap
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from runner.backends.harness import Harness
+from runner.backends.pytorch import attention, linear, quantization
+from runner.backends.transformers_model import TransformersModel, decoder_bytes
+from runner.errors import JobError, UnsupportedError, out_of_memory
+from runner.models import memory
+from runner.models.checkpoint import BASE_MODELS
+from runner.system.device import DTYPES, dtype_name
+
+
+class EagerModel(TransformersModel):
+    uses_torch_memory = True
+    usual_recipe = "bitsandbytes"
+    kernels: set[str] | None = None  # of attention, in the first call
+
+    def __init__(self, harness: Harness, head: str) -> None:
+        super().__init__(harness)
+        self.head, self.config, self.device = head, harness.config, harness.device
+        self._check()
+        loader = self._import_class()
+        if self.job.dry_run:
+            self._check_room()
+        harness.stop_if_dry_run()
+        if self.job.model.random_weights:
+            self._make_random(loader)
+        else:
+            harness.channel.stage(f"fetching the weights of {self.job.model.name}")
+            self.checkpoint.fetch_weights()
+            self._read(loader, self.checkpoint.name, self.checkpoint.where)
+        if self.recipe:
+            quantized, total, embeddings = quantization.count_parameters(self.model)
+            if not quantized:
+                name = self.job.precision.format
+                raise JobError(f"{name} converted no layer of this model. Use fp16 or bf16.")
+            harness.record_quantized(quantized, total, embeddings)
+        if self.uses_bitsandbytes:
+            quantization.bind(self.model, self.job.precision, self.dtype)
+        held = (*self.model.parameters(), *self.model.buffers(), *quantization.scales(self.model))
+        tensors = {id(tensor): tensor for tensor in held}.values()
+        harness.measurement.metrics["weights_bytes"] = sum(tensor.nbytes for tensor in tensors)
+
+    @property
+    def recipe(self) -> str | None:
+        precision = self.job.precision
+        if precision.format != "int8":
+            return "bitsandbytes" if precision.quantized else None
+        saved = self.checkpoint.saved_quantization
+        return precision.recipe or ("bitsandbytes" if saved else self.usual_recipe)
+
+    @property
+    def uses_bitsandbytes(self) -> bool:
+        return self.recipe == "bitsandbytes"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return memory.weights_dtype(self.job, self.device.compute_dtype)
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return DTYPES[self.job.precision.format] if memory.uses_autocast(self.job) else None
+
+    @contextlib.contextmanager
+    def arithmetic(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.autocast_dtype:
+                kind = torch.device(self.device.name).type
+                stack.enter_context(torch.autocast(kind, self.autocast_dtype))
+            stack.enter_context(attention.only(self.job.optimization.attention))
+            if self.kernels is None:
+                stack.enter_context(self.watch_kernels())
+            yield
+
+    def watch_kernels(self) -> contextlib.AbstractContextManager[Any]:
+        self.kernels = set()
+        return attention.watch(self.kernels)
+
+    def _check(self) -> None:
+        precision, saved = self.job.precision, self.checkpoint.saved_quantization
+        if self.job.model.file:
+            raise UnsupportedError("model.file is an ONNX file. Use optimization=onnx.")
+        if self.recipe in ("smooth", "dynamic"):
+            raise UnsupportedError(f"The recipe {precision.recipe} needs optimization=onnx.")
+        quantization.check_saved(precision, saved)
+        spreads = self.job.hardware.device_map and self.device.is_cuda
+        if self.recipe == "weight_only" and (saved or spreads):
+            raise UnsupportedError("weight_only takes float weights on one device. Unset recipe.")
+        dtype = self.autocast_dtype or self.dtype
+        attention.check(self.job.optimization.attention, self.device.name, dtype)
+        self.harness.warn_if_emulated(dtype)
+
+    def _check_room(self) -> None:
+        needed = memory.weights_bytes(self.checkpoint, self.job.precision, self.dtype)
+        room = self.device.limit or self.device.free_bytes()
+        if needed > room and not self.job.hardware.device_map:
+            raise out_of_memory(f"the weights take {needed >> 20:,} MiB, of {room >> 20:,}")
+
+    def _settle(self) -> None:
+        """Counts first, since quantizing gives a tied head weights of its own."""
+        weights = self.model.parameters()
+        self.harness.measurement.metrics["parameters"] = sum(
+            map(quantization.count_values, weights)
+        )
+        if self.recipe == "weight_only":
+            with torch.no_grad():
+                linear.replace(self.model, linear.Int8)
+
+    def _read(self, loader: Any, name: str, where: dict[str, Any]) -> None:
+        options = where | self._options() | {"local_files_only": True, "output_loading_info": True}
+        self.harness.channel.stage("loading the model")
+        with self.harness.timed("load_s"):
+            self.model, report = loader.from_pretrained(name, **options)
+            self._settle()
+            _make_resident(self.model)
+        # No task reads a base model's pooler, and a masked language model was saved without one.
+        is_base = self.head in BASE_MODELS
+        if missing := sorted(k for k in report["missing_keys"] if not (is_base and "pooler" in k)):
+            raise JobError(
+                f"The checkpoint lacks {len(missing)} weights that this workload needs, such as "
+                f"{missing[0]}; they would be random. Use a model that was trained for the task."
+            )
+        unused = [k for k in report["unexpected_keys"] if k.endswith("weight") and "pool" not in k]
+        if unused and not self.checkpoint.unused_head:
+            self.harness.warn(
+                f"{type(self.model).__name__} leaves {len(unused)} of the checkpoint's weights "
+                f"unused, such as {min(unused)}. If they are a head, set task to one that runs it."
+            )
+
+    def _make_random(self, loader: Any) -> None:
+        """Made on the CPU, so that a seed gives the same weights on any device."""
+        self.harness.channel.stage("making random weights")
+        torch.manual_seed(self.job.seed)
+        model = self.checkpoint.random_model(self.head, dtype=torch.float32, **self._attention())
+        if not (self.job.precision.quantized or self.job.hardware.device_map):
+            self.model = model.to(self.device.name, self.dtype).eval()
+            self._settle()
+            return
+        # Quantizing and spreading over GPUs happen only as files are read.
+        with tempfile.TemporaryDirectory(dir=self.harness.channel.scratch) as folder:
+            model.save_pretrained(folder)
+            del model
+            self._read(loader, folder, {"trust_remote_code": self.job.model.trust_remote_code})
+
+    def _import_class(self) -> Any:
+        """Imports the model's code now: that takes seconds, and is no part of loading weights."""
+        auto = self.checkpoint.auto_class(self.head)
+        remote = getattr(self.config, "auto_map", {}).get(auto.__name__)
+        if remote and self.job.model.trust_remote_code:
+            get_class_from_dynamic_module(
+                remote, self.checkpoint.name, revision=self.checkpoint.commit
+            )
+        elif not auto._model_mapping.get(type(self.config), None):
+            raise UnsupportedError(
+                f"transformers has no {auto.__name__} for a {self.config.model_type} model. "
+                "Choose another model or workload."
+            )
+        elif self._attention().get("attn_implementation") == "sdpa":
+            classes = auto._model_mapping[type(self.config)]
+            if not getattr(classes, "_supports_sdpa", True):
+                raise UnsupportedError(
+                    f"A {self.config.model_type} model does not use PyTorch's attention kernels. "
+                    "Use optimization.attention=auto."
+                )
+        if self.uses_bitsandbytes:
+            importlib.import_module("bitsandbytes")
+            importlib.import_module("transformers.integrations.bitsandbytes")
+        return auto
+
+    def _attention(self) -> dict[str, Any]:
+        wanted = attention.implementation(self.job.optimization.attention)
+        return {"attn_implementation": wanted} if wanted else {}
+
+    def _options(self) -> dict[str, Any]:
+        options = {"dtype": self.dtype, "config": self.config, **self._attention()}
+        precision, device_map = self.job.precision, self.job.hardware.device_map
+        if self.device.is_cuda or self.uses_bitsandbytes:
+            options["device_map"] = (self.device.is_cuda and device_map) or {"": self.device.name}
+        if self.uses_bitsandbytes and not self.checkpoint.saved_quantization:
+            options["quantization_config"] = quantization.settings(precision, self.dtype)
+        return options
+
+    def decoder_bytes(self) -> tuple[int, int]:
+        return decoder_bytes(self.model, quantization.scales)
+
+    def observe(self) -> dict[str, Any]:
+        sizes: Counter[str] = Counter()
+        for parameter in self.model.parameters():
+            sizes[dtype_name(parameter.dtype)] += parameter.nbytes
+        floats = [name for name, _ in sizes.most_common() if "float" in name]
+        devices = {str(parameter.device) for parameter in self.model.parameters()}
+        observed = {
+            "architecture": type(self.model).__name__,
+            "device": ", ".join(sorted(devices)),
+            # T5 keeps some layers in FP32 when it is asked for fp16.
+            "dtype": dtype_name(self.dtype) if dtype_name(self.dtype) in floats else floats[0],
+            "bytes_by_dtype": dict(sizes),
+            "threads": torch.get_num_threads(),
+            "attention_implementation": self.model.config._attn_implementation,
+            **quantization.observe(self.model),
+        }
+        if self.kernels is not None:
+            observed["attention"] = attention.describe(
+                self.job.optimization.attention, self.kernels
+            )
+        if self.autocast_dtype:
+            observed["autocast"] = dtype_name(self.autocast_dtype)
+        if self.device.is_cuda:
+            observed["tf32"] = torch.backends.cuda.matmul.allow_tf32
+            observed["offloaded"] = any(not name.startswith("cuda") for name in devices)
+        if observed.get("offloaded"):
+            self.harness.warn(
+                "Part of the model was offloaded to the CPU or the disk, which slows it."
+            )
+        if observed.get("quantized_compute_dtype", observed["dtype"]) != observed["dtype"]:
+            self.harness.warn(
+                "On this CPU, bitsandbytes computes 4-bit layers in bfloat16. To hold it to FP32, "
+                "set precision.compute_dtype=fp32."
+            )
+        return observed
+
+
+def _make_resident(model: torch.nn.Module) -> None:
+    """Reads the weights that are still only mapped from their file.
+
+    Otherwise the load time would leave out the reading. And where some weights were converted,
+    the rest would keep the whole file mapped, so a quantized model would seem no smaller.
+    """
+    weights = [weight for weight in model.parameters() if weight.device.type == "cpu"]
+    mapped = [weight for weight in weights if not weight.untyped_storage().resizable()]
+    for weight in mapped:
+        if len(mapped) < len(weights):
+            weight.data = weight.data.clone()
+        else:
+            weight.data.reshape(-1)[:: mmap.PAGESIZE // weight.element_size()].sum()

@@ -1,0 +1,165 @@
+"""A model that is called as transformers' models are, with torch tensors and `generate`."""
+
+import copy
+import functools
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from runner.backends.interface import Decoding, Generated, LoadedModel
+from runner.inputs import batches
+
+# An encoder-decoder runs these once for a prompt, and not at each step.
+_PREFILL_ONLY = re.compile(r"(^|\.)encoder\.|EncDecAttention\.[kv]$|encoder_attn\.[kv]_proj$")
+
+
+class TensorModel(LoadedModel):
+    """Takes and returns torch tensors."""
+
+    namespace = "torch"
+
+    def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        device = self.harness.device.name
+        return {name: torch.tensor(rows, device=device) for name, rows in inputs.items()}
+
+    def to_numpy(self, array: torch.Tensor) -> np.ndarray:
+        return np.asarray(array.cpu().numpy())
+
+
+@dataclass
+class _Processor:
+    """transformers reads `__call__`'s signature at every step, which is slow for a function."""
+
+    process: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return self.process(ids, scores)
+
+
+class TransformersModel(TensorModel):
+    model: Any
+    _settings: tuple[Decoding, Any] | None = None
+
+    @property
+    def module(self) -> Any:
+        return self.model
+
+    @torch.inference_mode()
+    def forward(self, inputs: dict[str, Any]) -> torch.Tensor:
+        with self.arithmetic():
+            # Under a device map, the last layer may be on another GPU.
+            return self.model(**inputs)[0].to(inputs["input_ids"].device, torch.float32)
+
+    def place_prompts(self, rows: list[list[int]]) -> dict[str, Any]:
+        pad_id = self.checkpoint.special_tokens.pad_id
+        return self.place(batches.pad(rows, pad_id, left=self.checkpoint.is_causal))
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    @functools.cached_property
+    def _plain_settings(self) -> Any:
+        """Replaces what the checkpoint has saved, such as sampling, beams or penalties."""
+        tokens = self.checkpoint.special_tokens
+        self.model.generation_config = transformers.GenerationConfig(
+            bos_token_id=tokens.bos_id,
+            eos_token_id=tokens.end_ids or None,
+            pad_token_id=tokens.pad_id,
+            decoder_start_token_id=tokens.decoder_start_id,
+            forced_bos_token_id=tokens.forced_bos_id,
+        )
+        return self.model.generation_config
+
+    def settings(self, decoding: Decoding) -> Any:
+        """Returns the generation config, which is made once and not in each timed call."""
+        if not self._settings or self._settings[0] is not decoding:
+            settings = copy.deepcopy(self._plain_settings)
+            settings.max_new_tokens, settings.use_cache = decoding.new_tokens, True
+            settings.num_beams, settings.do_sample = decoding.num_beams, decoding.do_sample
+            if decoding.fixed_length and settings.eos_token_id:
+                settings.min_new_tokens = decoding.new_tokens
+            if decoding.do_sample:
+                # Left unset, transformers would sample from the top 50.
+                settings.top_k, settings.top_p = decoding.top_k or 0, float(decoding.top_p or 1)
+                settings.temperature = float(decoding.temperature or 1)
+            self._settings = decoding, settings
+        return self._settings[1]
+
+    def generate(
+        self, prompts: Any, decoding: Decoding, on_step: Callable[[], None], keep_logits: bool
+    ) -> Generated:
+        settings = self.settings(decoding)
+        generate = functools.partial(self.model.generate, **prompts, generation_config=settings)
+        return self.run_hooked(generate, prompts, on_step, keep_logits)
+
+    def teacher_force(self, prompts: Any, targets: list[list[int]]) -> list[np.ndarray]:
+        forced = torch.tensor(batches.pad(targets, 0, left=False)["input_ids"])
+        settings = copy.deepcopy(self._plain_settings)
+        settings.max_new_tokens, settings.use_cache = forced.shape[1], True
+        # A token that ends this model's text need not end the text that it is fed.
+        settings.eos_token_id = [self.checkpoint.vocabulary]
+        generate = functools.partial(self.model.generate, **prompts, generation_config=settings)
+        logits = self.run_hooked(generate, prompts, lambda: None, True, forced).logits or []
+        return [steps[: len(target)] for steps, target in zip(logits, targets, strict=True)]
+
+    def run_hooked(
+        self,
+        generate: Callable[..., torch.Tensor],
+        prompts: dict[str, Any],
+        on_step: Callable[[], None],
+        keep_logits: bool = False,
+        forced: torch.Tensor | None = None,
+    ) -> Generated:
+        """Calls `generate` with hooks that time its steps, check its scores and feed `forced`."""
+        best_scores: list[torch.Tensor] = []
+        logits: list[torch.Tensor] = []
+
+        def watch(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            # Checked later, since looking at it now would make a GPU wait.
+            best_scores.append(scores.amax())
+            if keep_logits:
+                logits.append(scores.to("cpu", copy=True))
+            if forced is None:
+                return scores
+            tokens = forced[:, len(best_scores) - 1, None].to(scores.device)
+            return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0.0)
+
+        def count_step(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            on_step()
+            return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+
+        try:
+            with self.arithmetic():
+                sequences = generate(
+                    logits_processor=transformers.LogitsProcessorList([_Processor(watch)]),
+                    stopping_criteria=transformers.StoppingCriteriaList([count_step]),
+                )
+        except RuntimeError as error:
+            if "probability tensor contains" in str(error):
+                raise self.harness.not_finite() from error
+            raise
+        if not torch.stack(best_scores).isfinite().all():
+            raise self.harness.not_finite()
+        start = prompts["input_ids"].shape[1] if self.checkpoint.is_causal else 1
+        rows = list(map(self.checkpoint.special_tokens.until_end, sequences[:, start:].tolist()))
+        return Generated(rows, list(torch.stack(logits, 1).numpy()) if logits else None)
+
+
+def decoder_bytes(
+    model: Any, scales: Callable[[Any], Iterable[torch.Tensor]] = lambda _: ()
+) -> tuple[int, int]:
+    """See `LoadedModel.decoder_bytes`. `scales` gives a layer's quantization state."""
+    # A step looks up one row of an embedding. A head that is tied to it is a layer of its own.
+    layers = [
+        layer
+        for name, layer in model.named_modules()
+        if not (isinstance(layer, torch.nn.Embedding) or _PREFILL_ONLY.search(name))
+    ]
+    tensors = [tensor for layer in layers for tensor in layer.parameters(recurse=False)]
+    tensors += [tensor for layer in layers if not any(layer.children()) for tensor in scales(layer)]
+    return sum(t.nbytes for t in tensors), model.get_input_embeddings().weight.element_size()

@@ -1,0 +1,1 @@
+"""Worker processes: starting them, keeping them apart, and pooling their results."""

@@ -1,0 +1,125 @@
+"""One worker process as its parent sees it: starts it, talks to it, and names how it ended."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from runner.errors import JobError, is_out_of_memory, out_of_memory
+from runner.job import Hardware, Job
+from runner.system import machine
+from runner.system.redact import redact
+
+# Imports this one package by its path. Putting its parent folder on the path instead would hand
+# our site-packages to the other interpreter, in place of its own library versions.
+_BOOT = """\
+import importlib.util, sys
+if sys.version_info < (3, 11):
+    sys.exit("runner needs Python 3.11 or newer; this is " + sys.version.split()[0])
+spec = importlib.util.spec_from_file_location("runner", sys.argv[1])
+sys.modules["runner"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["runner"])
+import runner.execution.worker_main
+runner.execution.worker_main.main(int(sys.argv[2]))
+"""
+
+Message = dict[str, Any]
+
+
+class Worker:
+    """A fresh process, in a process group of its own, that ends with the `with` block."""
+
+    def __init__(self, job: Job, log: Path, name: str) -> None:
+        self._log, self.name, self._pending = log, name, b""
+        self._oom_kills = machine.oom_kills()
+        self._output = tempfile.TemporaryFile(dir=log.parent)  # noqa: SIM115
+        self._socket, theirs = socket.socketpair()
+        package = Path(__file__).parents[1] / "__init__.py"
+        python = job.hardware.interpreter or job.optimization.interpreter or sys.executable
+        with theirs:
+            self._process = subprocess.Popen(
+                [python, "-c", _BOOT, str(package), str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+                env=_environment(job.hardware),
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        with self._socket, self._output:
+            if text := self._read_output():
+                with self._log.open("a", encoding="utf-8") as file:
+                    file.write(redact(text))
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def named(self, text: str) -> str:
+        return f"{self.name}: {text}" if self.name else text
+
+    def send(self, message: Message) -> None:
+        # A worker that has died shows at the next receive, with its reason.
+        with contextlib.suppress(ConnectionError):
+            self._socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self) -> list[Message]:
+        """The whole messages that have arrived. Raises JobError where the worker has died."""
+        chunk = b""
+        if select.select([self], [], [], 0)[0]:
+            with contextlib.suppress(ConnectionError):
+                chunk = self._socket.recv(1 << 22)
+        elif self._process.poll() is None or select.select([self], [], [], 0)[0]:
+            return []
+        if not chunk:
+            death = self._death()
+            raise JobError(self.named(str(death)), death.status)
+        *lines, self._pending = (self._pending + chunk).split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def _read_output(self) -> str:
+        self._output.seek(0)
+        return self._output.read().decode(errors="replace")
+
+    def _death(self) -> JobError:
+        code = self._process.wait()
+        last_words = " ".join(self._read_output().strip().splitlines()[-1:])[:300]
+        if code == -signal.SIGKILL and machine.oom_kills() > self._oom_kills:
+            return out_of_memory("the system ended the worker with SIGKILL")
+        # Native code ends the process where an allocation fails.
+        if told := [line for line in self._read_output().splitlines() if is_out_of_memory(line)]:
+            return out_of_memory(told[-1][:200])
+        if code < 0:
+            name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+            return JobError(f"The worker was ended by {name}. See {self._log}.")
+        return JobError(f"The worker exited with status {code} and no result: {last_words}")
+
+
+def _environment(hardware: Hardware) -> dict[str, str]:
+    variables = os.environ | {
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        # transformers would ask the Hub to convert old checkpoints, from a thread of its own.
+        "DISABLE_SAFETENSORS_CONVERSION": "1",
+        "ORT_DISABLE_TELEMETRY": "1",
+        "PYTHONFAULTHANDLER": "1",
+        "PYTHONUNBUFFERED": "1",
+    }
+    if hardware.threads:
+        for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"):
+            variables[name] = str(hardware.threads)
+    return variables

@@ -1,0 +1,157 @@
+"""Runs a function in fresh workers, and sleeps until they have answered."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import itertools
+import select
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from runner.channel import Alone
+from runner.errors import JobError
+from runner.execution.process import Message, Worker
+from runner.job import Hardware, Job, Tracking
+from runner.schema import path_of
+
+_WAKE_S = 1.0
+_HARMLESS = ("planned", "unsupported")
+
+
+@dataclasses.dataclass
+class Watch:
+    """How workers are followed. `environment` fills with what they report of their own."""
+
+    log: Path
+    progress: Callable[[str], None]
+    deadline: float | None = None
+    environment: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class Pool:
+    """Workers that are kept from call to call, which spares each call their imports.
+
+    What a kept worker has done stays in its peaks and its settings, so no final figure is from one.
+    """
+
+    def __init__(self) -> None:
+        self._workers: dict[Any, Worker] = {}
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def get(self, job: Job, place: int, log: Path, label: str) -> Worker:
+        """The interpreter and the threads are fixed when a process starts."""
+        key = (job.hardware.python, job.optimization.interpreter, job.hardware.threads, place)
+        if key not in self._workers:
+            self._workers[key] = Worker(job, log, label)
+        self._workers[key].name = label
+        return self._workers[key]
+
+    def close(self, some: Sequence[Worker] | None = None) -> None:
+        with contextlib.ExitStack() as stack:
+            for key in [key for key, one in self._workers.items() if some is None or one in some]:
+                stack.push(self._workers.pop(key))
+
+
+class _ReportedError(JobError):
+    """A worker has said this itself, and is still there."""
+
+
+def run(
+    jobs: dict[str, Job],
+    function: Callable[..., Any],
+    arguments: dict[str, Any],
+    scratch: Path,
+    watch: Watch,
+    light: bool = False,
+    pool: Pool | None = None,
+) -> dict[str, list[Message]]:
+    """Runs `function(job, channel, **arguments)` in all the workers of all the jobs at once.
+
+    A `light` call gets one worker, which imports no library beforehand.
+    """
+    counts = {name: 1 if light else job.workload.worker_count for name, job in jobs.items()}
+    task = {
+        "function": path_of(function),
+        "arguments": arguments,
+        "scratch": str(scratch),
+        "folder": str(watch.log.parent.absolute()),
+        "light": light,
+        "sides": len(jobs),
+        "processes": sum(counts.values()),
+    }
+    workers: list[Worker] = []
+    with Pool() as fresh:
+        source = pool or fresh
+        try:
+            for side, (name, job) in enumerate(jobs.items()):
+                config = dataclasses.asdict(dataclasses.replace(job, tracking=Tracking()))
+                own = {"job": config, "side": side, "name": name, "roots": _roots(job)}
+                for rank in range(counts[name]):
+                    label = f"{name} worker {rank + 1}".strip() if counts[name] > 1 else name
+                    workers.append(source.get(job, len(workers), watch.log, label))
+                    workers[-1].send(task | own | {"rank": rank})
+            answers = iter(_wait(workers, watch))
+        except BaseException as error:
+            # Other workers may be waiting for the one that failed.
+            is_sound = isinstance(error, _ReportedError) and error.status in _HARMLESS
+            if len(workers) > 1 or not is_sound:
+                source.close(workers)
+            raise
+    return {name: list(itertools.islice(answers, count)) for name, count in counts.items()}
+
+
+def _roots(job: Job) -> list[str]:
+    """Where the parent found a user's own package, which a worker's path may lack."""
+    roots = []
+    tasks = [task["_target_"] for task in (job.task, *job.task_options) if "_target_" in task]
+    targets = (job.workload._target_, job.optimization._target_, *tasks)
+    for package in {target.partition(".")[0] for target in targets} - {"runner", "__main__"}:
+        if spec := importlib.util.find_spec(package):
+            places = spec.submodule_search_locations or [spec.origin or ""]
+            roots += [str(Path(place).parent) for place in places if place]
+    return roots
+
+
+def call_from_worker(
+    job: Job, channel: Alone, function: Callable[..., Any], **arguments: Any
+) -> Message:
+    """Lets a worker hand a task to a process of its own, which ends when the worker does."""
+    plain = dataclasses.replace(job, hardware=Hardware(python=sys.executable), profile=False)
+    watch = Watch(channel.folder / "worker.log", channel.progress)
+    return run({"": plain}, function, arguments, channel.scratch, watch, light=True)[""][0]
+
+
+def _wait(workers: Sequence[Worker], watch: Watch) -> list[Message]:
+    doing = "starting a fresh process"
+    answers: dict[Worker, Message] = {}
+    gathered: dict[Worker, Any] = {}
+    while running := [worker for worker in workers if worker not in answers]:
+        watch.progress(doing)
+        left = _WAKE_S if watch.deadline is None else watch.deadline - time.monotonic()
+        if left <= 0:
+            raise JobError(f"timing.timeout ran out ({doing}). Raise or unset it.", "timeout")
+        select.select(running, [], [], min(left, _WAKE_S))
+        for worker in running:
+            for message in worker.receive():
+                watch.environment |= message.get("environment", {})
+                if "progress" in message:
+                    doing = worker.named(message["progress"])
+                if "error" in message:
+                    raise _ReportedError(worker.named(message["error"]), message["status"])
+                if "gather" in message:
+                    gathered[worker] = message["gather"]
+                if "answer" in message:
+                    answers[worker] = message["answer"]
+        if len(gathered) == len(workers):
+            values = [gathered.pop(worker) for worker in workers]
+            for worker in workers:
+                worker.send({"gathered": values})
+    return [answers[worker] for worker in workers]

@@ -1,0 +1,142 @@
+"""What each metric is: its label, unit, direction and pooling. docs/metrics.md defines them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+ABSENT = "-"
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    label: str
+    unit: Literal["", "s", "ms", "per_s", "bytes", "share", "cosine"] = ""
+    better: Literal["higher", "lower"] | None = None
+    # Over a job's processes. A `peak` is summed over the workers of each, and then the largest.
+    pooling: Literal["max", "median", "peak"] = "max"
+    # Which tables show it. An `own` metric, such as a plug-in's, is in all of them.
+    section: Literal["own", "memory", "setup", "quality", "fidelity", "detail", "hidden"] = "own"
+    scale: float = 1  # what a value is divided by, for the unit in the label
+
+    def format(self, value: float) -> str:
+        if self.unit == "bytes":
+            return f"{number(value / 2**20)} MiB"
+        if self.unit == "share":
+            # Only a share that is whole reads 100.0%.
+            return f"{min(value, 0.999) if value < 1 else value:.1%}"
+        if self.unit == "cosine":
+            return f"{value:.5f}"
+        return number(value if self.scale == 1 else value / self.scale)
+
+    def show(self, metrics: Mapping[str, float], interval: bool = True) -> str:
+        """Formats this metric's value in `metrics`, with its interval if there is one."""
+        if self.name not in metrics:
+            return ABSENT
+        ends = [metrics.get(f"{self.name}_{end}") for end in ("low", "high")]
+        bounds = [self.format(end) for end in ends if interval and end is not None]
+        return self.format(metrics[self.name]) + (f" [{', '.join(bounds)}]" if bounds else "")
+
+
+# Tables list them in this order.
+_BUILT_IN = [
+    Metric("max_batch_size", "largest batch", "", "higher", section="detail"),
+    Metric("safe_batch_size", "with a margin", "", "higher", section="detail"),
+    Metric("trials", "trials", section="detail"),
+    Metric("estimated_batch_size", "estimate", section="detail"),
+    Metric("memory_limit_bytes", "memory limit", "bytes", section="detail"),
+    *(
+        Metric(f"estimate.{part}_bytes", f"estimated {label}", "bytes", section="detail")
+        for part, label in (
+            *(("weights", "weights"), ("resident", "resident models"), ("runtime", "libraries")),
+            *(("kv_cache_per_item", "KV cache an item"), ("logits_per_item", "logits an item")),
+            ("activations_per_item", "activations an item"),
+        )
+    ),
+    Metric("parameters", "parameters", section="detail"),
+    Metric("weights_bytes", "weights", "bytes", "lower", section="memory"),
+    Metric("quantized_share", "quantized", "share", section="memory"),
+    Metric("resident_bytes", "resident models", "bytes", section="detail"),
+    Metric("memory_bytes", "peak memory", "bytes", "lower", section="detail"),
+    Metric("peak_rss_bytes", "peak RAM", "bytes", "lower", "peak", "memory"),
+    Metric("load_peak_rss_bytes", "peak RAM at load", "bytes", "lower", "peak", "detail"),
+    Metric("peak_cuda_allocated_bytes", "peak GPU", "bytes", "lower", "peak", "memory"),
+    Metric("load_s", "load (s)", "s", "lower", "median", "setup"),
+    Metric("export_s", "export (s)", "s", "lower", "median", "setup"),
+    Metric("compile_s", "compile (s)", "s", "lower", "median", "setup"),
+    Metric("tokenize_s", "tokenize (s)", "s", "lower", "median", "detail"),
+    *(
+        Metric(f"latency_p{rank}_ms", f"latency p{rank} (ms)", "ms", "lower", section="detail")
+        for rank in (50, 90, 99)
+    ),
+    Metric("ttft_ms", "first token (ms)", "ms", "lower", section="detail"),
+    Metric("inter_token_ms", "next token (ms)", "ms", "lower", section="detail"),
+    Metric("bandwidth_share", "of bandwidth", "share", "higher", section="detail"),
+    Metric("step_bytes", "read for a token", "bytes", "lower", section="detail"),
+    Metric(
+        "memory_bandwidth_bytes_per_s", "bandwidth (GB/s)", "per_s", None, "median", "detail", 1e9
+    ),
+    Metric("flops_per_s", "GFLOP/s", "per_s", "higher", section="detail", scale=1e9),
+    Metric("max_abs_error", "largest error", "", "lower", section="detail"),
+    Metric("bytes_per_s", "MB/s", "per_s", "higher", section="detail", scale=1e6),
+    Metric("items_per_s", "items/s", "per_s", "higher", section="detail"),
+    Metric("items_per_s_per_thread", "items/s/thread", "per_s", "higher", section="detail"),
+    Metric("input_tokens_per_s", "tokens in/s", "per_s", "higher", section="detail"),
+    Metric("output_tokens_per_s", "tokens out/s", "per_s", "higher", section="detail"),
+    Metric("ms_per_token", "ms/token", "ms", "lower", section="detail"),
+    Metric("loss_first", "first loss", section="detail"),
+    Metric("loss_last", "last loss", "", "lower", "median", "detail"),
+    Metric("padding_share", "padding", "share", "lower", section="detail"),
+    Metric("truncated_items", "truncated", "", "lower", section="detail"),
+    Metric("accuracy", "accuracy", "share", "higher", section="quality"),
+    Metric("speedup", "speedup", "", "higher", section="detail"),
+    Metric("exact_match_rate", "exact match", "share", "higher", section="fidelity"),
+    Metric("text_similarity", "text similarity", "share", "higher", section="fidelity"),
+    Metric("top1_agreement", "top-1 agreement", "share", "higher", section="fidelity"),
+    Metric("changed_items", "texts changed", "", "lower", section="fidelity"),
+    Metric("kl_mean", "KL (nats)", "", "lower", section="fidelity"),
+    Metric("cosine_mean", "cosine", "cosine", "higher", section="fidelity"),
+    *(
+        Metric(f"{name}_bytes", name, "bytes", "lower", "peak", "hidden")
+        for name in (
+            *("peak_cuda_reserved", "peak_limited", "load_peak_limited"),
+            *("load_peak_cuda_allocated", "load_peak_cuda_reserved"),
+        )
+    ),
+    *(
+        Metric(name, name, section="hidden")
+        for name in (
+            *("runs", "steady", "items", "input_tokens", "output_tokens", "bytes", "flops"),
+            *("latency_mean_ms", "latency_min_ms", "latency_max_ms", "latency_p95_ms"),
+            *("labelled_items", "compared_items", "compared_tokens", "gate_passed"),
+        )
+    ),
+]
+BUILT_IN = {metric.name: metric for metric in _BUILT_IN}
+
+
+def lookup(name: str) -> Metric:
+    """Returns the built-in metric, or for an undeclared name, one that goes by its suffix."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    is_median = name.endswith(("_s", "_last"))
+    return Metric(
+        name,
+        name,
+        "bytes" if name.endswith("_bytes") else "s" if name.endswith("_s") else "",
+        pooling="peak" if "peak_" in name else "median" if is_median else "max",
+    )
+
+
+def figure(metrics: Mapping[str, float], name: str, interval: bool = True) -> str:
+    return lookup(name).show(metrics, interval)
+
+
+def number(value: float) -> str:
+    """Formats a value to three significant digits."""
+    if isinstance(value, int) or value == 0:
+        return f"{value:,.0f}"
+    if abs(value) < 1e-4:
+        return f"{value:.1e}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"

@@ -1,0 +1,1 @@
+"""A model's files, config and tokenizer, with no weights loaded."""

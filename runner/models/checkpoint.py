@@ -1,0 +1,178 @@
+"""A model's config and tokenizer, as transformers reads them."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+
+from runner.errors import JobError, UnsupportedError, one_line, suggest
+from runner.job import Model
+from runner.models.files import Files
+
+# These count positions from after the pad id, so RoBERTa's 514 hold 512 tokens.
+_POSITIONS_AFTER_PAD = ("roberta", "camembert", "mpnet", "longformer", "data2vec", "luke", "xmod")
+BASE_MODELS = ("", "TextEncoding")  # the heads that end in hidden states
+
+
+@dataclass
+class SpecialTokens:
+    """All that is kept of a checkpoint's own generation settings."""
+
+    end_ids: list[int]
+    pad_id: int
+    bos_id: int | None
+    decoder_start_id: int | None
+    forced_bos_id: int | None
+
+    def until_end(self, row: list[int]) -> list[int]:
+        """Cuts a row after its first end token."""
+        end = next((index for index, token in enumerate(row) if token in self.end_ids), len(row))
+        return row[: end + 1]
+
+
+class Checkpoint(Files):
+    head = ""  # that the job's task needs, as the end of an auto class's name
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        try:
+            self.config = transformers.AutoConfig.from_pretrained(self.name, **self.where)
+        except ValueError as error:
+            if "trust_remote_code" not in str(error):
+                raise UnsupportedError(f"Cannot read '{self.name}': {one_line(error)}") from error
+            raise UnsupportedError(
+                f"'{self.name}' runs its own code. To allow it, set model.trust_remote_code=true."
+            ) from error
+        for key, value in (model.config or {}).items():
+            if not hasattr(self.config, key):
+                hint = suggest(key, self.config.to_dict())
+                raise JobError(f"model.config: this model has no '{key}'. {hint}")
+            setattr(self.config, key, value)
+
+    @property
+    def task(self) -> str:
+        """`head`, under the name that plug-ins know."""
+        return self.head
+
+    @property
+    def is_causal(self) -> bool:
+        return self.head == "CausalLM"
+
+    @property
+    def unused_head(self) -> str | None:
+        """The saved architecture, where the task runs the base model alone."""
+        return next(iter(self.heads), None) if self.head in BASE_MODELS else None
+
+    @staticmethod
+    def auto_class(head: str) -> Any:
+        return getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel")
+
+    def random_model(self, head: str, **options: Any) -> Any:
+        trusted = self.model.trust_remote_code
+        return self.auto_class(head).from_config(self.config, trust_remote_code=trusted, **options)
+
+    def read_weights(self, folder: str) -> dict[str, np.ndarray]:
+        """Returns the float32 weights of a small module that lies beside the model."""
+        path = self.find(f"{folder}/model.safetensors") or self.fetch(f"{folder}/pytorch_model.bin")
+        tensors = transformers.modeling_utils.load_state_dict(str(path))
+        return {name: tensor.float().numpy().copy() for name, tensor in tensors.items()}
+
+    @functools.cached_property
+    def special_tokens(self) -> SpecialTokens:
+        saved = {} if self.model.random_weights else self.read_json("generation_config.json")
+        if not saved:
+            configs = (vars(self.config.get_text_config(decoder=True)), vars(self.config))
+            layers = (self.saved_config, *configs)
+            saved = {k: v for layer in layers for k, v in layer.items() if v is not None}
+        ends = saved.get("eos_token_id")
+        ends = self.tokenizer.eos_token_id if ends is None else ends
+        end_ids = [ends] if isinstance(ends, int) else list(ends or [])
+        pads = (self.tokenizer.pad_token_id, *end_ids, 0)
+        pad_id = next(i for i in pads if i is not None and i < self.vocabulary)
+        others = (saved.get(f"{name}_token_id") for name in ("bos", "decoder_start", "forced_bos"))
+        return SpecialTokens(end_ids, pad_id, *others)
+
+    @property
+    def where(self) -> dict[str, Any]:
+        """The arguments of `from_pretrained` that go with `name`."""
+        return {
+            "revision": self.commit,
+            "subfolder": self.subfolder,
+            "trust_remote_code": self.model.trust_remote_code,
+        }
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """From `model.tokenizer`; else from beside the weights; else from the top folder."""
+        places = [self.where, self.where | {"subfolder": ""}][: 2 if self.subfolder else 1]
+        name = self.name
+        if self.model.tokenizer:
+            name = str(Path(self.model.tokenizer).expanduser())
+            places = [{"trust_remote_code": self.model.trust_remote_code}]
+        reason = "it has no vocabulary"
+        for place in places:
+            try:
+                tokenizer = _read_tokenizer(name, place)
+            except MemoryError:
+                raise
+            except Exception as error:
+                reason = one_line(error, 200)
+                continue
+            # With no files to read, transformers 5 makes a tokenizer of special tokens alone.
+            if len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1:
+                return tokenizer
+        raise JobError(f"Found no tokenizer in '{name}'. Name one with model.tokenizer. ({reason})")
+
+    @property
+    def saved_quantization(self) -> dict[str, Any]:
+        saved = getattr(self.config, "quantization_config", None) or {}
+        return saved if isinstance(saved, dict) else dict(saved.to_dict())
+
+    @property
+    def vocabulary(self) -> int:
+        return int(self.config.get_text_config().vocab_size)
+
+    @property
+    def positions(self) -> int | None:
+        """The longest sequence that the model takes, or None where it states no limit."""
+        config = self.config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None)
+        # T5 lists 512, and takes any length.
+        if not limit or limit < 0 or hasattr(config, "relative_attention_max_distance"):
+            return None
+        after_pad = any(kind in config.model_type for kind in _POSITIONS_AFTER_PAD)
+        return int(limit - config.pad_token_id - 1 if after_pad else limit)
+
+    def need_positions(self, needed: int, asked: str) -> None:
+        """With random weights, the positions grow to what is asked."""
+        limit = self.positions
+        if not limit or needed <= limit:
+            return
+        if not self.model.random_weights:
+            raise UnsupportedError(
+                f"{asked} pass the model's limit of {limit:,}. Use fewer tokens."
+            )
+        self.config.get_text_config().max_position_embeddings += needed - limit
+
+    def never_empty(self, rows: list[list[int]]) -> list[list[int]]:
+        """Gives a text that has no tokens one special token."""
+        tokenizer = self.tokenizer
+        ids = (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, 0)
+        return [row or [next(i for i in ids if i is not None)] for row in rows]
+
+    def check_ids(self, largest: int) -> None:
+        if largest >= self.vocabulary:
+            raise JobError("The tokenizer has ids that the model lacks. Check model.tokenizer.")
+
+
+def _read_tokenizer(name: str, place: dict[str, Any]) -> Any:
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name, **place)
+    except ValueError as error:
+        if "TokenizersBackend" not in str(error):
+            raise
+    # transformers 5 saved it, under its new name for this class, and version 4 is reading it.
+    return transformers.PreTrainedTokenizerFast.from_pretrained(name, **place)

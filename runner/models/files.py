@@ -1,0 +1,202 @@
+"""A model's files, on the Hub or in a folder. All downloads happen here, outside any timing."""
+
+import contextlib
+import functools
+import hashlib
+import json
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from runner.errors import JobError, one_line
+from runner.job import Model
+
+_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+class FetchError(JobError):
+    """A file may well exist, but the Hub did not hand it over."""
+
+
+class Files:
+    def __init__(self, model: Model, first: str = "config.json") -> None:
+        """`first` is a file that will do where there is no config.json."""
+        self.model, self.subfolder = model, (model.subfolder or "").strip("/")
+        self.name = str(model.folder or model.name)
+        self.commit: str | None = None
+        self.warnings: list[str] = []
+        try:
+            path = self._first_of(first, "config.json")
+        except FetchError as error:
+            raise JobError(self._not_found(error.__cause__)) from error
+        if not path:
+            raise JobError(self._not_found(None))
+        if not model.folder:
+            # Later files come from the same commit, even if the branch moves meanwhile.
+            self.commit = path.parents[len(Path(self.subfolder).parts)].name
+        self.saved_config: dict[str, Any] = _read_json(path, dict)
+
+    @property
+    def architectures(self) -> list[str]:
+        """The classes that the checkpoint was saved from, such as BertForMaskedLM."""
+        return list(self.saved_config.get("architectures") or [])
+
+    @property
+    def heads(self) -> list[str]:
+        """The architectures that are more than a base model."""
+        return [
+            name
+            for name in self.architectures
+            if not name.endswith("Model") or "For" in name[1:] or "Head" in name
+        ]
+
+    @property
+    def generates(self) -> bool:
+        """Goes by what it was saved as. BERT has a causal head too, but never learned to use it."""
+        if self.heads:
+            return any(name.endswith(_GENERATIVE) for name in self.heads)
+        remote = self.saved_config.get("auto_map", {})
+        if any(name.endswith(("CausalLM", "SeqLM")) for name in remote):
+            return True
+        if self.architectures:
+            return False
+        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+        is_encoder = self.saved_config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        return not is_encoder or any(
+            map(self.saved_config.get, ("is_decoder", "is_encoder_decoder"))
+        )
+
+    def modules(self) -> list[dict[str, Any]]:
+        """Returns sentence-transformers' modules, each `path` relative to the top folder."""
+        for folder in dict.fromkeys((self.subfolder, "")):
+            if path := self.find(f"/{folder}/modules.json"):
+                listed = _read_json(path, list)
+                return [module | {"path": f"/{folder}/{module['path']}"} for module in listed]
+        return []
+
+    @functools.cached_property
+    def has_modules(self) -> bool:
+        """Whether sentence-transformers runs more than the model, which overrules its head."""
+        try:
+            return len(self.modules()) > 1
+        except FetchError:
+            self.warnings.append(
+                "The Hub did not say whether this model has a modules.json, so its task was "
+                "chosen by its head. Run it once with the Hub in reach, or set task."
+            )
+            return False
+
+    @property
+    def identity(self) -> Any:
+        """Changes when the model does."""
+        if not self.model.folder:
+            return [self.name, self.commit, self.subfolder]
+        folder = (self.model.folder / self.subfolder).resolve()
+        files = sorted(path for path in folder.iterdir() if path.is_file())
+        return [[str(path), path.stat().st_size, path.stat().st_ctime_ns] for path in files]
+
+    @property
+    def version(self) -> dict[str, str]:
+        """For a result's environment: the commit, or a digest of a folder's sizes and times."""
+        if self.commit:
+            return {"model_commit": self.commit}
+        assert self.model.folder
+        folder = self.model.folder / self.subfolder
+        # Folders such as 1_Pooling hold sentence-transformers' modules.
+        paths = sorted([*folder.iterdir(), *folder.glob("[0-9]_*/*")])
+        paths.append(folder / (self.model.file or ""))
+        files = [[p.name, p.stat().st_size, p.stat().st_mtime_ns] for p in paths if p.is_file()]
+        return {"model_files": hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16]}
+
+    def find(self, file: str) -> Path | None:
+        """Returns a file of the subfolder, or with a leading /, of the top folder.
+
+        None means that the file does not exist. Where that is not known, it raises FetchError.
+        """
+        name = str(PurePosixPath(self.subfolder, file)).lstrip("/")
+        if self.model.folder:
+            return path if (path := self.model.folder / name).is_file() else None
+        if self._is_known_absent(name):
+            return None
+        try:
+            revision = self.commit or self.model.revision
+            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=revision))
+        except (OSError, ValueError, hub_errors.EntryNotFoundError) as error:
+            # Behind a mirror, the Hub client wraps the 404 in another error.
+            answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+            if any(getattr(answer, "status_code", None) == 404 for answer in answers):
+                return None
+            raise FetchError(
+                f"Cannot fetch {name} of '{self.name}'. Check your connection and "
+                f"HF_HUB_OFFLINE, and run again. ({one_line(error.__cause__ or error, 200)})"
+            ) from error
+
+    def fetch(self, file: str) -> Path:
+        if not (path := self.find(file)):
+            raise JobError(f"'{self.name}' has no {file.lstrip('/')}. Check the model's files.")
+        return path
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """Returns {} for a file that does not exist."""
+        return dict(_read_json(path, dict)) if (path := self.find(file)) else {}
+
+    def fetch_weights(self) -> None:
+        if not (path := self._first_of(*_WEIGHTS)):
+            raise JobError(
+                f"Found no PyTorch weights in '{self.name}'. Check its name and subfolder; for an "
+                "ONNX file, set model.file, and baseline.model.name to its source."
+            )
+        if path.suffix == ".json":
+            for shard in sorted(set(_read_json(path, dict)["weight_map"].values())):
+                self.fetch(shard)
+
+    def _first_of(self, *files: str) -> Path | None:
+        """Offline, a later file may be cached where nothing is known of an earlier one."""
+        errors = []
+        for file in dict.fromkeys(files):
+            try:
+                if path := self.find(file):
+                    return path
+            except FetchError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return None
+
+    def _is_known_absent(self, name: str) -> bool:
+        """Asks the Hub client's cache, which remembers 404s and the listing of a full download."""
+        if not self.commit:
+            return False
+        with contextlib.suppress(Exception):  # there is no listing, or the client keeps none
+            listing = huggingface_hub.get_cached_repo_tree(self.name, revision=self.commit)
+            return name not in {file.path for file in listing}
+        cached = huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit)
+        return cached is huggingface_hub._CACHED_NO_EXIST
+
+    def _not_found(self, cause: BaseException | None) -> str:
+        place = f" at revision '{self.model.revision}'" if self.model.revision else ""
+        place += f" in subfolder '{self.subfolder}'" if self.subfolder else ""
+        if self.model.folder:
+            return f"'{self.name}' has no config.json{place}. Check model.name and model.subfolder."
+        if isinstance(cause, hub_errors.GatedRepoError):
+            return f"'{self.name}' is gated. Accept its terms on the Hub, and run: hf auth login"
+        return (
+            f"Cannot find the model '{self.name}'{place}, as a folder or on the Hub. "
+            "Check the name, your connection and, for a private model, your login."
+        )
+
+
+def _read_json(path: Path, kind: type) -> Any:
+    with contextlib.suppress(ValueError):
+        if isinstance(values := json.loads(path.read_bytes()), kind):
+            return values
+    raise JobError(f"{path} is damaged. Save or download the model again.")

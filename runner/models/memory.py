@@ -1,0 +1,89 @@
+"""A model's sizes, by arithmetic on its config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from runner.job import Job, Precision
+from runner.models.checkpoint import Checkpoint
+from runner.system.device import DTYPES
+
+# Activations that transformers spells out in several steps, each with a result of its own.
+_SPELLED_OUT = ("gelu_new", "gelu_fast", "gelu_python", "gelu_accurate", "quick_gelu")
+# Bytes a weight, with its scale: 4 bytes for each 64 values, or about 1 under double quantization.
+_QUANTIZED = {"int8": 1.0, "nf4": 0.5625, "fp4": 0.5625, "double": 0.516}
+
+
+@dataclass
+class Shape:
+    layers: int
+    hidden: int
+    inner: int  # of the feed-forward part
+    inner_copies: int
+    heads: int
+    kv_width: int  # with grouped-query attention, less than `hidden`
+    vocabulary: int
+    holds_scores: bool  # whether attention keeps a length x length table for each head
+
+
+def shape_of(config: Any) -> Shape:
+    config = config.get_text_config()
+
+    def first(*names: str, otherwise: Any = None) -> Any:
+        return next((v for name in names if (v := getattr(config, name, None))), otherwise)
+
+    hidden, heads = config.hidden_size, config.num_attention_heads
+    activation = first("dense_act_fn", "hidden_act", "activation_function", "hidden_activation")
+    # A config that names an RMS norm belongs to the Llama family, whose feed-forward is gated.
+    gated = first("is_gated_act", "rms_norm_eps")
+    kv_heads = first("num_key_value_heads", otherwise=1 if first("multi_query") else heads)
+    inner = ("intermediate_size", "d_ff", "n_inner", "ffn_dim", "hidden_dim", "encoder_ffn_dim")
+    return Shape(
+        layers=first("num_decoder_layers", "decoder_layers", "num_hidden_layers", otherwise=0),
+        hidden=hidden,
+        inner=first(*inner, otherwise=4 * hidden),
+        inner_copies=4 if activation in _SPELLED_OUT else 3 if gated else 2,
+        heads=heads,
+        kv_width=kv_heads * first("head_dim", "d_kv", otherwise=hidden // heads),
+        vocabulary=config.vocab_size,
+        holds_scores=bool(first("relative_attention_num_buckets", "relative_attention")),
+    )
+
+
+def weights_bytes(checkpoint: Checkpoint, precision: Precision, dtype: torch.dtype) -> int:
+    """From a model with shapes and no values."""
+    with torch.device("meta"):
+        model = checkpoint.random_model(checkpoint.head)
+    quantized = set()
+    if precision.quantized:
+        linear = (m for m in model.modules() if type(m).__name__ in ("Linear", "Conv1D"))
+        quantized = {id(m.weight) for m in linear if m is not model.get_output_embeddings()}
+    double = precision.double_quant and precision.format != "int8"
+    small = _QUANTIZED.get("double" if double else precision.format, 0)
+    sizes = (
+        p.numel() * (small if id(p) in quantized else dtype.itemsize) for p in model.parameters()
+    )
+    total, head = round(sum(sizes)), model.get_output_embeddings()
+    # transformers 5 builds FLAN-T5 tied, and unties it only when it reads the weights.
+    is_tied = head is not None and head.weight is model.get_input_embeddings().weight
+    if is_tied and checkpoint.saved_config.get("tie_word_embeddings") is False:
+        total += 0 if checkpoint.model.random_weights else head.weight.numel() * dtype.itemsize
+    return total
+
+
+def uses_autocast(job: Job) -> bool:
+    wanted = (
+        job.workload.mode == "train" if job.precision.autocast is None else job.precision.autocast
+    )
+    return wanted and job.precision.format in ("fp16", "bf16")
+
+
+def weights_dtype(job: Job, usual_compute_dtype: torch.dtype) -> torch.dtype:
+    """Of the weights that are not quantized."""
+    precision = job.precision
+    if not precision.quantized:
+        return torch.float32 if uses_autocast(job) else DTYPES[precision.format]
+    if name := precision.compute_dtype:
+        return DTYPES.get(name) or getattr(torch, name)
+    return usual_compute_dtype

@@ -1,0 +1,58 @@
+"""A result's metrics with their definitions, and which of them each table shows."""
+
+import contextlib
+
+from runner.job import Workload
+from runner.metric import BUILT_IN, Metric
+from runner.result import Result
+from runner.schema import locate
+
+
+class View:
+    def __init__(self, result: Result) -> None:
+        self.result = result
+        # A comparison's candidate stands for the job itself.
+        self.metrics = result.side("candidate").metrics | result.metrics
+        layout = Workload.layout() | (result.layout or _built_in_layout(result))
+        self.columns, self.tuning_keys = layout["columns"], layout["tuning_keys"]
+
+    def shown(self, *sections: str) -> list[Metric]:
+        """Returns the metrics that it has in these sections, or in any that is not hidden."""
+        own = [
+            name
+            for name in self.metrics
+            if not name.startswith(("baseline.", "candidate."))
+            and not (name.endswith(("_low", "_high")) and name.rpartition("_")[0] in self.metrics)
+        ]
+        names = dict.fromkeys([*(name for name in BUILT_IN if name in self.metrics), *own])
+        metrics = [m for m in map(self.result.metric, names) if m.section != "hidden"]
+        return [metric for metric in metrics if not sections or metric.section in sections]
+
+    def sweep_metrics(self) -> list[Metric]:
+        """The workload's columns, any that are not built in, and then set-up and memory."""
+        listed = [self.result.metric(name) for name in self.columns if name in self.metrics]
+        own = [m for m in self.shown() if m.name not in BUILT_IN or m.section == "quality"]
+        setup = [metric for metric in self.shown("setup") if metric.name != "load_s"]
+        return [*listed, *own, *setup, *self.shown("memory")]
+
+    @property
+    def rate(self) -> Metric:
+        """The job's headline throughput."""
+        names = (*self.columns[:2], "output_tokens_per_s")
+        rates = (m for m in map(self.result.metric, names) if m.unit == "per_s")
+        return next((m for m in rates if m.name in self.metrics), BUILT_IN["items_per_s"])
+
+    @property
+    def score(self) -> Metric:
+        """What ranks it among other settings."""
+        first = self.result.metric(self.columns[0])
+        return first if first.better and first.name in self.metrics else self.rate
+
+
+def _built_in_layout(result: Result) -> dict[str, list[str]]:
+    """For a result of release 0.2.0 or before. A plug-in that it names is never imported."""
+    target = str(result.config["workload"].get("_target_"))
+    if target.startswith("runner.workloads."):
+        with contextlib.suppress(ImportError, AttributeError, ValueError):
+            return dict(locate(target).layout())
+    return {}

@@ -1,0 +1,1 @@
+"""A command's jobs: their order, resuming, and cluster launchers."""

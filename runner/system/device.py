@@ -1,0 +1,222 @@
+"""All that differs between the CPU and CUDA: choice, synchronization and memory."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from runner.errors import JobError, UnsupportedError
+from runner.job import Hardware
+from runner.system import machine
+
+DTYPES = {
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
+_NATIVE_ON_CPU = {
+    torch.bfloat16: {"avx512_bf16", "amx_bf16", "bf16"},
+    torch.float16: {"avx512_fp16", "amx_fp16", "asimdhp"},
+}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Device:
+    """The CPU."""
+
+    name = "cpu"
+    limit: int | None = None
+    threads = 1  # of this worker
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.name.startswith("cuda")
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """The default for a quantized model's arithmetic and other layers."""
+        return torch.float32
+
+    def synchronize(self) -> None:
+        pass
+
+    def emulates(self, dtype: torch.dtype) -> bool:
+        needed = _NATIVE_ON_CPU.get(dtype)
+        return needed is not None and not needed.intersection(machine.instruction_sets())
+
+    def use_tf32(self, wanted: bool) -> None:
+        if wanted:
+            raise UnsupportedError("TF32 needs an NVIDIA GPU, Ampere or newer. Use precision=fp32.")
+
+    def free_bytes(self) -> int:
+        """What this process may grow to."""
+        return machine.data_bytes() + int(machine.FREE_SHARE * machine.available_bytes())
+
+    def limit_memory(self, limit: int) -> None:
+        if (held := machine.data_bytes()) >= limit:
+            reason = (
+                f"The libraries alone take {held / 2**20:.0f} MiB. Raise hardware.memory_limit."
+            )
+            raise JobError(reason, "oom")
+        self.limit = limit
+        machine.limit_data(limit)
+
+    def lift_limit(self) -> None:
+        """For what comes after the measurement, and is no part of the job's needs."""
+        machine.limit_data(None)
+
+    def stay_within_free_memory(self) -> None:
+        machine.limit_data(self.free_bytes())
+
+    def reset_peaks(self) -> None:
+        machine.reset_peak_rss()
+
+    def peaks(self) -> dict[str, float]:
+        peak = machine.peak_rss_bytes()
+        found: dict[str, float] = {"peak_rss_bytes": peak} if peak else {}
+        if self.limit:
+            found["peak_limited_bytes"] = self._peak_limited()
+        return found
+
+    def _peak_limited(self) -> int:
+        return machine.peak_data_bytes()
+
+    def environment(self) -> dict[str, Any]:
+        return {}
+
+
+class Cuda(Device):
+    """One GPU, or all the visible ones under a device map. An index counts visible GPUs."""
+
+    def __init__(self, indices: list[int]) -> None:
+        self.indices, self.name = indices, f"cuda:{indices[0]}"
+        torch.cuda.set_device(indices[0])
+        for index in indices:
+            torch.zeros(1, device=f"cuda:{index}")  # starts CUDA outside the load time
+
+    @property
+    def _is_ampere(self) -> bool:
+        return all(torch.cuda.get_device_capability(index)[0] >= 8 for index in self.indices)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self._is_ampere else torch.float16
+
+    def synchronize(self) -> None:
+        for index in self.indices:
+            torch.cuda.synchronize(index)
+
+    def emulates(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.bfloat16 and not self._is_ampere
+
+    def use_tf32(self, wanted: bool) -> None:
+        if not self._is_ampere or (wanted and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"):
+            super().use_tf32(wanted)
+        # cuDNN uses TF32 unless told not to.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = wanted
+
+    def free_bytes(self) -> int:
+        # Kernels that load later, and cuBLAS, take memory outside PyTorch's allocator.
+        return sum(torch.cuda.mem_get_info(index)[0] - 2**29 for index in self.indices)
+
+    def limit_memory(self, limit: int) -> None:
+        self.limit = limit
+        for index in self.indices:
+            total = torch.cuda.mem_get_info(index)[1]
+            share = min(1.0, limit / len(self.indices) / total)
+            torch.cuda.set_per_process_memory_fraction(share, index)
+
+    def lift_limit(self) -> None:
+        for index in self.indices:
+            torch.cuda.set_per_process_memory_fraction(1.0, index)
+
+    def stay_within_free_memory(self) -> None:
+        pass  # a GPU has no swap
+
+    def _peak_limited(self) -> int:
+        return sum(map(torch.cuda.max_memory_allocated, self.indices))
+
+    def reset_peaks(self) -> None:
+        super().reset_peaks()
+        torch.cuda.empty_cache()
+        for index in self.indices:
+            torch.cuda.reset_peak_memory_stats(index)
+
+    def peaks(self) -> dict[str, float]:
+        return super().peaks() | {
+            "peak_cuda_allocated_bytes": sum(map(torch.cuda.max_memory_allocated, self.indices)),
+            "peak_cuda_reserved_bytes": sum(map(torch.cuda.max_memory_reserved, self.indices)),
+        }
+
+    def environment(self) -> dict[str, Any]:
+        # Names come from CUDA, since nvidia-smi numbers the hidden GPUs too.
+        gpus = [torch.cuda.get_device_properties(index) for index in self.indices]
+        query = ("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+        facts = {
+            "gpu": ", ".join(gpu.name for gpu in gpus),
+            "gpu_memory_bytes": sum(gpu.total_memory for gpu in gpus),
+            "gpu_free_bytes": sum(torch.cuda.mem_get_info(index)[0] for index in self.indices),
+            "gpu_capability": f"{gpus[0].major}.{gpus[0].minor}",
+            "gpu_driver": (machine.output_of(*query) or "").partition("\n")[0],
+            "cuda": torch.version.cuda,
+            "cudnn": torch.backends.cudnn.version(),
+        }
+        return {name: fact for name, fact in facts.items() if fact}
+
+
+@functools.cache
+def _usual_threads() -> int:
+    """PyTorch's own choice, before a job in this process has changed it."""
+    return torch.get_num_threads()
+
+
+def open_device(hardware: Hardware, workers: int = 1) -> Device:
+    """The device that the job asks for, with its share of the threads and of the memory limit."""
+    share = min(_usual_threads(), machine.usable_cores()) // workers
+    device = _choose(hardware)
+    device.threads = hardware.threads or max(1, share)
+    torch.set_num_threads(device.threads)
+    if hardware.trims_heap and not device.is_cuda:
+        machine.return_freed_blocks()
+    if hardware.limit_bytes:
+        device.limit_memory(hardware.limit_bytes // workers)
+    return device
+
+
+@contextlib.contextmanager
+def tf32_arithmetic(device: torch.device, wanted: bool) -> Iterator[None]:
+    """Switches TF32 for the block alone."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
+        Device().use_tf32(wanted)
+        yield
+        return
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    try:
+        matmul.allow_tf32 = cudnn.allow_tf32 = wanted
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+def _choose(hardware: Hardware) -> Device:
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    asks_for_gpu = hardware.device == "cuda" or hardware.device_index is not None
+    if hardware.device == "cpu" or not (count or asks_for_gpu):
+        return Device()
+    if not count:
+        cause = "PyTorch sees no GPU" if torch.version.cuda else "this PyTorch build has no CUDA"
+        raise UnsupportedError(f"CUDA was asked for, but {cause}. Use hardware=cpu.")
+    index = hardware.device_index or 0
+    if index >= count:
+        raise UnsupportedError(
+            f"There is no GPU {index}: {count} visible. Set hardware.device_index below {count}."
+        )
+    return Cuda(list(range(count)) if hardware.device_map else [index])

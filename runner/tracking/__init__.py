@@ -1,0 +1,1 @@
+"""MLflow: logging results, syncing a store, and serving the UI."""

@@ -1,0 +1,193 @@
+"""Logs results to MLflow. They are on disk first, so a failure here costs no measurement."""
+
+import contextlib
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from runner.config.options import to_yaml
+from runner.errors import one_line
+from runner.job import Tracking
+from runner.reporting import markdown, naming, ranking, stored
+from runner.result import Result, flatten
+from runner.system import redact
+from runner.system.progress import say
+from runner.tracking import store
+
+_MAX_VALUE = 6000
+_MAX_KEY = 250
+_MOST_COPIES = 50
+
+
+class Tracker:
+    """Logs each result once. A run is whole when it is FINISHED or FAILED, which is set last."""
+
+    def __init__(self, tracking: Tracking, output_dir: Path) -> None:
+        self._uri = tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
+        self._name, self._output_dir = tracking.experiment, output_dir
+        self._client: Any = None
+        self._tried = self.has_failed = False
+        redact.remember(self._uri or "")
+
+    @property
+    def place(self) -> str:
+        return str(redact.redact(self._uri or str(store.database(self._output_dir))))
+
+    def connect(self) -> None:
+        """Tries once, so that a server that is down costs a sweep one wait."""
+        if not self._tried:
+            self._tried = True
+            with self._warning("is not available, so this command's results stay out of it"):
+                opened = store.open_experiment(self._uri, self._name, self._output_dir)
+                self._client, self._experiment = opened
+
+    def log(self, result: Result, folder: Path, label: str) -> bool:
+        """Whether it was missing, and is there now."""
+        if self._client:
+            lock = FileLock(self._output_dir / ".tracking.lock")
+            with self._warning("did not take this result"), lock:
+                return self._log(result, label, {"folder": str(folder.absolute())}, folder)
+        return False
+
+    def log_missing(self, results: Sequence[Result], folders: dict[str, Path]) -> int:
+        whole: set[str] = set()
+        if self._client and results:
+            with self._warning("did not list its runs"):
+                whole = {run.data.tags.get("result_id") for run in self._runs("") if _is_whole(run)}
+        logged = 0
+        for some in ranking.grouped(results, lambda result: folders[result.id].parent).values():
+            for result, label in zip(some, naming.labels([r.config for r in some]), strict=True):
+                if result.id not in whole:
+                    logged += self.log(result, folders[result.id], label)
+        return logged
+
+    def attach_report(self, folder: Path, results: Sequence[Result]) -> None:
+        """Adds a command's page to its runs, under sweep/. A run of its own would be no job."""
+        files = [folder / name for name in ("report.html", "results.csv")]
+        if not (self._client and all(file.exists() for file in files)):
+            return
+        with self._warning("did not take the report"):
+            for result in results if len(results) <= _MOST_COPIES else results[-1:]:
+                run = self._run_of(result)
+                # A run that several commands have resumed keeps the latest one's page.
+                is_open = run and run.info.lifecycle_stage == "active"
+                if is_open and run.data.tags.get("report", "")[:19] <= folder.name[:19]:
+                    self._attach(run, files, folder.name)
+
+    def _attach(self, run: Any, files: list[Path], name: str) -> None:
+        if run.data.tags.get("report") != name:
+            for file in files:
+                self._client.log_artifact(run.info.run_id, str(file), "sweep")
+            self._client.set_tag(run.info.run_id, "report", name)
+
+    @contextlib.contextmanager
+    def _warning(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.has_failed = True
+            cause = one_line(Exception(redact.redact(str(error))), 200)
+            say(
+                f"Warning: MLflow at {self.place} {what}. Results are kept in {self._output_dir}; "
+                f"'python -m runner sync' logs them later. ({cause})"
+            )
+
+    def _runs(self, condition: str) -> Iterator[Any]:
+        """Deleted ones too: a run that the user has deleted is not missing."""
+        from mlflow.entities import ViewType
+
+        token = None
+        while True:
+            page = self._client.search_runs(
+                [self._experiment], condition, ViewType.ALL, page_token=token
+            )
+            yield from page
+            if not (token := page.token):
+                return
+
+    def _run_of(self, result: Result) -> Any:
+        if not re.fullmatch(r"[\w-]+", result.id):
+            raise ValueError(f"{result.id!r} is no result's id")
+        return next(self._runs(f"tags.result_id = '{result.id}'"), None)
+
+    def _log(self, result: Result, name: str, tags: dict[str, str], folder: Path | None) -> bool:
+        from mlflow.entities import Metric, Param
+
+        if (run := self._run_of(result)) and _is_whole(run):
+            return False
+        start_ms = int(datetime.fromisoformat(result.started_at).timestamp() * 1000)
+        end_ms = start_ms + int(result.duration_s * 1000)
+        facts = {"status": result.status, "result_id": result.id, "error": result.error}
+        facts |= {"warnings": " ".join(result.warnings)}
+        facts |= flatten(result.observed, "observed.") | flatten(result.environment, "environment.")
+        tags = tags | _entries({key: fact for key, fact in facts.items() if fact not in (None, "")})
+        # A run that a crash left open is filled in. Each step below may be repeated.
+        name = redact.redact(name)[:250]
+        run = run or self._client.create_run(self._experiment, start_ms, tags, name)
+        run_id, status = run.info.run_id, "KILLED"
+        try:
+            metrics = {_key(key): value for key, value in result.metrics.items()}
+            params = _entries(flatten(result.config))
+            self._client.log_batch(
+                run_id,
+                [Metric(k, v, end_ms, 0) for k, v in metrics.items() if k not in run.data.metrics],
+                [Param(key, text) for key, text in params.items() if key not in run.data.params],
+            )
+            self._log_artifacts(run_id, result, folder)
+            for path in sorted(folder.glob("inner/*.json")) if folder else ():
+                try:
+                    inner = stored.load(path)
+                except ValueError as error:
+                    say(f"Warning: Skipped {path}: {error}.")
+                else:
+                    self._log(inner, path.stem, {"mlflow.parentRunId": run_id}, None)
+            status = "FINISHED" if result.status == "ok" else "FAILED"
+        finally:
+            self._client.set_terminated(run_id, status, end_ms)
+        return True
+
+    def _log_artifacts(self, run_id: str, result: Result, folder: Path | None) -> None:
+        files = {
+            "config.yaml": to_yaml(result.config),
+            "report.md": markdown.report([result]),
+            "environment.json": json.dumps(result.environment, indent=1),
+            "samples.json": json.dumps(result.samples),
+        }
+        # As `log_table` writes them. It would add to a table that a crash has left.
+        tables = {"outputs.json": result.outputs, "trials.json": result.trials}
+        for name, rows in tables.items():
+            if keys := list(dict.fromkeys(key for row in rows for key in row)):
+                data = [[row.get(key) for key in keys] for row in rows]
+                files[name] = json.dumps({"columns": keys, "data": data})
+        with tempfile.TemporaryDirectory() as staging:
+            for name, text in files.items():
+                Path(staging, name).write_text(text, encoding="utf-8", errors="replace")
+            self._client.log_artifacts(run_id, staging)
+        if listed := [{"path": name, "type": "table"} for name in tables if name in files]:
+            self._client.set_tag(run_id, "mlflow.loggedArtifacts", json.dumps(listed))
+        for name in ("worker.log", "best.yaml") if folder else ():
+            if folder and (folder / name).is_file():
+                self._client.log_artifact(run_id, str(folder / name))
+        if folder and (folder / "profile").is_dir():
+            self._client.log_artifacts(run_id, str(folder / "profile"), "profile")
+
+
+def _is_whole(run: Any) -> bool:
+    return run.info.status in ("FINISHED", "FAILED") or run.info.lifecycle_stage != "active"
+
+
+def _key(key: str) -> str:
+    return re.sub(r"[^/\w.\- :]", "_", key)[:_MAX_KEY]
+
+
+def _entries(values: dict[str, Any]) -> dict[str, str]:
+    """As MLflow takes them. A value that is cut here is whole in config.yaml."""
+    texts = {key: "null" if value is None else str(value) for key, value in values.items()}
+    return {_key(key): text[:_MAX_VALUE] for key, text in texts.items()}

@@ -1,0 +1,113 @@
+"""Serves the MLflow UI on loopback, and prints a link that opens on the latest runs."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+from runner.errors import RefusedError, one_line
+from runner.metric import BUILT_IN
+from runner.system.progress import say
+from runner.tracking import store
+
+_HOST, _USUAL_PORT, _START_S = "127.0.0.1", 5000, 120
+_VIEW = "runner"
+_COLUMNS = {
+    "params": ("precision.name", "optimization.name", "workload.batch_size"),
+    "metrics": (
+        *("latency_p50_ms", "items_per_s", "output_tokens_per_s", "peak_rss_bytes"),
+        *("speedup", "top1_agreement", "max_batch_size", "loss_last"),
+    ),
+    "tags": ("status",),
+}
+
+
+def serve(output_dir: Path, port: int | None) -> int:
+    database = store.database(output_dir)
+    if not database.is_file():
+        raise RefusedError(
+            f"There is no {database}. Run a job first, or pass --output-dir. "
+            "Runs that went to a tracking server are in that server's UI."
+        )
+    port, uri = _free_port(port), store.sqlite_uri(database)
+    say("Starting MLflow...")
+    page, log = _page(uri), output_dir / "mlflow-ui.log"
+    command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", uri]
+    command += ["--host", _HOST, "--port", str(port), "--workers", "1"]
+    command += ["--artifacts-destination", str(database.with_name("mlartifacts"))]
+    # Its job runners would take 2 GB, and serve nothing that is used here.
+    variables = os.environ | store.NO_TELEMETRY | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with log.open("w") as file:
+        server = subprocess.Popen(
+            command, env=variables, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
+        )
+    try:
+        if _answers(server, f"http://{_HOST}:{port}/health"):
+            print(f"http://{_HOST}:{port}/{page}", flush=True)
+            say("Open that link. Ctrl-C stops the server.")
+            server.wait()
+        say(f"Error: MLflow has stopped. See {log}.")
+        return 1
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def _page(uri: str) -> str:
+    """The runs of the experiment that was used last. MLflow's own first page shows none."""
+    try:
+        client = store.client(uri)
+        experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+        runs = client.search_runs(experiments, order_by=["start_time DESC"], max_results=100)
+        if not runs:
+            return "#/experiments"
+        experiment = runs[0].info.experiment_id
+        own = [run for run in runs if run.info.experiment_id == experiment]
+        jobs = [run for run in own if "mlflow.parentRunId" not in run.data.tags]
+        view = {"selectedColumns": _columns(jobs)}
+        client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
+    except Exception as error:
+        raise RefusedError(f"Cannot open {uri}: {one_line(error, 200)}") from None
+    return (
+        f"#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={_VIEW}"
+    )
+
+
+def _columns(runs: list[Any]) -> list[str]:
+    """By itself, the page shows no param or metric."""
+    wanted = [f"{kind}.`{name}`" for kind, names in _COLUMNS.items() for name in names]
+    measured = {
+        name.removesuffix("_low").removesuffix("_high") for r in runs for name in r.data.metrics
+    }
+    # A name with a dot belongs to one side of a comparison.
+    own = sorted(name for name in measured - BUILT_IN.keys() if "." not in name)
+    wanted += [f"metrics.`{name}`" for name in own]
+    present = {
+        f"{kind}.`{name}`" for kind in _COLUMNS for r in runs for name in getattr(r.data, kind)
+    }
+    return [column for column in wanted if column in present]
+
+
+def _free_port(wanted: int | None) -> int:
+    for port in (_USUAL_PORT, 0) if wanted is None else (wanted,):
+        with contextlib.suppress(OSError, OverflowError), socket.create_server((_HOST, port)) as s:
+            return int(s.getsockname()[1])
+    raise RefusedError(f"Port {wanted} is taken or not allowed. Choose another with --port.")
+
+
+def _answers(server: subprocess.Popen[bytes], url: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    deadline = time.monotonic() + _START_S
+    while server.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), direct.open(url, timeout=2):
+            return True
+        time.sleep(0.2)
+    return False

@@ -1,0 +1,205 @@
+"""The largest batch that fits in memory and in a bound on latency."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from runner.channel import Channel
+from runner.errors import JobError, RefusedError
+from runner.execution import summary
+from runner.job import Job, Workload
+from runner.result import Measurement
+from runner.schema import Count, Positive, Rule
+from runner.session import Session
+from runner.system import machine
+from runner.workloads import forward, inference
+from runner.workloads.batch_search import size_search
+from runner.workloads.generation import Generation, GenerationKeys
+
+SAFE_SHARE = 0.95
+_TRIAL_FIGURES = (
+    *("peak_limited_bytes", "peak_rss_bytes", "peak_cuda_allocated_bytes"),
+    *("latency_p50_ms", "items_per_s", "output_tokens_per_s"),
+)
+
+Tolerance = Annotated[float, Rule("a number from 0 to below 1", lambda x: 0 <= x < 1)]
+
+
+@dataclass(frozen=True)
+class BatchSearch(GenerationKeys, Workload):
+    min_batch_size: Count
+    max_batch_size: Count
+    tolerance: Tolerance
+    max_latency_ms: Positive | None
+
+    usual_model = Generation.usual_model
+    columns = (
+        *("max_batch_size", "safe_batch_size", "estimated_batch_size", "trials"),
+        "memory_limit_bytes",
+    )
+    tuning_keys = ("batch_size", "resident", "min_batch_size", "tolerance")
+
+    @property
+    def builtin_texts(self) -> str | None:
+        return None if self.input_tokens else "prompts.txt"
+
+    def check(self, job: Job) -> None:
+        if self.min_batch_size > self.max_batch_size:
+            raise RefusedError(
+                f"workload.min_batch_size ({self.min_batch_size}) is above workload.max_batch_size "
+                f"({self.max_batch_size}). Lower the one or raise the other."
+            )
+        if self.batch_size != 1:
+            raise RefusedError(
+                "The search chooses batch_size. Set min_batch_size and max_batch_size."
+            )
+
+    def plan(self, job: Job, session: Session) -> Measurement:
+        measurement = session.call(job, measure_estimate, "estimating")
+        # The CPU's is read here, now that the worker has gone and given its memory back.
+        free = int(
+            measurement.metrics.pop("free_bytes", machine.FREE_SHARE * machine.available_bytes())
+        )
+        limit = job.hardware.limit_bytes or free
+        if limit > free and not job.dry_run:
+            measurement.warnings.append(
+                f"Only {free / 2**30:.1f} GiB are free, so that is the limit."
+            )
+            limit = free
+        # A dry run may plan for a GPU that is not here. The estimate answers for the memory.
+        if job.dry_run and measurement.observed["device"] != "cuda":
+            kind = Generation if measurement.observed["generates"] else forward.Forward
+            trial = job.narrowed(kind, input_tokens=measurement.observed["input_tokens"])
+            unlimited = dataclasses.replace(job.hardware, memory_limit=None)
+            try:
+                trial.workload.plan(dataclasses.replace(trial, hardware=unlimited), session)
+            except JobError as error:
+                if error.status != "oom":
+                    raise
+        measurement.metrics["memory_limit_bytes"] = limit
+        fixed, each = _fixed_and_each(measurement.metrics)
+        measurement.metrics["estimated_batch_size"] = max(
+            0, int((measurement.metrics["memory_limit_bytes"] - fixed) // each)
+        )
+        return measurement
+
+    def run(self, job: Job, session: Session) -> Measurement:
+        measurement = self.plan(job, session)
+        trials = _Trials(job, self, session, measurement)
+        bounds = (self.min_batch_size, self.max_batch_size, self.tolerance)
+        try:
+            size = size_search.largest(trials.passes, trials.predict, *bounds)
+        except JobError as error:
+            error.found = measurement
+            raise
+        beyond = min(
+            (t for t in measurement.trials if t["result"] != "fits"), key=_size, default=None
+        )
+        bound = "ceiling" if not beyond else "memory" if beyond["result"] == "oom" else "latency"
+        if size:
+            measurement.observed |= trials.last.observed
+            measurement.include(trials.last)
+            # The answer is a size, which the noise of a timing does not touch.
+            noise = summary.unsteady_warnings(trials.last.metrics)
+            measurement.warn(*(warning for warning in trials.last.warnings if warning not in noise))
+            measurement.metrics["safe_batch_size"] = max(1, math.floor(size * SAFE_SHARE))
+        measurement.metrics |= {"max_batch_size": size, "trials": len(measurement.trials)}
+        measurement.observed["limited_by"] = bound
+        if self.max_latency_ms:
+            measurement.metrics["gate_passed"] = int(size > 0)
+        if not size and bound == "memory":
+            reason = f"Even batch {self.min_batch_size} does not fit. Use a smaller model or input."
+            raise JobError(reason, "oom", measurement)
+        return measurement
+
+
+def _size(trial: dict[str, Any]) -> int:
+    return int(trial["batch_size"])
+
+
+def _fixed_and_each(metrics: dict[str, float]) -> tuple[float, float]:
+    parts = {name: value for name, value in metrics.items() if name.startswith("estimate.")}
+    each = sum(value for name, value in parts.items() if "_per_item_" in name)
+    return sum(parts.values()) - each, each
+
+
+@dataclass
+class _Trials:
+    """Each trial is a plain job in a fresh process, so a lack of memory leaves nothing behind."""
+
+    job: Job
+    search: BatchSearch
+    session: Session
+    measurement: Measurement
+    last: Measurement = field(default_factory=Measurement)
+
+    def passes(self, size: int, confirming: bool) -> bool:
+        job, number = self._job(size, confirming), len(self.measurement.trials) + 1
+        function = inference.measure if self.measurement.observed["generates"] else forward.measure
+        stage = f"trial {number}, {'confirming ' * confirming}batch {size}"
+        row: dict[str, Any] = {"batch_size": size, "result": "oom", "confirming": confirming}
+        try:
+            self.last = self.session.repeat(job, function, stage)
+        except JobError as error:
+            self.session.save_inner(f"trial-{number:02}", job, Measurement(), error)
+            if error.status != "oom":
+                raise JobError(f"At batch {size}: {error}", error.status) from error
+        else:
+            self.last.outputs = []
+            self.session.save_inner(f"trial-{number:02}", job, self.last)
+            metrics, bound = self.last.metrics, self.search.max_latency_ms or math.inf
+            row["result"] = "fits" if metrics["latency_p50_ms"] <= bound else "too slow"
+            row |= {name: metrics[name] for name in _TRIAL_FIGURES if name in metrics}
+        self.measurement.trials.append(row)
+        return bool(row["result"] == "fits")
+
+    def _job(self, size: int, confirming: bool) -> Job:
+        changes = {"batch_size": size, "input_tokens": self.measurement.observed["input_tokens"]}
+        if self.measurement.observed["generates"]:
+            job = self.job.narrowed(Generation, **changes, fixed_length=True)
+        else:
+            job = self.job.narrowed(forward.Forward, **changes)
+        # One call shows whether it fits. A latency needs a warm median, and a confirmation needs
+        # a later call too, which starts with what the first one left.
+        usual = (1, 3) if self.search.max_latency_ms else (1, 1) if confirming else (0, 1)
+        warmup = usual[0] if job.timing.warmup is None else job.timing.warmup
+        limit = int(self.measurement.metrics["memory_limit_bytes"])
+        processes, runs = job.timing.processes if confirming else 1, job.timing.runs or usual[1]
+        return dataclasses.replace(
+            job,
+            profile=job.profile and confirming,
+            timing=dataclasses.replace(job.timing, warmup=warmup, runs=runs, processes=processes),
+            # The heap behaves as it will in the user's own jobs, with or without their limit.
+            hardware=dataclasses.replace(
+                job.hardware, memory_limit=limit, trim_heap=job.hardware.trims_heap
+            ),
+        )
+
+    def predict(self) -> float:
+        """The estimate at first; then where the measured peaks and latencies reach their bounds."""
+        metrics, bound = self.measurement.metrics, self.search.max_latency_ms
+        ran = {_size(t): t for t in self.measurement.trials if "latency_p50_ms" in t}
+        if not ran:
+            # Under a bound on latency, the largest batch that fits may take minutes to refuse.
+            return min(metrics["estimated_batch_size"], 8 if bound else math.inf)
+        fixed, each = _fixed_and_each(metrics)
+        peaks = [
+            (size, t["peak_limited_bytes"]) for size, t in ran.items() if "peak_limited_bytes" in t
+        ]
+        # ONNX Runtime on a GPU gives no peak, which leaves the estimate to go by.
+        size, peak = max(peaks, default=(max(ran), fixed + max(ran) * each))
+        # A small batch's peak is mostly the fixed part, and tells little of the slope.
+        slope = (peak - fixed) / size if size * each > fixed / 4 and peak > fixed else each
+        guess = size + (metrics["memory_limit_bytes"] - peak) / slope
+        if bound:
+            times = [(size, trial["latency_p50_ms"]) for size, trial in ran.items()]
+            nearest = sorted(times, key=lambda point: -abs(math.log(point[1] / bound)))
+            guess = min(guess, size_search.crossing([(0, 0.0), *nearest], bound), 8 * size)
+        return float(guess)
+
+
+def measure_estimate(job: Job, channel: Channel) -> Measurement:
+    from runner.workloads.batch_search import estimate  # imports torch
+
+    return estimate.estimate(job, channel)

@@ -1,0 +1,111 @@
+"""The memory that a batch needs, by arithmetic on the model's config. Runs in workers."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from runner.backends import resident
+from runner.channel import Channel
+from runner.errors import UnsupportedError
+from runner.inputs import spool
+from runner.job import Job
+from runner.models import memory
+from runner.models.checkpoint import Checkpoint
+from runner.result import Measurement
+from runner.system import machine
+from runner.system.device import open_device
+from runner.tasks import selection
+from runner.tasks.base import GenerativeTask
+from runner.workloads.generation import GenerationKeys
+
+# Tensors as wide as the model that are alive inside a block: embeddings, residuals, norms.
+_HIDDEN_COPIES = 6
+# Thread stacks, and the buffers of the CPU's kernels, which appear with the first call.
+_FIRST_CALL_BYTES = 64 * 2**20
+
+
+def estimate(job: Job, channel: Channel) -> Measurement:
+    """Reads configs only. In a dry run, the GPU that it plans for need not be here."""
+    search: Any = job.workload
+    hardware, measurement, (checkpoint, generates) = job.hardware, Measurement(), _open(job)
+    if job.dry_run and hardware.device == "cuda" and not torch.cuda.is_available():
+        if not hardware.limit_bytes:
+            raise UnsupportedError("There is no GPU here. Plan for one with hardware.memory_limit.")
+        name, compute_dtype, free = "cuda", torch.bfloat16, hardware.limit_bytes
+    else:
+        device = open_device(dataclasses.replace(hardware, memory_limit=None))
+        name, compute_dtype, free = device.name, device.compute_dtype, device.free_bytes()
+    on_cpu = name == "cpu"
+    if not on_cpu:
+        measurement.metrics["free_bytes"] = free
+
+    length = search.input_tokens or 0
+    if on_cpu or not length:
+        # It stays loaded: on the CPU, the limit counts it too.
+        tokenizer = checkpoint.tokenizer
+        length = length or max(
+            len(tokenizer.encode(record.text)) for record in spool.read(channel.scratch)
+        )
+    new = search.new_tokens if checkpoint.is_causal else 0
+    checkpoint.need_positions(
+        length + new, f"{length:,} tokens" + f" and {new:,} new ones" * bool(new)
+    )
+
+    dtype = memory.weights_dtype(job, compute_dtype)
+    others = [_open(resident.job_of(job, other))[0] for other in search.resident]
+    weights = [memory.weights_bytes(model, job.precision, dtype) for model in (checkpoint, *others)]
+    shape = memory.shape_of(checkpoint.config)
+    per_row = per_item(
+        shape, length, dtype.itemsize, checkpoint.head, search if generates else None
+    )
+    parts = {"weights": weights[0]} | ({"resident": sum(weights[1:])} if others else {})
+    parts |= {"runtime": machine.data_bytes() + _FIRST_CALL_BYTES} if on_cpu else {}
+    parts |= {f"{part}_per_item": size for part, size in per_row.items()}
+    measurement.metrics |= {f"estimate.{part}_bytes": size for part, size in parts.items()}
+    measurement.observed = {"device": name, "generates": generates, "input_tokens": length}
+    return measurement
+
+
+def _open(job: Job) -> tuple[Checkpoint, bool]:
+    """Also returns whether the model's task generates."""
+    checkpoint = Checkpoint(job.model)
+    task = selection.task_for(job, checkpoint)
+    checkpoint.head = task.head_for(checkpoint)
+    return checkpoint, isinstance(task, GenerativeTask)
+
+
+def per_item(
+    shape: memory.Shape, length: int, itemsize: int, head: str, generation: GenerationKeys | None
+) -> dict[str, int]:
+    """The bytes that each item of a batch adds, at the moment when their sum is largest."""
+    widths = shape.inner_copies * shape.inner + _HIDDEN_COPIES * shape.hidden
+    scores = 2 * shape.heads * length * shape.holds_scores
+    activations = length * (widths + scores) * itemsize
+    if not generation:
+        return {"kv_cache": 0, "logits": 0, "activations": activations}
+
+    beams, new = generation.num_beams, generation.new_tokens
+    kv_token = 2 * shape.layers * shape.kv_width * itemsize * beams
+    is_causal = head == "CausalLM"
+    # The prefill: a causal model fills its cache meanwhile, for each beam.
+    prefill = {
+        "kv_cache": length * kv_token if is_causal else 0,
+        "logits": 0,
+        "activations": activations * (beams if is_causal else 1),
+    }
+    # The last step. An encoder-decoder's cache holds the prompt too, for cross attention.
+    last_step = {
+        "kv_cache": (length + new) * kv_token,
+        "logits": beams * shape.vocabulary * (itemsize + 4 * _logit_copies(generation)),
+        "activations": beams * itemsize * (widths + (0 if is_causal else length * shape.hidden)),
+    }
+    return max(prefill, last_step, key=lambda parts: sum(parts.values()))
+
+
+def _logit_copies(generation: GenerationKeys) -> int:
+    """FP32 rows as long as the vocabulary that are alive at once while a token is chosen."""
+    copies = 3  # the logits, the last step's scores, and the scores with the end token held back
+    if generation.do_sample:
+        copies += 2 + 4 * bool(generation.top_p)  # probabilities and noise; top-p sorts them
+    return copies + 2 * (generation.num_beams > 1)

@@ -1,0 +1,62 @@
+"""How fast scaled dot-product attention is by itself, kernel by kernel."""
+
+from dataclasses import dataclass
+
+from runner.channel import Channel
+from runner.errors import RefusedError, UnsupportedError
+from runner.job import Job, Workload
+from runner.result import Measurement
+from runner.schema import Count, Share
+from runner.session import Session
+
+
+@dataclass(frozen=True)
+class Sdpa(Workload):
+    batch_size: Count
+    input_tokens: Count
+    heads: Count
+    head_dim: Count
+    causal: bool
+    padding_share: Share
+
+    libraries = ("torch",)
+    columns = ("flops_per_s", "latency_p50_ms", "max_abs_error")
+
+    @property
+    def real_tokens(self) -> int:
+        """Of each row. The rest, at its end, is padding."""
+        return self.input_tokens - round(self.input_tokens * self.padding_share)
+
+    @property
+    def flops(self) -> int:
+        """Two products of 2 x head_dim for each pair of tokens that the mask lets through."""
+        real = self.real_tokens
+        pairs = real * (real + 1) // 2 if self.causal else real**2
+        return 4 * self.batch_size * self.heads * self.head_dim * pairs
+
+    def check(self, job: Job) -> None:
+        if job.model.name:
+            raise RefusedError("workload=sdpa runs no model. Unset it, or use workload=forward.")
+        if not self.real_tokens:
+            raise RefusedError("Padding would fill each row. Lower workload.padding_share.")
+
+    def plan(self, job: Job, session: Session) -> Measurement:
+        return session.rehearse(_runnable(job), measure)
+
+    def run(self, job: Job, session: Session) -> Measurement:
+        return session.repeat(_runnable(job), measure)
+
+
+def _runnable(job: Job) -> Job:
+    if job.precision.quantized or job.precision.autocast:
+        raise UnsupportedError("Attention kernels take plain floats. Use fp32, fp16 or bf16.")
+    if not job.optimization.is_default:
+        raise UnsupportedError("A kernel runs by itself here. Unset optimization.")
+    return job
+
+
+def measure(job: Job, channel: Channel) -> Measurement:
+    from runner.workloads.sdpa.kernel import Kernel
+
+    assert isinstance(job.workload, Sdpa)
+    return Kernel(job, channel).time(job.workload)

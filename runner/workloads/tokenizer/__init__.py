@@ -1,0 +1,122 @@
+"""How fast Hugging Face tokenizers and tiktoken turn texts into ids."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from runner.bench import Bench
+from runner.channel import Channel
+from runner.errors import JobError, Planned, RefusedError, UnsupportedError
+from runner.inputs import batches, spool
+from runner.job import Job, Workload
+from runner.result import Measurement
+from runner.schema import Count, Text
+from runner.session import Session
+from runner.system import machine
+
+if TYPE_CHECKING:
+    from runner.workloads.tokenizer.libraries import Tokenizing
+
+
+@dataclass(frozen=True)
+class Tokenizer(Workload):
+    library: Literal["huggingface", "tiktoken"]
+    encoding: Text | None
+    batch_size: Count
+
+    usual_model = "openai-community/gpt2"
+    libraries = ("tokenizers",)
+    columns = ("bytes_per_s", "input_tokens_per_s", "items_per_s")
+    tuning_keys = ("batch_size", "library")
+
+    @property
+    def builtin_texts(self) -> str:
+        return "comments.csv"
+
+    @property
+    def default_model(self) -> str | None:
+        return None if self.encoding else self.usual_model
+
+    def check(self, job: Job) -> None:
+        if self.encoding and self.library != "tiktoken":
+            raise RefusedError("workload.encoding is tiktoken's. Add workload.library=tiktoken.")
+        if job.model.tokenizer:
+            raise RefusedError(f"Name the tokenizer itself: model.name={job.model.tokenizer}.")
+        if self.encoding and job.model.name:
+            raise RefusedError("Set workload.encoding or a model, not both.")
+
+    def plan(self, job: Job, session: Session) -> Measurement:
+        return session.rehearse(_on_the_cpu(job), measure)
+
+    def run(self, job: Job, session: Session) -> Measurement:
+        return session.repeat(_on_the_cpu(job), measure)
+
+
+def _on_the_cpu(job: Job) -> Job:
+    """With its threads settled: the pool of `tokenizers` is sized as the process starts."""
+    hardware, backend = job.hardware, job.optimization
+    if hardware.device == "cuda" or hardware.device_index is not None:
+        raise UnsupportedError("Tokenizers run on the CPU. Use hardware=cpu.")
+    if job.precision.format != "fp32" or not (backend.is_default and backend.attention == "auto"):
+        raise UnsupportedError("A tokenizer has no precision or optimization. Unset them.")
+    threads = hardware.threads or machine.usable_cores()
+    return job.updated({"hardware.threads": threads})
+
+
+def measure(job: Job, channel: Channel) -> Measurement:
+    from runner.workloads.tokenizer import libraries
+
+    workload, threads = job.workload, job.hardware.threads or 1
+    assert isinstance(workload, Tokenizer)
+    measurement, texts = Measurement(), [record.text for record in spool.read(channel.scratch)]
+    if job.hardware.limit_bytes:
+        machine.limit_data(job.hardware.limit_bytes)
+    source = None
+    if not workload.encoding:
+        source = libraries.Source(job.model)
+        channel.send(environment=source.files.version)
+        measurement.observed |= {"revision": source.files.commit} if source.files.commit else {}
+    start = time.perf_counter()
+    tool: Tokenizing
+    if source is None:
+        tool = libraries.Tiktoken.named(str(workload.encoding), threads)
+    elif workload.library == "tiktoken":
+        tool = libraries.Tiktoken.like(source, threads)
+    else:
+        tool = libraries.HuggingFace(source)
+    if source:  # a named encoding may have been downloaded just now
+        measurement.metrics["load_s"] = time.perf_counter() - start
+    if job.dry_run:
+        raise Planned
+
+    def count(batch: list[str], rows: Any) -> dict[str, float]:
+        size = sum(len(text.encode()) for text in batch)
+        return {"items": len(batch), "input_tokens": sum(map(len, rows)), "bytes": size}
+
+    groups = batches.chunks(texts, workload.batch_size)
+    bench = Bench(job.timing, tool.encode, count, team=channel)
+    bench.warm_up(groups, after_first=machine.reset_peak_rss)
+    measurement.samples = {name: [values] for name, values in bench.run(groups).items()}
+    if peak := machine.peak_rss_bytes():
+        measurement.metrics["peak_rss_bytes"] = peak
+    measurement.observed |= {"device": "cpu", "threads": threads, **tool.observe()}
+    if threads > machine.usable_cores():
+        measurement.warnings.append(f"There are fewer cores than the {threads} threads.")
+    if source and workload.library == "tiktoken":
+        machine.limit_data(None)
+        _check_ids(tool, libraries.HuggingFace(source), groups)
+        measurement.observed["same_ids_as_huggingface"] = True
+    return measurement
+
+
+def _check_ids(tool: Tokenizing, other: Tokenizing, groups: list[list[str]]) -> None:
+    for batch in groups:
+        for text, ours, theirs in zip(batch, tool.encode(batch), other.encode(batch), strict=True):
+            if ours != theirs:
+                raise JobError(
+                    f"tiktoken gives other ids than this model's tokenizer for {text[:60]!r}, so "
+                    "it would not do the same work. Use workload.library=huggingface.",
+                    "unsupported",
+                )

@@ -1,0 +1,46 @@
+"""best.yaml: an experiment that holds all of the winner's settings, and needs no other file."""
+
+from pathlib import Path
+from typing import Any
+
+from runner.job import Job
+from runner.result import write_whole
+from runner.tasks.base import Task
+
+NAME = "best.yaml"
+_HEADER = """\
+# How fast is the setting that won a tune?
+# To measure it again: python -m runner +experiment=<the path of this file>
+# To use it: predict = runner.load("<the path of this file>")
+"""
+
+
+def write(job: Job, task: Task, observed: dict[str, Any], folder: Path) -> None:
+    from runner.config.options import to_yaml  # imports Hydra, which a worker must not
+
+    config, device = job.config(), str(observed["device"]).partition(":")[0]
+    config["task"] = {key: value for key, value in vars(task).items() if key != "_target_"}
+    options = {
+        "task": task.name,
+        "precision": job.precision.format,
+        "optimization": job.optimization.name,
+        "hardware": device,
+        "workload": job.workload.name,
+    }
+    values = {"defaults": [{f"override /{group}": name} for group, name in options.items()]}
+    values |= {group: config[group] for group in ("model", *options, "data", "seed")}
+    for group, key in (("model", "preset"), ("hardware", "device"), ("workload", "_target_")):
+        del config[group][key]
+    for group in options:
+        del config[group]["name"]
+    config["model"]["revision"] = observed.get("revision")
+    # So that it works from any folder. Links stay: they make an interpreter a venv's.
+    for group, key in (
+        ("model", "name"),
+        ("model", "tokenizer"),
+        ("data", "path"),
+        ("hardware", "python"),
+    ):
+        if (given := config[group][key]) and (path := Path(given).expanduser()).exists():
+            config[group][key] = str(path.absolute())
+    write_whole(folder / NAME, _HEADER + to_yaml(values))

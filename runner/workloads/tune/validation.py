@@ -1,0 +1,132 @@
+"""Measures a tune's leader again beside the baseline, in fresh processes and on held-out texts."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from runner.execution import summary
+from runner.job import Job
+from runner.result import Measurement
+from runner.tasks.base import Comparison
+from runner.workloads import agreement, inference, interleave
+from runner.workloads.tune import samples
+from runner.workloads.tune.candidate import SEARCH, VALIDATION, Candidate, Outcome
+from runner.workloads.tune.space import BATCH_SIZE, describe
+from runner.workloads.tune.trials import Trials
+
+# Of the budget: the baseline's pass over the held-out texts, and all of the validation.
+_FIDELITY_SHARE, _MAX_SHARE = 0.15, 0.6
+_OVERRUN = 1.05
+
+
+class Validation:
+    def __init__(self, trials: Trials, held_out: list[samples.Drawn], start_s: float) -> None:
+        """`start_s` is what a fresh process takes to start."""
+        self.trials, self.session, self.space = trials, trials.session, trials.space
+        self.tune, self.workload = self.space.tune, inference.of(self.space.plain)
+        self._start_s = start_s
+        self._item_s = self.space.work_per_item(self.space.plain) / trials.baseline.rate(SEARCH)
+        count = max(2, int(_FIDELITY_SHARE * self.tune.budget_s / self._item_s))
+        self.texts, self.is_cut_short = held_out[:count], count < len(held_out)
+        usual = int(self.space.timed_share * self.tune.budget_s / self._item_s)
+        usual = min(max(usual, self.space.min_timed_items), len(self.texts) or 1)
+        self._timed_items = self.tune.timed_items or usual
+        self._reference: tuple[Job, Measurement] | None = None
+        self._timed_baseline: Measurement | None = None
+
+    def needs_s(self, attempts: int) -> float:
+        """A guess, for a candidate that is twice as fast as the baseline."""
+        rows, pass_s = self.trials.baseline.job.get(BATCH_SIZE), len(self.texts) * self._item_s
+        answers = 0 if self._reference else self._start_s + pass_s
+        answers += attempts * (self._start_s + pass_s * self.space.answer_cost)
+        timed = max(self._timed_items, rows) * self._item_s * self.space.timing_cost
+        rounds = min(3, self.space.plain.timing.processes)
+        guess = answers + rounds * (1.5 * self._start_s + 2 + timed)
+        return min(guess, _MAX_SHARE * self.tune.budget_s)
+
+    def of(self, candidate: Candidate) -> Measurement | None:
+        """Returns None where it misses a bound. Its figures are now those of the validation."""
+        jobs = {"baseline": self.trials.baseline.job, "candidate": candidate.job}
+        jobs, start = {side: self._held_out(jobs[side]) for side in jobs}, self.session.elapsed_s
+        try:
+            with self._fresh():
+                alone, comparison = self._answers(jobs)
+                agreement.top1_agreement(comparison)
+                candidate.stage = VALIDATION
+                candidate.metrics |= comparison.metrics
+                if not candidate.agrees:
+                    return None
+                rounds, options = self._rounds(jobs)
+                speed = interleave.compare_speed(rounds, self.session, alone, **options)
+        finally:
+            candidate.seconds += self.session.elapsed_s - start
+        both = agreement.join(speed, comparison, alone)
+        self._timed_baseline = both.side("baseline")
+        candidate.metrics = both.side("candidate").metrics | both.metrics
+        return None if candidate.misses else both
+
+    def of_baseline(self) -> Measurement | None:
+        """The baseline as the winner: it has no speedup, and no answers to differ from."""
+        baseline = self.trials.baseline
+        if not (timed := self._timed_baseline):
+            self.trials.write_texts(VALIDATION, self.texts)
+            rounds, options = self._rounds({"": self._held_out(baseline.job)})
+            with self._fresh():
+                parts = [
+                    self.session.call(rounds.jobs[""], inference.measure, "validation", **options)
+                    for _ in rounds.numbers(self.session)
+                ]
+            timed = summary.pool(parts)
+            self.session.save_inner("baseline", rounds.jobs[""], timed)
+        baseline.stage, baseline.metrics = VALIDATION, timed.metrics | {"speedup": 1.0}
+        if baseline.misses:
+            baseline.outcome = Outcome(f"The baseline. In the validation, {baseline.missed()}.")
+            return None
+        both = Measurement(observed=timed.observed | {"baseline": timed.observed})
+        for side in ("baseline", "candidate"):
+            both.include(timed, f"{side}.")
+        return both
+
+    @contextlib.contextmanager
+    def _fresh(self) -> Iterator[None]:
+        pool, self.session.pool = self.session.pool, None
+        if pool:
+            pool.close()
+        try:
+            with self.trials.at(VALIDATION, _OVERRUN * self.tune.budget_s):
+                yield
+        finally:
+            self.session.pool = pool
+
+    def _held_out(self, job: Job) -> Job:
+        """Synthetic prompts are made with another seed than the search's."""
+        seed = (job.seed + 1) % 2**32
+        return dataclasses.replace(job, seed=seed) if self.tune.input_tokens else job
+
+    def _answers(self, jobs: dict[str, Job]) -> tuple[dict[str, Measurement], Comparison]:
+        baseline, texts = jobs["baseline"], self.texts
+        if not self.space.timing_gives_answers:
+            # Both sides get the same batches, since batching can change greedy text.
+            size = jobs["candidate"].get(BATCH_SIZE)
+            baseline = baseline.updated({BATCH_SIZE: size})
+            if len(texts) > size > 1 and len(texts) % size == 1:
+                texts = texts[:-1]  # a last batch of one row would be a compile of its own
+        self.trials.write_texts(VALIDATION, texts)
+        stage = f"validation of {describe(jobs['candidate'])}"
+        if not self._reference or self._reference[0] != baseline:
+            self._reference = baseline, agreement.answer(self.session, "baseline", baseline, stage)
+        alone = {"baseline": self._reference[1]}
+        alone["candidate"] = agreement.answer(self.session, "candidate", jobs["candidate"], stage)
+        return alone, self.workload.compare(self.trials.task, self.session.scratch, *alone.values())
+
+    def _rounds(self, jobs: dict[str, Job]) -> tuple[interleave.Rounds, dict[str, Any]]:
+        """Also returns the options of `measure`, with which all sides get the same inputs."""
+        wanted, available = self._timed_items, len(self.texts)
+        jobs, items = self.workload.for_timing(
+            jobs, min(wanted, available or 1), self.tune.timed_tokens
+        )
+        if items > available:  # round down to whole batches, where there is one
+            unit = self.workload.for_timing(jobs, 1, None)[1]
+            items = max(unit, items - unit)
+        return interleave.Rounds(jobs, self.tune.budget_s), {"max_items": items, "fill": True}

@@ -1,0 +1,219 @@
+"""The rules that every task keeps on every back end. A new one gets a line in TASKS or BACKENDS."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from conftest import (
+    PROMPTS,
+    agree,
+    command,
+    make_bert,
+    make_llama,
+    make_t5,
+    make_tokenizer,
+    make_wordpiece,
+    one_job,
+    predict,
+    results,
+    run_here,
+    save,
+)
+
+import runner
+from runner.config import options
+from runner.session import run_job
+
+pytestmark = pytest.mark.usefixtures("plugin", "exports_here")
+
+TEXTS = [*PROMPTS[:7], "Zoë ☃ left", "a"]
+ENTITY_LABELS = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
+
+
+def pipeline_of(task, **settings):
+    return lambda folder: transformers.pipeline(task, str(folder), device="cpu", **settings)(TEXTS)
+
+
+def sentence_vectors(folder):
+    from sentence_transformers import SentenceTransformer
+
+    return list(SentenceTransformer(str(folder), device="cpu").encode(TEXTS))
+
+
+def greedy_texts(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    is_causal = not transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
+    auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForSeq2SeqLM
+    model, texts = auto.from_pretrained(folder), []
+    for ids in (torch.tensor([tokenizer(text)["input_ids"]]) for text in TEXTS):
+        row = model.generate(ids, min_new_tokens=5, max_new_tokens=5)[0, -5:]
+        texts.append(tokenizer.decode(row, skip_special_tokens=True))
+    return texts
+
+
+def likeliest_tokens(folder):
+    fill = transformers.pipeline("fill-mask", str(folder), device="cpu", top_k=3)
+    guesses = fill([f"{text} [MASK]" for text in TEXTS])
+    return [[{key: g[key] for key in ("token_str", "score")} for g in row] for row in guesses]
+
+
+class Case(NamedTuple):
+    task: str
+    make: Callable  # a tiny model
+    head: Callable  # its last layer
+    oracle: Callable  # the answers of its own library to TEXTS
+    generates: bool = False
+
+
+def classifier(model):
+    return model.classifier
+
+
+TASKS = {
+    "labels": Case(
+        "text-classification", make_bert, classifier, pipeline_of("text-classification")
+    ),
+    "entities": Case(
+        "token-classification",
+        lambda: make_bert(head="TokenClassification", id2label=ENTITY_LABELS),
+        classifier,
+        pipeline_of("token-classification", aggregation_strategy="simple"),
+    ),
+    "vectors": Case(
+        "feature-extraction",
+        lambda: make_bert().bert,
+        lambda model: model.encoder.layer[-1].output.LayerNorm,
+        sentence_vectors,
+    ),
+    "masks": Case(
+        "fill-mask",
+        lambda: make_bert(head="MaskedLM", tie_word_embeddings=False),
+        lambda model: model.cls.predictions.decoder,
+        likeliest_tokens,
+    ),
+    "causal": Case("text-generation", make_llama, lambda model: model.lm_head, greedy_texts, True),
+    "seq2seq": Case("text-generation", make_t5, lambda model: model.lm_head, greedy_texts, True),
+}
+ENCODERS = [name for name, case in TASKS.items() if not case.generates]
+DECODERS = [name for name, case in TASKS.items() if case.generates]
+BACKENDS = {
+    "eager": list(TASKS),
+    "compile": list(TASKS),
+    "optimum": list(TASKS),
+    "onnx": ENCODERS,
+    "torchscript": ENCODERS,
+    "ctranslate2": DECODERS,
+}
+SLOW = ("compile", "optimum")
+PAIRS = [
+    pytest.param(name, backend, marks=[pytest.mark.slow] if backend in SLOW else [])
+    for backend, names in BACKENDS.items()
+    for name in names
+]
+
+
+def saved(name, damage=None):
+    case = TASKS[name]
+    model = case.make()
+    weight = case.head(model).weight
+    if weight.ndim == 1:  # a fresh layer norm is all ones, which no reordering would change
+        weight.data = torch.randn(weight.shape)
+    if damage:
+        weight.data = DAMAGE[damage](weight.data)
+    tokenizer = make_tokenizer(pad_token="<pad>") if case.generates else make_wordpiece()
+    return save(Path(damage or "model").absolute(), model, tokenizer)
+
+
+DAMAGE = {
+    "zeroed": torch.zeros_like,
+    "shuffled": lambda weight: weight.roll(1, 0),
+    "reversed": torch.neg,
+}
+
+
+def job_of(name, *overrides):
+    own = ("workload.new_tokens=5",) if TASKS[name].generates else ("workload=encoder",)
+    return (*own, "hardware=cpu", "workload.batch_size=3", *overrides)
+
+
+def assert_same(actual, expected):
+    if isinstance(expected, list):
+        assert len(actual) == len(expected)
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    else:
+        assert type(actual) is type(expected)
+        assert actual == (
+            expected if isinstance(expected, str) else pytest.approx(expected, abs=2e-4)
+        )
+
+
+def test_every_task_and_back_end_is_under_contract():
+    assert {case.task for case in TASKS.values()} == set(options.files("task")) - {"auto"}
+    assert set(BACKENDS) == set(options.files("optimization"))
+
+
+@pytest.mark.parametrize(("name", "backend"), PAIRS)
+def test_answers_are_those_of_the_models_own_library(name, backend):
+    given = job_of(name, f"model.name={(model := saved(name))}", f"optimization={backend}")
+    if backend == "optimum":  # it runs in another interpreter
+        Path("job.yaml").write_text(f"cases: ['{' '.join(given)}']")
+        with runner.load("job.yaml") as loaded:
+            answers = loaded(TEXTS)
+    else:
+        answers = predict(one_job(*given), TEXTS)
+    assert_same(answers, TASKS[name].oracle(model))
+    assert len({repr(np.asarray(answer)) for answer in answers}) > 2
+
+
+@pytest.mark.parametrize(("name", "backend"), PAIRS)
+def test_a_model_agrees_fully_with_itself_and_says_what_ran(name, backend):
+    given = (f"model.name={saved(name)}", f"optimization={backend}", "hardware=cpu", "data.limit=9")
+    given += ("workload=agreement", "workload.min_agreement=1", "workload.batch_size=3")
+    given += ("workload.new_tokens=5", "timing.processes=1", "timing.runs=1", "timing.warmup=0")
+    job = one_job(*given)
+    result = run_job(job, Path("job")) if backend == "optimum" else run_here(job)
+    assert result.error is None
+    assert (result.metrics["top1_agreement"], result.metrics["gate_passed"]) == (1, 1)
+    assert result.metrics.get("kl_mean", 0) < 1e-6
+    assert result.metrics["candidate.items"] == (6 if TASKS[name].generates else 9)
+    expected = {"task": TASKS[name].task, "device": "cpu", "dtype": "float32", "threads": 1}
+    assert result.observed.items() >= expected.items()
+    assert result.observed["agreement_counts"]
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(("name", "backend"), [pair for pair in PAIRS if not pair.marks])
+def test_a_copy_with_a_damaged_head_fails_the_gate(name, backend, damage):
+    given = (f"optimization={backend}", "workload.min_agreement=0.99", "workload.new_tokens=4")
+    result = agree(
+        saved(name, damage), saved(name), *given, f"data.limit={8 if TASKS[name].generates else 80}"
+    )
+    assert (result.error, result.metrics["gate_passed"]) == (None, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("entities", "onnx"),
+        ("vectors", "eager"),
+        ("masks", "torchscript"),
+        ("seq2seq", "ctranslate2"),
+    ],
+)
+def test_a_tune_hands_over_a_winner_that_gives_those_answers(name, backend):
+    given = (f"model.name={(model := saved(name))}", f"optimization={backend}", "precision=fp32")
+    given += ("hardware=cpu", "workload.workers=1", "workload.batch_size=2", "data.limit=32")
+    given += ("workload.new_tokens=5", "workload.fixed_length=true", "timing.processes=2")
+    done = command("workload=tune", *given, "timing.runs=2", "timing.warmup=0")
+    (result,) = results()
+    assert (done.returncode, result["error"]) == (0, None)
+    assert result["observed"]["winner"].startswith(f"{backend} fp32")
+    assert TASKS[name].task in next(Path("outputs").glob("*/report.html")).read_text()
+    with runner.load(next(Path("outputs").glob("2*/*/best.yaml"))) as loaded:
+        assert_same(loaded(TEXTS), TASKS[name].oracle(model))
