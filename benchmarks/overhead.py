@@ -1,4 +1,9 @@
-"""What do a further job and the waiting parent cost? python -m benchmarks.overhead"""
+"""What do a further job and the waiting parent cost?
+
+python -m benchmarks.overhead [COMMIT]
+
+With a commit, it times that one's further job beside this checkout's instead.
+"""
 
 import itertools
 import subprocess
@@ -10,6 +15,8 @@ from statistics import median
 import psutil
 
 from benchmarks.common import heading
+from runner.metric import figure
+from runner.workloads.interleave import speedup
 
 ROUNDS, JOBS = 3, 3
 SAME_WORK = (
@@ -18,6 +25,7 @@ SAME_WORK = (
     "timing.warmup=1",
     "timing.runs=2",
 )
+ENCODER_WORK = ("workload=encoder", "data.limit=8", "timing.warmup=1", "timing.runs=2")
 BARE = """
 import torch, transformers
 name = "distilbert/distilgpt2"
@@ -30,16 +38,20 @@ print(tokenizer.decode(out[0]))
 """
 
 
-def start(folder, *overrides):
+def start(folder, *overrides, checkout=None):
     command = [sys.executable, "-m", "runner", "-m", "hardware=cpu", f"output_dir={folder}"]
     return psutil.Popen(
-        [*command, *overrides], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        [*command, *overrides],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        cwd=checkout,
     )
 
 
-def job_seconds(folder):
+def job_seconds(folder, work=SAME_WORK, checkout=None):
     """From one job's start to the next one's, so with its files, report and MLflow run."""
-    parent = start(folder, *SAME_WORK, f"seed=range(0,{JOBS + 1})")
+    parent = start(folder, *work, f"seed=range(0,{JOBS + 1})", checkout=checkout)
     starts = [time.perf_counter() for line in parent.stderr if line.startswith("[")]
     assert parent.wait() == 0
     return [after - before for before, after in itertools.pairwise(starts)]
@@ -63,13 +75,34 @@ def waiting_parent(folder):
     return memory, share
 
 
-if __name__ == "__main__":
-    heading()
+def beside_bare_script(outputs):
     ours, bare = [], []
-    with tempfile.TemporaryDirectory() as outputs:
-        for _ in range(ROUNDS):
-            ours += job_seconds(outputs)
-            bare += [bare_seconds() for _ in range(JOBS)]
-        memory, share = waiting_parent(outputs)
+    for _ in range(ROUNDS):
+        ours += job_seconds(outputs)
+        bare += [bare_seconds() for _ in range(JOBS)]
+    memory, share = waiting_parent(outputs)
     print(f"a further job: {median(ours):.2f} s; the bare script: {median(bare):.2f} s")
     print(f"the waiting parent: {memory / 1e6:.0f} MB, {share:.1f}% of a core")
+
+
+def beside_commit(outputs, commit):
+    with tempfile.TemporaryDirectory() as other:
+        archive = subprocess.check_output(["git", "archive", commit])
+        subprocess.run(["tar", "-x", "-C", other], input=archive, check=True)
+        for name, work in (("generation", SAME_WORK), ("encoder", ENCODER_WORK)):
+            rounds = {None: [], other: []}
+            for number in range(2 * ROUNDS):
+                for checkout in list(rounds)[:: -1 if number % 2 else 1]:
+                    rounds[checkout].append(job_seconds(outputs, work, checkout))
+            now, then = (median(itertools.chain(*times)) for times in rounds.values())
+            ratio = figure(speedup(*rounds.values()), "speedup")
+            print(f"a further {name} job: {now:.2f} s; {commit}: {then:.2f} s; ratio {ratio}")
+
+
+if __name__ == "__main__":
+    heading()
+    with tempfile.TemporaryDirectory() as folder:
+        if commits := sys.argv[1:]:
+            beside_commit(folder, *commits)
+        else:
+            beside_bare_script(folder)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 ABSENT = "-"
 
@@ -120,13 +120,10 @@ def lookup(name: str) -> Metric:
     """Returns the built-in metric, or for an undeclared name, one that goes by its suffix."""
     if name in BUILT_IN:
         return BUILT_IN[name]
-    is_median = name.endswith(("_s", "_last"))
-    return Metric(
-        name,
-        name,
-        "bytes" if name.endswith("_bytes") else "s" if name.endswith("_s") else "",
-        pooling="peak" if "peak_" in name else "median" if is_median else "max",
-    )
+    suffix = name.rpartition("_")[2]
+    unit: Any = suffix if suffix in ("bytes", "s", "share") else ""
+    pooling: Any = "peak" if "peak_" in name else "median" if suffix in ("s", "last") else "max"
+    return Metric(name, name, unit, pooling=pooling)
 
 
 def figure(metrics: Mapping[str, float], name: str, interval: bool = True) -> str:

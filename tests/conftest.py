@@ -167,6 +167,7 @@ class Here(Session):
     """Runs a job's workers in this process, one after another."""
 
     def call_sides(self, jobs, function, stage="", light=False, **arguments):
+        torch.compiler.reset()  # a fresh process has compiled nothing
         channel = Alone()
         channel.scratch = self.scratch
         return {name: function(job, channel, **arguments) for name, job in jobs.items()}

@@ -1,6 +1,7 @@
 """feature-extraction gives the vectors of `SentenceTransformer.encode`, or says why it cannot."""
 
 import contextlib
+import hashlib
 import http.server
 import json
 import threading
@@ -141,7 +142,7 @@ def hub(folder, statuses):
             body = path.read_bytes() if status == 200 else b""
             self.send_response(status)
             self.send_header("X-Repo-Commit", "a" * 40)
-            self.send_header("ETag", name.replace("/", "-"))
+            self.send_header("ETag", hashlib.sha256(body).hexdigest())
             self.send_header("Content-Length", len(body))
             if status == 404:
                 self.send_header("X-Error-Code", "EntryNotFound")

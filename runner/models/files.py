@@ -91,7 +91,7 @@ class Files:
         except FetchError:
             self.warnings.append(
                 "The Hub did not say whether this model has a modules.json, so its task was "
-                "chosen by its head. Run it once with the Hub in reach, or set task."
+                "chosen by its head. Run it once with the Hub in reach."
             )
             return False
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -116,7 +116,7 @@ class Shard:
         bench = harness.bench(lambda batch: batch.run(harness), count)
         shapes = {batch.shape: batch for batch in self.batches}
         measurement = harness.measure(bench, self.batches, list(shapes.values()))
-        predictions = self._save(kept.items(), side or f"timed{self.channel.side}")
+        predictions = self._save(kept.items(), kept, side or f"timed{self.channel.side}")
         if self.channel.rank == 0:
             rows = itertools.islice(
                 zip(self._records(), predictions.entries(), strict=False), MAX_OUTPUTS
@@ -135,12 +135,14 @@ class Shard:
                 self.channel.progress(f"comparing outputs, batch {number} of {len(self.batches)}")
                 yield from batch.split(self.harness, batch.run(self.harness))
 
-        self._save(outputs(), side)
+        self._save(outputs(), {i for batch in self.batches for i in batch.indices.tolist()}, side)
         return self.harness.finish({})
 
-    def _save(self, outputs: Iterable[tuple[int, np.ndarray]], side: str) -> Predictions:
+    def _save(
+        self, outputs: Iterable[tuple[int, np.ndarray]], indices: Container[int], side: str
+    ) -> Predictions:
         """Decodes this worker's outputs, waits for the other workers, and scores them all."""
-        texts = [record.text for record in self._records()]
+        texts = {i: record.text for i, record in enumerate(self._records()) if i in indices}
         decoded = ((index, self.task.decode(texts[index], output)) for index, output in outputs)
         predictions = Predictions(self.channel.scratch, side, self.workers)
         entries = ((index, Entry(value, self.task.describe(value))) for index, value in decoded)

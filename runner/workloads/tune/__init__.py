@@ -17,7 +17,7 @@ from runner.workloads.tune.decision import decide
 SEARCHED = {
     "precision": "fp32",
     "precision.recipe": None,
-    "optimization": "eager",
+    "optimization": Optimization.name,
     "optimization.attention": "auto",
     "hardware.threads": None,
     "workload.batch_size": None,
