@@ -65,8 +65,8 @@ def test_a_row_that_has_ended_is_padded_while_the_other_goes_on(uncompiled):
 )
 def test_what_the_loop_cannot_do_is_left_to_transformers(arguments):
     decoder = Decoder(make_gpt(), {})
-    assert decoder.takes({"max_new_tokens": 3})
-    assert not decoder.takes(arguments)
+    assert decoder.supports({"max_new_tokens": 3})
+    assert not decoder.supports(arguments)
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])

@@ -24,10 +24,11 @@ class Compiled(Backend):
     def candidates(self, target: Target) -> list[Setting]:
         if _decodes_on_cpu(target):  # that step sums in FP32, so no dtype is emulated
             return [Setting("int8", "weight_only"), Setting("bf16"), Setting("fp32")]
-        return target.settings("bf16", *("fp16", "tf32") * target.is_cuda, "fp32")
+        precisions = ("bf16", "fp16", "tf32", "fp32") if target.is_cuda else ("bf16", "fp32")
+        return target.settings(*precisions)
 
     def tuning_axes(self, target: Target) -> dict[str, list[Any]]:
-        # Each kernel is a compile of its own, and only the CPU's decode step gains by one.
+        # Each kernel needs its own compile, which pays off only for the CPU's decode step.
         return {"attention": ["math"]} if _decodes_on_cpu(target) else {}
 
     def outclassed(self, job: Job, target: Target, tried: list[Tried], leader: Tried) -> str | None:

@@ -18,7 +18,7 @@ from runner.system import cache, environment, machine
 
 _LIBRARY = "step.so"
 _SOURCES = ("compiled/aot.py", "compiled/step.py", "pytorch/attention.py", "pytorch/linear.py")
-# The wrapper only hands pointers on, and takes long to optimize.
+# The wrapper only passes pointers on, and optimizing it is slow.
 _OPTIONS = {
     "aot_inductor.compile_wrapper_opt_level": "O0",
     "aot_inductor.precompile_headers": False,
@@ -26,25 +26,24 @@ _OPTIONS = {
 
 
 class UntraceableError(Exception):
-    """The step is not one graph, as where the model branches on a tensor's values."""
+    """The step is not a single graph, for example if the model branches on tensor values."""
 
 
 class Library:
     def __init__(self, step: Step, state: State, options: dict[str, Any], identity: Any) -> None:
-        """With no `identity` that stands for the model's code, the model is traced to tell."""
+        """`identity` is the model's cache key. Without one, the model is traced to get a key."""
         tensors = dict([*step.named_parameters(), *step.named_buffers()])
         self._weights = [tensor.detach() for tensor in tensors.values()]
         arguments = (self._weights, state.tensors())
-        function = _WithWeightsGiven(step, list(tensors))
-        free = ([None] * len(self._weights), state.free_sizes(torch.export.Dim.AUTO))
-
+        function = _FunctionalStep(step, list(tensors))
+        shapes = ([None] * len(self._weights), state.dynamic_shapes(torch.export.Dim.AUTO))
         is_fused = torch.backends.cuda.flash_sdp_enabled()  # the CPU goes by this flag too
 
         def trace() -> Any:
             try:
                 with contextlib.nullcontext() if is_fused else attention.math_as_sums():
                     return torch.export.export(
-                        function, arguments, dynamic_shapes=free, strict=False
+                        function, arguments, dynamic_shapes=shapes, strict=False
                     )
             except Exception as error:
                 raise UntraceableError from error
@@ -77,7 +76,7 @@ class Library:
             return self._runner.run([*self._weights, *tensors])[0]
 
 
-class _WithWeightsGiven(torch.nn.Module):
+class _FunctionalStep(torch.nn.Module):
     def __init__(self, step: Step, names: list[str]) -> None:
         super().__init__()
         self._call = lambda weights, tensors: torch.func.functional_call(

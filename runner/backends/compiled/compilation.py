@@ -14,7 +14,7 @@ from runner.backends.compiled.decoding import Decoder
 from runner.errors import UnsupportedError, one_line
 from runner.system import cache
 
-_FOLDER = "TORCHINDUCTOR_CACHE_DIR"
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 def check_compiler() -> None:
@@ -24,37 +24,38 @@ def check_compiler() -> None:
 
 @contextlib.contextmanager
 def settings() -> Iterator[None]:
-    """What compiled code is called in."""
-    usual = os.environ.get(_FOLDER)
-    os.environ[_FOLDER] = str(cache.root() / "inductor")
+    """The context that compiled code must be called in."""
+    previous = os.environ.get(_CACHE_VARIABLE)
+    os.environ[_CACHE_VARIABLE] = str(cache.root() / "inductor")
     try:
-        # Past its limit on recompiles, PyTorch would go on in eager mode without a word.
+        # Past its limit on recompiles, PyTorch would silently fall back to eager mode.
         with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
             yield
     except torch._dynamo.exc.TorchDynamoException as error:
         raise UnsupportedError(f"torch.compile failed: {one_line(error)}") from error
     finally:
-        del os.environ[_FOLDER]
-        os.environ.update({_FOLDER: usual} if usual else {})
+        del os.environ[_CACHE_VARIABLE]
+        if previous:
+            os.environ[_CACHE_VARIABLE] = previous
 
 
 class Compilation:
-    """Replaces the two methods, since `generate` on a compiled module would call the plain one."""
+    """Patches both methods, since `generate` on a compiled module calls the eager `forward`."""
 
     def __init__(self, model: Any, attention: str, identity: Any = None, trains: bool = False):
-        self.loop: str | None = None  # whose loop generated last
-        self._graphs_at_start, self._plain = _traced_graphs(), model.forward
-        # Inductor would turn attention that is spelled out into a fused kernel.
+        self.loop: str | None = None  # the decode loop that ran last: runner or transformers
+        self._graphs_at_start, self._eager = _traced_graphs(), model.forward
+        # Inductor's pattern matcher would turn eager or math attention into a fused kernel.
         options: dict[str, Any] = {"pattern_matcher": attention not in ("eager", "math")}
-        self._step = torch.compile(self._plain, options=options)
+        self._step = torch.compile(self._eager, options=options)
         self._route = self._step
         if not trains:
-            self._route = torch.compile(self._plain, dynamic=True, options=options)
+            self._route = torch.compile(self._eager, dynamic=True, options=options)
         self.decoder = None
         if getattr(model, "can_generate", bool)():
             self.decoder, self._generate = Decoder(model, options, identity), model.generate
             model.generate = self.generate
-        model.forward = functools.wraps(self._plain)(lambda *a, **k: self._route(*a, **k))
+        model.forward = functools.wraps(self._eager)(lambda *a, **k: self._route(*a, **k))
 
     @property
     def graphs(self) -> int:
@@ -63,29 +64,30 @@ class Compilation:
 
     def generate(self, *inputs: Any, **arguments: Any) -> Any:
         assert self.decoder
-        usual = self._route
+        previous = self._route
         try:
-            if len(inputs) < 2 and self.decoder.takes(arguments):
-                self.loop, self._route = "runner", self._plain
+            if len(inputs) < 2 and self.decoder.supports(arguments):
+                self.loop, self._route = "runner", self._eager
                 try:
                     return self._generate(*inputs, **arguments, custom_generate=self.decoder.loop)
                 except UntraceableError:
-                    self.decoder.suits_model = False
+                    self.decoder.supports_model = False
             self.loop, self._route = "transformers", self._compile_later_steps
             static = {"cache_implementation": "static", "disable_compile": True}
             if arguments.keys() & {"cache", "past_key_values"}:
                 static.pop("cache_implementation")
             return self._generate(*inputs, **static | arguments)
         finally:
-            self._route = usual
+            self._route = previous
 
-    def _compile_later_steps(self, *given: Any, **inputs: Any) -> Any:
-        """Not the first step, whose shape changes with each prompt and which makes the cache."""
-        held = inputs.get("past_key_values", inputs.get("cache"))
-        is_made = held is not None and getattr(held, "self_attention_cache", held).is_initialized
+    def _compile_later_steps(self, *args: Any, **inputs: Any) -> Any:
+        """Runs the prefill eagerly, since it creates the cache and each prompt has a new shape."""
+        kv_cache = inputs.get("past_key_values", inputs.get("cache"))
+        kv_cache = getattr(kv_cache, "self_attention_cache", kv_cache)
         ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
-        is_later = is_made and ids is not None and ids.shape[1] == 1
-        return (self._step if is_later else self._plain)(*given, **inputs)
+        has_cache = kv_cache is not None and kv_cache.is_initialized
+        is_decode = has_cache and ids is not None and ids.shape[1] == 1
+        return (self._step if is_decode else self._eager)(*args, **inputs)
 
 
 def _traced_graphs() -> int:

@@ -14,8 +14,8 @@ _ARGUMENTS = {
     *("inputs", "input_ids", "attention_mask"),
     *("generation_config", "logits_processor", "stopping_criteria"),
 }
-# Settings that need what only transformers' own loops do.
-_BEYOND = (
+# Only transformers' own loops implement these.
+_UNSUPPORTED_SETTINGS = (
     *("return_dict_in_generate", "penalty_alpha", "dola_layers", "prompt_lookup_num_tokens"),
     *("assistant_early_exit", "guidance_scale", "cache_implementation", "prefill_chunk_size"),
     "stop_strings",
@@ -30,10 +30,10 @@ class Decoder:
         self._graphed: Any = None
         self._states: dict[Any, State] = {}
         config = model.config.get_text_config(decoder=True)
-        # These change their frequencies with the length, by a branch that no trace can hold.
+        # Dynamic RoPE and LongRoPE branch on the length, which a trace cannot capture.
         rope = str(getattr(config, "rope_parameters", ""))
-        self.kernels: set[str] = set()  # of attention, in the step
-        self.suits_model = (
+        self.kernels: set[str] = set()  # the attention kernels in the step
+        self.supports_model = (
             not ("dynamic" in rope or "longrope" in rope)
             and hasattr(transformers.Cache, "get_query_offset")  # before that, models needed more
             and model._can_compile_fullgraph
@@ -41,17 +41,17 @@ class Decoder:
             and len({weight.device for weight in model.parameters()}) == 1
         )
 
-    def takes(self, arguments: dict[str, Any]) -> bool:
+    def supports(self, arguments: dict[str, Any]) -> bool:
         """Whether `generate(**arguments)` can run in this loop."""
-        layers = (self.model.generation_config, arguments.get("generation_config"))
-        settings = {k: v for own in layers if own for k, v in vars(own).items() if v is not None}
+        configs = (self.model.generation_config, arguments.get("generation_config"))
+        settings = {k: v for c in configs if c for k, v in vars(c).items() if v is not None}
         settings |= arguments
         return (
-            self.suits_model
+            self.supports_model
             and not torch.is_autocast_enabled(self.model.device.type)
             and arguments.keys() <= _ARGUMENTS | vars(self.model.generation_config).keys()
             and (settings.get("num_beams") or 1) == 1
-            and not any(map(settings.get, _BEYOND))
+            and not any(map(settings.get, _UNSUPPORTED_SETTINGS))
         )
 
     def loop(
@@ -61,15 +61,15 @@ class Decoder:
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: Any,
-        **given: Any,
+        **kwargs: Any,
     ) -> torch.Tensor:
         """`generate` calls this, once it has prepared the inputs and run any encoder."""
         ids, state, step = input_ids, None, None
-        logits, cache = self._prefill(ids, given)
+        logits, cache = self._prefill(ids, kwargs)
         is_built = self._graphed is not None if ids.is_cuda else (len(ids) == 1) in self.libraries
         if not is_built and generation_config.max_length > ids.shape[1] + 1:
-            # Before any token is chosen, so that a model that cannot be traced can start again.
-            self._step(self._state(cache, given, generation_config.max_length))
+            # Compile before choosing a token, so that an untraceable model can still fall back.
+            self._step(self._state(cache, kwargs, generation_config.max_length))
         pad = generation_config._pad_token_tensor
         pads = len(ids) > 1 and any(hasattr(rule, "eos_token_id") for rule in stopping_criteria)
         done = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
@@ -86,16 +86,16 @@ class Decoder:
             if done.all():
                 return ids
             if state is None or step is None:
-                state, cache = self._state(cache, given, generation_config.max_length), None
+                state, cache = self._state(cache, kwargs, generation_config.max_length), None
                 step = self._step(state)
             state.token.copy_(tokens)
             state.slot.fill_(ids.shape[1] - 1)
             logits = step(*state.tensors())
 
-    def _prefill(self, ids: torch.Tensor, given: dict[str, Any]) -> tuple[torch.Tensor, Any]:
-        """In eager mode: each prompt has its own length, and a matrix product gains little."""
-        wanted = ("attention_mask", "position_ids", "encoder_outputs", "logits_to_keep")
-        inputs = {name: given[name] for name in wanted if given.get(name) is not None}
+    def _prefill(self, ids: torch.Tensor, kwargs: dict[str, Any]) -> tuple[torch.Tensor, Any]:
+        """Runs eagerly, since prompt lengths vary and large matmuls gain little from compiling."""
+        names = ("attention_mask", "position_ids", "encoder_outputs", "logits_to_keep")
+        inputs = {name: kwargs[name] for name in names if kwargs.get(name) is not None}
         cache = transformers.DynamicCache()
         if self.model.config.is_encoder_decoder:
             cache = transformers.EncoderDecoderCache(cache, transformers.DynamicCache())
@@ -103,18 +103,18 @@ class Decoder:
         output = self.model(**inputs, **{cache_argument(self.model): cache}, use_cache=True)
         return output[0][:, -1].to(torch.float32, copy=True), cache
 
-    def _state(self, cache: Any, given: dict[str, Any], length: int) -> State:
+    def _state(self, cache: Any, kwargs: dict[str, Any], length: int) -> State:
         state = State.after_prefill(
-            cache, given.get("attention_mask"), given.get("encoder_outputs"), length
+            cache, kwargs.get("attention_mask"), kwargs.get("encoder_outputs"), length
         )
         if not state.token.is_cuda:
             return state
         # A CUDA graph replays its kernels on the addresses that it was recorded with.
         shapes = tuple(tensor.shape for tensor in state.tensors())
-        kept = self._states.setdefault(shapes, state)
-        for old, new in zip(kept.tensors(), state.tensors(), strict=True):
+        static = self._states.setdefault(shapes, state)
+        for old, new in zip(static.tensors(), state.tensors(), strict=True):
             torch._dynamo.mark_static_address(old.copy_(new))
-        return kept
+        return static
 
     def _step(self, state: State) -> Callable[..., torch.Tensor]:
         if state.token.is_cuda:
@@ -122,14 +122,14 @@ class Decoder:
         is_single = len(state.token) == 1
         if is_single not in self.libraries:
             linear.replace(self.model, linear.Streamed)
-            step = Step(self.model, len(state.own) // 2)
+            step = Step(self.model, len(state.kv) // 2)
             self.libraries[is_single] = aot.Library(step, state, self._options, self._identity)
         return self.libraries[is_single]
 
     def _graph(self, state: State) -> Callable[..., torch.Tensor]:
         if self._graphed is None:
             options = self._options | {"triton.cudagraphs": True}
-            step = Step(self.model, len(state.own) // 2)
+            step = Step(self.model, len(state.kv) // 2)
             with attention.watch(self.kernels):  # a replay shows no operator
                 step(*state.tensors())
             self._graphed = torch.compile(step, fullgraph=True, dynamic=False, options=options)

@@ -15,7 +15,7 @@ from runner.errors import JobError, UnsupportedError
 
 
 class CompiledModel(EagerModel):
-    usual_recipe = "weight_only"
+    default_recipe = "weight_only"
     _graphs_when_primed: int | None = None
     _may_profile = False
 
@@ -50,28 +50,26 @@ class CompiledModel(EagerModel):
             return
         with torch.autograd.profiler.profile(use_kineto=False) as profile:
             yield
-        self._name_kernels(attention.named_in(event.name for event in profile.function_events))
+        self._record_kernels(attention.named_in(event.name for event in profile.function_events))
 
-    def _name_kernels(self, seen: set[str]) -> None:
+    def _record_kernels(self, seen: set[str]) -> None:
         # The math kernel is compiled into plain operators.
-        self.kernels = seen or (
-            {"math"} if self.model.config._attn_implementation == "sdpa" else seen
-        )
+        is_math = not seen and self.model.config._attn_implementation == "sdpa"
+        self.kernels = {"math"} if is_math else seen
 
     def prime(self, calls: Iterable[Callable[[], Any]]) -> None:
-        spent, calls = 0.0, list(calls)
+        compile_s, calls = 0.0, list(calls)
         for call in calls:
             self.harness.channel.progress("compiling")
             before, start = self.compilation.graphs, time.perf_counter()
             call()
             self.device.synchronize()
             if self.compilation.graphs > before:
-                spent += time.perf_counter() - start
-        self.harness.measurement.metrics["compile_s"] = spent
+                compile_s += time.perf_counter() - start
+        self.harness.measurement.metrics["compile_s"] = compile_s
         if (decoder := self.compilation.decoder) and self.compilation.loop == "runner":
-            self._name_kernels(
-                decoder.kernels.union(*(s.kernels for s in decoder.libraries.values()))
-            )
+            in_libraries = (library.kernels for library in decoder.libraries.values())
+            self._record_kernels(decoder.kernels.union(*in_libraries))
         elif self.job.workload.mode == "train":  # one more step would change the weights
             self._may_profile = self.job.timing.warmup != 0
         elif calls and self.kernels is None:

@@ -11,31 +11,31 @@ from transformers.cache_utils import Cache, DynamicLayer
 
 @dataclass
 class State:
-    """What a step reads and writes. An encoder-decoder's `source` is empty in a causal model."""
+    """The tensors that a step reads and writes. `source` is empty for a causal model."""
 
     token: torch.Tensor  # rows x 1
     slot: torch.Tensor  # where in the cache the token goes
     mask: torch.Tensor  # rows x slots: 0 at the prompt's padding
-    own: list[torch.Tensor]  # alternating keys and values, each rows x heads x slots x head size
+    kv: list[torch.Tensor]  # alternating keys and values, each rows x heads x slots x head size
     source: list[torch.Tensor]  # the encoder's mask and output, then alternating keys and values
 
     def tensors(self) -> list[torch.Tensor]:
-        return [self.token, self.slot, self.mask, *self.own, *self.source]
+        return [self.token, self.slot, self.mask, *self.kv, *self.source]
 
-    def free_sizes(self, free: Any) -> list[dict[int, Any]]:
-        """For each tensor, the sizes that may change from call to call. One row is a case apart."""
-        rows = {0: free} if len(self.token) > 1 else {}
-        lengths = [1, *[2] * len(self.own), 1, 1, *[2] * len(self.source)]
-        return [rows, {}, *(rows | {at: free} for at in lengths)][: len(self.tensors())]
+    def dynamic_shapes(self, dynamic: Any) -> list[dict[int, Any]]:
+        """Returns each tensor's dynamic axes. A single row is compiled separately."""
+        rows = {0: dynamic} if len(self.token) > 1 else {}
+        length_axes = [1, *[2] * len(self.kv), 1, 1, *[2] * len(self.source)]
+        return [rows, {}, *(rows | {axis: dynamic} for axis in length_axes)][: len(self.tensors())]
 
     @classmethod
     def after_prefill(cls, cache: Any, mask: Any, encoded: Any, length: int) -> "State":
-        """Copies the cache of the prefill into one for `length` tokens."""
-        own = _tensors(getattr(cache, "self_attention_cache", cache))
-        token = own[0].new_zeros((len(own[0]), 1), dtype=torch.long)
+        """Copies the prefill's cache into a static one for `length` tokens."""
+        kv = _tensors(getattr(cache, "self_attention_cache", cache))
+        token = kv[0].new_zeros((len(kv[0]), 1), dtype=torch.long)
         slots = _rounded(length, token.is_cuda)
         state = cls(token, token.new_zeros(()), token.new_ones(len(token), slots), [], [])
-        state.own = [_padded(tensor, 2, slots) for tensor in own]
+        state.kv = [_padded(tensor, 2, slots) for tensor in kv]
         if encoded is not None:
             states = encoded[0]
             mask = token.new_ones(states.shape[:2]) if mask is None else mask.long()
@@ -52,14 +52,14 @@ def _tensors(cache: Any) -> list[torch.Tensor]:
 
 
 def _rounded(length: int, is_cuda: bool) -> int:
-    """On a GPU, each size is a graph of its own, so there are few."""
+    """Rounds up to a bucket size. A GPU gets few buckets, since each needs its own graph."""
     return max(128, 1 << (length - 1).bit_length()) if is_cuda else -(-length // 16) * 16
 
 
 def _padded(tensor: torch.Tensor, axis: int, size: int) -> torch.Tensor:
-    whole = tensor.new_zeros((*tensor.shape[:axis], size, *tensor.shape[axis + 1 :]))
-    whole.narrow(axis, 0, tensor.shape[axis]).copy_(tensor)
-    return whole
+    padded = tensor.new_zeros((*tensor.shape[:axis], size, *tensor.shape[axis + 1 :]))
+    padded.narrow(axis, 0, tensor.shape[axis]).copy_(tensor)
+    return padded
 
 
 class _Layer(DynamicLayer):
@@ -72,9 +72,9 @@ class _Layer(DynamicLayer):
         self.keys, self.values, self.slot, self.is_initialized = keys, values, slot, True
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
-        at = self.slot.view(1)
-        self.keys.index_copy_(2, at, keys.to(self.keys.dtype))
-        self.values.index_copy_(2, at, values.to(self.values.dtype))
+        index = self.slot.view(1)
+        self.keys.index_copy_(2, index, keys.to(self.keys.dtype))
+        self.values.index_copy_(2, index, values.to(self.values.dtype))
         return self.keys, self.values
 
     def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
@@ -95,17 +95,17 @@ def cache_argument(model: Any) -> str:
 
 
 class Step(torch.nn.Module):
-    """Gives the next token's logits, and writes the token's keys and values to its slot."""
+    """Returns the next token's logits, and writes the token's keys and values to its slot."""
 
     def __init__(self, model: Any, layers: int) -> None:
         super().__init__()
-        self.model, self._own = model, 2 * layers
+        self.model, self._kv_count = model, 2 * layers
         self._cache_argument = cache_argument(model)
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
 
     def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
         token, slot, mask, *rest = tensors
-        cache, source = _cache(rest[: self._own], slot), rest[self._own :]
+        cache, source = _cache(rest[: self._kv_count], slot), rest[self._kv_count :]
         inputs: dict[str, Any] = {"input_ids": token, "attention_mask": mask}
         if source:
             cache = transformers.EncoderDecoderCache(cache, _cache(source[2:]))

@@ -37,32 +37,32 @@ class OnnxEncoder(OrtModel):
             node.name: _TYPES[node.type] for node in self.sessions[0].get_inputs()
         }
         outputs = {output.name: output for output in self.sessions[0].get_outputs()}
-        wanted = "last_hidden_state" if head in BASE_MODELS else "logits"
-        self._output = outputs.get(wanted, next(iter(outputs.values())))
-        if self._output.name in {"last_hidden_state", "logits"} - {wanted}:
+        expected = "last_hidden_state" if head in BASE_MODELS else "logits"
+        self._output = outputs.get(expected, next(iter(outputs.values())))
+        if self._output.name in {"last_hidden_state", "logits"} - {expected}:
             raise UnsupportedError(
-                f"{file} gives {self._output.name}, but {harness.task.name} needs {wanted}. "
+                f"{file} gives {self._output.name}, but {harness.task.name} needs {expected}. "
                 "Check model.file and task."
             )
         width = self._output.shape[-1]
-        usual = harness.config.hidden_size if head in BASE_MODELS else harness.config.num_labels
-        self._width = width if isinstance(width, int) else usual
+        default = harness.config.hidden_size if head in BASE_MODELS else harness.config.num_labels
+        self._width = width if isinstance(width, int) else default
 
     def _export(self, head: str) -> Path:
         precision, recipe = self.job.precision.format, None
         if precision not in ("fp32", "tf32", "fp16", "int8"):
             raise UnsupportedError(f"ONNX Runtime has no {precision} here. Use fp32, fp16 or int8.")
         if precision == "int8":
-            recipe = self.job.precision.recipe or (
-                "weight_only" if self.device.is_cuda else "smooth"
-            )
+            default = "weight_only" if self.device.is_cuda else "smooth"
+            recipe = self.job.precision.recipe or default
             if recipe == "bitsandbytes" or (self.device.is_cuda and recipe != "weight_only"):
                 raise UnsupportedError(f"ONNX Runtime cannot run {recipe} here. Unset the recipe.")
             self.harness.measurement.observed["recipe"] = recipe
         # Without VNNI, x86 sums pairs of products in 16 bits, which full int8 weights overflow.
-        sets = machine.instruction_sets()
-        narrow = bool(recipe) and "avx2" in sets and not any("vnni" in name for name in sets)
-        settings = {"head": head, "half": precision == "fp16", "recipe": recipe, "narrow": narrow}
+        flags = machine.instruction_sets()
+        overflows = "avx2" in flags and not any("vnni" in flag for flag in flags)
+        settings: dict[str, Any] = {"head": head, "half": precision == "fp16", "recipe": recipe}
+        settings["reduce_range"] = bool(recipe) and overflows
         sources = sorted(Path(__file__).parent.glob("*.py"))
         return self.harness.export(export.export, *sources, **settings) / export.FILE
 

@@ -18,11 +18,11 @@ from runner.models.checkpoint import BASE_MODELS
 FILE = "model.onnx"
 _INPUTS = ["input_ids", "attention_mask"]
 _MASKED = -1e4  # within fp16's range
-_plain_attention = torch.nn.functional.scaled_dot_product_attention
+_sdpa = torch.nn.functional.scaled_dot_product_attention
 
 
 def export(
-    source: Harness, folder: Path, head: str, half: bool, recipe: str | None, narrow: bool
+    source: Harness, folder: Path, head: str, half: bool, recipe: str | None, reduce_range: bool
 ) -> None:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
@@ -42,7 +42,8 @@ def export(
     _check(expected, raw)
     if recipe:
         source.channel.stage("quantizing to int8")
-        model = int8.quantize(raw, recipe, narrow, source.tokenizer, source.checkpoint.positions)
+        max_length = source.checkpoint.positions
+        model = int8.quantize(raw, recipe, reduce_range, source.tokenizer, max_length)
     else:
         model = onnx.load(raw)
     if half:
@@ -80,7 +81,7 @@ class _FusedAttention(torch.autograd.Function):
 
 def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any) -> Any:
     if attn_mask is None or options.get("is_causal") or options.get("enable_gqa"):
-        return _plain_attention(query, key, value, attn_mask, **options)
+        return _sdpa(query, key, value, attn_mask, **options)
     heads, size = int(query.shape[1]), int(query.shape[3])
     is_mask = attn_mask.dtype == torch.bool
     bias = torch.where(attn_mask, 0.0, _MASKED) if is_mask else attn_mask.clamp(min=_MASKED)
@@ -91,7 +92,7 @@ def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, **option
 
 
 def _example(rows: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """With padding, or the trace would leave the mask out."""
+    """Makes inputs with padding, since otherwise the trace would drop the mask."""
     ids = torch.randint(5, 20, (rows, length), generator=torch.Generator().manual_seed(0))
     mask = torch.ones_like(ids)
     mask[-1, length // 2 :] = 0
@@ -100,7 +101,8 @@ def _example(rows: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _trace(encoder: torch.nn.Module, path: Path, output: str, dimensions: int) -> None:
     axes = {name: {0: "batch", 1: "length"} for name in [*_INPUTS, output]}
-    axes |= {output: {0: "batch"}} if dimensions == 2 else {}
+    if dimensions == 2:
+        axes[output] = {0: "batch"}
     try:
         with mock.patch("torch.nn.functional.scaled_dot_product_attention", _attention):
             torch.onnx.export(

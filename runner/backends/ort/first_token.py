@@ -1,4 +1,4 @@
-"""Spares a classifier the work of its last layer on tokens that its head never reads."""
+"""Prunes a classifier's last layer to the first token, the only one that its head reads."""
 
 from collections import defaultdict
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-# Each token's result depends on that token alone.
-_BY_TOKEN = ("Add", "Mul", "Div", "Erf", "Tanh", "Relu", "LayerNormalization", "MatMul")
+# In these operators, each token's output depends on that token alone.
+_PER_TOKEN_OPS = ("Add", "Mul", "Div", "Erf", "Tanh", "Relu", "LayerNormalization", "MatMul")
 
 
 def prune(graph: Any) -> None:
-    """Where the head takes `hidden[:, 0]`, cuts the other tokens right after the last attention."""
+    """If the head takes `hidden[:, 0]`, drops the other tokens right after the last attention."""
     constants = {tensor.name: tensor for tensor in graph.initializer}
     readers = defaultdict(set)
     for index, node in enumerate(graph.node):
@@ -30,22 +30,21 @@ def prune(graph: Any) -> None:
     heads = {index for index, node in enumerate(graph.node) if takes_first_token(node)}
     tail: set[int] = set()
     for index, node in reversed(list(enumerate(graph.node))):
-        by_token = node.op_type in _BY_TOKEN and (
+        is_per_token = node.op_type in _PER_TOKEN_OPS and (
             node.op_type != "MatMul" or node.input[1] in constants
         )
-        if by_token and readers[node.output[0]] and readers[node.output[0]] <= heads | tail:
+        if is_per_token and readers[node.output[0]] and readers[node.output[0]] <= heads | tail:
             tail.add(index)
 
-    short = {*constants, *(graph.node[index].output[0] for index in tail)}
+    needs_no_slice = {*constants, *(graph.node[index].output[0] for index in tail)}
     zero, one = "first_token.zero", "first_token.one"
     graph.initializer.extend(
         numpy_helper.from_array(np.array([v]), n) for v, n in enumerate((zero, one)) if tail
     )
     for index in sorted(tail, reverse=True):
         inputs = graph.node[index].input
-        whole = [(position, name) for position, name in enumerate(inputs) if name not in short]
-        for position, name in whole:
+        unsliced = [(i, name) for i, name in enumerate(inputs) if name not in needs_no_slice]
+        for position, name in unsliced:
             inputs[position] = f"{name}.first.{index}.{position}"
-            graph.node.insert(
-                index, helper.make_node("Slice", [name, zero, one, one], [inputs[position]])
-            )
+            slicer = helper.make_node("Slice", [name, zero, one, one], [inputs[position]])
+            graph.node.insert(index, slicer)

@@ -1,4 +1,4 @@
-"""What an ONNX file really holds."""
+"""Inspects the weights and operators that an ONNX file really holds."""
 
 import math
 from collections import Counter

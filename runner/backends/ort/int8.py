@@ -13,19 +13,19 @@ from runner.inputs.texts import CALIBRATION_TEXTS, Texts
 from runner.job import Data
 
 
-def quantize(path: Path, recipe: str, narrow: bool, tokenizer: Any, limit: int | None) -> Any:
-    """With `narrow`, weights keep to 7 bits."""
+def quantize(path: Path, recipe: str, reduce_range: bool, tokenizer: Any, limit: int | None) -> Any:
+    """With `reduce_range`, weights use only 7 bits."""
     if recipe == "dynamic":
-        return _dynamic(path, narrow)
+        return _dynamic(path, reduce_range)
     if recipe == "weight_only":
         return _weight_only(path)
-    # Not the user's texts nor the built-in comments, so agreement is always on unseen ones.
+    # Calibrates on separate texts, so that agreement is always measured on unseen ones.
     texts = [record.text for record in Texts(Data(), CALIBRATION_TEXTS)]
     rows = tokenizer(texts, truncation=True, max_length=limit or 512)["input_ids"]
-    return _smooth(path, 63 if narrow else 127, rows)
+    return _smooth(path, 63 if reduce_range else 127, rows)
 
 
-def _dynamic(path: Path, narrow: bool) -> Any:
+def _dynamic(path: Path, reduce_range: bool) -> Any:
     from onnxruntime.quantization import quantize_dynamic
 
     target = path.with_name("int8.onnx")
@@ -34,7 +34,7 @@ def _dynamic(path: Path, narrow: bool) -> Any:
         target,
         op_types_to_quantize=["MatMul"],
         per_channel=True,
-        reduce_range=narrow,
+        reduce_range=reduce_range,
         use_external_data_format=True,
         extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
     )
@@ -49,11 +49,11 @@ def _weight_only(path: Path) -> Any:
     return quantizer.model.model
 
 
-def _smooth(path: Path, top: int, rows: list[list[int]]) -> Any:
+def _smooth(path: Path, max_level: int, rows: list[list[int]]) -> Any:
     """int8 arithmetic with a scale for each token and each weight column.
 
     A few channels of an activation are far larger than the rest, and would take up its whole
-    range. As in SmoothQuant, each channel is divided by a factor that the weights take on.
+    range. As in SmoothQuant, each channel is divided by a factor that is folded into the weights.
     """
     model = onnx.load(path)
     graph, stored = model.graph, {tensor.name: tensor for tensor in model.graph.initializer}
@@ -72,7 +72,7 @@ def _smooth(path: Path, top: int, rows: list[list[int]]) -> Any:
         weights = [numpy_helper.to_array(stored[node.input[1]]) for node in readers[x]]
         largest_weights = np.max([np.abs(weight).max(1) for weight in weights], axis=0)
         factor = np.sqrt(_floored(largest) / _floored(largest_weights))
-        before = [
+        quantize_input = [
             helper.make_node("Mul", [x, constant(f"{x}.smoothing", 1 / factor)], [f"{x}.smooth"]),
             helper.make_node("Abs", [f"{x}.smooth"], [f"{x}.size"]),
             helper.make_node("ReduceMax", [f"{x}.size"], [f"{x}.scale"], axes=[-1]),
@@ -81,17 +81,17 @@ def _smooth(path: Path, top: int, rows: list[list[int]]) -> Any:
         ]
         for node, weight in zip(readers[x], weights, strict=True):
             y, smoothed = node.output[0], weight * factor[:, None]
-            scales = np.maximum(np.abs(smoothed).max(0), 1e-12) / top
+            scales = np.maximum(np.abs(smoothed).max(0), 1e-12) / max_level
             packed = constant(f"{y}.weight", np.round(smoothed / scales).astype(np.int8))
             inputs = [f"{x}.int8", packed, step, constant(f"{y}.scales", scales), zero]
             replaced[y] = [
-                *before,
+                *quantize_input,
                 helper.make_node(
                     "MatMulIntegerToFloat", inputs, [f"{y}.raw"], domain="com.microsoft"
                 ),
                 helper.make_node("Mul", [f"{y}.raw", f"{x}.scale"], [y]),
             ]
-            before = []
+            quantize_input = []
 
     nodes = [new for node in graph.node for new in replaced.get(node.output[0], [node])]
     used = {name for node in nodes for name in node.input}
@@ -101,7 +101,7 @@ def _smooth(path: Path, top: int, rows: list[list[int]]) -> Any:
 
 
 def _floored(sizes: np.ndarray) -> np.ndarray:
-    """A channel that was quiet on a few texts may not be on the next."""
+    """Raises small ranges to the median, since a channel may be larger on other texts."""
     return np.maximum(sizes, max(np.median(sizes), 1e-6)).astype(np.float32)
 
 
@@ -114,7 +114,6 @@ def _largest_by_channel(path: Path, names: list[str], rows: list[list[int]]) -> 
     for ids in (np.array([row]) for row in rows):
         values = session.run(names, {"input_ids": ids, "attention_mask": np.ones_like(ids)})
         for name, value in zip(names, values, strict=False):
-            largest[name] = np.maximum(
-                largest[name], np.abs(value).reshape(-1, value.shape[-1]).max(0)
-            )
+            by_channel = np.abs(value).reshape(-1, value.shape[-1]).max(0)
+            largest[name] = np.maximum(largest[name], by_channel)
     return largest

@@ -1,6 +1,5 @@
 """What the two ONNX Runtime back ends share: the provider, its options and the checks."""
 
-import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -75,22 +74,21 @@ class OrtModel(TensorModel):
         return placed
 
     def check_precision(self, paths: Sequence[Path]) -> None:
-        self.contents, asked = graph.inspect(paths), self.job.precision.format
-        held = self.contents.format
-        if asked == "int8" and held != asked and not self.job.model.file:
+        self.contents, requested = graph.inspect(paths), self.job.precision.format
+        stored = self.contents.format
+        if requested == "int8" and stored != requested and not self.job.model.file:
             raise JobError("int8 converted no layer of this model. Use fp32.")
-        if held != asked.replace("tf32", "fp32"):
+        if stored != requested.replace("tf32", "fp32"):
             raise UnsupportedError(
-                f"The file holds {held} weights, so it cannot run as {asked}. "
+                f"The file holds {stored} weights, so it cannot run as {requested}. "
                 "Match precision and model.file."
             )
-        if held == "fp16" and not self.device.is_cuda:
+        if stored == "fp16" and not self.device.is_cuda:
             self.harness.warn(
                 "On the CPU, ONNX Runtime computes most of fp16 in FP32, so it is emulated."
             )
-        self.harness.measurement.metrics["weights_bytes"] = sum(
-            self.contents.bytes_by_dtype.values()
-        )
+        weights_bytes = sum(self.contents.bytes_by_dtype.values())
+        self.harness.measurement.metrics["weights_bytes"] = weights_bytes
         if self.contents.quantized_layers:
             self.harness.record_quantized(*self.contents.parameters)
 
@@ -99,15 +97,15 @@ class OrtModel(TensorModel):
             session.disable_fallback()
             self.check_provider(session.get_providers())
             # Single nodes fall back too, where the provider has no kernel for them.
-            for part in getattr(session, "get_provider_graph_assignment_info", list)():
-                heavy = [node.op_type for node in part.get_nodes() if "MatMul" in node.op_type]
-                if heavy and part.ep_name != self.provider:
+            for subgraph in getattr(session, "get_provider_graph_assignment_info", list)():
+                matmuls = [n.op_type for n in subgraph.get_nodes() if "MatMul" in n.op_type]
+                if matmuls and subgraph.ep_name != self.provider:
                     raise UnsupportedError(
-                        f"{heavy[0]} would run on {part.ep_name}. Use fp16, or hardware=cpu."
+                        f"{matmuls[0]} would run on {subgraph.ep_name}. Use fp16, or hardware=cpu."
                     )
 
     def _profile(self, calls: Callable[[], None], folder: Path) -> None:
-        """A session is profiled from its start, so this needs new ones, and a pass to warm them."""
+        """Reopens the sessions with profiling on, and makes a warm-up pass and a profiled one."""
         self.options.enable_profiling = True
         for number, session in enumerate(self.sessions):
             # Sessions that start within a second would write to one file.
@@ -127,15 +125,14 @@ class OrtModel(TensorModel):
             "provider": provider,
             "device": f"cuda:{options['device_id']}" if "CUDA" in provider else "cpu",
             "threads": session.get_session_options().intra_op_num_threads,
-            **dataclasses.asdict(self.contents),
+            "dtype": self.contents.dtype,
+            "bytes_by_dtype": self.contents.bytes_by_dtype,
+            "quantized_layers": self.contents.quantized_layers,
+            "fused_attention_layers": self.contents.fused_attention_layers,
+            "attention": "onnx fused" if self.contents.fused_attention_layers else "onnx",
         }
-        observed["attention"] = "onnx fused" if self.contents.fused_attention_layers else "onnx"
         if self.contents.quantized_layers:
             observed["quantization"] = self.contents.format
         if "use_tf32" in options:
             observed["tf32"] = options["use_tf32"] == "1"
-        return {
-            key: value
-            for key, value in observed.items()
-            if key not in ("format", "data_files", "parameters")
-        }
+        return observed

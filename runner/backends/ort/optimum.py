@@ -29,8 +29,8 @@ class Optimum(Backend):
         return OptimumModel(harness, head)
 
     def outclassed(self, job: Job, target: Target, tried: list[Tried], leader: Tried) -> str | None:
-        has_rival = any(not other.optimization.is_default for other, _ in tried)
-        return "it seldom beats another export or the compiled model" if has_rival else None
+        has_alternative = any(not other.optimization.is_default for other, _ in tried)
+        return "it seldom beats another export or the compiled model" if has_alternative else None
 
     @property
     def setup_cost(self) -> float:

@@ -22,13 +22,13 @@ _sdpa = torch.nn.functional.scaled_dot_product_attention
 
 
 def implementation(name: str) -> str | None:
-    """What transformers must be told, for `name` to apply."""
+    """Returns the `attn_implementation` that transformers needs to use this kernel."""
     return None if name == "auto" else "eager" if name == "eager" else "sdpa"
 
 
 @contextlib.contextmanager
 def only(name: str) -> Iterator[None]:
-    """Switches the other kernels off, so that none can run under this one's name."""
+    """Disables the other kernels, so that no fallback is reported under this one's name."""
     if name not in KERNELS:
         yield
         return
@@ -38,7 +38,7 @@ def only(name: str) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            if not any(words in str(error) for words in _NO_KERNEL):
+            if not any(phrase in str(error) for phrase in _NO_KERNEL):
                 raise
             texts = (str(warning.message).partition(" (Triggered")[0] for warning in caught)
             reasons = " ".join(text for text in texts if "runtime disabled" not in text)
@@ -62,11 +62,11 @@ def watch(seen: set[str]) -> Iterator[None]:
     """Adds the kernel of each call to `seen`. It is cheap enough to be in a timed call."""
     names = {kernel.value: name for name, kernel in KERNELS.items()}
 
-    def record(query: Any, key: Any, value: Any, *more: Any, **options: Any) -> Any:
-        output = _sdpa(query, key, value, *more, **options)
-        # The function by which PyTorch has just chosen, on the inputs as autocast left them.
+    def record(query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Any:
+        output = _sdpa(query, key, value, *args, **options)
+        # Repeats PyTorch's own choice of kernel, on the inputs as autocast cast them.
         inputs = (tensor.to(output.dtype) for tensor in (query, key, value))
-        seen.add(names.get(torch._fused_sdp_choice(*inputs, *more, **options), "other"))
+        seen.add(names.get(torch._fused_sdp_choice(*inputs, *args, **options), "other"))
         return output
 
     with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", record):
@@ -75,16 +75,15 @@ def watch(seen: set[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def math_as_sums() -> Iterator[None]:
-    """Spells the math kernel's products as sums, which for one query compile into plain loops."""
+    """Writes the math kernel's matmuls as sums, which compile to plain loops for one query."""
 
     def attend(query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any) -> Any:
         if attn_mask is None or query.shape[2] != 1 or options.get("enable_gqa"):
             return _sdpa(query, key, value, attn_mask, **options)
         scale = options.get("scale") or query.shape[-1] ** -0.5
         scores, mask = (query.float() * key.float()).sum(-1) * scale, attn_mask[:, :, 0]
-        scores = (
-            scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-        )
+        is_boolean = mask.dtype == torch.bool
+        scores = scores.masked_fill(~mask, -torch.inf) if is_boolean else scores + mask
         return (scores.softmax(-1)[..., None] * value.float()).sum(2, keepdim=True).to(query.dtype)
 
     with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", attend):
@@ -97,11 +96,11 @@ def named_in(operators: Iterable[str]) -> set[str]:
     return {name for name in KERNELS if any(name in operator for operator in fused)}
 
 
-def describe(asked: str, seen: set[str]) -> str:
-    """`observed.attention`. A model that never calls SDPA spells its attention out."""
+def describe(requested: str, seen: set[str]) -> str:
+    """Returns `observed.attention`, which is eager for a model that never calls SDPA."""
     ran = ", ".join(sorted(seen)) or "eager"
-    if asked not in ("auto", ran):
+    if requested not in ("auto", ran):
         raise UnsupportedError(
-            f"This model ran {ran} attention, not {asked}. Use optimization.attention=auto."
+            f"This model ran {ran} attention, not {requested}. Use optimization.attention=auto."
         )
     return ran

@@ -1,16 +1,16 @@
-"""Linear layers for a decode step, which spends its time reading weights and not multiplying."""
+"""Linear layers for a decode step, which is bound by memory bandwidth and not by compute."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-# A core fetches from several places at once faster than from one.
+# A core reads memory faster as several streams than as one.
 _STREAMS = 4
 
 
 class Streamed(torch.nn.Module):
-    """Shares its weights with the layer that it stands for, unless they must be transposed."""
+    """Shares its weights with the layer that it replaces, unless they must be transposed."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()
@@ -28,12 +28,12 @@ class Streamed(torch.nn.Module):
         return torch.nn.functional.linear(x, self.weight, self.bias)
 
     def _sums(self, x: torch.Tensor) -> torch.Tensor:
-        """Becomes a loop of Inductor's own, which reads weights as stored and sums in FP32."""
+        """Inductor compiles this to a loop that reads weights as stored and sums in FP32."""
         from torch._inductor.inductor_prims import force_stride_order
 
-        x = force_stride_order(x, (1,))  # or its formula would be worked out for every weight
-        parts = self.weight.chunk(_STREAMS if self.out_features % _STREAMS == 0 else 1)
-        return torch.cat([(part.float() * x).sum(-1) for part in parts], -1)
+        x = force_stride_order(x, (1,))  # otherwise x is recomputed for every weight
+        streams = self.weight.chunk(_STREAMS if self.out_features % _STREAMS == 0 else 1)
+        return torch.cat([(stream.float() * x).sum(-1) for stream in streams], -1)
 
 
 class Int8(Streamed):
@@ -45,9 +45,9 @@ class Int8(Streamed):
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         # Without its own scale, one large column would coarsen every row.
         columns = weight.float().square().mean(0).sqrt().clamp(min=1e-12)
-        even = weight / columns
-        rows = even.abs().amax(1).clamp(min=1e-12) / 127
-        super().__init__(even.div_(rows[:, None]).round_().to(torch.int8), bias)
+        normalized = weight / columns
+        rows = normalized.abs().amax(1).clamp(min=1e-12) / 127
+        super().__init__(normalized.div_(rows[:, None]).round_().to(torch.int8), bias)
         self.register_buffer("rows", rows)
         self.register_buffer("columns", columns)
 
@@ -64,15 +64,14 @@ class Int8(Streamed):
 
 
 def replace(model: torch.nn.Module, kind: Callable[[Any, Any], torch.nn.Module]) -> None:
-    """Puts a `kind` in the place of each plain linear layer."""
+    """Replaces each plain linear layer with `kind(weight, bias)`."""
     for parent in list(model.modules()):
         for name, layer in parent.named_children():
             if type(layer) is torch.nn.Linear:
                 setattr(parent, name, kind(layer.weight, layer.bias))
             elif type(layer).__name__ == "Conv1D":  # GPT-2's, which holds its weights transposed
-                setattr(
-                    parent, name, kind(layer.get_parameter("weight").T.contiguous(), layer.bias)
-                )
+                weight = layer.get_parameter("weight").T.contiguous()
+                setattr(parent, name, kind(weight, layer.bias))
 
 
 def _parameter(weight: torch.Tensor) -> torch.nn.Parameter:

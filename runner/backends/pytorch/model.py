@@ -22,8 +22,8 @@ from runner.system.device import DTYPES, dtype_name
 
 class EagerModel(TransformersModel):
     uses_torch_memory = True
-    usual_recipe = "bitsandbytes"
-    kernels: set[str] | None = None  # of attention, in the first call
+    default_recipe = "bitsandbytes"
+    kernels: set[str] | None = None  # the attention kernels that the first call ran
 
     def __init__(self, harness: Harness, head: str) -> None:
         super().__init__(harness)
@@ -31,14 +31,14 @@ class EagerModel(TransformersModel):
         self._check()
         loader = self._import_class()
         if self.job.dry_run:
-            self._check_room()
+            self._check_memory()
         harness.stop_if_dry_run()
         if self.job.model.random_weights:
             self._make_random(loader)
         else:
             harness.channel.stage(f"fetching the weights of {self.job.model.name}")
             self.checkpoint.fetch_weights()
-            self._read(loader, self.checkpoint.name, self.checkpoint.where)
+            self._load(loader, self.checkpoint.name, self.checkpoint.where)
         if self.recipe:
             quantized, total, embeddings = quantization.count_parameters(self.model)
             if not quantized:
@@ -47,8 +47,8 @@ class EagerModel(TransformersModel):
             harness.record_quantized(quantized, total, embeddings)
         if self.uses_bitsandbytes:
             quantization.bind(self.model, self.job.precision, self.dtype)
-        held = (*self.model.parameters(), *self.model.buffers(), *quantization.scales(self.model))
-        tensors = {id(tensor): tensor for tensor in held}.values()
+        stored = (*self.model.parameters(), *self.model.buffers(), *quantization.scales(self.model))
+        tensors = {id(tensor): tensor for tensor in stored}.values()
         harness.measurement.metrics["weights_bytes"] = sum(tensor.nbytes for tensor in tensors)
 
     @property
@@ -57,7 +57,7 @@ class EagerModel(TransformersModel):
         if precision.format != "int8":
             return "bitsandbytes" if precision.quantized else None
         saved = self.checkpoint.saved_quantization
-        return precision.recipe or ("bitsandbytes" if saved else self.usual_recipe)
+        return precision.recipe or ("bitsandbytes" if saved else self.default_recipe)
 
     @property
     def uses_bitsandbytes(self) -> bool:
@@ -93,35 +93,33 @@ class EagerModel(TransformersModel):
         if self.recipe in ("smooth", "dynamic"):
             raise UnsupportedError(f"The recipe {precision.recipe} needs optimization=onnx.")
         quantization.check_saved(precision, saved)
-        spreads = self.job.hardware.device_map and self.device.is_cuda
-        if self.recipe == "weight_only" and (saved or spreads):
+        is_sharded = self.job.hardware.device_map and self.device.is_cuda
+        if self.recipe == "weight_only" and (saved or is_sharded):
             raise UnsupportedError("weight_only takes float weights on one device. Unset recipe.")
         dtype = self.autocast_dtype or self.dtype
         attention.check(self.job.optimization.attention, self.device.name, dtype)
         self.harness.warn_if_emulated(dtype)
 
-    def _check_room(self) -> None:
+    def _check_memory(self) -> None:
         needed = memory.weights_bytes(self.checkpoint, self.job.precision, self.dtype)
-        room = self.device.limit or self.device.free_bytes()
-        if needed > room and not self.job.hardware.device_map:
-            raise out_of_memory(f"the weights take {needed >> 20:,} MiB, of {room >> 20:,}")
+        available = self.device.limit or self.device.free_bytes()
+        if needed > available and not self.job.hardware.device_map:
+            raise out_of_memory(f"the weights take {needed >> 20:,} MiB, of {available >> 20:,}")
 
-    def _settle(self) -> None:
+    def _count_and_quantize(self) -> None:
         """Counts first, since quantizing gives a tied head weights of its own."""
-        weights = self.model.parameters()
-        self.harness.measurement.metrics["parameters"] = sum(
-            map(quantization.count_values, weights)
-        )
+        parameters = sum(map(quantization.count_values, self.model.parameters()))
+        self.harness.measurement.metrics["parameters"] = parameters
         if self.recipe == "weight_only":
             with torch.no_grad():
                 linear.replace(self.model, linear.Int8)
 
-    def _read(self, loader: Any, name: str, where: dict[str, Any]) -> None:
+    def _load(self, loader: Any, name: str, where: dict[str, Any]) -> None:
         options = where | self._options() | {"local_files_only": True, "output_loading_info": True}
         self.harness.channel.stage("loading the model")
         with self.harness.timed("load_s"):
             self.model, report = loader.from_pretrained(name, **options)
-            self._settle()
+            self._count_and_quantize()
             _make_resident(self.model)
         # No task reads a base model's pooler, and a masked language model was saved without one.
         is_base = self.head in BASE_MODELS
@@ -138,22 +136,22 @@ class EagerModel(TransformersModel):
             )
 
     def _make_random(self, loader: Any) -> None:
-        """Made on the CPU, so that a seed gives the same weights on any device."""
+        """Initializes on the CPU, so that a seed gives the same weights on any device."""
         self.harness.channel.stage("making random weights")
         torch.manual_seed(self.job.seed)
         model = self.checkpoint.random_model(self.head, dtype=torch.float32, **self._attention())
         if not (self.job.precision.quantized or self.job.hardware.device_map):
             self.model = model.to(self.device.name, self.dtype).eval()
-            self._settle()
+            self._count_and_quantize()
             return
-        # Quantizing and spreading over GPUs happen only as files are read.
+        # transformers quantizes and shards over GPUs only while it loads from files.
         with tempfile.TemporaryDirectory(dir=self.harness.channel.scratch) as folder:
             model.save_pretrained(folder)
             del model
-            self._read(loader, folder, {"trust_remote_code": self.job.model.trust_remote_code})
+            self._load(loader, folder, {"trust_remote_code": self.job.model.trust_remote_code})
 
     def _import_class(self) -> Any:
-        """Imports the model's code now: that takes seconds, and is no part of loading weights."""
+        """Imports the model's code first, since that takes seconds and is not load time."""
         auto = self.checkpoint.auto_class(self.head)
         remote = getattr(self.config, "auto_map", {}).get(auto.__name__)
         if remote and self.job.model.trust_remote_code:
@@ -178,8 +176,8 @@ class EagerModel(TransformersModel):
         return auto
 
     def _attention(self) -> dict[str, Any]:
-        wanted = attention.implementation(self.job.optimization.attention)
-        return {"attn_implementation": wanted} if wanted else {}
+        name = attention.implementation(self.job.optimization.attention)
+        return {"attn_implementation": name} if name else {}
 
     def _options(self) -> dict[str, Any]:
         options = {"dtype": self.dtype, "config": self.config, **self._attention()}
@@ -210,9 +208,8 @@ class EagerModel(TransformersModel):
             **quantization.observe(self.model),
         }
         if self.kernels is not None:
-            observed["attention"] = attention.describe(
-                self.job.optimization.attention, self.kernels
-            )
+            requested = self.job.optimization.attention
+            observed["attention"] = attention.describe(requested, self.kernels)
         if self.autocast_dtype:
             observed["autocast"] = dtype_name(self.autocast_dtype)
         if self.device.is_cuda:

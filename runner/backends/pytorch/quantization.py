@@ -12,23 +12,22 @@ from runner.system.device import dtype_name
 
 
 def check_saved(precision: Precision, saved: dict[str, Any]) -> None:
-    """A checkpoint that was saved quantized runs only under its own label."""
+    """Refuses to run a checkpoint that was saved quantized under any other precision."""
     if not saved:
         return
-    if saved.get("load_in_4bit") or saved.get("load_in_8bit"):
-        held = saved.get("bnb_4bit_quant_type", "fp4") if saved.get("load_in_4bit") else "int8"
-    else:
+    if not (saved.get("load_in_4bit") or saved.get("load_in_8bit")):
         raise UnsupportedError(
             f"The checkpoint holds {saved.get('quant_method')} weights, which cannot run here. "
             "Use a plain or bitsandbytes checkpoint."
         )
-    if held != precision.format:
+    stored = saved.get("bnb_4bit_quant_type", "fp4") if saved.get("load_in_4bit") else "int8"
+    if stored != precision.format:
         raise UnsupportedError(
-            f"The checkpoint holds {held} weights, so it cannot run as {precision.format}. Use "
-            f"precision={held}, and name an unquantized baseline with baseline.model.name."
+            f"The checkpoint holds {stored} weights, so it cannot run as {precision.format}. Use "
+            f"precision={stored}, and name an unquantized baseline with baseline.model.name."
         )
     double = bool(saved.get("bnb_4bit_use_double_quant"))
-    if held != "int8" and precision.double_quant not in (None, double):
+    if stored != "int8" and precision.double_quant not in (None, double):
         raise UnsupportedError(
             f"The checkpoint was saved with double_quant={double}. Unset precision.double_quant."
         )
@@ -46,7 +45,7 @@ def settings(precision: Precision, dtype: torch.dtype) -> Any:
 
 
 def four_bit_layer(weight: torch.Tensor, bias: Any, kind: str) -> torch.nn.Module:
-    """A bitsandbytes layer from the weights of one that is loaded already."""
+    """Builds a bitsandbytes layer from weights that are already loaded."""
     import bitsandbytes.nn as bnb
 
     layer = bnb.Linear4bit(*weight.shape[::-1], False, weight.dtype, quant_type=kind, device="meta")
@@ -69,23 +68,23 @@ def bind(model: torch.nn.Module, precision: Precision, dtype: torch.dtype) -> No
     """Makes the layers compute as the job asks, whatever the checkpoint was saved with."""
     # On a CPU with AVX-512 bf16, bitsandbytes moves to a fused kernel at the first call. That
     # kernel computes in bf16, undoes double quantization, and takes only some shapes.
-    rules_it_out = precision.double_quant or (precision.compute_dtype and dtype != torch.bfloat16)
+    avoid_fused = precision.double_quant or (precision.compute_dtype and dtype != torch.bfloat16)
     for layer in layers(model):
         if state := _state(layer):
             layer.compute_dtype = dtype
-            if rules_it_out or state.shape[0] % 32 or state.shape[1] % state.blocksize:
+            if avoid_fused or state.shape[0] % 32 or state.shape[1] % state.blocksize:
                 layer.support_avx512bf16_for_cpu = False
 
 
 def observe(model: torch.nn.Module) -> dict[str, Any]:
-    if own := sum(isinstance(module, Int8) for module in model.modules()):
-        return {"quantized_layers": own, "quantization": "int8", "recipe": "weight_only"}
+    if count := sum(isinstance(module, Int8) for module in model.modules()):
+        return {"quantized_layers": count, "quantization": "int8", "recipe": "weight_only"}
     converted = layers(model)
+    if not converted:
+        return {"quantized_layers": 0}
     four_bit = [(layer, state) for layer in converted if (state := _state(layer))]
     if not four_bit:
-        return {"quantized_layers": len(converted)} | (
-            {"quantization": "int8"} if converted else {}
-        )
+        return {"quantized_layers": len(converted), "quantization": "int8"}
     dtypes = {
         torch.bfloat16 if getattr(state, "packing_format_for_cpu", False) else layer.compute_dtype
         for layer, state in four_bit
@@ -110,7 +109,7 @@ def scales(model: torch.nn.Module) -> list[torch.Tensor]:
 
 
 def count_parameters(model: torch.nn.Module) -> tuple[int, int, int]:
-    """Returns how many parameters are quantized, how many there are, and how many embeddings."""
+    """Returns the counts of quantized, all and embedding parameters."""
     tables = {id(m.weight): m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
     quantized = (weight for weight in model.parameters() if not weight.is_floating_point())
     return (
