@@ -4,7 +4,7 @@ defaults:
   - override /precision: nf4
   - override /workload: agreement
 
-# Fidelity uses every prompt. Speed is timed on less, so that a first run is short.
+# Fidelity uses every prompt. Speed is timed on a subset, so that a first run is short.
 workload:
   timed_items: 2
   timed_tokens: 16

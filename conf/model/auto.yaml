@@ -1,4 +1,4 @@
-# With no name, the workload's usual model.
+# With no name, the workload's default model is used.
 name: null
 revision: null
 subfolder: null

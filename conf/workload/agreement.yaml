@@ -13,7 +13,7 @@ workload:
   timed_items: null
   timed_tokens: null
 
-# Each side runs in this many fresh processes, in turns, for this long each.
+# Each side runs in this many fresh processes, interleaved, for this long each.
 timing:
   processes: 5
   max_seconds: 3

@@ -7,7 +7,7 @@ workload:
   learning_rate: 1.0e-4
   save_to: null
 
-# A run is one step. The first makes the optimizer's state.
+# A run is one step. The first step allocates the optimizer's state.
 timing:
   warmup: 2
   runs: 10

@@ -12,6 +12,6 @@ workload:
   budget_s: 600
   hold: []
 
-# Of the proof: at most this many rounds.
+# The held-out validation runs at most this many rounds.
 timing:
   processes: 4

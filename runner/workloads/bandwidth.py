@@ -1,4 +1,4 @@
-"""What a decode step must read, and how fast this device reads. Runs in workers."""
+"""The bytes that a decode step reads, and the device's memory bandwidth. Runs in workers."""
 
 import time
 
@@ -8,21 +8,21 @@ from runner.backends.harness import Harness
 from runner.models.memory import shape_of
 from runner.system import machine
 
-_LEAST_BYTES = 2**28
-_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_MIN_BYTES = 2**28
+_MOE_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def figures(harness: Harness, rows: int, cached_tokens: float) -> dict[str, float]:
-    """Call it after the peaks are read: it takes memory of its own."""
+    """Call it after reading the memory peaks, since it allocates memory of its own."""
     step = step_bytes(harness, rows, cached_tokens)
     rate = step and read_bytes_per_s(harness)
     return {"step_bytes": step, "memory_bandwidth_bytes_per_s": rate} if step and rate else {}
 
 
 def step_bytes(harness: Harness, rows: int, cached_tokens: float) -> int | None:
-    """The decoder's weights and its cache, each read once. None where that is not known."""
+    """The decoder's weights plus its KV cache, each read once. None if that is unknown."""
     config, job = harness.config.get_text_config(), harness.job
-    if any(getattr(config, name, None) for name in _EXPERTS) or job.hardware.device_map:
+    if any(getattr(config, name, None) for name in _MOE_KEYS) or job.hardware.device_map:
         return None
     is_known = hasattr(config, "num_attention_heads") and not job.model.file
     if not (sizes := is_known and harness.loaded.decoder_bytes()):
@@ -35,8 +35,8 @@ def read_bytes_per_s(harness: Harness) -> float | None:
     """The best of several passes over more memory than any cache holds, with the job's threads."""
     device = harness.device
     device.lift_limit()
-    size = max(_LEAST_BYTES, 4 * machine.cache_bytes()) if not device.is_cuda else 4 * _LEAST_BYTES
-    if device.free_bytes() - machine.data_bytes() * (not device.is_cuda) < 2 * size:
+    size = 4 * _MIN_BYTES if device.is_cuda else max(_MIN_BYTES, 4 * machine.cache_bytes())
+    if device.free_bytes() - (0 if device.is_cuda else machine.data_bytes()) < 2 * size:
         return None
     table = torch.ones(size // 4096, 1024, device=device.name)
     # Which of the two is faster depends on the processor and its BLAS.

@@ -17,7 +17,7 @@ from runner.result import Measurement
 from runner.schema import Count, Positive, Text
 from runner.session import Session
 
-# Longer jobs go through these batches again.
+# Longer jobs cycle through the same batches.
 MAX_BATCHES = 1000
 
 
@@ -81,8 +81,8 @@ def measure(job: Job, channel: Channel) -> Measurement:
     torch.manual_seed(job.seed)
     model, losses = harness.model.train(), []
     optimizer = torch.optim.AdamW(model.parameters(), lr=workload.learning_rate)
-    scales = job.precision.format == "fp16" and model.dtype == torch.float32
-    scaler = torch.amp.GradScaler(model.device.type, enabled=scales)
+    scales_loss = job.precision.format == "fp16" and model.dtype == torch.float32
+    scaler = torch.amp.GradScaler(model.device.type, enabled=scales_loss)
 
     def step(_: None) -> None:
         ids = next(feed)["input_ids"]
@@ -114,7 +114,7 @@ def measure(job: Job, channel: Channel) -> Measurement:
 
 
 def pack(tokenizer: Any, texts: Iterable[str], rows: int, length: int) -> list[list[int]]:
-    """Full rows of the texts, with an end token after each text, repeated as often as needed."""
+    """Packs the texts into full rows, with an end token after each, repeating them as needed."""
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     stream = (i for text in texts for i in tokenizer.encode(text, add_special_tokens=False) + end)
     return batches.chunks(list(itertools.islice(itertools.cycle(stream), rows * length)), length)
@@ -129,9 +129,9 @@ def _save(harness: Harness, folder: Path) -> None:
     harness.channel.stage("saving the model")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder.parent) as partial:
-        whole = Path(partial, "model")
-        harness.model.save_pretrained(whole)
-        harness.tokenizer.save_pretrained(whole)
-        whole.replace(folder)  # fails, and loses nothing, if the folder has been filled meanwhile
+        model_folder = Path(partial, "model")
+        harness.model.save_pretrained(model_folder)
+        harness.tokenizer.save_pretrained(model_folder)
+        model_folder.replace(folder)  # fails safely if the folder has been filled meanwhile
     saved.touch()
     harness.measurement.observed["saved_to"] = str(folder)

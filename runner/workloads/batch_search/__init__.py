@@ -18,7 +18,7 @@ from runner.workloads.batch_search import size_search
 from runner.workloads.generation import Generation, GenerationKeys
 
 SAFE_SHARE = 0.95
-_TRIAL_FIGURES = (
+_TRIAL_METRICS = (
     *("peak_limited_bytes", "peak_rss_bytes", "peak_cuda_allocated_bytes"),
     *("latency_p50_ms", "items_per_s", "output_tokens_per_s"),
 )
@@ -57,17 +57,14 @@ class BatchSearch(GenerationKeys, Workload):
 
     def plan(self, job: Job, session: Session) -> Measurement:
         measurement = session.call(job, measure_estimate, "estimating")
-        # The CPU's is read here, now that the worker has gone and given its memory back.
-        free = int(
-            measurement.metrics.pop("free_bytes", machine.FREE_SHARE * machine.available_bytes())
-        )
+        metrics = measurement.metrics
+        # Free RAM is read here, now that the worker has exited and released its memory.
+        free = int(metrics.pop("free_bytes", machine.FREE_SHARE * machine.available_bytes()))
         limit = job.hardware.limit_bytes or free
         if limit > free and not job.dry_run:
-            measurement.warnings.append(
-                f"Only {free / 2**30:.1f} GiB are free, so that is the limit."
-            )
+            measurement.warn(f"Only {free / 2**30:.1f} GiB are free, so that is the limit.")
             limit = free
-        # A dry run may plan for a GPU that is not here. The estimate answers for the memory.
+        # A dry run may plan for an absent GPU. The estimate covers memory, so an OOM is ignored.
         if job.dry_run and measurement.observed["device"] != "cuda":
             kind = Generation if measurement.observed["generates"] else forward.Forward
             trial = job.narrowed(kind, input_tokens=measurement.observed["input_tokens"])
@@ -77,11 +74,9 @@ class BatchSearch(GenerationKeys, Workload):
             except JobError as error:
                 if error.status != "oom":
                     raise
-        measurement.metrics["memory_limit_bytes"] = limit
-        fixed, each = _fixed_and_each(measurement.metrics)
-        measurement.metrics["estimated_batch_size"] = max(
-            0, int((measurement.metrics["memory_limit_bytes"] - fixed) // each)
-        )
+        fixed, per_item = _fixed_and_per_item(metrics)
+        metrics["memory_limit_bytes"] = limit
+        metrics["estimated_batch_size"] = max(0, int((limit - fixed) // per_item))
         return measurement
 
     def run(self, job: Job, session: Session) -> Measurement:
@@ -93,14 +88,13 @@ class BatchSearch(GenerationKeys, Workload):
         except JobError as error:
             error.found = measurement
             raise
-        beyond = min(
-            (t for t in measurement.trials if t["result"] != "fits"), key=_size, default=None
-        )
-        bound = "ceiling" if not beyond else "memory" if beyond["result"] == "oom" else "latency"
+        bound = "ceiling"
+        if failed := [trial for trial in measurement.trials if trial["result"] != "fits"]:
+            bound = "memory" if min(failed, key=_size)["result"] == "oom" else "latency"
         if size:
             measurement.observed |= trials.last.observed
             measurement.include(trials.last)
-            # The answer is a size, which the noise of a timing does not touch.
+            # The result is a batch size, which timing noise does not affect.
             noise = summary.unsteady_warnings(trials.last.metrics)
             measurement.warn(*(warning for warning in trials.last.warnings if warning not in noise))
             measurement.metrics["safe_batch_size"] = max(1, math.floor(size * SAFE_SHARE))
@@ -118,15 +112,15 @@ def _size(trial: dict[str, Any]) -> int:
     return int(trial["batch_size"])
 
 
-def _fixed_and_each(metrics: dict[str, float]) -> tuple[float, float]:
+def _fixed_and_per_item(metrics: dict[str, float]) -> tuple[float, float]:
     parts = {name: value for name, value in metrics.items() if name.startswith("estimate.")}
-    each = sum(value for name, value in parts.items() if "_per_item_" in name)
-    return sum(parts.values()) - each, each
+    per_item = sum(value for name, value in parts.items() if "_per_item_" in name)
+    return sum(parts.values()) - per_item, per_item
 
 
 @dataclass
 class _Trials:
-    """Each trial is a plain job in a fresh process, so a lack of memory leaves nothing behind."""
+    """Runs each trial as a plain job in a fresh process, so an OOM leaves no state behind."""
 
     job: Job
     search: BatchSearch
@@ -137,7 +131,7 @@ class _Trials:
     def passes(self, size: int, confirming: bool) -> bool:
         job, number = self._job(size, confirming), len(self.measurement.trials) + 1
         function = inference.measure if self.measurement.observed["generates"] else forward.measure
-        stage = f"trial {number}, {'confirming ' * confirming}batch {size}"
+        stage = f"trial {number}, {'confirming ' if confirming else ''}batch {size}"
         row: dict[str, Any] = {"batch_size": size, "result": "oom", "confirming": confirming}
         try:
             self.last = self.session.repeat(job, function, stage)
@@ -150,7 +144,7 @@ class _Trials:
             self.session.save_inner(f"trial-{number:02}", job, self.last)
             metrics, bound = self.last.metrics, self.search.max_latency_ms or math.inf
             row["result"] = "fits" if metrics["latency_p50_ms"] <= bound else "too slow"
-            row |= {name: metrics[name] for name in _TRIAL_FIGURES if name in metrics}
+            row |= {name: metrics[name] for name in _TRIAL_METRICS if name in metrics}
         self.measurement.trials.append(row)
         return bool(row["result"] == "fits")
 
@@ -161,11 +155,13 @@ class _Trials:
         else:
             job = self.job.narrowed(forward.Forward, **changes)
         # One call shows whether it fits. A latency needs a warm median, and a confirmation needs
-        # a later call too, which starts with what the first one left.
-        usual = (1, 3) if self.search.max_latency_ms else (1, 1) if confirming else (0, 1)
-        warmup = usual[0] if job.timing.warmup is None else job.timing.warmup
+        # a second call, which starts with the memory that the first one left allocated.
+        warmup = job.timing.warmup
+        if warmup is None:
+            warmup = 1 if self.search.max_latency_ms or confirming else 0
+        runs = job.timing.runs or (3 if self.search.max_latency_ms else 1)
         limit = int(self.measurement.metrics["memory_limit_bytes"])
-        processes, runs = job.timing.processes if confirming else 1, job.timing.runs or usual[1]
+        processes = job.timing.processes if confirming else 1
         return dataclasses.replace(
             job,
             profile=job.profile and confirming,
@@ -177,20 +173,20 @@ class _Trials:
         )
 
     def predict(self) -> float:
-        """The estimate at first; then where the measured peaks and latencies reach their bounds."""
+        """Guesses the largest batch: from the estimate at first, then from the trials so far."""
         metrics, bound = self.measurement.metrics, self.search.max_latency_ms
         ran = {_size(t): t for t in self.measurement.trials if "latency_p50_ms" in t}
         if not ran:
-            # Under a bound on latency, the largest batch that fits may take minutes to refuse.
+            # With a latency bound, start small: the largest batch that fits may run for minutes.
             return min(metrics["estimated_batch_size"], 8 if bound else math.inf)
-        fixed, each = _fixed_and_each(metrics)
+        fixed, per_item = _fixed_and_per_item(metrics)
         peaks = [
             (size, t["peak_limited_bytes"]) for size, t in ran.items() if "peak_limited_bytes" in t
         ]
         # ONNX Runtime on a GPU gives no peak, which leaves the estimate to go by.
-        size, peak = max(peaks, default=(max(ran), fixed + max(ran) * each))
+        size, peak = max(peaks, default=(max(ran), fixed + max(ran) * per_item))
         # A small batch's peak is mostly the fixed part, and tells little of the slope.
-        slope = (peak - fixed) / size if size * each > fixed / 4 and peak > fixed else each
+        slope = (peak - fixed) / size if size * per_item > fixed / 4 and peak > fixed else per_item
         guess = size + (metrics["memory_limit_bytes"] - peak) / slope
         if bound:
             times = [(size, trial["latency_p50_ms"]) for size, trial in ran.items()]

@@ -1,4 +1,4 @@
-"""The memory that a batch needs, by arithmetic on the model's config. Runs in workers."""
+"""Estimates the memory that a batch needs from the model's config. Runs in workers."""
 
 import dataclasses
 from typing import Any
@@ -48,17 +48,15 @@ def estimate(job: Job, channel: Channel) -> Measurement:
             len(tokenizer.encode(record.text)) for record in spool.read(channel.scratch)
         )
     new = search.new_tokens if checkpoint.is_causal else 0
-    checkpoint.need_positions(
-        length + new, f"{length:,} tokens" + f" and {new:,} new ones" * bool(new)
-    )
+    description = f"{length:,} tokens and {new:,} new ones" if new else f"{length:,} tokens"
+    checkpoint.need_positions(length + new, description)
 
     dtype = memory.weights_dtype(job, compute_dtype)
     others = [_open(resident.job_of(job, other))[0] for other in search.resident]
     weights = [memory.weights_bytes(model, job.precision, dtype) for model in (checkpoint, *others)]
     shape = memory.shape_of(checkpoint.config)
-    per_row = per_item(
-        shape, length, dtype.itemsize, checkpoint.head, search if generates else None
-    )
+    generation = search if generates else None
+    per_row = per_item(shape, length, dtype.itemsize, checkpoint.head, generation)
     parts = {"weights": weights[0]} | ({"resident": sum(weights[1:])} if others else {})
     parts |= {"runtime": machine.data_bytes() + _FIRST_CALL_BYTES} if on_cpu else {}
     parts |= {f"{part}_per_item": size for part, size in per_row.items()}
@@ -68,7 +66,7 @@ def estimate(job: Job, channel: Channel) -> Measurement:
 
 
 def _open(job: Job) -> tuple[Checkpoint, bool]:
-    """Also returns whether the model's task generates."""
+    """Returns the checkpoint, and whether its task generates."""
     checkpoint = Checkpoint(job.model)
     task = selection.task_for(job, checkpoint)
     checkpoint.head = task.head_for(checkpoint)
@@ -78,9 +76,9 @@ def _open(job: Job) -> tuple[Checkpoint, bool]:
 def per_item(
     shape: memory.Shape, length: int, itemsize: int, head: str, generation: GenerationKeys | None
 ) -> dict[str, int]:
-    """The bytes that each item of a batch adds, at the moment when their sum is largest."""
+    """The bytes that each item adds to a batch, in the phase where their sum peaks."""
     widths = shape.inner_copies * shape.inner + _HIDDEN_COPIES * shape.hidden
-    scores = 2 * shape.heads * length * shape.holds_scores
+    scores = 2 * shape.heads * length if shape.holds_scores else 0
     activations = length * (widths + scores) * itemsize
     if not generation:
         return {"kv_cache": 0, "logits": 0, "activations": activations}
@@ -88,7 +86,7 @@ def per_item(
     beams, new = generation.num_beams, generation.new_tokens
     kv_token = 2 * shape.layers * shape.kv_width * itemsize * beams
     is_causal = head == "CausalLM"
-    # The prefill: a causal model fills its cache meanwhile, for each beam.
+    # During the prefill, a causal model fills its KV cache for each beam.
     prefill = {
         "kv_cache": length * kv_token if is_causal else 0,
         "logits": 0,
@@ -104,8 +102,8 @@ def per_item(
 
 
 def _logit_copies(generation: GenerationKeys) -> int:
-    """FP32 rows as long as the vocabulary that are alive at once while a token is chosen."""
-    copies = 3  # the logits, the last step's scores, and the scores with the end token held back
+    """How many vocabulary-sized FP32 rows are alive at once while a token is chosen."""
+    copies = 3  # the logits, the last step's scores, and the scores with the end token masked
     if generation.do_sample:
-        copies += 2 + 4 * bool(generation.top_p)  # probabilities and noise; top-p sorts them
-    return copies + 2 * (generation.num_beams > 1)
+        copies += 6 if generation.top_p else 2  # probabilities and noise; top-p also sorts them
+    return copies + 2 if generation.num_beams > 1 else copies

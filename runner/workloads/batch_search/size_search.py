@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-# After so many trials, the predictions have had their chance.
+# After this many trials, the search ignores the predictions and bisects.
 GUIDED_TRIALS = 8
 
 
@@ -14,7 +14,7 @@ def largest(
     highest: int,
     tolerance: float,
 ) -> int:
-    """A size that has passed twice and never failed, or 0. No size `tolerance` above it passes.
+    """Returns the largest size, within `tolerance`, that passed twice and never failed, or 0.
 
     `passes(size, confirming)` runs a trial. `predict()` is the best guess after those so far.
     """

@@ -24,7 +24,7 @@ class Sdpa(Workload):
 
     @property
     def real_tokens(self) -> int:
-        """Of each row. The rest, at its end, is padding."""
+        """The tokens of each row that are not padding, which is on the right."""
         return self.input_tokens - round(self.input_tokens * self.padding_share)
 
     @property

@@ -13,8 +13,8 @@ from runner.system.device import DTYPES, dtype_name
 if TYPE_CHECKING:
     from runner.workloads.sdpa import Sdpa
 
-# The math kernel holds a table of scores for each head, so it checks a few heads at a time.
-_SCORES_AT_ONCE = 2**26
+# The math kernel materializes each head's score matrix, so the check takes a few heads at a time.
+_MAX_SCORES = 2**26
 
 
 class Kernel(DeviceHarness):
@@ -34,7 +34,7 @@ class Kernel(DeviceHarness):
 
         def call(_: None) -> torch.Tensor:
             if self._name == "eager":
-                return _spelled_out(*inputs, **options)
+                return _eager_attention(*inputs, **options)
             return torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
 
         def count(*_: Any) -> dict[str, float]:
@@ -47,7 +47,7 @@ class Kernel(DeviceHarness):
             measurement = self.measure(bench, [None])
         bench.within = lambda: attention.only(self._name)
         self.device.lift_limit()
-        measurement.metrics["max_abs_error"] = _error(self._output, inputs, options, real)
+        measurement.metrics["max_abs_error"] = _max_abs_error(self._output, inputs, options, real)
         measurement.metrics["padding_share"] = 1 - real / shape.input_tokens
         measurement.observed |= self._observe()
         return measurement
@@ -70,21 +70,21 @@ class Kernel(DeviceHarness):
         }
 
 
-def _spelled_out(query: Any, key: Any, value: Any, attn_mask: Any = None) -> torch.Tensor:
+def _eager_attention(query: Any, key: Any, value: Any, attn_mask: Any = None) -> torch.Tensor:
     scores = query @ key.mT * query.shape[-1] ** -0.5
     scores = scores if attn_mask is None else scores.masked_fill(~attn_mask, -torch.inf)
     return scores.softmax(-1) @ value
 
 
-def _error(output: torch.Tensor, inputs: Any, options: dict[str, Any], real: int) -> float:
-    """The largest difference from the math kernel's answer, at the tokens that are no padding."""
+def _max_abs_error(output: torch.Tensor, inputs: Any, options: dict[str, Any], real: int) -> float:
+    """The largest difference from the math kernel's output, ignoring padding."""
     if not output[:, :, :real].isfinite().all():
         raise JobError("The kernel gives NaN or infinity. Use another precision.")
-    heads = max(1, _SCORES_AT_ONCE // output.shape[2] ** 2)
-    parts = (tensor.flatten(0, 1)[None].split(heads, 1) for tensor in (output, *inputs))
+    heads = max(1, _MAX_SCORES // output.shape[2] ** 2)
+    chunks = (tensor.flatten(0, 1)[None].split(heads, 1) for tensor in (output, *inputs))
     largest = 0.0
     with attention.only("math"):
-        for actual, *operands in zip(*parts, strict=True):
+        for actual, *operands in zip(*chunks, strict=True):
             expected = torch.nn.functional.scaled_dot_product_attention(*operands, **options).cpu()
             largest = max(largest, float((actual.float() - expected)[:, :, :real].abs().max()))
     return largest

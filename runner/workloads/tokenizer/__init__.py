@@ -17,7 +17,7 @@ from runner.session import Session
 from runner.system import machine
 
 if TYPE_CHECKING:
-    from runner.workloads.tokenizer.libraries import Tokenizing
+    from runner.workloads.tokenizer.libraries import HuggingFace, Tiktoken
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Tokenizer(Workload):
 
 
 def _on_the_cpu(job: Job) -> Job:
-    """With its threads settled: the pool of `tokenizers` is sized as the process starts."""
+    """Also fixes the thread count, since `tokenizers` sizes its pool at process start."""
     hardware, backend = job.hardware, job.optimization
     if hardware.device == "cuda" or hardware.device_index is not None:
         raise UnsupportedError("Tokenizers run on the CPU. Use hardware=cpu.")
@@ -77,15 +77,16 @@ def measure(job: Job, channel: Channel) -> Measurement:
     if not workload.encoding:
         source = libraries.Source(job.model)
         channel.send(environment=source.files.version)
-        measurement.observed |= {"revision": source.files.commit} if source.files.commit else {}
+        if source.files.commit:
+            measurement.observed["revision"] = source.files.commit
     start = time.perf_counter()
-    tool: Tokenizing
+    encoder: HuggingFace | Tiktoken
     if source is None:
-        tool = libraries.Tiktoken.named(str(workload.encoding), threads)
+        encoder = libraries.Tiktoken.named(str(workload.encoding), threads)
     elif workload.library == "tiktoken":
-        tool = libraries.Tiktoken.like(source, threads)
+        encoder = libraries.Tiktoken.like(source, threads)
     else:
-        tool = libraries.HuggingFace(source)
+        encoder = libraries.HuggingFace(source)
     if source:  # a named encoding may have been downloaded just now
         measurement.metrics["load_s"] = time.perf_counter() - start
     if job.dry_run:
@@ -96,25 +97,26 @@ def measure(job: Job, channel: Channel) -> Measurement:
         return {"items": len(batch), "input_tokens": sum(map(len, rows)), "bytes": size}
 
     groups = batches.chunks(texts, workload.batch_size)
-    bench = Bench(job.timing, tool.encode, count, team=channel)
+    bench = Bench(job.timing, encoder.encode, count, team=channel)
     bench.warm_up(groups, after_first=machine.reset_peak_rss)
     measurement.samples = {name: [values] for name, values in bench.run(groups).items()}
     if peak := machine.peak_rss_bytes():
         measurement.metrics["peak_rss_bytes"] = peak
-    measurement.observed |= {"device": "cpu", "threads": threads, **tool.observe()}
+    measurement.observed |= {"device": "cpu", "threads": threads, **encoder.observe()}
     if threads > machine.usable_cores():
         measurement.warnings.append(f"There are fewer cores than the {threads} threads.")
-    if source and workload.library == "tiktoken":
+    if source and isinstance(encoder, libraries.Tiktoken):
         machine.limit_data(None)
-        _check_ids(tool, libraries.HuggingFace(source), groups)
+        _check_ids(encoder, libraries.HuggingFace(source), groups)
         measurement.observed["same_ids_as_huggingface"] = True
     return measurement
 
 
-def _check_ids(tool: Tokenizing, other: Tokenizing, groups: list[list[str]]) -> None:
+def _check_ids(encoder: Tiktoken, reference: HuggingFace, groups: list[list[str]]) -> None:
     for batch in groups:
-        for text, ours, theirs in zip(batch, tool.encode(batch), other.encode(batch), strict=True):
-            if ours != theirs:
+        rows = zip(batch, encoder.encode(batch), reference.encode(batch), strict=True)
+        for text, actual, expected in rows:
+            if actual != expected:
                 raise JobError(
                     f"tiktoken gives other ids than this model's tokenizer for {text[:60]!r}, so "
                     "it would not do the same work. Use workload.library=huggingface.",

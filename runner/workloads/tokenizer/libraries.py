@@ -3,7 +3,7 @@
 import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any
 
 import tokenizers
 
@@ -16,12 +16,6 @@ from runner.models.files import Files
 _WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 # The same after each digit has been split off, which ends the run of spaces before it.
 _WORDS_AND_DIGITS = _WORDS.replace(r" ?\p{N}+", r"\p{N}").replace(r"(?!\S)", r"(?![^\s\p{N}])")
-
-
-class Tokenizing(Protocol):
-    def encode(self, texts: list[str]) -> list[list[int]]: ...
-
-    def observe(self) -> dict[str, Any]: ...
 
 
 class Source:
@@ -45,7 +39,7 @@ class HuggingFace:
         self._core = tokenizers.Tokenizer.from_str(source.text)
         self._core.no_padding()
         self._core.no_truncation()
-        self._core.encode_special_tokens = True  # that is, as the text that they are spelled in
+        self._core.encode_special_tokens = True  # tokenizes special tokens as ordinary text
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         return [row.ids for row in self._core.encode_batch_fast(texts, add_special_tokens=False)]
@@ -92,32 +86,31 @@ class Tiktoken:
             for token, rank in saved["model"]["vocab"].items()
             if token not in added and bytes_.keys() >= set(token)
         }
-        # tiktoken aborts on a byte that has no id. With one, the check of the ids tells instead.
+        # tiktoken aborts on a byte with no id. A spare id lets the id check report the mismatch.
         spare = itertools.count(max(saved["model"]["vocab"].values()) + 1)
         ranks |= {bytes([i]): next(spare) for i in range(256) if bytes([i]) not in ranks}
-        name = source.files.name
         encoding = tiktoken.Encoding(
-            name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
+            source.files.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
         )
         return cls(encoding, threads)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """tiktoken's own batch call starts a pool each time, and makes a task of each text."""
+        """Avoids tiktoken's batch call, which starts a pool per call and a task per text."""
 
-        def each(part: list[str]) -> list[list[int]]:
-            return list(map(self._encoding.encode_ordinary, part))
+        def encode_chunk(chunk: list[str]) -> list[list[int]]:
+            return list(map(self._encoding.encode_ordinary, chunk))
 
         if self._threads == 1:
-            return each(texts)
-        parts = chunks(texts, -(-len(texts) // self._threads))
-        return list(itertools.chain.from_iterable(self._pool.map(each, parts)))
+            return encode_chunk(texts)
+        shards = chunks(texts, -(-len(texts) // self._threads))
+        return list(itertools.chain.from_iterable(self._pool.map(encode_chunk, shards)))
 
     def observe(self) -> dict[str, Any]:
         return {"library": "tiktoken", "vocabulary": self._encoding.n_vocab}
 
 
 def _byte_of_character() -> dict[str, int]:
-    """A byte-level vocabulary spells each byte that does not print as a character past 255."""
+    """Inverts byte-level BPE's mapping, which moves unprintable bytes to characters past 255."""
     printable = [i for i in range(256) if chr(i).isprintable() and i != ord(" ")]
     others = (i for i in range(256) if i not in printable)
     return {chr(i): i for i in printable} | {chr(256 + n): i for n, i in enumerate(others)}
