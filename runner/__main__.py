@@ -1,4 +1,4 @@
-"""The commands."""
+"""The command line."""
 
 import argparse
 import errno
@@ -45,15 +45,15 @@ def run(arguments: Sequence[str]) -> int:
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep values with commas")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the config, and run nothing")
     parser.add_argument("--version", action="version", version=__version__)
-    given = parser.parse_intermixed_args(arguments)
-    for word in given.overrides:
-        if "=" not in word and not word.startswith("~"):
+    args = parser.parse_intermixed_args(arguments)
+    for override in args.overrides:
+        if "=" not in override and not override.startswith("~"):
             raise RefusedError(
-                f"'{word}' is no command and no key=value. {suggest(word, COMMANDS)}"
+                f"'{override}' is no command and no key=value. {suggest(override, COMMANDS)}"
             )
-    command = compose.compose_command(given.overrides, given.multirun)
+    command = compose.compose_command(args.overrides, args.multirun)
     jobs = command.jobs
-    if given.cfg:
+    if args.cfg:
         print("---\n".join(OmegaConf.to_yaml(redact(job.config())) for job in jobs), end="")
         return 0
 
@@ -87,8 +87,8 @@ def ui(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("python -m runner ui", description="Browse results in MLflow.")
     parser.add_argument("--output-dir", type=Path, default=_OUTPUTS, metavar="DIR")
     parser.add_argument("--port", type=int, metavar="N", help="default: 5000, or any that is free")
-    given = parser.parse_args(arguments)
-    return serve(given.output_dir.expanduser(), given.port)
+    args = parser.parse_args(arguments)
+    return serve(args.output_dir.expanduser(), args.port)
 
 
 def report(arguments: Sequence[str]) -> int:
@@ -99,13 +99,13 @@ def report(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("python -m runner report", description=about)
     parser.add_argument("paths", nargs="*", type=Path, default=[_OUTPUTS], metavar="PATH")
     parser.add_argument("--out", type=Path, default=_OUTPUTS / "report", metavar="DIR")
-    given = parser.parse_intermixed_args(arguments)
-    found, folder = _read(*given.paths), given.out.expanduser()
+    args = parser.parse_intermixed_args(arguments)
+    loaded, folder = _read(*args.paths), args.out.expanduser()
     if folder.exists() and not folder.is_dir():
         raise RefusedError(f"'{folder}' is a file. Give --out a folder.")
-    write_whole(folder / "results.csv", frame.to_csv(found.results))
-    write_whole(folder / "report.html", page.render(found.results, found.skipped))
-    print(ranking.best_settings(found.results).as_text())
+    write_whole(folder / "results.csv", frame.to_csv(loaded.results))
+    write_whole(folder / "report.html", page.render(loaded.results, loaded.skipped))
+    print(ranking.best_settings(loaded.results).as_text())
     say(f"Report: {folder / 'report.html'}")
     return 0
 
@@ -117,15 +117,15 @@ def compare(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("python -m runner compare", description=about)
     parser.add_argument("old", type=Path, metavar="OLD")
     parser.add_argument("new", type=Path, metavar="NEW")
-    gate = "exit with 1 where the data shows that a job takes this much longer"
-    parser.add_argument("--max-slowdown", type=percent, metavar="PERCENT", help=gate)
-    given = parser.parse_args(arguments)
-    comparison = Comparison.of(_read(given.old).results, _read(given.new).results)
+    gate_help = "exit with 1 where the data shows that a job takes this much longer"
+    parser.add_argument("--max-slowdown", type=percent, metavar="PERCENT", help=gate_help)
+    args = parser.parse_args(arguments)
+    comparison = Comparison.of(_read(args.old).results, _read(args.new).results)
     print(comparison.as_text(), flush=True)
-    faults = [] if given.max_slowdown is None else comparison.faults(given.max_slowdown)
-    for fault in faults:
-        say(f"Gate missed: {fault}")
-    return int(bool(faults))
+    failures = [] if args.max_slowdown is None else comparison.gate_failures(args.max_slowdown)
+    for failure in failures:
+        say(f"Gate missed: {failure}")
+    return int(bool(failures))
 
 
 def percent(text: str) -> float:
@@ -142,21 +142,19 @@ def sync(arguments: Sequence[str]) -> int:
     parser.add_argument("--output-dir", type=Path, default=_OUTPUTS, metavar="DIR")
     parser.add_argument("--uri", help="default: MLFLOW_TRACKING_URI, or else each job's own store")
     parser.add_argument("--experiment", metavar="NAME", help="default: each job's own")
-    given = parser.parse_args(arguments)
-    folder = given.output_dir.expanduser()
-    return 0 if sync.sync(_read(folder), folder, given.uri, given.experiment) else 1
+    args = parser.parse_args(arguments)
+    folder = args.output_dir.expanduser()
+    return 0 if sync.sync(_read(folder), folder, args.uri, args.experiment) else 1
 
 
 def _read(*paths: Path) -> "Stored":
     from runner.reporting import stored
 
-    found = stored.read(paths)
-    for reason in found.skipped:
-        say(f"Warning: {reason}")
-    if not found.results:
+    loaded = stored.read_and_warn(paths)
+    if not loaded.results:
         names = ", ".join(f"'{path}'" for path in paths)
         raise RefusedError(f"Found no result.json to read in {names}. Name a job's output_dir.")
-    return found
+    return loaded
 
 
 COMMANDS = {"ui": ui, "report": report, "compare": compare, "sync": sync}
@@ -164,9 +162,9 @@ COMMANDS = {"ui": ui, "report": report, "compare": compare, "sync": sync}
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:  # nohup has asked to ignore SIGHUP
-            signal.signal(number, signal.default_int_handler)
+    for signum in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(signum) == signal.SIG_DFL:  # under nohup, SIGHUP stays ignored
+            signal.signal(signum, signal.default_int_handler)
     try:
         if arguments and arguments[0] in COMMANDS:
             return COMMANDS[arguments[0]](arguments[1:])
@@ -175,13 +173,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"Error: {error}")
         return 2
     except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        cure = (
-            "The disk is full: free some space, and add resume=true"
-            if is_full
-            else "Check the disk"
-        )
-        say(f"Error: {error}. {cure}. Finished results are kept.")
+        hint = "Check the disk"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            hint = "The disk is full: free some space, and add resume=true"
+        say(f"Error: {error}. {hint}. Finished results are kept.")
         return 1
     except KeyboardInterrupt:
         say("Interrupted. Finished results are kept.")

@@ -1,1 +1,1 @@
-"""Views of results: tables, reports and MLflow."""
+"""Views of results: tables, reports and comparisons."""

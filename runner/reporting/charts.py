@@ -41,9 +41,9 @@ class Axis:
 
     @staticmethod
     def text(tick: float) -> str:
-        for size, suffix in ((1e9, "G"), (1e6, "M"), (1e4, "k")):
-            if tick >= size:
-                return f"{tick / min(size, 1e3 if suffix == 'k' else size):g}{suffix}"
+        for threshold, unit, suffix in ((1e9, 1e9, "G"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
+            if tick >= threshold:
+                return f"{tick / unit:g}{suffix}"
         return f"{tick:g}"
 
 
@@ -59,7 +59,7 @@ class Chart:
 @dataclass
 class Bars:
     title: str
-    rows: list[tuple[str, float, str]]  # a label, a share of the longest, and the figure
+    rows: list[tuple[str, float, str]]  # a label, a share of the longest bar, and the value
 
 
 def linear(
@@ -78,18 +78,18 @@ def linear(
 def logarithmic(
     label: str, values: Sequence[float], ends: tuple[float, float], own_ticks: bool = False
 ) -> Axis:
-    """With `own_ticks`, the values are the ticks, as far as they have room."""
+    """With `own_ticks`, the values themselves are the ticks, except those that would overlap."""
     axis = Axis(label, min(values) / 1.2, max(values) * 1.2, True, [], ends)
     powers = range(math.floor(math.log10(axis.low)), math.ceil(math.log10(axis.high)) + 1)
     steps = (1,) if len(powers) > 5 else (1, 2, 5)
-    wanted = values if own_ticks else [step * 10.0**power for power in powers for step in steps]
-    for tick in sorted(tick for tick in set(wanted) if axis.low <= tick <= axis.high):
+    ticks = values if own_ticks else [step * 10.0**power for power in powers for step in steps]
+    for tick in sorted(tick for tick in set(ticks) if axis.low <= tick <= axis.high):
         if not axis.ticks or abs(axis.at(tick) - axis.at(axis.ticks[-1])) > 28:
             axis.ticks.append(tick)
     return axis
 
 
 def fitting(label: str, values: Sequence[float], ends: tuple[float, float]) -> Axis:
-    """From zero, unless the small values would then be lost."""
+    """A linear axis from zero, or a log axis if the small values would be lost on that."""
     is_wide = min(values) > 0 and max(values) / min(values) > 30
     return logarithmic(label, values, ends) if is_wide else linear(label, values, ends)

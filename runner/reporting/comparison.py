@@ -1,17 +1,17 @@
-"""`compare`: like jobs of two folders, side by side."""
+"""`compare`: pairs the matching jobs of two folders, and shows them side by side."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from runner.metric import ABSENT, figure
-from runner.reporting import naming, tables
+from runner.reporting import naming, ranking, tables
 from runner.reporting.difference import Difference, Verdict, log_costs, setting_of
 from runner.reporting.tables import Table
 from runner.reporting.view import View
 from runner.result import Result, flatten
 
-# They change from job to job on one machine.
-_PASSING = ("load_average_1m", "cpu_busy_share", "waited_s", "gpu_free_bytes", "slurm_job_id")
+# These change from job to job on one machine, so they do not count as a new environment.
+_VOLATILE = ("load_average_1m", "cpu_busy_share", "waited_s", "gpu_free_bytes", "slurm_job_id")
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Pair:
         return self.old[-1].status == "ok" and self.new[-1].status != "ok"
 
     def is_slower_than(self, percent: float) -> bool:
-        """Whether the whole interval lies beyond that much more time."""
+        """Whether the whole interval shows a slowdown of more than `percent`."""
         high = self.difference.metrics.get("speedup_high") if self.difference else None
         return high is not None and 1 / high > 1 + percent / 100
 
@@ -37,106 +37,111 @@ class Pair:
 @dataclass
 class Comparison:
     pairs: list[Pair]
-    alone: dict[str, list[Result]]  # by side
+    unpaired: dict[str, list[Result]]  # by side
     notes: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, old: Sequence[Result], new: Sequence[Result]) -> "Comparison":
-        """Each side has its oldest result first. One that both sides hold counts as old."""
+        """Each side lists its oldest result first. A result that is in both counts as old."""
         seen, notes = {result.id for result in old}, []
-        if (own := [result for result in new if result.id not in seen]) and len(own) < len(new):
-            notes.append(f"{len(new) - len(own)} results are in both folders, and count as old.")
-            new = own
-        elif not own and len(new) < len(old):
+        if (fresh := [result for result in new if result.id not in seen]) and len(fresh) < len(new):
+            notes.append(f"{len(new) - len(fresh)} results are in both folders, and count as old.")
+            new = fresh
+        elif not fresh and len(new) < len(old):
             notes.append("NEW lies within OLD, so its results count as new.")
-            old = [result for result in old if result.id not in {one.id for one in new}]
+            old = [result for result in old if result.id not in {r.id for r in new}]
         first, second = _by_setting(old, new), _by_setting(new, old)
         pairs = [Pair(_latest(first[key]), _latest(second[key])) for key in first if key in second]
-        alone = {
-            "OLD": [some[-1] for key, some in first.items() if key not in second],
-            "NEW": [some[-1] for key, some in second.items() if key not in first],
+        unpaired = {
+            "OLD": [runs[-1] for key, runs in first.items() if key not in second],
+            "NEW": [runs[-1] for key, runs in second.items() if key not in first],
         }
         used = sum(len(pair.old) + len(pair.new) for pair in pairs)
         if unused := sum(len(first[k]) + len(second[k]) for k in first if k in second) - used:
             notes.append(
                 f"{unused} earlier results, of another environment or status, are left out."
             )
-        return cls(pairs, alone, notes)
+        return cls(pairs, unpaired, notes)
 
     def as_text(self) -> str:
         parts = [self._speeds(), self._environments()] if self.pairs else []
-        if any(self.alone.values()):
-            sides = [side for side, some in self.alone.items() for _ in some]
-            lone = [result for some in self.alone.values() for result in some]
-            # Beside the paired jobs, a label shows the setting that keeps a job apart.
-            labels = _labels([*lone, *(pair.new[-1] for pair in self.pairs)])
+        if any(self.unpaired.values()):
+            sides = [side for side, jobs in self.unpaired.items() for _ in jobs]
+            results = [result for jobs in self.unpaired.values() for result in jobs]
+            # Labelled along with the paired jobs, so that a label shows the setting that differs.
+            labels = naming.labels_of([*results, *(pair.new[-1] for pair in self.pairs)])
             rows = [list(row) for row in zip(labels, sides, strict=False)]
             parts.append(Table(["job with no partner", "only in"], rows))
         return "\n".join([*(part.as_text() for part in parts), *self.notes]).rstrip()
 
+    @property
+    def _labels(self) -> list[str]:
+        return naming.labels_of([pair.new[-1] for pair in self.pairs])
+
     def _speeds(self) -> Table:
         rows = []
-        for pair, label in zip(self.pairs, _labels([p.new[-1] for p in self.pairs]), strict=True):
+        for pair, label in zip(self.pairs, self._labels, strict=True):
             sides = [_headline(side[-1]) for side in (pair.old, pair.new)]
-            if not (found := pair.difference):
-                rows.append([label, *sides, ABSENT, ABSENT, "no longer runs" * pair.broke])
+            if not (difference := pair.difference):
+                rows.append([label, *sides, ABSENT, ABSENT, "no longer runs" if pair.broke else ""])
                 continue
-            verdict: str = Verdict.of(found.metrics)
+            verdict: str = Verdict.of(difference.metrics)
             if verdict is Verdict.UNCLEAR:
-                verdict = f"{verdict}: {found.what_would_settle_it()}"
-            counts = f"{len(found.first)}, {len(found.second)}"
-            rows.append([label, *sides, figure(found.metrics, "speedup"), counts, verdict])
+                verdict = f"{verdict}: {difference.hint()}"
+            counts = f"{len(difference.first)}, {len(difference.second)}"
+            rows.append([label, *sides, figure(difference.metrics, "speedup"), counts, verdict])
         note = f"Speedup is the old time over the new, by median runs. {tables.INTERVAL_NOTE}"
         return Table(["job", "old", "new", "speedup", "processes", "verdict"], rows, [note])
 
     def _environments(self) -> Table:
         changes: dict[tuple[str, str, str], None] = {}
         for pair in self.pairs:
-            old, new = _facts(pair.old[-1]), _facts(pair.new[-1])
+            old, new = _environment(pair.old[-1]), _environment(pair.new[-1])
             for key in sorted(old.keys() | new.keys()):
                 if old.get(key) != new.get(key):
                     changes[key, str(old.get(key, ABSENT)), str(new.get(key, ABSENT))] = None
         rows = [_shortened(*change) for change in changes]
         return Table(["environment", "old", "new"], rows or [["nothing differs", "", ""]])
 
-    def faults(self, percent: float) -> list[str]:
-        """Why `--max-slowdown` fails. A gate that could not have failed does not pass."""
-        pairs = list(zip(self.pairs, _labels([p.new[-1] for p in self.pairs]), strict=True))
-        faults = [
+    def gate_failures(self, percent: float) -> list[str]:
+        """Lists why `--max-slowdown` fails. It also fails if no pair has an interval to test."""
+        pairs = list(zip(self.pairs, self._labels, strict=True))
+        failures = [
             f"{label} takes more than {percent:g}% longer."
             for pair, label in pairs
             if pair.is_slower_than(percent)
         ]
-        faults += [f"{label} no longer runs." for pair, label in pairs if pair.broke]
+        failures += [f"{label} no longer runs." for pair, label in pairs if pair.broke]
         if not any(pair.difference and pair.difference.has_interval for pair in self.pairs):
-            faults.append("No pair of jobs has an interval. Run both with timing.processes=5.")
-        return faults
+            failures.append("No pair of jobs has an interval. Run both with timing.processes=5.")
+        return failures
 
 
 def _by_setting(results: Sequence[Result], others: Sequence[Result]) -> dict[str, list[Result]]:
-    """A job that did not run may not have read its texts, so its config alone finds its partner."""
-    ran = (one for one in (*results, *others) if one.status == "ok")
-    settings = {setting_of(one, with_texts=False): setting_of(one) for one in ran}
-    known = {setting_of(one) for one in others if one.status == "ok"}
-    found: dict[str, list[Result]] = {}
-    for result in results:
+    """Groups by setting. A failed job may lack a data digest, so it pairs by config alone."""
+    ran = (r for r in (*results, *others) if r.status == "ok")
+    settings = {setting_of(r, with_texts=False): setting_of(r) for r in ran}
+    known = {setting_of(r) for r in others if r.status == "ok"}
+
+    def pairing_key(result: Result) -> str:
         key = setting_of(result)
-        if result.status != "ok" and key not in known:
-            key = settings.get(setting_of(result, with_texts=False), key)
-        found.setdefault(key, []).append(result)
-    return found
+        if result.status == "ok" or key in known:
+            return key
+        return settings.get(setting_of(result, with_texts=False), key)
+
+    return ranking.grouped(results, pairing_key)
 
 
 def _latest(results: list[Result]) -> list[Result]:
-    """The newest result, with the earlier ones that only repeat it."""
-    last, facts = results[-1], _facts(results[-1])
-    return [one for one in results if one.status == last.status and _facts(one) == facts]
+    """Returns the newest result, and the earlier ones with the same status and environment."""
+    last, environment = results[-1], _environment(results[-1])
+    return [r for r in results if r.status == last.status and _environment(r) == environment]
 
 
-def _facts(result: Result) -> dict[str, object]:
-    ran = {f"observed.{k}": result.observed.get(k) for k in ("device", "threads", "attention")}
-    facts = flatten(result.environment) | ran
-    return {key: fact for key, fact in facts.items() if key not in _PASSING and fact is not None}
+def _environment(result: Result) -> dict[str, object]:
+    observed = {f"observed.{k}": result.observed.get(k) for k in ("device", "threads", "attention")}
+    values = flatten(result.environment) | observed
+    return {k: v for k, v in values.items() if k not in _VOLATILE and v is not None}
 
 
 def _shortened(key: str, old: str, new: str) -> list[str]:
@@ -144,10 +149,6 @@ def _shortened(key: str, old: str, new: str) -> list[str]:
         return [key, old, new]
     first, second = set(old.split()), set(new.split())
     return [f"{key}, only here", *(" ".join(sorted(s)) for s in (first - second, second - first))]
-
-
-def _labels(results: Sequence[Result]) -> list[str]:
-    return naming.labels_of(results) if results else []
 
 
 def _headline(result: Result) -> str:

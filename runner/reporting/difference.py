@@ -1,4 +1,4 @@
-"""Whether one set of jobs is faster than another that ran at another time."""
+"""Tests whether one set of jobs is faster than another that ran at a different time."""
 
 import enum
 import json
@@ -10,15 +10,15 @@ from statistics import fmean, median, variance
 from runner import stats
 from runner.result import Result, flatten
 
-# The processes of one job run within a minute, and so agree better than two commands do.
+# Extra variation between commands, which one job's back-to-back processes do not show.
 DRIFT = 0.01
 _MAX_PROCESSES = 100
-# Where a job ran and how long it was timed is no part of what it is.
-_NO_SETTINGS = (
+# Keys that do not identify a job, such as where it ran and how long it was timed.
+_IGNORED_KEYS = (
     *("tracking.", "timing.", "data.", "output_dir", "resume", "dry_run", "profile"),
     *("hardware.python", "optimization.python", "workload.save_to", "workload.min_agreement"),
 )
-_WORK = ("output_tokens", "flops", "bytes", "input_tokens", "items")
+_WORK_UNITS = ("output_tokens", "flops", "bytes", "input_tokens", "items")
 
 
 class Verdict(enum.StrEnum):
@@ -36,18 +36,18 @@ class Verdict(enum.StrEnum):
 
 
 def setting_of(result: Result, with_texts: bool = True) -> str:
-    """The same for like jobs: one model, settings and texts, on any machine or interpreter."""
+    """A key shared by jobs with the same model, settings and texts, on any machine."""
     flat = flatten(result.config)
-    settings = {k: v for k, v in flat.items() if v is not None and not k.startswith(_NO_SETTINGS)}
+    settings = {k: v for k, v in flat.items() if v is not None and not k.startswith(_IGNORED_KEYS)}
     return json.dumps([settings, with_texts and result.observed.get("data_sha256")], sort_keys=True)
 
 
 def log_costs(results: Sequence[Result]) -> list[float]:
-    """For each process, the logarithm of its median run's time for a unit of work."""
+    """Returns each process's log of the median run time per unit of work."""
     costs = []
     for result in results:
         side = "candidate." if "candidate.run_ms" in result.samples else ""
-        unit = next((side + name for name in _WORK if side + name in result.samples), "")
+        unit = next((side + name for name in _WORK_UNITS if side + name in result.samples), "")
         runs, work = result.samples.get(f"{side}run_ms", []), result.samples.get(unit, [])
         for times, counts in zip(runs, work, strict=False):
             if times and min(times) > 0 and sum(counts) > 0:
@@ -57,7 +57,7 @@ def log_costs(results: Sequence[Result]) -> list[float]:
 
 @dataclass(frozen=True)
 class Difference:
-    """Of two sides' `log_costs`. Above 1, the second is faster."""
+    """Compares two sides' `log_costs`. A speedup above 1 means that the second is faster."""
 
     first: Sequence[float]
     second: Sequence[float]
@@ -77,17 +77,18 @@ class Difference:
         return stats.with_factor("speedup", self.speedup, factor)
 
     def _margin(self, first: int, second: int) -> float:
-        """Welch's interval, as it would be with so many processes a side."""
+        """The half-width of Welch's interval, given these numbers of processes on each side."""
         a, b = variance(self.first) / first, variance(self.second) / second
         spread = a**2 / (first - 1) + b**2 / (second - 1)
         degrees = max(1, int((a + b) ** 2 / spread + 1e-9)) if spread else first + second - 2
         return math.hypot(stats.t_quantile(degrees) * math.sqrt(a + b), 1.96 * DRIFT)
 
-    def what_would_settle_it(self) -> str:
+    def hint(self) -> str:
+        """Says what would settle an unclear verdict."""
         if not self.has_interval:
             return "one process shows no spread: run both with timing.processes=5"
-        gap, least = abs(math.log(self.speedup)), min(len(self.first), len(self.second)) + 1
-        counts = (n for n in range(least, _MAX_PROCESSES + 1) if self._margin(n, n) < gap)
+        gap, min_count = abs(math.log(self.speedup)), min(len(self.first), len(self.second)) + 1
+        counts = (n for n in range(min_count, _MAX_PROCESSES + 1) if self._margin(n, n) < gap)
         if count := next(counts, None):
             return f"if this gap is real, about timing.processes={count} would show it"
         metrics = self.metrics

@@ -11,7 +11,7 @@ from runner.result import Result, flatten
 if TYPE_CHECKING:
     import pandas as pd
 
-# Every frame has these, as texts, so that code written for one workload runs on all.
+# Every frame has these string columns, so that code written for one workload runs on all.
 _ALWAYS = (
     *("id", "status", "error", "workload.name", "model.name", "precision.name"),
     *("optimization.name", "optimization.attention", "observed.device", "observed.dtype"),
@@ -19,26 +19,26 @@ _ALWAYS = (
     *("environment.libraries.torch", "environment.libraries.transformers", "warnings"),
     "started_at",
 )
-# A number in one job and a text in another.
+# These may be a number in one job and a string in another.
 _MIXED = ("data.column", "data.label_column", "hardware.memory_limit", "workload.max_memory")
 
 
 def to_frame(results: Sequence[Result]) -> "pd.DataFrame":
-    """Any other column is there only where a job has a value for it, so frames concatenate."""
+    """Leaves out any other column that no job has a value for, so that frames concatenate."""
     import pandas as pd
 
-    rows = [{k: _plain(k, v) for k, v in _row(r).items() if v is not None} for r in results]
+    rows = [{k: _scalar(k, v) for k, v in _row(r).items() if v is not None} for r in results]
     columns = dict.fromkeys([*_ALWAYS, *(key for row in rows for key in row)])
-    # The dtype that pandas gives a text with gaps: `str` from version 3 on, and before it object.
+    # The dtype of strings with missing values: `str` from pandas 3 on, and `object` before.
     text = pd.Series(["", None]).dtype
     return pd.DataFrame(rows, columns=list(columns)).astype(dict.fromkeys(_ALWAYS, text))
 
 
 def to_csv(results: Sequence[Result]) -> str:
-    rows = [{key: _inert(value) for key, value in _row(r).items()} for r in results]
+    rows = [{key: _escape_formula(value) for key, value in _row(r).items()} for r in results]
     columns = dict.fromkeys(key for row in rows for key in row)
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(map(_inert, columns))
+    writer.writerow(map(_escape_formula, columns))
     writer.writerows([row.get(key) for key in columns] for row in rows)
     return text.getvalue()
 
@@ -58,16 +58,16 @@ def _row(result: Result) -> dict[str, Any]:
     }
 
 
-def _plain(key: str, value: Any) -> Any:
-    """A list could not be grouped by."""
+def _scalar(key: str, value: Any) -> Any:
+    """Turns a list into JSON, since pandas cannot group by lists."""
     if isinstance(value, list):
         return json.dumps(value, ensure_ascii=False)
     return str(value) if key in _MIXED else value
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run a text that starts like a formula."""
+def _escape_formula(value: Any) -> Any:
+    """Prefixes a string that a spreadsheet would otherwise run as a formula."""
     if not isinstance(value, str):
         return value
-    value = value.replace("\r\n", "\n").replace("\r", "\n")  # a lone one would end the row
+    value = value.replace("\r\n", "\n").replace("\r", "\n")  # a lone \r would end the row
     return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value

@@ -9,7 +9,7 @@ from runner.result import Result
 
 
 def overview(results: Sequence[Result]) -> Table:
-    """The one table that a command prints."""
+    """Chooses the table that a command prints."""
     if len(results) == 1 and results[0].metrics:
         return tables.detail(results[0])
     return training(results) or tables.sweep(results)
@@ -27,28 +27,32 @@ def training(results: Sequence[Result]) -> Table | None:
 def search(results: Sequence[Result]) -> Table | None:
     """A row for each model, and a column for each prompt length."""
 
-    def answer(result: Result) -> str:
+    def cell(result: Result) -> str:
         if result.status != "ok":
             return result.status
         return f"{figure(result.metrics, 'max_batch_size')} ({result.observed.get('limited_by')})"
 
     note = "Each cell: the largest batch, and what limits it."
-    return _grid(results, "input_tokens", "{} tokens", answer, note) if results else None
+    return _grid(results, "input_tokens", "{} tokens", cell, note) if results else None
 
 
 def _grid(
-    results: Sequence[Result], across: str, heading: str, cell: Callable[[Result], str], note: str
+    results: Sequence[Result],
+    column_key: str,
+    heading: str,
+    cell: Callable[[Result], str],
+    note: str,
 ) -> Table | None:
     settings = naming.settings([result.config for result in results])
-    if not (places := settings.pop(across, None)):
+    if not (column_values := settings.pop(column_key, None)):
         return None
     if len(set(cpus := [r.environment.get("cpu_model") for r in results]) - {None}) > 1:
         settings["machine"] = [cpu or ABSENT for cpu in cpus]
     cells: dict[tuple[str, ...], dict[str, str]] = {}
-    for result, place, *row in zip(results, places, *settings.values(), strict=True):
-        cells.setdefault(tuple(row), {})[place] = cell(result)
-    columns = list(dict.fromkeys(places))
-    rows = [[*row, *(found.get(key, ABSENT) for key in columns)] for row, found in cells.items()]
+    for result, column, *row in zip(results, column_values, *settings.values(), strict=True):
+        cells.setdefault(tuple(row), {})[column] = cell(result)
+    columns = list(dict.fromkeys(column_values))
+    rows = [[*row, *(values.get(key, ABSENT) for key in columns)] for row, values in cells.items()]
     return Table([*settings, *map(heading.format, columns)], rows, [note])
 
 
@@ -56,9 +60,8 @@ def _cost(result: Result) -> str:
     metrics = result.metrics
     if not metrics:
         return result.status
-    memory = (
-        "peak_cuda_allocated_bytes" if "peak_cuda_allocated_bytes" in metrics else "peak_rss_bytes"
-    )
+    on_gpu = "peak_cuda_allocated_bytes" in metrics
+    memory = "peak_cuda_allocated_bytes" if on_gpu else "peak_rss_bytes"
     mark = "" if metrics.get("steady") else "~"
     return f"{mark}{figure(metrics, 'ms_per_token')}, {figure(metrics, memory)}"
 
@@ -66,18 +69,14 @@ def _cost(result: Result) -> str:
 def batch_sizes(results: Sequence[Result]) -> dict[str, dict[str, int]]:
     """{model: {length: batch}}. Any other setting that varies is added to the model's name."""
     searches = [result for result in results if "max_batch_size" in result.metrics]
-    found: dict[str, dict[str, int]] = {}
+    sizes: dict[str, dict[str, int]] = {}
     settings = naming.settings([result.config for result in searches])
     names = [naming.model_label(result.config["model"]) for result in searches]
     if len(set(settings.get("model", ()))) == len(set(names)):
         settings.pop("model", None)
-    varied = {
-        k: values for k, values in settings.items() if k != "input_tokens" and len(set(values)) > 1
-    }
+    varied = {k: v for k, v in settings.items() if k != "input_tokens" and len(set(v)) > 1}
     for index, (result, name) in enumerate(zip(searches, names, strict=True)):
-        key = " ".join(
-            [name, *(f"{heading}={values[index]}" for heading, values in varied.items())]
-        )
+        key = " ".join([name, *(f"{k}={values[index]}" for k, values in varied.items())])
         length = str(result.observed["input_tokens"])
-        found.setdefault(key, {})[length] = int(result.metrics["max_batch_size"])
-    return found
+        sizes.setdefault(key, {})[length] = int(result.metrics["max_batch_size"])
+    return sizes

@@ -1,4 +1,4 @@
-"""report.md. Whatever a user or a model wrote stays text in it."""
+"""Renders report.md, escaping whatever a user or a model wrote."""
 
 import re
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from runner.result import Result, flatten
 
 _MAX_OUTPUTS = 32
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
-# Marks, and what would become a link: an address, or a bracket that a target follows.
-_MARKS = re.compile(r"[\\`*|~$#@]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|:(?=//)|(?<=www)\.")
+# Markdown syntax, and what would become a link: a URL, or a bracket followed by a target.
+_SYNTAX = re.compile(r"[\\`*|~$#@]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|:(?=//)|(?<=www)\.")
 
 
 def escape(text: str) -> str:
-    text = _MARKS.sub(r"\\\g<0>", re.sub("[&<>]", lambda found: _ENTITIES[found[0]], text))
+    text = _SYNTAX.sub(r"\\\g<0>", re.sub("[&<>]", lambda match: _ENTITIES[match[0]], text))
     lines = ("".join(c if c.isprintable() else " " for c in line) for line in text.splitlines())
     return "<br>".join(lines)
 
@@ -39,27 +39,27 @@ def report(results: Sequence[Result]) -> str:
             parts.append(f"**{result.status}**: {escape(result.error)}")
         if result.trials:
             is_tune = tables.has_candidates(result)
-            trials = tables.candidates(result) if is_tune else _outputs(result.trials)
+            trials = tables.candidates(result) if is_tune else _records(result.trials)
             parts += ["### Trials", render(trials)]
         if result.error:
             continue
         if len(results) > 1:
             parts.append(render(tables.detail(result)))
-        parts += ["### What ran", render(_facts(result.observed))]
+        parts += ["### What ran", render(_observed(result.observed))]
         if result.outputs:
             title = "Texts that changed" if "changed_items" in result.metrics else "Outputs"
             # A comparison lists every pair; a plain job's outputs are only a sample to look at.
             shown = result.outputs if "speedup" in result.metrics else result.outputs[:_MAX_OUTPUTS]
             title += f" (the first {len(shown)})" if len(shown) < len(result.outputs) else ""
-            parts += [f"### {title}", render(_outputs(shown))]
+            parts += [f"### {title}", render(_records(shown))]
     return "\n\n".join([*parts, "## Environment", render(tables.environment(results))]) + "\n"
 
 
-def _facts(values: dict[str, Any]) -> Table:
+def _observed(values: dict[str, Any]) -> Table:
     return Table(["", "observed"], [[k, tables.cell(k, v)] for k, v in flatten(values).items()])
 
 
-def _outputs(outputs: list[dict[str, Any]]) -> Table:
+def _records(outputs: list[dict[str, Any]]) -> Table:
     header = list(dict.fromkeys(key for row in outputs for key in row))
     return Table(
         header, [[tables.cell(key, row.get(key, ABSENT)) for key in header] for row in outputs]

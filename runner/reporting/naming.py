@@ -8,8 +8,8 @@ from runner.metric import ABSENT
 from runner.result import Result, flatten
 
 _ALWAYS = ("model.name", "precision.name")
-# They follow from an option's name, or say nothing of the measurement.
 _SHORT = {"optimization.attention": "attention"}
+# These follow from an option's name, or do not affect the measurement.
 _NEVER = (
     "task.name",  # tables show the task that ran
     "precision.format",
@@ -23,21 +23,21 @@ _NEVER = (
 
 
 def model_label(model: dict[str, Any]) -> str:
-    """A preset's name stands for its changes, and random weights never pass for trained ones."""
+    """Returns the preset's name if there is one, else the model's, marking random weights."""
     label = f"{model['name']} (random)" if model.get("random_weights") else model["name"]
     return model.get("preset") or label or ABSENT
 
 
 def settings(configs: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
-    """The model, the precision and each setting that varies: a short heading, and a value a job."""
+    """Returns a column of values, one per job, for model, precision and each varying setting."""
     flat = [flatten(config | {"model": _shown(config["model"])}) for config in configs]
-    keys = dict.fromkeys([*_ALWAYS, "workload.name", *(key for one in flat for key in one)])
+    keys = dict.fromkeys([*_ALWAYS, "workload.name", *(key for job in flat for key in job)])
     columns = {}
     for key in keys:
-        varies = len({str(one[key]) for one in flat if key in one}) > 1
+        varies = len({str(job[key]) for job in flat if key in job}) > 1
         if key in _NEVER or not (varies or key.startswith((*_ALWAYS, "model.config."))):
             continue
-        values = [ABSENT if one.get(key) is None else str(one[key]) for one in flat]
+        values = [ABSENT if job.get(key) is None else str(job[key]) for job in flat]
         if key == "model.name" and len({PurePath(v).name for v in values}) == len(set(values)):
             values = [PurePath(value).name or value for value in values]
         columns[_SHORT.get(key) or key.removesuffix(".name").removeprefix("workload.")] = values
@@ -45,7 +45,7 @@ def settings(configs: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
 
 
 def _shown(model: dict[str, Any]) -> dict[str, Any]:
-    in_label = ("preset", "random_weights", *(("config",) if model.get("preset") else ()))
+    in_label = {"preset", "random_weights"} | ({"config"} if model.get("preset") else set())
     return {key: model[key] for key in model if key not in in_label} | {"name": model_label(model)}
 
 
@@ -58,7 +58,7 @@ def labels(configs: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def short_labels(configs: Sequence[dict[str, Any]], without: str = "") -> list[str]:
-    """For jobs of one model: the back end, the precision, and each other setting that varies."""
+    """Labels the jobs of one model by back end, precision and each other varying setting."""
     varied = {
         heading: values
         for heading, values in settings(configs).items()
@@ -67,23 +67,27 @@ def short_labels(configs: Sequence[dict[str, Any]], without: str = "") -> list[s
     }
     labels = []
     for index, config in enumerate(configs):
-        own = [f"{h}={values[index]}" for h, values in varied.items() if values[index] != ABSENT]
-        usual = [config["optimization"]["name"], config["precision"]["name"]]
+        extra = [f"{h}={values[index]}" for h, values in varied.items() if values[index] != ABSENT]
+        base = [config["optimization"]["name"], config["precision"]["name"]]
         if library := config["workload"].get("library"):
-            usual, own = [library], [text for text in own if text != f"library={library}"]
-        labels.append(" ".join(usual + own))
+            base, extra = [library], [text for text in extra if text != f"library={library}"]
+        labels.append(" ".join(base + extra))
     return labels
 
 
 def texts_of(result: Result) -> str | None:
-    """Tells one set of texts from another."""
+    """Identifies a job's texts by their count and a short digest."""
     digest = result.observed.get("data_sha256")
     return digest and f"{result.observed.get('data_texts')} ({str(digest)[:6]})"
 
 
 def labels_of(results: Sequence[Result]) -> list[str]:
-    """As `labels`, with the texts where only they part two jobs."""
-    plain = labels([{k: v for k, v in r.config.items() if k != "timing"} for r in results])
-    if len(set(plain)) == len(plain):
-        return plain
-    return [f"{label} texts={texts_of(r)}" for label, r in zip(plain, results, strict=True)]
+    """Like `labels`, but adds the texts if two jobs would otherwise share a label."""
+    base = labels([{k: v for k, v in r.config.items() if k != "timing"} for r in results])
+    if len(set(base)) == len(base):
+        return base
+    return [f"{label} texts={texts_of(r)}" for label, r in zip(base, results, strict=True)]
+
+
+def plural(noun: str, count: int) -> str:
+    return f"{noun}s" if count > 1 else noun

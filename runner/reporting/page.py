@@ -24,27 +24,28 @@ def render(results: Sequence[Result], skipped: Sequence[str] = ()) -> str:
     subjects = ranking.grouped(ran, ranking.subject)
     has_machines = len({machine for *_, machine in subjects}) > 1
     sections = [
-        (", ".join(subject if has_machines else subject[:2]).removeprefix("-, "), drawn)
-        for subject, some in subjects.items()
-        if (drawn := plots.of_group(some))
+        (", ".join(subject if has_machines else subject[:2]).removeprefix("-, "), figures)
+        for subject, group in subjects.items()
+        if (figures := plots.of_group(group))
     ]
     by_workload = ranking.grouped(results, lambda result: result.config["workload"]["name"])
-    more = {
+    numbers = {id(result): str(number) for number, result in enumerate(results, 1)}
+    extra_tables = {
         "Largest batch": grids.search(by_workload.get("batch_search", [])),
         "Training": grids.training(by_workload.get("training", [])),
     }
     for result in filter(tables.has_candidates, results):
         title = f"Candidates for {naming.model_label(result.config['model'])}, {result.started_at}"
-        more[title] = tables.candidates(result)
+        extra_tables[title] = tables.candidates(result)
     return _template().render(
         summary=_summary(results),
         best=ranking.best_settings(results),
         detail=tables.detail(ran[0]) if len(results) == len(ran) == 1 else None,
         sections=sections,
-        grids={title: table for title, table in more.items() if table},
+        grids={title: table for title, table in extra_tables.items() if table},
         # A table for each workload, since each has its own settings and figures.
-        jobs={name: _jobs(some, results) for name, some in by_workload.items()},
-        not_run=_not_run(results),
+        jobs={name: _jobs(group, numbers) for name, group in by_workload.items()},
+        not_run=_not_run(by_workload, numbers),
         warnings=tables.warnings(results),
         skipped=skipped,
         environment=tables.environment(results),
@@ -58,25 +59,21 @@ def _summary(results: Sequence[Result]) -> str:
     days = sorted({result.started_at[:10] for result in results})
     statuses = ", ".join(f"{count:,} {status}" for status, count in counts)
     when = " to ".join(dict.fromkeys((days[0], days[-1])))
-    return f"{len(results):,} job{'s' * (len(results) > 1)} ({statuses}), {when}"
+    return f"{len(results):,} {naming.plural('job', len(results))} ({statuses}), {when}"
 
 
-def _jobs(some: Sequence[Result], results: Sequence[Result]) -> Table:
-    """Numbered as in the whole report."""
-    numbers = {id(result): str(number) for number, result in enumerate(results, 1)}
-    table = tables.sweep(some)
-    for row, result in zip(table.rows, some, strict=True):
+def _jobs(group: Sequence[Result], numbers: dict[int, str]) -> Table:
+    """One workload's jobs, numbered as in the whole report."""
+    table = tables.sweep(group)
+    for row, result in zip(table.rows, group, strict=True):
         row[0] = numbers[id(result)]
     return table
 
 
-def _not_run(results: Sequence[Result]) -> Table | None:
-    if all(result.status == "ok" for result in results):
-        return None
+def _not_run(by_workload: dict[str, list[Result]], numbers: dict[int, str]) -> Table | None:
     rows = []
-    numbers = {id(result): str(number) for number, result in enumerate(results, 1)}
-    for name, some in ranking.grouped(results, lambda r: r.config["workload"]["name"]).items():
-        for result, label in zip(some, naming.labels([r.config for r in some]), strict=True):
+    for name, group in by_workload.items():
+        for result, label in zip(group, naming.labels([r.config for r in group]), strict=True):
             if result.status != "ok":
                 rows.append([numbers[id(result)], name, label, result.status, result.error or ""])
-    return Table(["job", "workload", "setting", "status", "why"], rows)
+    return Table(["job", "workload", "setting", "status", "why"], rows) if rows else None

@@ -1,27 +1,27 @@
-"""The plots of one model's jobs in one workload. Each is drawn only where it has a story."""
+"""Plots one model's jobs in one workload. A plot with nothing to compare is left out."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from runner.metric import figure, lookup
-from runner.reporting import charts, naming
+from runner.reporting import charts, naming, ranking
 from runner.reporting.charts import Bars, Chart, Point, Series
 from runner.reporting.view import View
 from runner.result import Result
 
-COLOURS, _MOST_BARS = 8, 16
-_ACROSS, _UP = (charts.LEFT, charts.RIGHT), (charts.BOTTOM, charts.TOP)
+COLOURS, _MAX_BARS = 8, 16
+_X_PIXELS, _Y_PIXELS = (charts.LEFT, charts.RIGHT), (charts.BOTTOM, charts.TOP)
 
 
 def of_group(results: Sequence[Result]) -> list[Chart | Bars]:
     rate = View(results[0]).rate.name
     timed = [r for r in results if {rate, "latency_p50_ms"} <= View(r).metrics.keys()]
-    found: list[Chart | Bars | None] = []
+    plots: list[Chart | Bars | None] = []
     if timed:
         jobs = _Jobs(timed, rate)
-        found += [jobs.by_batch_size(rate), jobs.latency(), jobs.memory()]
-    found.append(_speed_and_agreement(results))
-    return [plot for plot in found if plot]
+        plots += [jobs.by_batch_size(rate), jobs.latency(), jobs.memory()]
+    plots.append(_speed_and_agreement(results))
+    return [plot for plot in plots if plot]
 
 
 class _Jobs:
@@ -39,11 +39,10 @@ class _Jobs:
         return metrics[name] / unit, _range(metrics, name, unit)
 
     def _series(self, points: dict[int, Point]) -> list[Series]:
-        lines: dict[str, list[int]] = {}
-        for index in sorted(points, key=lambda index: self.sizes[index] or 0):
-            lines.setdefault(self.lines[index], []).append(index)
+        by_size = sorted(points, key=lambda index: self.sizes[index] or 0)
+        lines = ranking.grouped(by_size, lambda index: self.lines[index])
         ranked = sorted(lines, key=lambda n: -max(self.metrics[i][self.rate] for i in lines[n]))
-        return _few([Series(name, [points[i] for i in lines[name]], True) for name in ranked])
+        return _limit_series([Series(n, [points[i] for i in lines[n]], True) for n in ranked])
 
     def by_batch_size(self, name: str) -> Chart | None:
         points = {}
@@ -54,12 +53,13 @@ class _Jobs:
                 points[index] = Point(size, value, tip, interval)
         if len(sizes := {point.x for point in points.values()}) < 2:
             return None
-        is_memory = self._metric(name).unit == "bytes"
-        series = self._series(points)
+        metric, series = self._metric(name), self._series(points)
+        is_memory = metric.unit == "bytes"
+        y_label = f"{metric.label} (MiB)" if is_memory else metric.label
         return Chart(
             f"{'Memory' if is_memory else 'Throughput'} against batch size",
-            charts.logarithmic("batch size", list(sizes), _ACROSS, own_ticks=True),
-            charts.fitting(self._metric(name).label + " (MiB)" * is_memory, _ys(series), _UP),
+            charts.logarithmic("batch size", list(sizes), _X_PIXELS, own_ticks=True),
+            charts.fitting(y_label, _ys(series), _Y_PIXELS),
             series,
         )
 
@@ -68,16 +68,15 @@ class _Jobs:
             return None
         points = {}
         for index, metrics in enumerate(self.metrics):
-            (x, across), (y, up) = (self._value(index, n) for n in (self.rate, "latency_p50_ms"))
-            said = f"{figure(metrics, 'latency_p50_ms')} ms at {figure(metrics, self.rate)}"
-            points[index] = Point(x, y, f"{self.labels[index]}: {said}", up, across)
-        series = self._series(points)
+            x, x_range = self._value(index, self.rate)
+            y, y_range = self._value(index, "latency_p50_ms")
+            tip = f"{figure(metrics, 'latency_p50_ms')} ms at {figure(metrics, self.rate)}"
+            points[index] = Point(x, y, f"{self.labels[index]}: {tip}", y_range, x_range)
+        series, xs = self._series(points), [point.x for point in points.values()]
         return Chart(
             "Latency against throughput",
-            charts.fitting(
-                self._metric(self.rate).label, [point.x for point in points.values()], _ACROSS
-            ),
-            charts.fitting(lookup("latency_p50_ms").label, _ys(series), _UP),
+            charts.fitting(self._metric(self.rate).label, xs, _X_PIXELS),
+            charts.fitting(lookup("latency_p50_ms").label, _ys(series), _Y_PIXELS),
             series,
         )
 
@@ -90,19 +89,18 @@ class _Jobs:
         peaks = sorted((metrics[name], label) for label, metrics in pairs if metrics.get(name))
         if len(peaks) < 2:
             return None
-        shown = peaks[:_MOST_BARS]
-        title = f"Memory: {self._metric(name).label}" + f", the {_MOST_BARS} lowest" * (
-            len(peaks) > len(shown)
-        )
-        return Bars(
-            title, [(text, peak / shown[-1][0], lookup(name).format(peak)) for peak, text in shown]
-        )
+        shown = peaks[:_MAX_BARS]
+        title = f"Memory: {self._metric(name).label}"
+        if len(peaks) > len(shown):
+            title += f", the {_MAX_BARS} lowest"
+        rows = [(label, peak / shown[-1][0], lookup(name).format(peak)) for peak, label in shown]
+        return Bars(title, rows)
 
 
 def _batch_size(result: Result) -> int | None:
     size = result.config["workload"].get("batch_size")
-    is_asked = isinstance(size, int) and size > 0 and "max_batch_size" not in result.metrics
-    return size if is_asked else None
+    is_fixed = isinstance(size, int) and size > 0 and "max_batch_size" not in result.metrics
+    return size if is_fixed else None
 
 
 def _range(metrics: dict[str, Any], name: str, unit: float = 1) -> tuple[float, float] | None:
@@ -111,16 +109,16 @@ def _range(metrics: dict[str, Any], name: str, unit: float = 1) -> tuple[float, 
 
 
 def _ys(series: list[Series]) -> list[float]:
-    """With their intervals, as far as one wide interval does not flatten the rest."""
-    points = [point for one in series for point in one.points]
+    """The y values to fit an axis to. Intervals are capped, or a wide one flattens the rest."""
+    points = [point for line in series for point in line.points]
     return [y for p in points for y in (p.y, min(p.y_range[1], 1.3 * p.y) if p.y_range else p.y)]
 
 
-def _few(series: list[Series]) -> list[Series]:
-    """More lines than colours cannot be told apart, so the last are bare points."""
+def _limit_series(series: list[Series]) -> list[Series]:
+    """Merges the series beyond the number of colours into one series of bare points."""
     if len(series) <= COLOURS:
         return series
-    rest = [Point(p.x, p.y, p.tip) for one in series[COLOURS:] for p in one.points]
+    rest = [Point(p.x, p.y, p.tip) for line in series[COLOURS:] for p in line.points]
     return [*series[:COLOURS], Series(f"{len(series) - COLOURS} more", rest)]
 
 
@@ -134,34 +132,33 @@ def _speed_and_agreement(results: Sequence[Result]) -> Chart | None:
         else:
             rows.append((label, result.metrics, ""))
     series = []
-    for label, found, outcome in rows:
-        if {"speedup", "top1_agreement"} <= found.keys():
-            tip = (
-                f"{label}: {figure(found, 'speedup')}x, {figure(found, 'top1_agreement')}.{outcome}"
-            )
-            x, across = 100 * found["top1_agreement"], _range(found, "top1_agreement", 0.01)
-            point = Point(x, found["speedup"], tip, _range(found, "speedup"), across)
+    for label, metrics, outcome in rows:
+        if {"speedup", "top1_agreement"} <= metrics.keys():
+            speedup, agreement = figure(metrics, "speedup"), figure(metrics, "top1_agreement")
+            tip = f"{label}: {speedup}x, {agreement}.{outcome}"
+            x, x_range = 100 * metrics["top1_agreement"], _range(metrics, "top1_agreement", 0.01)
+            point = Point(x, metrics["speedup"], tip, _range(metrics, "speedup"), x_range)
             series.append(Series(label, [point]))
     if not series:
         return None
-    points = [Point(100, 1, "the baseline"), *(one.points[0] for one in series)]
+    points = [Point(100, 1, "the baseline"), *(line.points[0] for line in series)]
     front = pareto_front(points)
     series.sort(key=lambda s: (s.name not in winners, s.points[0] not in front, -s.points[0].y))
-    for won in (line for line in series if line.name in winners):
-        won.name += " (won)"
-    series = _few([Series("baseline", points[:1]), *series])
+    for winner in (line for line in series if line.name in winners):
+        winner.name += " (won)"
+    series = _limit_series([Series("baseline", points[:1]), *series])
     lows = [p.x_range[0] if p.x_range else p.x for p in points]
     return Chart(
         "Speed against agreement, with the Pareto front",
-        charts.linear("top-1 agreement (%)", [*lows, 99, 100], _ACROSS, from_zero=False),
-        charts.linear("speedup over the baseline", _ys(series), _UP),
+        charts.linear("top-1 agreement (%)", [*lows, 99, 100], _X_PIXELS, from_zero=False),
+        charts.linear("speedup over the baseline", _ys(series), _Y_PIXELS),
         series,
         front,
     )
 
 
 def pareto_front(points: Sequence[Point]) -> list[Point]:
-    """Those that no other matches in both and beats in one, from the largest x down."""
+    """Returns the points that no other dominates, from the largest x down."""
     front: list[Point] = []
     for point in sorted(points, key=lambda point: (-point.x, -point.y)):
         if not front or point.y > front[-1].y:

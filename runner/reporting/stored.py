@@ -1,4 +1,4 @@
-"""Finds the results in folders. One that cannot be read is named, and costs no other."""
+"""Reads the results in folders. An unreadable one is skipped and reported."""
 
 import json
 import os
@@ -12,10 +12,11 @@ from runner.errors import RefusedError, one_line
 from runner.metric import Metric
 from runner.result import SCHEMA, Result
 from runner.schema import check
+from runner.system.progress import say
 
 NAME = "result.json"
 MAX_BYTES = 2**29
-_KINDS = {
+_FIELD_TYPES = {
     **dict.fromkeys(("id", "status", "started_at"), str),
     **dict.fromkeys(("config", "environment", "observed", "metrics", "samples"), dict),
     **dict.fromkeys(("definitions", "layout"), dict),
@@ -24,9 +25,8 @@ _KINDS = {
     "duration_s": int | float,
 }
 _REQUIRED = ("id", "status", "started_at", "config", "metrics")
-# Keys that came later, with the values under which the jobs before them ran.
+# Config keys that older results lack, with the values that those jobs ran with.
 _ADDED = {"resume": False, "profile": False, "task": {"name": "auto"}}
-_ADDED_TO_OPTIMIZATION = {"attention": "auto"}
 
 
 @dataclass
@@ -37,19 +37,26 @@ class Stored:
 
 
 def read(paths: Sequence[Path]) -> Stored:
-    """A copy of a result counts once."""
-    found = Stored()
-    for path in dict.fromkeys(file for given in paths for file in _files(given.expanduser())):
+    """Copies of one result count once."""
+    stored = Stored()
+    for path in dict.fromkeys(file for root in paths for file in _files(root.expanduser())):
         try:
             result = load(path)
         except (OSError, ValueError, RecursionError) as error:
-            found.skipped.append(f"Skipped {path}: {one_line(error, 200).rstrip('.')}.")
+            stored.skipped.append(f"Skipped {path}: {one_line(error, 200).rstrip('.')}.")
             continue
-        if result.id not in found.folders:
-            found.folders[result.id] = path.parent
-            found.results.append(result)
-    found.results.sort(key=lambda result: result.started_at)
-    return found
+        if result.id not in stored.folders:
+            stored.folders[result.id] = path.parent
+            stored.results.append(result)
+    stored.results.sort(key=lambda result: result.started_at)
+    return stored
+
+
+def read_and_warn(paths: Sequence[Path]) -> Stored:
+    stored = read(paths)
+    for reason in stored.skipped:
+        say(f"Warning: {reason}")
+    return stored
 
 
 def _files(path: Path) -> Iterator[Path]:
@@ -57,42 +64,40 @@ def _files(path: Path) -> Iterator[Path]:
         raise RefusedError(f"There is no '{path}'. Name a folder that holds results.")
     if not path.is_dir():
         yield path
-    for folder, inner, names in os.walk(path):
-        inner[:] = sorted(n for n in inner if n != "mlartifacts" and not n.startswith(".scratch-"))
+    for folder, dirs, names in os.walk(path):
+        dirs[:] = sorted(n for n in dirs if n != "mlartifacts" and not n.startswith(".scratch-"))
         if NAME in names:
             yield Path(folder, NAME)
 
 
 def load(path: Path) -> Result:
-    """Raises ValueError, with the reason, for a file that is no whole result."""
+    """Raises ValueError, with the reason, if the file is not a valid result."""
     if not path.is_file() or path.stat().st_size > MAX_BYTES:
         raise ValueError(f"it is not a file of up to {MAX_BYTES >> 20} MiB")
     try:
-        values = json.loads(path.read_bytes(), parse_constant=_refuse)
+        values = json.loads(path.read_bytes(), parse_constant=_refuse_constant)
     except ValueError as error:
         raise ValueError(f"it is damaged ({error})") from None
     if not isinstance(values, dict) or type(values.get("schema")) is not int:
         raise ValueError("it is no result of runner's")
     if values["schema"] > SCHEMA:
         raise ValueError(f"it has schema {values['schema']}. Upgrade runner, which knows {SCHEMA}")
-    if fault := _fault(values):
-        raise ValueError(f"it is damaged ({fault} is missing or wrong)")
-    result = Result(**{key: values[key] for key in ("schema", *_KINDS) if key in values})
-    for settings, added in (
-        (result.config, _ADDED),
-        (result.config["optimization"], _ADDED_TO_OPTIMIZATION),
-    ):
-        settings |= {key: value for key, value in added.items() if key not in settings}
+    if name := _invalid_field(values):
+        raise ValueError(f"it is damaged ({name} is missing or wrong)")
+    result = Result(**{key: values[key] for key in ("schema", *_FIELD_TYPES) if key in values})
+    for key, value in _ADDED.items():
+        result.config.setdefault(key, value)
+    result.config["optimization"].setdefault("attention", "auto")
     return result
 
 
-def _refuse(word: str) -> None:
+def _refuse_constant(word: str) -> None:
     raise ValueError(f"{word} is no number")
 
 
-def _fault(values: dict[str, Any]) -> str | None:
-    """The first part that the views could not rely on."""
-    for key, kind in _KINDS.items():
+def _invalid_field(values: dict[str, Any]) -> str | None:
+    """Names the first field that is missing or malformed, if any."""
+    for key, kind in _FIELD_TYPES.items():
         if (key in values or key in _REQUIRED) and not isinstance(values.get(key), kind):
             return key
     for group in ("model", "precision", "optimization", "hardware", "workload"):

@@ -8,7 +8,7 @@ from typing import Any
 from runner.job import Optimization
 from runner.metric import ABSENT, figure, lookup
 from runner.reporting.difference import Verdict
-from runner.reporting.naming import labels, model_label, settings
+from runner.reporting.naming import labels, model_label, plural, settings
 from runner.reporting.view import View
 from runner.result import Result, flatten
 
@@ -18,7 +18,7 @@ AGREEMENT_NOTE = (
 )
 
 _MAX_LISTED = 12
-_STAGES = {"proof": "validation"}
+_STAGES = {"proof": "validation"}  # results store the held-out validation as "proof"
 
 
 @dataclass
@@ -43,17 +43,17 @@ def _printable(text: str) -> str:
 def warnings(results: Sequence[Result]) -> list[str]:
     """Each warning once, with the numbers of the jobs that gave it."""
     jobs: dict[str, list[str]] = {}
-    for place, result in enumerate(results, 1):
+    for number, result in enumerate(results, 1):
         for warning in result.warnings:
-            jobs.setdefault(warning, []).append(str(place))
+            jobs.setdefault(warning, []).append(str(number))
     if len(results) == 1:
         return list(jobs)
     return [f"{warning} (job {_listed(numbers)})" for warning, numbers in jobs.items()]
 
 
-def _listed(texts: Sequence[str], joint: str = ", ") -> str:
-    more = len(texts) - _MAX_LISTED
-    return joint.join(texts[:_MAX_LISTED]) + f" and {more:,} more" * (more > 0)
+def _listed(texts: Sequence[str], separator: str = ", ") -> str:
+    shown, omitted = separator.join(texts[:_MAX_LISTED]), len(texts) - _MAX_LISTED
+    return f"{shown} and {omitted:,} more" if omitted > 0 else shown
 
 
 def cell(name: str, value: Any) -> str:
@@ -77,17 +77,17 @@ def environment(results: Sequence[Result]) -> Table:
 
 
 def sweep(results: Sequence[Result]) -> Table:
-    """A row for each job. An agreement shows its candidate's figures."""
+    """A row for each job. An agreement job shows its candidate's metrics."""
     views = list(map(View, results))
-    columns = {"job": [str(place + 1) for place in range(len(results))]}
+    columns = {"job": [str(index + 1) for index in range(len(results))]}
     columns |= settings([result.config for result in results])
     if any("winner" in result.observed for result in results):
         columns["winner"] = [result.observed.get("winner", ABSENT) for result in results]
     if any("task" in result.observed for result in results):
         columns["task"] = [_task(result.observed) for result in results]
     columns["status"] = [_status(result) for result in results]
-    asked = (r.config.get("optimization", {}).get("attention") for r in results if r.samples)
-    if set(asked) - {"auto", None}:
+    requested = (r.config.get("optimization", {}).get("attention") for r in results if r.samples)
+    if set(requested) - {"auto", None}:
         columns["kernel"] = [result.observed.get("attention", ABSENT) for result in results]
     if len(set(hosts := [r.environment.get("host", ABSENT) for r in results]) - {ABSENT}) > 1:
         columns["host"] = hosts
@@ -103,14 +103,14 @@ def sweep(results: Sequence[Result]) -> Table:
     if "speedup" in shown:
         notes += dict.fromkeys(_speed_note(r) for r in results if "speedup" in r.metrics)
         counted = (r.observed.get("agreement_counts") for r in results)
-        notes += [f"Top-1 agreement counts {words}." for words in dict.fromkeys(counted) if words]
+        notes += [f"Top-1 agreement counts {unit}." for unit in dict.fromkeys(counted) if unit]
         notes.append(AGREEMENT_NOTE)
     notes += _conclusions(results)
     return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], notes)
 
 
 def detail(result: Result) -> Table:
-    """A row for each figure of one job."""
+    """A row for each metric of one job."""
     if "speedup" in result.metrics:
         return _side_by_side(result)
     if has_candidates(result) and "winner" not in result.observed:
@@ -132,7 +132,7 @@ def has_candidates(result: Result) -> bool:
 
 
 def candidates(result: Result) -> Table:
-    """Of a tune: each setting that it thought of, and why it lost."""
+    """A row for each candidate that a tune considered, with its outcome."""
     names = ["speedup", "top1_agreement", "latency_p50_ms", "memory_bytes"]
     rows = [
         [
@@ -153,11 +153,8 @@ def _conclusions(results: Sequence[Result]) -> list[str]:
 
 
 def _interval_note(*metrics: dict[str, float]) -> list[str]:
-    return (
-        [INTERVAL_NOTE]
-        if any(name.endswith("_low") for values in metrics for name in values)
-        else []
-    )
+    has_interval = any(name.endswith("_low") for values in metrics for name in values)
+    return [INTERVAL_NOTE] if has_interval else []
 
 
 def _side_by_side(result: Result) -> Table:
@@ -188,18 +185,14 @@ def _side_by_side(result: Result) -> Table:
         passed = "passed" if metrics.get("top1_agreement_low", 0) >= bound else "passed, not shown"
         remark = passed if metrics["gate_passed"] else "MISSED"
         rows.append(["gate", "", f"top-1 agreement >= {bound}", remark])
-    name, other = model_label(config["model"]), config["baseline"]["model"].get("name")
+    base = config["baseline"]
     sides = [
-        ["baseline:", other, config["baseline"]["precision"], config["baseline"]["optimization"]],
+        ["baseline:", base["model"].get("name"), base["precision"], base["optimization"]],
         ["candidate:", config["precision"]["name"], config["optimization"]["name"]],
     ]
-    header = [
-        name,
-        *(" ".join(w for w in words if w and w != Optimization.name) for words in sides),
-        "",
-    ]
+    headings = [" ".join(w for w in words if w and w != Optimization.name) for words in sides]
     if "winner" in result.observed:
-        header[1:3] = [
+        headings = [
             f"baseline: {result.observed['baseline_setting']}",
             f"winner: {result.observed['winner']}",
         ]
@@ -209,6 +202,7 @@ def _side_by_side(result: Result) -> Table:
     count = f"{metrics['compared_items']:,}"
     count = f"{count} held-out" if "winner" in result.observed else f"all {count}"
     notes = [_speed_note(result), f"Fidelity: {count} {inputs}. {INTERVAL_NOTE}", AGREEMENT_NOTE]
+    header = [model_label(config["model"]), *headings, ""]
     return Table(header, rows, notes + _conclusions([result]))
 
 
@@ -218,18 +212,18 @@ def _speed_note(result: Result) -> str:
     inputs = f"prompts at exactly {tokens} new tokens" if tokens else "texts"
     return (
         f"Speed: {result.observed['timed_items']:,} {inputs}, "
-        f"in {rounds} round{'s' * (rounds > 1)} of fresh processes, interleaved."
+        f"in {rounds} {plural('round', rounds)} of fresh processes, interleaved."
     )
 
 
 def _status(result: Result) -> str:
-    steady = [value for name, value in result.metrics.items() if name.endswith("steady")]
-    flags = ["unsteady"] * (not all(steady))
-    flags += ["gate missed"] * (not result.metrics.get("gate_passed", 1))
     if "limited_by" in result.observed:
-        # A search answers with a size, which the noise of its timing does not touch.
-        flags = [f"limited by {result.observed['limited_by']}"]
-    return ", ".join([result.status, *flags])
+        # A search's result is a batch size, which timing noise does not affect.
+        return f"{result.status}, limited by {result.observed['limited_by']}"
+    status: str = result.status
+    if not all(value for name, value in result.metrics.items() if name.endswith("steady")):
+        status += ", unsteady"
+    return status if result.metrics.get("gate_passed", 1) else f"{status}, gate missed"
 
 
 def _task(observed: dict[str, Any]) -> str:
@@ -247,5 +241,5 @@ def _ran_as(observed: dict[str, Any]) -> str:
     if "autocast" in observed:
         parts.append(f"autocast to {observed['autocast']}")
     if graphs := observed.get("compiled_graphs"):
-        parts.append(f"{graphs} compiled graph{'s' * (graphs > 1)}")
+        parts.append(f"{graphs} compiled {plural('graph', graphs)}")
     return ", ".join(filter(None, parts))

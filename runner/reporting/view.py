@@ -17,23 +17,23 @@ class View:
         self.columns, self.tuning_keys = layout["columns"], layout["tuning_keys"]
 
     def shown(self, *sections: str) -> list[Metric]:
-        """Returns the metrics that it has in these sections, or in any that is not hidden."""
-        own = [
+        """Returns the result's metrics in these sections, or by default all that are not hidden."""
+        measured = [
             name
             for name in self.metrics
             if not name.startswith(("baseline.", "candidate."))
             and not (name.endswith(("_low", "_high")) and name.rpartition("_")[0] in self.metrics)
         ]
-        names = dict.fromkeys([*(name for name in BUILT_IN if name in self.metrics), *own])
+        names = dict.fromkeys([*(name for name in BUILT_IN if name in self.metrics), *measured])
         metrics = [m for m in map(self.result.metric, names) if m.section != "hidden"]
         return [metric for metric in metrics if not sections or metric.section in sections]
 
     def sweep_metrics(self) -> list[Metric]:
         """The workload's columns, any that are not built in, and then set-up and memory."""
         listed = [self.result.metric(name) for name in self.columns if name in self.metrics]
-        own = [m for m in self.shown() if m.name not in BUILT_IN or m.section == "quality"]
+        extra = [m for m in self.shown() if m.name not in BUILT_IN or m.section == "quality"]
         setup = [metric for metric in self.shown("setup") if metric.name != "load_s"]
-        return [*listed, *own, *setup, *self.shown("memory")]
+        return [*listed, *extra, *setup, *self.shown("memory")]
 
     @property
     def rate(self) -> Metric:
@@ -44,13 +44,13 @@ class View:
 
     @property
     def score(self) -> Metric:
-        """What ranks it among other settings."""
+        """The metric that ranks this job against other settings."""
         first = self.result.metric(self.columns[0])
         return first if first.better and first.name in self.metrics else self.rate
 
 
 def _built_in_layout(result: Result) -> dict[str, list[str]]:
-    """For a result of release 0.2.0 or before. A plug-in that it names is never imported."""
+    """Looks up the layout that results up to 0.2.0 lack. It never imports a plug-in."""
     target = str(result.config["workload"].get("_target_"))
     if target.startswith("runner.workloads."):
         with contextlib.suppress(ImportError, AttributeError, ValueError):

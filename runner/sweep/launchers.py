@@ -16,18 +16,18 @@ from runner.job import Job
 from runner.result import write_whole
 from runner.schema import build
 from runner.session import run_job
-from runner.sweep.resume import Present
+from runner.sweep.resume import Matcher
 from runner.system.redact import redact
 
-# A result that was resumed stays where it is, and its job's folder gets a note of that place.
+# A resumed result stays where it is, and this file in the new job's folder holds its path.
 RESUMED = "resumed.txt"
-# Launchers set these for the tasks that they are made for, and a job would inherit them.
+# Launchers override these variables, and a job would inherit their values.
 _THREADS, _GPUS = "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
 class Submission:
-    """One job, as the machine that runs it gets it."""
+    """One job, in the form that is sent to the machine that runs it."""
 
     job: dict[str, Any]
     folder: str
@@ -35,8 +35,8 @@ class Submission:
 
 
 @dataclass(frozen=True)
-class _Function:
-    """Hydra's task function. It is pickled."""
+class _TaskFunction:
+    """The function that Hydra's launcher calls. It must be picklable."""
 
     tasks: Sequence[Submission]
     launcher: str
@@ -50,14 +50,15 @@ class _Function:
         if (folder / "result.json").exists():  # a launcher may start a task again
             return
         os.chdir(self.cwd)
-        sys.path += [self.cwd] * (self.cwd not in sys.path)
+        if self.cwd not in sys.path:
+            sys.path.append(self.cwd)
         self._restore(_THREADS)
-        is_here = platform.node() == self.host and "slurm" not in self.launcher
-        if is_here and not os.environ.get(_GPUS):  # blanked, and not given by the launcher
+        is_local = platform.node() == self.host and "slurm" not in self.launcher
+        if is_local and not os.environ.get(_GPUS):  # the launcher blanked it, and assigned no GPU
             self._restore(_GPUS)
         job = build(Job, task.job)
-        if same := Present().match(job, list(map(Path, task.earlier))):
-            write_whole(folder / RESUMED, str(same))
+        if match := Matcher().match(job, list(map(Path, task.earlier))):
+            write_whole(folder / RESUMED, str(match))
         else:
             run_job(job, folder, facts={"launcher": self.launcher})
 
@@ -74,28 +75,31 @@ def submission_of(job: Job, folder: Path, earlier: Sequence[Path]) -> Submission
 
 
 def launch(launcher: Launcher, tasks: Sequence[Submission], folder: Path) -> None:
-    """Returns, or raises what the launcher does, once every task has ended."""
+    """Blocks until every task has ended, and then raises any error of the launcher's."""
     variables = {name: os.environ.get(name) for name in (_THREADS, _GPUS)}
-    function = _Function(tasks, launcher.name, platform.node(), str(Path.cwd()), variables)
+    function = _TaskFunction(tasks, launcher.name, platform.node(), str(Path.cwd()), variables)
     is_ray = "RayLauncher" in launcher.settings["_target_"]
     with _ray() if is_ray else _submitit():
         plugin = instantiate(launcher, function, folder.absolute() / "launcher")
         for outcome in plugin.launch([[f"+submission={i}"] for i in range(len(tasks))], 0):
-            outcome.return_value  # noqa: B018  (it raises what the task did)
+            outcome.return_value  # noqa: B018  (re-raises the task's exception)
 
 
 @contextlib.contextmanager
 def _recorded(owner: Any, name: str) -> Iterator[list[Any]]:
-    """Both launchers give up at the first task that dies, and keep the others to themselves."""
-    answers: list[Any] = []
+    """Records a method's return values, to reach the task handles that a launcher hides.
+
+    Both launchers stop waiting at the first task that dies, while the others still run.
+    """
+    returned: list[Any] = []
     method: Callable[..., Any] = getattr(owner, name)
 
-    def record(*given: Any, **named: Any) -> Any:
-        answers.append(method(*given, **named))
-        return answers[-1]
+    def record(*args: Any, **kwargs: Any) -> Any:
+        returned.append(method(*args, **kwargs))
+        return returned[-1]
 
     with mock.patch.object(owner, name, record):
-        yield answers
+        yield returned
 
 
 @contextlib.contextmanager
@@ -118,9 +122,9 @@ def _submitit() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _ray() -> Iterator[None]:
-    # Its workers would run at nice 15, and it would report its use to its makers.
-    usual = {"RAY_worker_niceness": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with mock.patch.dict(os.environ, usual | dict(os.environ)):
+    # By default, Ray runs its workers at nice 15 and sends usage statistics.
+    defaults = {"RAY_worker_niceness": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with mock.patch.dict(os.environ, defaults | dict(os.environ)):
         import ray
         from hydra_plugins.hydra_ray_launcher import _core
 

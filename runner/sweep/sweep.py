@@ -39,55 +39,56 @@ class Sweep:
 
     @property
     def results(self) -> list[Result]:
-        """In the order of the jobs, those that were resumed included."""
+        """The finished results, including resumed ones, in job order."""
         return [self._done[index] for index in sorted(self._done)]
 
     def files(self, name: str) -> list[Path]:
-        """The file of this name of each finished job that has one."""
+        """Returns the path of this file in each finished job that has it."""
         return [folder / name for folder in self._folders.values() if (folder / name).exists()]
 
     def run(self) -> None:
-        """An interrupt passes through, and leaves what is finished in `results` and on disk."""
+        """On an interrupt, finished results stay in `results` and on disk."""
         earlier = self._recover()
         try:
             if self.launcher:
-                self._run_elsewhere(self.launcher, earlier)
+                self._run_with_launcher(self.launcher, earlier)
             else:
-                self._run_here(earlier)
+                self._run_locally(earlier)
         finally:
-            self._write_views(all_of_them=True)
+            self._write_views(with_reports=True)
             for tracking, tracker in self._trackers.items():
-                own = (i for i in sorted(self._done) if self.jobs[i].tracking == tracking)
-                tracker.attach_report(self.folder, [self._done[index] for index in own])
+                indices = (i for i in sorted(self._done) if self.jobs[i].tracking == tracking)
+                tracker.attach_report(self.folder, [self._done[index] for index in indices])
 
     def _recover(self) -> list[list[Path]]:
-        """For a resume: mends what a crash has left, and gives each job's earlier results."""
+        """On resume, cleans up after a crash, and returns each job's earlier results."""
         if not any(job.resume for job in self.jobs):
             return [[] for _ in self.jobs]
         scratch.remove_abandoned(self.folder.parent)
-        found = _stored(self.folder.parent)
+        earlier = stored.read_and_warn([self.folder.parent])
         for tracking, tracker in self._trackers.items():
-            own = [r for r in found.results if r.config.get("tracking") == redact(vars(tracking))]
+            config = redact(vars(tracking))
+            results = [r for r in earlier.results if r.config.get("tracking") == config]
             tracker.connect()
-            tracker.log_missing(own, found.folders)
-        return resume.candidates(self.jobs, found)
+            tracker.log_missing(results, earlier.folders)
+        return resume.candidates(self.jobs, earlier)
 
     def _job_folder(self, index: int) -> Path:
         return self.folder / f"{index + 1:03}-{_slug(self.jobs[index])}"
 
-    def _run_here(self, earlier: list[list[Path]]) -> None:
-        present, memo = resume.Present(), dict[str, Any]()
+    def _run_locally(self, earlier: list[list[Path]]) -> None:
+        matcher, memo = resume.Matcher(), dict[str, Any]()
         for index, job in enumerate(self.jobs):
             self._trackers[job.tracking].connect()
             say(f"[{index + 1}/{len(self.jobs)}] {self._labels[index]}")
-            if path := present.match(job, earlier[index]):
-                self._take(index, stored.load(path), path.parent)
+            if path := matcher.match(job, earlier[index]):
+                self._record(index, stored.load(path), path.parent)
             else:
                 folder = self._job_folder(index)
-                self._take(index, run_job(job, folder, memo=memo), folder)
+                self._record(index, run_job(job, folder, memo=memo), folder)
             self._publish()
 
-    def _run_elsewhere(self, launcher: Launcher, earlier: list[list[Path]]) -> None:
+    def _run_with_launcher(self, launcher: Launcher, earlier: list[list[Path]]) -> None:
         folders = [self._job_folder(index) for index in range(len(self.jobs))]
         for tracker in self._trackers.values():
             tracker.connect()
@@ -98,11 +99,11 @@ class Sweep:
             while not ended.wait(_POLL_S):
                 try:
                     self._collect()
-                    # While jobs are timed on this machine, it is theirs.
+                    # Publishing would disturb the jobs that are being timed on this machine.
                     if all(r.environment.get("host") != platform.node() for r in self.results):
                         self._publish()
                 except OSError:
-                    return  # the last collection meets it again, and tells
+                    return  # the final collection hits the same error, and raises it
 
         follower = threading.Thread(target=follow, daemon=True)
         follower.start()
@@ -131,9 +132,9 @@ class Sweep:
                 path = Path(note.read_text(encoding="utf-8"))
             if path.exists():
                 say(f"[{index + 1}/{len(self.jobs)}] {self._labels[index]}")
-                self._take(index, stored.load(path), path.parent)
+                self._record(index, stored.load(path), path.parent)
 
-    def _take(self, index: int, result: Result, folder: Path) -> None:
+    def _record(self, index: int, result: Result, folder: Path) -> None:
         self._done[index], self._folders[index] = result, folder
         self._unpublished.append(index)
         is_new = folder == self._job_folder(index)
@@ -142,17 +143,17 @@ class Sweep:
         say(f"  {result.status} {when}{where}{f': {result.error}' if result.error else ''}")
 
     def _publish(self) -> None:
-        """Brings the views and MLflow up to date with what has been taken."""
+        """Updates the reports and MLflow with the newly recorded results."""
         count, waiting, self._unpublished = len(self._done), self._unpublished, []
         if any(self._folders[index] == self._job_folder(index) for index in waiting):
-            self._write_views(all_of_them=count <= _SMALL_SWEEP or count % _SMALL_SWEEP == 0)
+            self._write_views(with_reports=count <= _SMALL_SWEEP or count % _SMALL_SWEEP == 0)
         for index in waiting:
             tracker = self._trackers[self.jobs[index].tracking]
             tracker.log(self._done[index], self._folders[index], self._labels[index])
 
-    def _write_views(self, all_of_them: bool) -> None:
+    def _write_views(self, with_reports: bool) -> None:
         results = self.results
-        if results and all_of_them:
+        if results and with_reports:
             write_whole(self.folder / "results.csv", frame.to_csv(results))
             write_whole(self.folder / "report.md", markdown.report(results))
             write_whole(self.folder / "report.html", page.render(results))
@@ -162,31 +163,24 @@ class Sweep:
     @property
     def succeeded(self) -> bool:
         statuses = {result.status for result in self.results}
-        gates_hold = all(result.metrics.get("gate_passed", 1) for result in self.results)
-        return "ok" in statuses and not statuses & {"failed", "timeout"} and gates_hold
+        gates_passed = all(result.metrics.get("gate_passed", 1) for result in self.results)
+        return "ok" in statuses and not statuses & {"failed", "timeout"} and gates_passed
 
 
 def plan(jobs: Sequence[Job]) -> list[Result]:
-    """A dry run: what each job can tell with no weights. It keeps and tracks nothing."""
+    """A dry run: what each job can report without weights. Nothing is stored or tracked."""
     output_dir = Path(jobs[0].output_dir).expanduser()
     resumes = any(job.resume for job in jobs) and output_dir.is_dir()
-    earlier = resume.candidates(jobs, _stored(output_dir) if resumes else stored.Stored())
-    results, present = [], resume.Present()
+    earlier = resume.candidates(jobs, stored.read_and_warn([output_dir] if resumes else []))
+    results, matcher = [], resume.Matcher()
     with tempfile.TemporaryDirectory() as folder, workers.Pool() as pool:
         for number, (job, paths) in enumerate(zip(jobs, earlier, strict=True), 1):
-            if present.match(job, paths):
+            if matcher.match(job, paths):
                 results.append(Result(status="done", config=redact(job.config())))
                 continue
             results.append(result := run_job(job, Path(folder, str(number)), pool=pool))
             result.status = result.status if result.error else "planned"
     return results
-
-
-def _stored(output_dir: Path) -> stored.Stored:
-    found = stored.read([output_dir])
-    for reason in found.skipped:
-        say(f"Warning: {reason}")
-    return found
 
 
 def _new_folder(output_dir: Path) -> Path:

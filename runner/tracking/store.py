@@ -3,6 +3,7 @@
 import os
 import threading
 import uuid
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -43,12 +44,11 @@ def client(uri: str) -> Any:
 
 
 def open_experiment(uri: str | None, name: str, output_dir: Path) -> tuple[Any, str]:
-    """A client and the experiment's id. Both the store and the experiment are made if need be."""
+    """Returns a client and the experiment's id, creating the store and experiment if needed."""
     artifacts = (output_dir.absolute() / "mlartifacts").as_uri()
     if uri and not uri.startswith("sqlite:"):
-        return _within_deadline(
-            uri, name, None if uri.startswith(("http", "databricks")) else artifacts
-        )
+        is_server = uri.startswith(("http", "databricks"))
+        return _within_deadline(uri, name, None if is_server else artifacts)
     path = Path(uri.removeprefix("sqlite:///")).absolute() if uri else database(output_dir)
     path.parent.mkdir(parents=True, exist_ok=True)
     # Two processes that create a database at once corrupt it, and so does an interrupt.
@@ -70,7 +70,7 @@ def _experiment(store: Any, name: str, artifacts: str | None) -> tuple[Any, str]
             kind = {"mlflow.experimentKind": "custom_model_development"}
             store.create_experiment(name, artifact_location=artifacts, tags=kind)
         except Exception:
-            if not store.get_experiment_by_name(name):  # else another command was quicker
+            if not store.get_experiment_by_name(name):  # otherwise another command created it
                 raise
     experiment = store.get_experiment_by_name(name)
     if experiment.lifecycle_stage != "active":
@@ -79,21 +79,19 @@ def _experiment(store: Any, name: str, artifacts: str | None) -> tuple[Any, str]
 
 
 def _within_deadline(uri: str, name: str, artifacts: str | None) -> tuple[Any, str]:
-    """A database driver has no time-out of its own, so this waits from outside."""
-    outcome: list[Any] = []
+    """Connects in a thread, since a database driver has no timeout of its own."""
+    outcome: Future[tuple[Any, str]] = Future()
 
     def connect() -> None:
         try:
-            outcome.append(_experiment(client(uri), name, artifacts))
+            outcome.set_result(_experiment(client(uri), name, artifacts))
         except Exception as error:
-            outcome.append(error)
+            outcome.set_exception(error)
 
     _import_mlflow()
     thread = threading.Thread(target=connect, daemon=True)
     thread.start()
     thread.join(CONNECT_S)
-    if not outcome:
+    if not outcome.done():
         raise TimeoutError(f"no answer within {CONNECT_S} s")
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    return outcome[0][0], outcome[0][1]
+    return outcome.result()

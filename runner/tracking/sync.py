@@ -9,28 +9,27 @@ from runner.result import Result
 from runner.tracking.tracker import Tracker
 
 
-def sync(found: stored.Stored, output_dir: Path, uri: str | None, experiment: str | None) -> bool:
+def sync(local: stored.Stored, output_dir: Path, uri: str | None, experiment: str | None) -> bool:
     """Prints what it did for each store, and returns whether all of them are complete."""
 
-    def place(result: Result) -> Tracking:
-        own = result.config.get("tracking") or {}
-        address = uri or os.environ.get("MLFLOW_TRACKING_URI") or own.get("uri")
-        return Tracking(address, experiment or own.get("experiment") or Tracking.experiment)
+    def destination(result: Result) -> Tracking:
+        config = result.config.get("tracking") or {}
+        address = uri or os.environ.get("MLFLOW_TRACKING_URI") or config.get("uri")
+        return Tracking(address, experiment or config.get("experiment") or Tracking.experiment)
 
     is_complete = True
-    for tracking, results in ranking.grouped(found.results, place).items():
+    for tracking, results in ranking.grouped(local.results, destination).items():
         tracker = Tracker(tracking, output_dir)
         if "***" in (tracking.uri or ""):
             print(f"{tracking.uri}: its password was not stored. Give the address with --uri.")
             is_complete = False
             continue
         tracker.connect()
-        logged = tracker.log_missing(results, found.folders)
-        for folder, some in ranking.grouped(results, lambda r: found.folders[r.id].parent).items():
-            tracker.attach_report(folder, some)
+        logged = tracker.log_missing(results, local.folders)
+        for folder, group in ranking.grouped(results, lambda r: local.folders[r.id].parent).items():
+            tracker.attach_report(folder, group)
         is_complete &= not tracker.has_failed
         state = "the rest are missing" if tracker.has_failed else "none is missing"
-        print(
-            f"{tracker.place} ({tracking.experiment}): logged {logged} of {len(results)}; {state}."
-        )
+        target = f"{tracker.location} ({tracking.experiment})"
+        print(f"{target}: logged {logged} of {len(results)}; {state}.")
     return is_complete

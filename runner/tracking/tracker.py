@@ -23,11 +23,11 @@ from runner.tracking import store
 
 _MAX_VALUE = 6000
 _MAX_KEY = 250
-_MOST_COPIES = 50
+_MAX_REPORT_COPIES = 50
 
 
 class Tracker:
-    """Logs each result once. A run is whole when it is FINISHED or FAILED, which is set last."""
+    """Logs each result once. A run is complete when it is FINISHED or FAILED, which is set last."""
 
     def __init__(self, tracking: Tracking, output_dir: Path) -> None:
         self._uri = tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
@@ -37,44 +37,44 @@ class Tracker:
         redact.remember(self._uri or "")
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return str(redact.redact(self._uri or str(store.database(self._output_dir))))
 
     def connect(self) -> None:
-        """Tries once, so that a server that is down costs a sweep one wait."""
+        """Tries only once, so that a sweep waits only once for a server that is down."""
         if not self._tried:
             self._tried = True
-            with self._warning("is not available, so this command's results stay out of it"):
+            with self._warn_on_error("is not available, so this command's results stay out of it"):
                 opened = store.open_experiment(self._uri, self._name, self._output_dir)
                 self._client, self._experiment = opened
 
     def log(self, result: Result, folder: Path, label: str) -> bool:
-        """Whether it was missing, and is there now."""
+        """Returns whether the result was missing and is now logged."""
         if self._client:
             lock = FileLock(self._output_dir / ".tracking.lock")
-            with self._warning("did not take this result"), lock:
+            with self._warn_on_error("did not take this result"), lock:
                 return self._log(result, label, {"folder": str(folder.absolute())}, folder)
         return False
 
     def log_missing(self, results: Sequence[Result], folders: dict[str, Path]) -> int:
-        whole: set[str] = set()
+        complete: set[str] = set()
         if self._client and results:
-            with self._warning("did not list its runs"):
-                whole = {run.data.tags.get("result_id") for run in self._runs("") if _is_whole(run)}
+            with self._warn_on_error("did not list its runs"):
+                complete = {r.data.tags.get("result_id") for r in self._runs("") if _is_complete(r)}
         logged = 0
-        for some in ranking.grouped(results, lambda result: folders[result.id].parent).values():
-            for result, label in zip(some, naming.labels([r.config for r in some]), strict=True):
-                if result.id not in whole:
+        for group in ranking.grouped(results, lambda result: folders[result.id].parent).values():
+            for result, label in zip(group, naming.labels([r.config for r in group]), strict=True):
+                if result.id not in complete:
                     logged += self.log(result, folders[result.id], label)
         return logged
 
     def attach_report(self, folder: Path, results: Sequence[Result]) -> None:
-        """Adds a command's page to its runs, under sweep/. A run of its own would be no job."""
+        """Adds a command's report to its runs under sweep/, so that every run stays a job."""
         files = [folder / name for name in ("report.html", "results.csv")]
         if not (self._client and all(file.exists() for file in files)):
             return
-        with self._warning("did not take the report"):
-            for result in results if len(results) <= _MOST_COPIES else results[-1:]:
+        with self._warn_on_error("did not take the report"):
+            for result in results if len(results) <= _MAX_REPORT_COPIES else results[-1:]:
                 run = self._run_of(result)
                 # A run that several commands have resumed keeps the latest one's page.
                 is_open = run and run.info.lifecycle_stage == "active"
@@ -88,19 +88,19 @@ class Tracker:
             self._client.set_tag(run.info.run_id, "report", name)
 
     @contextlib.contextmanager
-    def _warning(self, what: str) -> Iterator[None]:
+    def _warn_on_error(self, problem: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             self.has_failed = True
             cause = one_line(Exception(redact.redact(str(error))), 200)
             say(
-                f"Warning: MLflow at {self.place} {what}. Results are kept in {self._output_dir}; "
-                f"'python -m runner sync' logs them later. ({cause})"
+                f"Warning: MLflow at {self.location} {problem}. Results are kept in "
+                f"{self._output_dir}; 'python -m runner sync' logs them later. ({cause})"
             )
 
     def _runs(self, condition: str) -> Iterator[Any]:
-        """Deleted ones too: a run that the user has deleted is not missing."""
+        """Includes deleted runs, so that one the user has deleted is not logged again."""
         from mlflow.entities import ViewType
 
         token = None
@@ -120,16 +120,16 @@ class Tracker:
     def _log(self, result: Result, name: str, tags: dict[str, str], folder: Path | None) -> bool:
         from mlflow.entities import Metric, Param
 
-        if (run := self._run_of(result)) and _is_whole(run):
+        if (run := self._run_of(result)) and _is_complete(run):
             return False
         start_ms = int(datetime.fromisoformat(result.started_at).timestamp() * 1000)
         end_ms = start_ms + int(result.duration_s * 1000)
-        facts = {"status": result.status, "result_id": result.id, "error": result.error}
-        facts |= {"warnings": " ".join(result.warnings)}
-        facts |= flatten(result.observed, "observed.") | flatten(result.environment, "environment.")
-        tags = tags | _entries({key: fact for key, fact in facts.items() if fact not in (None, "")})
-        # A run that a crash left open is filled in. Each step below may be repeated.
+        info = {"status": result.status, "result_id": result.id, "error": result.error}
+        info |= {"warnings": " ".join(result.warnings)}
+        info |= flatten(result.observed, "observed.") | flatten(result.environment, "environment.")
+        tags = tags | _entries({k: v for k, v in info.items() if v not in (None, "")})
         name = redact.redact(name)[:250]
+        # A run that a crash left open is completed, so each step below is safe to repeat.
         run = run or self._client.create_run(self._experiment, start_ms, tags, name)
         run_id, status = run.info.run_id, "KILLED"
         try:
@@ -160,7 +160,7 @@ class Tracker:
             "environment.json": json.dumps(result.environment, indent=1),
             "samples.json": json.dumps(result.samples),
         }
-        # As `log_table` writes them. It would add to a table that a crash has left.
+        # In `log_table`'s format. Calling it would append to a table that a crash has left.
         tables = {"outputs.json": result.outputs, "trials.json": result.trials}
         for name, rows in tables.items():
             if keys := list(dict.fromkeys(key for row in rows for key in row)):
@@ -172,14 +172,14 @@ class Tracker:
             self._client.log_artifacts(run_id, staging)
         if listed := [{"path": name, "type": "table"} for name in tables if name in files]:
             self._client.set_tag(run_id, "mlflow.loggedArtifacts", json.dumps(listed))
-        for name in ("worker.log", "best.yaml") if folder else ():
+        for name in ("worker.log", "best.yaml"):
             if folder and (folder / name).is_file():
                 self._client.log_artifact(run_id, str(folder / name))
         if folder and (folder / "profile").is_dir():
             self._client.log_artifacts(run_id, str(folder / "profile"), "profile")
 
 
-def _is_whole(run: Any) -> bool:
+def _is_complete(run: Any) -> bool:
     return run.info.status in ("FINISHED", "FAILED") or run.info.lifecycle_stage != "active"
 
 
@@ -188,6 +188,6 @@ def _key(key: str) -> str:
 
 
 def _entries(values: dict[str, Any]) -> dict[str, str]:
-    """As MLflow takes them. A value that is cut here is whole in config.yaml."""
+    """Formats keys and values within MLflow's limits. config.yaml keeps the full values."""
     texts = {key: "null" if value is None else str(value) for key, value in values.items()}
     return {_key(key): text[:_MAX_VALUE] for key, text in texts.items()}

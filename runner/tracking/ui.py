@@ -17,7 +17,7 @@ from runner.metric import BUILT_IN
 from runner.system.progress import say
 from runner.tracking import store
 
-_HOST, _USUAL_PORT, _START_S = "127.0.0.1", 5000, 120
+_HOST, _DEFAULT_PORT, _START_S = "127.0.0.1", 5000, 120
 _VIEW = "runner"
 _COLUMNS = {
     "params": ("precision.name", "optimization.name", "workload.batch_size"),
@@ -49,7 +49,7 @@ def serve(output_dir: Path, port: int | None) -> int:
             command, env=variables, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
         )
     try:
-        if _answers(server, f"http://{_HOST}:{port}/health"):
+        if _wait_until_up(server, f"http://{_HOST}:{port}/health"):
             print(f"http://{_HOST}:{port}/{page}", flush=True)
             say("Open that link. Ctrl-C stops the server.")
             server.wait()
@@ -62,7 +62,7 @@ def serve(output_dir: Path, port: int | None) -> int:
 
 
 def _page(uri: str) -> str:
-    """The runs of the experiment that was used last. MLflow's own first page shows none."""
+    """Returns the URL fragment of the latest experiment's runs, which MLflow's home page omits."""
     try:
         client = store.client(uri)
         experiments = [experiment.experiment_id for experiment in client.search_experiments()]
@@ -70,40 +70,39 @@ def _page(uri: str) -> str:
         if not runs:
             return "#/experiments"
         experiment = runs[0].info.experiment_id
-        own = [run for run in runs if run.info.experiment_id == experiment]
-        jobs = [run for run in own if "mlflow.parentRunId" not in run.data.tags]
+        runs = [run for run in runs if run.info.experiment_id == experiment]
+        jobs = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
         view = {"selectedColumns": _columns(jobs)}
         client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
     except Exception as error:
         raise RefusedError(f"Cannot open {uri}: {one_line(error, 200)}") from None
-    return (
-        f"#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={_VIEW}"
-    )
+    query = f"workflowType=machine_learning&viewStateShareKey={_VIEW}"
+    return f"#/experiments/{experiment}/runs?{query}"
 
 
 def _columns(runs: list[Any]) -> list[str]:
-    """By itself, the page shows no param or metric."""
-    wanted = [f"{kind}.`{name}`" for kind, names in _COLUMNS.items() for name in names]
+    """Chooses the columns to show, since by default the page shows no param or metric."""
+    columns = [f"{kind}.`{name}`" for kind, names in _COLUMNS.items() for name in names]
     measured = {
         name.removesuffix("_low").removesuffix("_high") for r in runs for name in r.data.metrics
     }
     # A name with a dot belongs to one side of a comparison.
-    own = sorted(name for name in measured - BUILT_IN.keys() if "." not in name)
-    wanted += [f"metrics.`{name}`" for name in own]
+    custom = sorted(name for name in measured - BUILT_IN.keys() if "." not in name)
+    columns += [f"metrics.`{name}`" for name in custom]
     present = {
         f"{kind}.`{name}`" for kind in _COLUMNS for r in runs for name in getattr(r.data, kind)
     }
-    return [column for column in wanted if column in present]
+    return [column for column in columns if column in present]
 
 
-def _free_port(wanted: int | None) -> int:
-    for port in (_USUAL_PORT, 0) if wanted is None else (wanted,):
+def _free_port(requested: int | None) -> int:
+    for port in (_DEFAULT_PORT, 0) if requested is None else (requested,):
         with contextlib.suppress(OSError, OverflowError), socket.create_server((_HOST, port)) as s:
             return int(s.getsockname()[1])
-    raise RefusedError(f"Port {wanted} is taken or not allowed. Choose another with --port.")
+    raise RefusedError(f"Port {requested} is taken or not allowed. Choose another with --port.")
 
 
-def _answers(server: subprocess.Popen[bytes], url: str) -> bool:
+def _wait_until_up(server: subprocess.Popen[bytes], url: str) -> bool:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     deadline = time.monotonic() + _START_S
     while server.poll() is None and time.monotonic() < deadline:
