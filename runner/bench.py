@@ -33,11 +33,11 @@ class Bench:
 
     _tokens: int = 0
     _first_token_at: float = 0.0
-    # What `repeat` runs in, where the timed calls ran in a block that has ended since.
+    # Lets `repeat` re-enter a context that the timed calls ran in and that has since exited.
     within: Callable[[], Any] = contextlib.nullcontext
 
     def on_token(self) -> None:
-        """A generating call reports each step here. Only the first waits for the device."""
+        """Call it at each decode step. Only the first step synchronizes the device."""
         if not self._tokens:
             self.synchronize()
             self._first_token_at = self.clock()
@@ -46,7 +46,7 @@ class Bench:
     def warm_up(
         self, batches: Sequence[Any], after_first: Callable[[], None] = lambda: None
     ) -> None:
-        """Whole runs where `timing.warmup` is set; else calls for a second."""
+        """Does `timing.warmup` full runs, or if that is unset, makes calls for one second."""
         runs = self.timing.warmup
         calls = itertools.cycle(batches) if runs is None else iter(list(batches) * runs)
         with self.team.turn():
@@ -61,7 +61,7 @@ class Bench:
                 self._time(batch)
 
     def run(self, batches: Sequence[Any]) -> dict[str, list[float]]:
-        """This worker's samples, one a call, and `run_ms`, one a run."""
+        """Returns this worker's samples: one value per call, and in `run_ms` one per run."""
         samples: dict[str, list[float]] = defaultdict(list)
         for number in itertools.count(1):
             total = f" of {self.timing.runs}" if self.timing.runs else ""
@@ -69,24 +69,23 @@ class Bench:
                 start = self.clock()
                 for index, batch in enumerate(batches, 1):
                     self.team.progress(f"run {number}{total}, batch {index} of {len(batches)}")
-                    answer, times = self._time(batch)
-                    for name, value in (times | self.count(batch, answer)).items():
+                    output, times = self._time(batch)
+                    for name, value in (times | self.count(batch, output)).items():
                         samples[name].append(value)
-                    del answer  # or it would be held during the next call
+                    del output  # frees its memory before the next call
                 end = self.clock()
-            # All processes read the same clock: from the common start to the last finish.
+            # Workers share one clock, so a run lasts from the first start to the last finish.
             starts, ends = zip(*self.team.gather_side((start, end)), strict=True)
-            alone_ms = sum(samples["latency_ms"][-len(batches) :])
-            samples["run_ms"].append(
-                alone_ms if len(ends) == 1 else (max(ends) - min(starts)) * 1000
-            )
+            own_ms = sum(samples["latency_ms"][-len(batches) :])
+            wall_ms = (max(ends) - min(starts)) * 1000
+            samples["run_ms"].append(own_ms if len(ends) == 1 else wall_ms)
             if self._is_done(samples["run_ms"]):
                 break
         self.team.timed = (self, batches)
         return dict(samples)
 
     def repeat(self, batch: Any) -> None:
-        """One more call, as it was timed."""
+        """Makes one more call under the same conditions as the timed ones."""
         with self.within():
             self._time(batch)
 
@@ -95,7 +94,7 @@ class Bench:
         self._tokens = 0
         self.synchronize()
         start = self.clock()
-        answer = self.call(batch)
+        output = self.call(batch)
         self.synchronize()
         end = self.clock()
         times = {"latency_ms": (end - start) * 1000}
@@ -103,13 +102,13 @@ class Bench:
             times["ttft_ms"] = (self._first_token_at - start) * 1000
         if self._tokens > 1:
             times["inter_token_ms"] = (end - self._first_token_at) * 1000 / (self._tokens - 1)
-        return answer, times
+        return output, times
 
     def _is_done(self, run_ms: list[float]) -> bool:
         if self.timing.runs:
             return len(run_ms) >= self.timing.runs
-        spent, steady = zip(*self.team.gather((sum(run_ms), is_steady(run_ms))), strict=True)
-        return max(spent) >= self.timing.max_seconds * 1000 or all(steady)
+        elapsed_ms, steady = zip(*self.team.gather((sum(run_ms), is_steady(run_ms))), strict=True)
+        return max(elapsed_ms) >= self.timing.max_seconds * 1000 or all(steady)
 
 
 def is_steady(run_ms: list[float]) -> bool:

@@ -1,4 +1,4 @@
-"""A worker's line to its parent, and through the parent to the workers that run beside it."""
+"""A worker's connection to its parent, and through the parent to the job's other workers."""
 
 import contextlib
 import json
@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 _PROGRESS_INTERVAL_S = 1.0
-# Thread pools spin for a moment after their work. Let the other side's fall asleep.
+# Thread pools spin briefly after their work, so wait until the other side's are idle.
 _SETTLE_S = 0.03
 
 
 class Alone:
-    """A worker with no parent to tell and no others to wait for."""
+    """The channel of a worker that has no parent and no peers."""
 
     side, sides = 0, 1  # of a comparison
     rank = 0  # among the workers of its side
@@ -31,7 +31,7 @@ class Alone:
 
     @property
     def folder(self) -> Path:
-        """The job's, for what stays."""
+        """The job's output folder, which outlives the job."""
         return self.scratch
 
     def gather(self, value: Any = None) -> list[Any]:
@@ -39,8 +39,8 @@ class Alone:
         return [value]
 
     def gather_side(self, value: Any = None) -> list[Any]:
-        """As `gather`, with only the values of this side's workers."""
-        return [theirs for side, theirs in self.gather((self.side, value)) if side == self.side]
+        """Like `gather`, but returns only the values of this side's workers."""
+        return [item for side, item in self.gather((self.side, value)) if side == self.side]
 
     def send(self, **message: Any) -> None:
         pass
@@ -49,7 +49,7 @@ class Alone:
         self.send(progress=text)
 
     def progress(self, text: str) -> None:
-        """As `stage`, for loops: it wakes the parent once a second at most."""
+        """Like `stage`, but for loops: it wakes the parent at most once a second."""
         if time.monotonic() - self._progress_at >= _PROGRESS_INTERVAL_S:
             self._progress_at = time.monotonic()
             self.stage(text)
@@ -89,7 +89,7 @@ class Channel(Alone):
         with contextlib.suppress(OSError, ValueError):
             for line in self._socket.makefile("rb"):
                 self._inbox.put(json.loads(line))
-        # The parent is gone, however it ended. Take this process's children along.
+        # The socket closes when the parent exits, so kill this process and its children.
         os.killpg(0, signal.SIGKILL)
 
     def send(self, **message: Any) -> None:

@@ -23,7 +23,7 @@ class JobError(Exception):
     ) -> None:
         super().__init__(reason)
         self.status = status
-        self.found = found  # what was measured before, such as a search's trials
+        self.found = found  # what was measured before the error, such as a search's trials
 
 
 class UnsupportedError(JobError):
@@ -38,7 +38,7 @@ class IncomparableError(UnsupportedError):
 
 
 class Planned(JobError):
-    """Ends a dry run's worker, at the point where it would load weights."""
+    """Stops a dry run's worker at the point where it would load weights."""
 
     def __init__(self) -> None:
         super().__init__("", "planned")
@@ -49,12 +49,12 @@ def out_of_memory(detail: str) -> JobError:
 
 
 def is_out_of_memory(text: str) -> bool:
-    """Each library has its own words for an allocation that failed."""
-    return any(words in text.lower() for words in _OUT_OF_MEMORY)
+    """Matches by phrase, since each library words a failed allocation differently."""
+    return any(phrase in text.lower() for phrase in _OUT_OF_MEMORY)
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """A sentence with the nearest valid name, or with all of them where none is near."""
+    """Returns a hint that names the closest valid name, or all of them if none is close."""
     names = sorted(valid)
     if nearest := difflib.get_close_matches(name.lower(), names, n=1):
         return f"Did you mean '{nearest[0]}'?"

@@ -1,4 +1,4 @@
-"""The typed config of one job. It crosses to the worker as JSON."""
+"""The typed config of one job, which is sent to the worker as JSON."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Format = Literal["fp32", "tf32", "fp16", "bf16", "int8", "nf4", "fp4"]
 Attention = Literal["auto", "eager", "math", "flash", "efficient", "cudnn"]
 Mode = Literal["forward", "generate", "train"]
 DeviceKind = Literal["auto", "cpu", "cuda"]
-DERIVED_KEYS = ("reference", "task_options")  # fields of a Job that are no config keys
+DERIVED_KEYS = ("reference", "task_options")  # fields of a Job that are not config keys
 Seed = Annotated[int, Rule("a whole number from 0 to 4294967295", lambda n: 0 <= n < 2**32)]
 
 
@@ -41,7 +41,7 @@ class Model:
 
     @property
     def folder(self) -> Path | None:
-        """Where the model lies, unless it is on the Hub."""
+        """The model's local folder, or None for a Hub id."""
         path = Path(self.name or "").expanduser()
         return path if self.name and path.is_dir() else None
 
@@ -113,7 +113,7 @@ class Hardware:
 
     @property
     def interpreter(self) -> str | None:
-        # Path would drop the ./ of ./python, which would then be looked for on the PATH.
+        # Path would turn ./python into python, which `which` looks up on the PATH.
         return self.python and shutil.which(os.path.expanduser(self.python))  # noqa: PTH111
 
     def check(self) -> None:
@@ -142,7 +142,7 @@ class Workload(ABC):
     mode: ClassVar[Mode] = "forward"
     # The metrics in a sweep's table. The first has its interval shown, and ranks the settings.
     columns: ClassVar[tuple[str, ...]] = ("items_per_s", "latency_p50_ms")
-    # Keys that change how the work is done. Jobs that differ in any other are never ranked.
+    # Keys that change only how the work is done. Jobs that differ in others are ranked separately.
     tuning_keys: ClassVar[tuple[str, ...]] = ("batch_size",)
     # What a worker imports before it starts.
     libraries: ClassVar[tuple[str, ...]] = ("torch", "transformers.modeling_utils")
@@ -154,12 +154,12 @@ class Workload(ABC):
 
     @property
     def default_model(self) -> str | None:
-        """What `model=auto` stands for."""
+        """The model that `model=auto` resolves to."""
         return self.usual_model
 
     @property
     def builtin_texts(self) -> str | None:
-        """The file that stands in for `data.path`, or None where the workload reads no texts."""
+        """The built-in file used when `data.path` is unset, or None if no texts are read."""
         return None
 
     @property
@@ -169,11 +169,11 @@ class Workload(ABC):
 
     @property
     def writes(self) -> Path | None:
-        """A folder of the user's that the job fills. It must be empty, and no other job's."""
+        """A user's folder that the job writes to. It must be empty, and used by no other job."""
         return None
 
     def plan(self, job: Job, session: Session) -> Measurement:
-        """What `dry_run` can say, with no weights loaded."""
+        """Returns what `dry_run` can report without loading weights."""
         return Measurement()
 
     def given(self, job: Job, keys: Collection[str]) -> Workload:
@@ -197,7 +197,7 @@ class Baseline:
 
 @dataclass(frozen=True)
 class Reference:
-    """What `Baseline` names, looked up."""
+    """The resolved config of what `Baseline` names."""
 
     model: Model
     precision: Precision
@@ -265,12 +265,12 @@ class Job:
         job = self
         for key, value in values.items():
             group, _, name = key.partition(".")
-            part = dataclasses.replace(getattr(job, group), **{name: value})
-            job = dataclasses.replace(job, **{group: part})
+            section = dataclasses.replace(getattr(job, group), **{name: value})
+            job = dataclasses.replace(job, **{group: section})
         return job
 
     def narrowed(self, kind: type[Workload], **changes: Any) -> Job:
-        """Returns this job with a workload of `kind`, which takes the keys that it shares."""
+        """Returns this job with a workload of `kind`, which inherits the keys that they share."""
         values = {key.name: getattr(self.workload, key.name) for key in dataclasses.fields(kind)}
         values |= {"_target_": f"{kind.__module__}.{kind.__name__}", "name": kind.__name__.lower()}
         return dataclasses.replace(self, workload=kind(**values | changes))
@@ -280,8 +280,8 @@ class Job:
         return dataclasses.replace(self, **vars(self.reference))
 
     def check(self) -> None:
-        for part in (self.model, self.precision, self.hardware):
-            part.check()
+        for section in (self.model, self.precision, self.hardware):
+            section.check()
         if self.reference:
             self.reference.model.check()
         if self.data.path and not self.workload.builtin_texts:

@@ -16,8 +16,8 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    wanted: str
-    holds: Callable[[Any], bool]
+    description: str
+    accepts: Callable[[Any], bool]
 
 
 Count = Annotated[int, Rule("a whole number of 1 or more", lambda n: n >= 1)]
@@ -31,7 +31,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?)B|B)?", re.I)
 
 
 def size_in_bytes(size: str | int) -> int:
-    """2GiB counts in 1,024s and 2GB in 1,000s. Anything unreadable is 0."""
+    """Parses 2GiB in powers of 1,024 and 2GB in powers of 1,000. An invalid size gives 0."""
     match = _SIZE.fullmatch(str(size).strip())
     if not match:
         return 0
@@ -44,7 +44,7 @@ Size = Annotated[
     Any, Rule("a size such as 2GiB, 512MiB or 80GB", lambda s: size_in_bytes(s) >= 10**6)
 ]
 
-_WORDS = {
+_TYPE_NAMES = {
     bool: "true or false",
     int: "a whole number",
     float: "a number",
@@ -76,19 +76,15 @@ def build(cls: type[T], values: Any, path: str = "") -> T:
         raise RefusedError(f"'{path}' must hold keys, not {values!r}. Set one, as {path}.<key>=.")
     if "_target_" in hints(cls):
         cls = _subclass(cls, values.get("_target_", getattr(cls, "_target_", None)), path)
-    prefix, known = f"{path}." if path else "", hints(cls)
+    prefix, field_hints = f"{path}." if path else "", hints(cls)
     for key in values:
-        if key not in known:
-            raise RefusedError(f"Unknown key '{prefix}{key}'. {suggest(str(key), known)}")
+        if key not in field_hints:
+            raise RefusedError(f"Unknown key '{prefix}{key}'. {suggest(str(key), field_hints)}")
     for field in dataclasses.fields(cls):  # type: ignore[arg-type]
         required = field.default is field.default_factory is dataclasses.MISSING
         if required and field.name not in values:
             raise RefusedError(f"The key '{prefix}{field.name}' is missing. Give it a value.")
-    return cls(**{key: _value(known[key], value, prefix + key) for key, value in values.items()})
-
-
-def check(hint: Any, value: Any, key: str) -> None:
-    _value(hint, value, key)
+    return cls(**{k: check(field_hints[k], v, prefix + k) for k, v in values.items()})
 
 
 def _subclass(base: type[T], target: Any, path: str) -> type[T]:
@@ -103,13 +99,14 @@ def _subclass(base: type[T], target: Any, path: str) -> type[T]:
     return cls
 
 
-def _value(hint: Any, value: Any, key: str) -> Any:
+def check(hint: Any, value: Any, key: str) -> Any:
+    """Returns `value`, built if `hint` is a dataclass. Raises RefusedError on a mismatch."""
     options = _options(hint)
     if isinstance(options[0], type) and dataclasses.is_dataclass(options[0]):
         return None if value is None and len(options) > 1 else build(options[0], value, key)
-    if any(_fits(option, value) for option in options):
+    if any(_matches(option, value) for option in options):
         return value
-    message = f"{key} must be {' or '.join(map(_wanted, options))}, not {value!r}."
+    message = f"{key} must be {' or '.join(map(_describe, options))}, not {value!r}."
     if takes_text(hint) and type(value) in (int, float):
         message += " Put it in quotes."
     raise RefusedError(message)
@@ -124,23 +121,23 @@ def _options(hint: Any) -> tuple[Any, ...]:
     return typing.get_args(hint) if is_union else (hint,)
 
 
-def _fits(hint: Any, value: Any) -> bool:
+def _matches(hint: Any, value: Any) -> bool:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
-        return _fits(arguments[0], value) and arguments[1].holds(value)
+        return _matches(arguments[0], value) and arguments[1].accepts(value)
     if origin is Literal:
         return value in arguments
     if origin is list:
-        return type(value) is list and all(_fits(arguments[0], item) for item in value)
+        return type(value) is list and all(_matches(arguments[0], item) for item in value)
     if hint is float:
         return type(value) in (int, float) and math.isfinite(value)
     return hint is Any or type(value) is (origin or hint)
 
 
-def _wanted(hint: Any) -> str:
+def _describe(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
-        return str(arguments[1].wanted)
+        return str(arguments[1].description)
     if origin is Literal:
         return "one of " + ", ".join(arguments)
-    return _WORDS.get(origin or hint, str(hint))
+    return _TYPE_NAMES.get(origin or hint, str(hint))

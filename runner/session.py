@@ -24,8 +24,8 @@ class Session:
     def __init__(self, job: Job, folder: Path, scratch: Path) -> None:
         self.folder, self.scratch = folder, scratch
         self.data: dict[str, Any] = {}
-        self.pool: workers.Pool | None = None  # while set, calls go to its kept workers
-        self.memo: dict[str, Any] = {}  # shared by a command's jobs, which look a fact up once
+        self.pool: workers.Pool | None = None  # while set, calls reuse its workers
+        self.memo: dict[str, Any] = {}  # a cache that all the jobs of a command share
         self.result = Result(config=redact(job.config()), environment=environment.of_machine())
         self.result.layout = job.workload.layout()
         self._start, self._progress = time.monotonic(), Progress()
@@ -43,13 +43,13 @@ class Session:
 
     @contextlib.contextmanager
     def until(self, elapsed_s: float) -> Iterator[None]:
-        """A call in the block ends as `timeout` when the job is this old."""
-        usual, own = self._deadline, self._start + elapsed_s
-        self._deadline = min(own, usual or own)
+        """Times out any call in the block once the job has run for `elapsed_s`."""
+        previous, deadline = self._deadline, self._start + elapsed_s
+        self._deadline = min(deadline, previous or deadline)
         try:
             yield
         finally:
-            self._deadline = usual
+            self._deadline = previous
 
     def read_texts(self, job: Job, builtin: str | None = None) -> None:
         """Hands the job's texts to its workers. Call it again for other built-in texts."""
@@ -69,7 +69,7 @@ class Session:
         light: bool = False,
         **arguments: Any,
     ) -> dict[str, Measurement]:
-        """As `call`, for several named jobs at once, which `channel.turn` interleaves."""
+        """Like `call`, but for several named jobs at once, which `channel.turn` interleaves."""
 
         def show(text: str) -> None:
             self._progress.show(f"{stage}; {text}" if stage else text)
@@ -77,10 +77,10 @@ class Session:
         watch = workers.Watch(
             self.folder / "worker.log", show, self._deadline, self.result.environment
         )
-        answers = workers.run(jobs, function, arguments, self.scratch, watch, light, self.pool)
+        replies = workers.run(jobs, function, arguments, self.scratch, watch, light, self.pool)
         return {
-            name: summary.merge_workers([Measurement(**answer) for answer in parts])
-            for name, parts in answers.items()
+            name: summary.merge_workers([Measurement(**reply) for reply in side_replies])
+            for name, side_replies in replies.items()
         }
 
     def repeat(
@@ -94,7 +94,7 @@ class Session:
         return summary.pool([self.call(job, function, label.strip()) for label in stages])
 
     def rehearse(self, job: Job, function: Callable[..., Measurement]) -> Measurement:
-        """For `plan`: calls `function`, whose back end stops where it would load weights."""
+        """For a dry run: calls `function`, whose back end stops before it loads weights."""
         try:
             self.call(job, function)
         except JobError as error:
@@ -105,7 +105,7 @@ class Session:
     def save_inner(
         self, name: str, job: Job, measurement: Measurement, error: JobError | None = None
     ) -> None:
-        """Keeps a part of the job, such as one side of a comparison, as a result of its own."""
+        """Saves a sub-job, such as one side of a comparison, as a result of its own."""
         inner = Result(
             status=error.status if error else "ok",
             error=redact(str(error)) if error else None,
@@ -126,7 +126,7 @@ def run_job(
     facts: dict[str, Any] | None = None,
     memo: dict[str, Any] | None = None,
 ) -> Result:
-    """Waits until no other timed job has its CPU or GPU. `facts` are added to the environment."""
+    """Runs the job once its CPU and GPU are free. `facts` are added to the result's environment."""
     with contextlib.nullcontext(0.0) if job.dry_run else locks.held(job.hardware) as waited_s:
         waited = {"waited_s": round(waited_s, 1)} if waited_s else {}
         folder.mkdir(parents=True, exist_ok=True)
@@ -152,7 +152,7 @@ def _run(job: Job, session: Session) -> Result:
         result.status, result.error = "failed", str(error)
     except Exception as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-            raise  # the jobs after this one would fare no better
+            raise  # a full disk would fail the later jobs too
         result.status, result.error = "failed", f"{type(error).__name__}: {one_line(error)}"
     result = dataclasses.replace(result, **vars(measurement))
     result.observed = measurement.observed | session.data

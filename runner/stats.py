@@ -9,14 +9,14 @@ _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
 
 
 def t_quantile(degrees: int) -> float:
-    """Student's t at 97.5%. Workers use it, and they may have no SciPy."""
+    """The 97.5% quantile of Student's t, approximated because workers may lack SciPy."""
     if degrees <= len(_T):
         return _T[degrees - 1]
     return _Z + 2.3723 / degrees + 2.8225 / degrees**2 + 2.5558 / degrees**3
 
 
 def error_factor(values: Sequence[float]) -> float | None:
-    """The f for which a positive figure lies between figure / f and figure * f."""
+    """Returns f such that the 95% interval of a positive estimate x is [x / f, x * f]."""
     if len(values) < 2 or min(values) <= 0:
         return None
     spread = stdev(math.log(value) for value in values)
@@ -45,14 +45,14 @@ def rate(name: str, hits: float, count: int) -> dict[str, float]:
 
 
 def trials_to_show(share: float, bound: float) -> float:
-    """How many trials at this share put the lower end of Wilson's interval at `bound`."""
+    """Returns how many trials at this share raise Wilson's lower bound to `bound`."""
     return _Z**2 * bound * (1 - bound) / (share - bound) ** 2
 
 
 def share_of_groups(name: str, hits: Sequence[float], sizes: Sequence[int]) -> dict[str, float]:
-    """A share over groups, such as tokens by prompt, whose members tend to hit or miss together.
+    """A share over groups whose members are correlated, such as the tokens of a prompt.
 
-    Wilson's interval, on as many independent trials as the spread between the groups is worth.
+    The interval is Wilson's, with an effective sample size from the variance between groups.
     """
     share, count = sum(hits) / sum(sizes), float(sum(sizes))
     if variance := _variance_of_ratio(hits, sizes):
@@ -83,6 +83,6 @@ def _variance_of_ratio(sums: Sequence[float], sizes: Sequence[int]) -> float:
 
 
 def split(count: int, max_blocks: int = 10) -> list[range]:
-    """Consecutive blocks of nearly equal size. Neighbouring timings are alike; blocks less so."""
+    """Splits a range into nearly equal blocks, which are less correlated than single timings."""
     blocks = min(count, max_blocks)
     return [range(i * count // blocks, (i + 1) * count // blocks) for i in range(blocks)]

@@ -43,14 +43,14 @@ def clash(first, second):
 
 
 def test_only_jobs_on_different_gpus_may_run_together(two_gpus, monkeypatch):
-    zero, one = (locks.wanted(Hardware(device="cuda", device_index=i)) for i in (0, 1))
+    zero, one = (locks.required(Hardware(device="cuda", device_index=i)) for i in (0, 1))
     assert not clash(zero, one)
-    assert clash(zero, locks.wanted(Hardware(device="cuda")))
-    assert clash(one, locks.wanted(Hardware(device="cuda", device_map="auto")))
-    assert clash(one, locks.wanted(Hardware(device="cpu")))
+    assert clash(zero, locks.required(Hardware(device="cuda")))
+    assert clash(one, locks.required(Hardware(device="cuda", device_map="auto")))
+    assert clash(one, locks.required(Hardware(device="cpu")))
     for visible in ("1", "GPU-b"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        assert locks.wanted(Hardware(device="cuda")) == one
+        assert locks.required(Hardware(device="cuda")) == one
 
 
 def assert_complete(done, launcher):

@@ -1,4 +1,4 @@
-"""The functions that give DataFrames. docs/python.md describes them."""
+"""The API functions that return DataFrames. docs/python.md describes them."""
 
 import os
 import sys
@@ -29,13 +29,13 @@ def run(*overrides: str) -> pd.DataFrame:
     from runner.config.compose import compose_command
     from runner.sweep.sweep import Sweep, plan
 
-    words = [word for word in overrides if word not in ("-m", "--multirun")]
-    for word in words:
-        if not isinstance(word, str) or not ("=" in word or word.startswith("~")):
-            raise RefusedError(f"{word!r} is no key=value. Pass texts such as 'model=distilgpt2'.")
-    # MLflow and the launchers are set up through variables, which the user's own code must not get.
+    arguments = [arg for arg in overrides if arg not in ("-m", "--multirun")]
+    for arg in arguments:
+        if not isinstance(arg, str) or not ("=" in arg or arg.startswith("~")):
+            raise RefusedError(f"{arg!r} is no key=value. Pass texts such as 'model=distilgpt2'.")
+    # MLflow and the launchers set environment variables, which must not leak to the caller.
     with mock.patch.dict(os.environ):
-        command = compose_command(words)
+        command = compose_command(arguments)
         if command.jobs[0].dry_run:
             return frame.to_frame(plan(command.jobs))
         sweep = Sweep(command.jobs, command.launcher)
@@ -44,11 +44,11 @@ def run(*overrides: str) -> pd.DataFrame:
 
 
 def load_results(*paths: str | os.PathLike[str]) -> pd.DataFrame:
-    """A row for each result in these folders, at any depth. A damaged one is a warning."""
-    found = stored.read([Path(path) for path in paths or ["outputs"]])
-    for reason in found.skipped:
+    """Returns a row for each result in these folders, at any depth. Warns of damaged ones."""
+    loaded = stored.read([Path(path) for path in paths or ["outputs"]])
+    for reason in loaded.skipped:
         warnings.warn(reason, stacklevel=2)
-    return frame.to_frame(found.results)
+    return frame.to_frame(loaded.results)
 
 
 def benchmark(
@@ -68,38 +68,35 @@ def benchmark(
         raise RefusedError("benchmark takes a function, such as lambda: model(batch).")
     check(Count, items, "items")
     timing = build(Timing, {"warmup": warmup, "runs": runs, "max_seconds": max_seconds})
-    torch = _Torch()
     bench = Bench(timing, lambda _: function(), lambda *_: {"items": items})
-    bench.synchronize = torch.synchronize
+    bench.synchronize = _synchronize
     with locks.held(Hardware()):
         result, start = Result(environment=environment.of_machine()), time.monotonic()
         bench.warm_up([None])
         samples = {key: [values] for key, values in bench.run([None]).items()}
-    found = summary.pool([Measurement(samples=samples)])
-    del found.metrics["items_per_s_per_thread"]  # only the function knows its threads
-    result.metrics, result.samples, result.warnings = found.metrics, found.samples, found.warnings
-    result.environment |= environment.of_interpreter() | torch.environment()
+    pooled = summary.pool([Measurement(samples=samples)])
+    del pooled.metrics["items_per_s_per_thread"]  # only the function knows its threads
+    result.metrics, result.samples = pooled.metrics, pooled.samples
+    result.warnings = pooled.warnings
+    result.environment |= environment.of_interpreter()
+    if cuda := _active_cuda():
+        result.environment["gpu"] = cuda.get_device_name()
     # A callable does not say where it computes. Without CUDA, it can only be the CPU.
-    result.observed = {"device": "cuda" if torch.uses_cuda else "cpu"}
+    result.observed = {"device": "cuda" if cuda else "cpu"}
     label = name or getattr(function, "__qualname__", type(function).__name__)
     result.config = {"workload": {"name": "callable", "function": label}, "timing": vars(timing)}
     result.duration_s = round(time.monotonic() - start, 3)
     return frame.to_frame([result])
 
 
-class _Torch:
-    """Touches torch only where the user's code has imported it."""
+def _active_cuda() -> Any:
+    """Returns `torch.cuda` if the user's code has initialized it. It never imports torch."""
+    torch = sys.modules.get("torch")
+    return torch.cuda if torch and torch.cuda.is_initialized() else None
 
-    @property
-    def uses_cuda(self) -> bool:
-        return "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
 
-    def synchronize(self) -> None:
-        if self.uses_cuda:
-            cuda = sys.modules["torch"].cuda
-            # Waiting for a GPU that is not in use would start a context on it.
-            for index in filter(cuda.memory_reserved, range(cuda.device_count())):
-                cuda.synchronize(index)
-
-    def environment(self) -> dict[str, Any]:
-        return {"gpu": sys.modules["torch"].cuda.get_device_name()} if self.uses_cuda else {}
+def _synchronize() -> None:
+    if cuda := _active_cuda():
+        # Waiting for a GPU that is not in use would start a context on it.
+        for index in filter(cuda.memory_reserved, range(cuda.device_count())):
+            cuda.synchronize(index)

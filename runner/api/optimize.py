@@ -30,7 +30,7 @@ def optimize(
     if not isinstance(model, torch.nn.Module):
         raise RefusedError(f"optimize takes a torch.nn.Module, not {type(model).__name__}.")
     if isinstance(vars(model).get("forward"), types.FunctionType):
-        # A copy of that function would still call the first model.
+        # A copy of that function would still call the original model.
         raise RefusedError("This model is wrapped or compiled already. Pass the plain one.")
     _check_choice("precision", precision or "fp32", Format)
     _check_choice("attention", attention, Attention)
@@ -39,74 +39,72 @@ def optimize(
     if compile and precision in ("nf4", "fp4"):
         raise UnsupportedError("bitsandbytes layers are not compiled. Use int8, or compile=False.")
     dtype = DTYPES.get(precision or "")
-    first = next((w for w in model.parameters() if w.is_floating_point()), torch.empty(0))
-    kernels.check(attention, str(first.device), dtype or first.dtype)
-    fast = _copy(model, dtype)
+    weight = next((w for w in model.parameters() if w.is_floating_point()), torch.empty(0))
+    kernels.check(attention, str(weight.device), dtype or weight.dtype)
+    optimized = _copy(model, dtype)
     if precision == "int8":
-        linear.replace(fast, linear.Int8)
+        linear.replace(optimized, linear.Int8)
     elif precision in ("nf4", "fp4"):
-        linear.replace(fast, functools.partial(quantization.four_bit_layer, kind=precision))
-    if precision and not dtype and not quantization.observe(fast)["quantized_layers"]:
+        linear.replace(optimized, functools.partial(quantization.four_bit_layer, kind=precision))
+    if precision and not dtype and not quantization.observe(optimized)["quantized_layers"]:
         raise UnsupportedError(f"{precision} converted no layer of this model. Use fp16 or bf16.")
-    _choose_attention(fast, attention)
+    _choose_attention(optimized, attention)
     if compile:
         compilation.check_compiler()
-        compilation.Compilation(fast, attention)
+        compilation.Compilation(optimized, attention)
 
     @contextlib.contextmanager
     def settings() -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if precision in ("fp32", "tf32"):
-                stack.enter_context(tf32_arithmetic(first.device, precision == "tf32"))
+                stack.enter_context(tf32_arithmetic(weight.device, precision == "tf32"))
             if compile:
                 stack.enter_context(compilation.settings())
             stack.enter_context(kernels.only(attention))
             stack.enter_context(torch.no_grad())
             yield
 
-    with settings():  # refuses now what cannot be set
-        _bind(fast, settings, dtype)
-    yield fast
+    with settings():  # raises now, not at the first call, if a setting is unsupported
+        _bind(optimized, settings, dtype)
+    yield optimized
 
 
 def _check_choice(key: str, value: str, choices: Any) -> None:
-    if value not in typing.get_args(choices):
-        raise RefusedError(
-            f"Unknown {key} {value!r}. {suggest(str(value), typing.get_args(choices))}"
-        )
+    if value not in (valid := typing.get_args(choices)):
+        raise RefusedError(f"Unknown {key} {value!r}. {suggest(str(value), valid)}")
 
 
 def _copy(model: Any, dtype: torch.dtype | None) -> Any:
-    """Converts what a checkpoint would hold. Tables such as rotary frequencies stay as they are."""
-    kept = getattr(model, "_keep_in_fp32_modules", None) if dtype == torch.float16 else None
+    """Casts only the state dict, so tables such as rotary frequencies keep their dtype."""
+    fp32_modules = getattr(model, "_keep_in_fp32_modules", None) if dtype == torch.float16 else None
     copies: dict[int, Any] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, torch.Tensor) and not tensor.is_floating_point():
             copies[id(tensor)] = tensor
         elif isinstance(tensor, torch.Tensor):
-            wanted = torch.float32 if set(kept or ()) & set(name.split(".")) else dtype
+            target = torch.float32 if set(fp32_modules or ()) & set(name.split(".")) else dtype
             is_weight = isinstance(tensor, torch.nn.Parameter)
-            new = tensor.detach().to(wanted or tensor.dtype, copy=not is_weight)
+            new = tensor.detach().to(target or tensor.dtype, copy=not is_weight)
             copies[id(tensor)] = torch.nn.Parameter(new, requires_grad=False) if is_weight else new
     return copy.deepcopy(model, copies).eval()
 
 
-def _choose_attention(fast: Any, name: str) -> None:
-    wanted = kernels.implementation(name)
-    if not hasattr(fast, "set_attn_implementation"):
+def _choose_attention(optimized: Any, name: str) -> None:
+    implementation = kernels.implementation(name)
+    if not hasattr(optimized, "set_attn_implementation"):
         if name == "eager":
             raise UnsupportedError("Only a transformers model has eager attention. Use math.")
-    elif wanted:
+    elif implementation:
         with contextlib.suppress(ValueError):
-            fast.set_attn_implementation(wanted)
-        if fast.config._attn_implementation != wanted:
+            optimized.set_attn_implementation(implementation)
+        if optimized.config._attn_implementation != implementation:
             raise UnsupportedError(
                 f"This model cannot change to {name} attention. Load it with "
-                f"attn_implementation='{wanted}', or use attention='auto'."
+                f"attn_implementation='{implementation}', or use attention='auto'."
             )
 
 
-def _bind(fast: Any, settings: Callable[[], Any], dtype: torch.dtype | None) -> None:
+def _bind(optimized: Any, settings: Callable[[], Any], dtype: torch.dtype | None) -> None:
     inside = False
 
     def cast(value: Any) -> Any:
@@ -115,19 +113,19 @@ def _bind(fast: Any, settings: Callable[[], Any], dtype: torch.dtype | None) -> 
 
     def bound(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
-        def call(*given: Any, **named: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
             nonlocal inside
             if inside:  # `generate` calls `forward` at each step
-                return method(*given, **named)
+                return method(*args, **kwargs)
             try:
                 inside = True
                 with settings():
-                    return method(*map(cast, given), **{k: cast(v) for k, v in named.items()})
+                    return method(*map(cast, args), **{k: cast(v) for k, v in kwargs.items()})
             finally:
                 inside = False
 
         return call
 
     for name in ("forward", "generate"):
-        if hasattr(fast, name):
-            setattr(fast, name, bound(getattr(fast, name)))
+        if hasattr(optimized, name):
+            setattr(optimized, name, bound(getattr(optimized, name)))

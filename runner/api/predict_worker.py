@@ -1,4 +1,4 @@
-"""The workers' side of `runner.load`: each keeps its model, and answers its share of the texts."""
+"""The worker side of `runner.load`: keeps the model loaded, and predicts its share of the texts."""
 
 from typing import Any
 
@@ -18,8 +18,7 @@ def predict(job: Job, channel: Channel, texts: list[str]) -> Measurement:
         workload.load_task(harness)
         harness.load()
         _loaded.append(harness)
-    # A lone surrogate is no Unicode, and tokenizers refuse it.
-    answers = workload.predict(
-        _loaded[0], [text.encode(errors="replace").decode() for text in texts]
-    )
+    # Tokenizers refuse a lone surrogate, which is not valid Unicode.
+    texts = [text.encode(errors="replace").decode() for text in texts]
+    answers = workload.predict(_loaded[0], texts)
     return Measurement(observed={"answers": predictions.dumps(list(answers.items()))})

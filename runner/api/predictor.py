@@ -1,4 +1,4 @@
-"""`runner.load`: a measured setting as a function of texts."""
+"""`runner.load`: turns a measured setting into a function that predicts on texts."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ from runner.inputs.batches import chunks
 from runner.job import Data, Job
 from runner.workloads import inference, predictions
 
-_TEXTS_AT_ONCE = 8192
+_CHUNK_TEXTS = 8192
 
 
 def load(path: str | os.PathLike[str]) -> "Predictor":
@@ -57,7 +57,7 @@ class Predictor:
         try:
             # Pays for loading, and any export or compile, now.
             rows = getattr(job.workload, "batch_size", None) or 2
-            for count in {rows, 1}:  # one row is compiled apart
+            for count in {rows, 1}:  # a single row compiles separately
                 self(["Hello there."] * count * job.workload.worker_count)
         except BaseException:
             self.close()
@@ -76,17 +76,17 @@ class Predictor:
         if not self._closer.alive:
             raise RuntimeError("This predictor is closed. Call runner.load again.")
         with self._lock:
-            return [answer for part in chunks(texts, _TEXTS_AT_ONCE) for answer in self._ask(part)]
+            return [a for chunk in chunks(texts, _CHUNK_TEXTS) for a in self._predict(chunk)]
 
-    def _ask(self, texts: list[str]) -> list[Any]:
+    def _predict(self, texts: list[str]) -> list[Any]:
         watch = workers.Watch(self._folder / "worker.log", lambda _: None)
         jobs, arguments = {"": self.job}, {"texts": texts}
-        parts = workers.run(
+        replies = workers.run(
             jobs, predict_worker.predict, arguments, self._folder, watch, pool=self._pool
         )
-        answers = dict(
-            pair for part in parts[""] for pair in predictions.loads(part["observed"]["answers"])
-        )
+        answers: dict[int, Any] = {}
+        for reply in replies[""]:
+            answers.update(predictions.loads(reply["observed"]["answers"]))
         return [answers[index] for index in range(len(texts))]
 
     def close(self) -> None:

@@ -1,1 +1,1 @@
-"""From overrides and YAML to checked jobs."""
+"""Turns overrides and YAML into validated jobs."""

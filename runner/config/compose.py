@@ -1,4 +1,4 @@
-"""Composes each job with Hydra. The only door from OmegaConf into the code."""
+"""Composes each job with Hydra, and converts it from OmegaConf to a typed Job."""
 
 import dataclasses
 import os
@@ -40,7 +40,7 @@ def compose_jobs(overrides: Sequence[str], multirun: bool = True) -> list[Job]:
 
 
 def compose_command(overrides: Sequence[str], multirun: bool = True) -> Command:
-    """Every job that the overrides ask for, checked. Raises RefusedError at the first fault."""
+    """Composes and validates every job. Raises RefusedError at the first problem."""
     for text in overrides:
         redact.remember(text)
     options.register()
@@ -48,8 +48,8 @@ def compose_command(overrides: Sequence[str], multirun: bool = True) -> Command:
     if len(combinations) > 1 and not multirun and "hydra.mode=MULTIRUN" not in overrides:
         raise RefusedError("Values with commas make a sweep. Add -m, or put the value in quotes.")
     jobs, launchers = [], []
-    for given in combinations:
-        for config in _configs(given):
+    for combination in combinations:
+        for config in _configs(combination):
             jobs.append(_to_job(config))
             launchers.append(launcher.chosen(config))
     if any(other != launchers[0] for other in launchers):
@@ -75,22 +75,22 @@ def _check_folders(folders: list[Path], output_dir: Path, resume: bool) -> None:
             raise RefusedError(f"Cannot write to '{folder}'. Name another folder.")
 
 
-def _configs(given: list[str]) -> Iterator[DictConfig]:
-    """One config, or each of an experiment's cases by each value that it sweeps."""
-    config, own = _compose(given), {key_of(text) for text in given}
-    if "model.name" in own:
-        own.add("model")  # the user's model takes the place of the experiment's
+def _configs(overrides: list[str]) -> Iterator[DictConfig]:
+    """Yields one config, or one for each combination of an experiment's cases and sweeps."""
+    config, user_keys = _compose(overrides), {key_of(text) for text in overrides}
+    if "model.name" in user_keys:
+        user_keys.add("model")  # the user's model takes the place of the experiment's
     params, cases = config.hydra.sweeper.get("params") or {}, config.get("cases") or [""]
     if isinstance(cases, str) or not all(isinstance(case, str) for case in cases):
         raise RefusedError("cases must be a list of texts, such as '- model=gpt2 precision=bf16'.")
     swept = [f"{key}={value}" for key, value in params.items()]
     added = [
-        tuple(more)
+        tuple(extra)
         for case in cases
-        for more in expand([text for text in swept + case.split() if key_of(text) not in own])
+        for extra in expand([t for t in swept + case.split() if key_of(t) not in user_keys])
     ]
-    for more in dict.fromkeys(added):
-        yield _compose([*more, *given]) if more else config
+    for extra in dict.fromkeys(added):
+        yield _compose([*extra, *overrides]) if extra else config
 
 
 def _compose(overrides: list[str]) -> DictConfig:
@@ -115,7 +115,7 @@ def _explain(error: Exception, overrides: list[str]) -> RefusedError:
     if match := re.match(r"Could not override '([^']+)'\.\nTo append", str(error)):
         others = [text for text in overrides if key_of(text) != match[1]]
         config = _compose(others)
-        known = [*flatten(_plain(config, resolve=False)), *options.GROUPS]
+        known = [*flatten(_to_dict(config, resolve=False)), *options.GROUPS]
         if match[1].startswith("hydra.launcher."):
             known = [f"hydra.launcher.{key}" for key in config.hydra.launcher]
         return RefusedError(f"Unknown key '{match[1]}'. {suggest(match[1], known)}")
@@ -127,12 +127,11 @@ def _explain(error: Exception, overrides: list[str]) -> RefusedError:
     return RefusedError(f"Cannot compose the config: {one_line(error)}{cause}")
 
 
-def _plain(config: DictConfig, resolve: bool = True) -> dict[str, Any]:
-    own = OmegaConf.masked_copy(
-        config, [str(key) for key in config if key not in ("hydra", "cases")]
-    )
+def _to_dict(config: DictConfig, resolve: bool = True) -> dict[str, Any]:
+    keys = [str(key) for key in config if key not in ("hydra", "cases")]
+    job_config = OmegaConf.masked_copy(config, keys)
     try:
-        values = OmegaConf.to_container(own, resolve=resolve, throw_on_missing=resolve)
+        values = OmegaConf.to_container(job_config, resolve=resolve, throw_on_missing=resolve)
     except OmegaConfBaseException as error:
         raise RefusedError(f"Cannot resolve the config: {one_line(error)}") from None
     assert isinstance(values, dict)
@@ -140,7 +139,7 @@ def _plain(config: DictConfig, resolve: bool = True) -> dict[str, Any]:
 
 
 def _to_job(config: DictConfig) -> Job:
-    values, choices = _plain(config), config.hydra.runtime.choices
+    values, choices = _to_dict(config), config.hydra.runtime.choices
     for key in values.keys() & DERIVED_KEYS:
         raise RefusedError(f"Unknown key '{key}'. {suggest(key, values.keys() - DERIVED_KEYS)}")
     for group in options.GROUPS:
@@ -165,14 +164,14 @@ def _to_job(config: DictConfig) -> Job:
     reference = _reference(job)
     if job.workload.uses_baseline:
         job = dataclasses.replace(job, reference=reference)
-    given = {key_of(text) for text in config.hydra.overrides.task}
-    job = dataclasses.replace(job, workload=job.workload.given(job, given))
+    user_keys = {key_of(text) for text in config.hydra.overrides.task}
+    job = dataclasses.replace(job, workload=job.workload.given(job, user_keys))
     job.check()
     return job
 
 
 def _name(group: str, choice: str, name: Any) -> str:
-    """Results are labelled with the option that was chosen, never with another's name."""
+    """Returns the chosen option's name, and refuses an override that would mislabel results."""
     if name != choice and name != options.load(group, choice).get("name"):
         raise RefusedError(f"{group}.name is only a label. To choose, use {group}={name}.")
     return choice
@@ -180,15 +179,15 @@ def _name(group: str, choice: str, name: Any) -> str:
 
 def _reference(job: Job) -> Reference:
     baseline = job.baseline
-    given = {key: value for key, value in baseline.model.items() if value is not None}
+    overrides = {key: value for key, value in baseline.model.items() if value is not None}
     inherited = dataclasses.asdict(job.model)
-    if "name" in given:
+    if "name" in overrides:
         # Another checkpoint is taken as it was saved, with none of the candidate's changes.
         inherited = dataclasses.asdict(Model(trust_remote_code=job.model.trust_remote_code))
     elif baseline.optimization != job.optimization.name:
         inherited["file"] = None
     unset = {key: None for key in baseline.model if key not in inherited}
-    model = build(Model, inherited | unset | given, "baseline.model")
+    model = build(Model, inherited | unset | overrides, "baseline.model")
     names = {"precision": baseline.precision, "optimization": baseline.optimization}
     if not job.workload.uses_baseline:
         for group, name in names.items():

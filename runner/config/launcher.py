@@ -59,11 +59,11 @@ def instantiate(launcher: Launcher, function: Callable[..., Any], folder: Path) 
     OmegaConf.set_struct(config, False)
     config.hydra.launcher = OmegaConf.merge(config.hydra.launcher, launcher.settings)
     context = HydraContext(config_loader=loader, callbacks=Callbacks())
-    before = HydraConfig.instance().cfg
+    previous = HydraConfig.instance().cfg
     try:
         HydraConfig.instance().set_config(config)
         return Plugins.instance().instantiate_launcher(
             hydra_context=context, task_function=function, config=config
         )
     finally:
-        HydraConfig.instance().cfg = before
+        HydraConfig.instance().cfg = previous

@@ -39,18 +39,18 @@ def _roots() -> list[Path]:
     return [CONFIG_ROOT, *_packages(), Path.cwd()]
 
 
-def as_text(value: Any) -> Any:
+def _escape_interpolations(value: Any) -> Any:
     """Escapes ${...}, so that a config reads back as it ran."""
     if isinstance(value, dict):
-        return {key: as_text(item) for key, item in value.items()}
+        return {key: _escape_interpolations(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [as_text(item) for item in value]
+        return [_escape_interpolations(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def quoted(text: str) -> str:
-    """As the value of an override that means this very text."""
-    return str(QuotedString(as_text(text), Quote.single).with_quotes())
+    """Quotes a string so that an override takes it literally."""
+    return str(QuotedString(_escape_interpolations(text), Quote.single).with_quotes())
 
 
 def config_loader() -> ConfigLoader:
@@ -62,7 +62,7 @@ def config_loader() -> ConfigLoader:
 
 
 def files(group: str, roots: list[Path] | None = None) -> dict[str, Path]:
-    """A group's options by name. The user's win over the package's."""
+    """Returns a group's option files by name. The user's take precedence over the package's."""
     folder = "experiments" if group == "experiment" else f"conf/{group}"
     patterns = ("*.yml", "*.yaml") if group == "experiment" else ("*.yaml",)
     return {
@@ -82,7 +82,7 @@ def check_option(group: str, name: str) -> None:
 
 
 def load(group: str, name: str) -> dict[str, Any]:
-    """One option as its file has it, with none of a job's overrides."""
+    """Loads one option as its file defines it, without any overrides."""
     check_option(group, name)
     try:
         config = config_loader().load_configuration(f"{group}/{name}", [], RunMode.RUN)
@@ -92,7 +92,7 @@ def load(group: str, name: str) -> dict[str, Any]:
 
 
 def installed(group: str) -> list[dict[str, Any]]:
-    """The option of each class that runner and installed plug-ins offer, for task=auto and tune.
+    """Returns one option for each class in runner and its plug-ins, for task=auto and tune.
 
     ./conf is left out: it may belong to another Hydra project, whose classes we must not import.
     """
@@ -110,7 +110,7 @@ def _installed_option(group: str, name: str, path: Path) -> dict[str, Any]:
 
 
 def to_yaml(values: dict[str, Any]) -> str:
-    return OmegaConf.to_yaml(as_text(values))
+    return OmegaConf.to_yaml(_escape_interpolations(values))
 
 
 def register() -> None:

@@ -1,4 +1,4 @@
-"""Command-line overrides: reads them as users mean them, and expands sweeps."""
+"""Parses command-line overrides more leniently than Hydra does, and expands sweeps."""
 
 import itertools
 import re
@@ -37,7 +37,7 @@ def key_of(override: str) -> str:
 
 
 def expand(overrides: Sequence[str]) -> list[list[str]]:
-    """One list of overrides for each job. The last sweep varies fastest."""
+    """Returns a list of overrides for each job. The last sweep varies fastest."""
     choices, count = [], 1
     for text in overrides:
         choices.append(list(itertools.islice(_choices(text), MAX_JOBS + 1)))

@@ -1,1 +1,1 @@
-"""Worker processes: starting them, keeping them apart, and pooling their results."""
+"""Worker processes: starting them, isolating them, and pooling their results."""

@@ -1,7 +1,7 @@
-"""Keeps two timed jobs off one CPU core or GPU, whichever commands or users started them.
+"""Stops two timed jobs from sharing a CPU core or a GPU, across commands and users.
 
-A CPU job holds each core that it may use. A GPU job holds its GPUs, and shares the cores with other
-GPU jobs. The system lets go of a lock when its holder ends, however it ends.
+A CPU job locks each core that it may use. A GPU job locks its GPUs, and shares the cores with other
+GPU jobs. The OS releases a lock when its holder exits, even on a crash.
 """
 
 import contextlib
@@ -20,13 +20,8 @@ from runner.system.progress import say
 _holder = threading.local()
 
 
-def folder() -> Path:
-    # Not TMPDIR, which differs between users and between the jobs of a scheduler.
-    return Path(os.environ.get("RUNNER_LOCKS") or "/tmp/runner-locks")
-
-
-def wanted(hardware: Hardware) -> dict[str, bool]:
-    """Each lock's name, and whether the job needs it alone."""
+def required(hardware: Hardware) -> dict[str, bool]:
+    """Maps the name of each lock that the job needs to whether it must be exclusive."""
     # Under `auto`, only the worker knows whether its PyTorch can use the GPU.
     is_on_gpu = hardware.device == "cuda" or (
         hardware.device == "auto" and hardware.device_index is not None
@@ -38,32 +33,34 @@ def wanted(hardware: Hardware) -> dict[str, bool]:
 
 @contextlib.contextmanager
 def held(hardware: Hardware) -> Iterator[float]:
-    """Yields the seconds that it had to wait."""
+    """Holds the job's locks, and yields the seconds spent waiting for them."""
     if getattr(_holder, "holds", False):  # a function under `runner.benchmark` runs a job
         yield 0.0
         return
-    since = None
+    wait_start = None
     with contextlib.ExitStack() as stack:
-        # In one order for all, so that no two jobs wait for each other.
-        for name, alone in sorted(wanted(hardware).items()):
-            descriptor, mode = _open(name), fcntl.LOCK_EX if alone else fcntl.LOCK_SH
+        # A fixed order prevents deadlock.
+        for name, exclusive in sorted(required(hardware).items()):
+            descriptor, mode = _open(name), fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH
             stack.callback(os.close, descriptor)
             # Closing would not be enough where the timed function has forked.
             stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
             try:
                 fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
             except BlockingIOError:
-                if since is None:
+                if wait_start is None:
                     say(f"  Waiting: another timed job is using this {name[:3].upper()}.")
-                    since = time.monotonic()
+                    wait_start = time.monotonic()
                 fcntl.flock(descriptor, mode)
         _holder.holds = True
         stack.callback(setattr, _holder, "holds", False)
-        yield 0.0 if since is None else time.monotonic() - since
+        yield 0.0 if wait_start is None else time.monotonic() - wait_start
 
 
 def _open(name: str) -> int:
-    path, flags = folder() / name, os.O_RDONLY | os.O_NOFOLLOW
+    # Not TMPDIR, which differs between users and between the jobs of a scheduler.
+    path = Path(os.environ.get("RUNNER_LOCKS") or "/tmp/runner-locks", name)
+    flags = os.O_RDONLY | os.O_NOFOLLOW
     try:
         with contextlib.suppress(FileExistsError):
             path.parent.mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""One worker process as its parent sees it: starts it, talks to it, and names how it ended."""
+"""The parent's handle on one worker process: starts it, talks to it, and explains its exit."""
 
 import contextlib
 import json
@@ -40,16 +40,16 @@ class Worker:
         self._log, self.name, self._pending = log, name, b""
         self._oom_kills = machine.oom_kills()
         self._output = tempfile.TemporaryFile(dir=log.parent)  # noqa: SIM115
-        self._socket, theirs = socket.socketpair()
+        self._socket, child_socket = socket.socketpair()
         package = Path(__file__).parents[1] / "__init__.py"
         python = job.hardware.interpreter or job.optimization.interpreter or sys.executable
-        with theirs:
+        with child_socket:
             self._process = subprocess.Popen(
-                [python, "-c", _BOOT, str(package), str(theirs.fileno())],
+                [python, "-c", _BOOT, str(package), str(child_socket.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_socket.fileno()],
                 env=_environment(job.hardware),
                 start_new_session=True,
             )
@@ -73,12 +73,12 @@ class Worker:
         return f"{self.name}: {text}" if self.name else text
 
     def send(self, message: Message) -> None:
-        # A worker that has died shows at the next receive, with its reason.
+        # If the worker has died, the next `receive` reports why.
         with contextlib.suppress(ConnectionError):
             self._socket.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self) -> list[Message]:
-        """The whole messages that have arrived. Raises JobError where the worker has died."""
+        """Returns the complete messages that have arrived. Raises JobError if the worker died."""
         chunk = b""
         if select.select([self], [], [], 0)[0]:
             with contextlib.suppress(ConnectionError):
@@ -86,8 +86,8 @@ class Worker:
         elif self._process.poll() is None or select.select([self], [], [], 0)[0]:
             return []
         if not chunk:
-            death = self._death()
-            raise JobError(self.named(str(death)), death.status)
+            error = self._exit_error()
+            raise JobError(self.named(str(error)), error.status)
         *lines, self._pending = (self._pending + chunk).split(b"\n")
         return [json.loads(line) for line in lines]
 
@@ -95,18 +95,19 @@ class Worker:
         self._output.seek(0)
         return self._output.read().decode(errors="replace")
 
-    def _death(self) -> JobError:
+    def _exit_error(self) -> JobError:
         code = self._process.wait()
-        last_words = " ".join(self._read_output().strip().splitlines()[-1:])[:300]
+        output = self._read_output()
         if code == -signal.SIGKILL and machine.oom_kills() > self._oom_kills:
             return out_of_memory("the system ended the worker with SIGKILL")
-        # Native code ends the process where an allocation fails.
-        if told := [line for line in self._read_output().splitlines() if is_out_of_memory(line)]:
-            return out_of_memory(told[-1][:200])
+        # Native code aborts the process when an allocation fails.
+        if oom_lines := [line for line in output.splitlines() if is_out_of_memory(line)]:
+            return out_of_memory(oom_lines[-1][:200])
         if code < 0:
             name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
             return JobError(f"The worker was ended by {name}. See {self._log}.")
-        return JobError(f"The worker exited with status {code} and no result: {last_words}")
+        last_line = " ".join(output.strip().splitlines()[-1:])[:300]
+        return JobError(f"The worker exited with status {code} and no result: {last_line}")
 
 
 def _environment(hardware: Hardware) -> dict[str, str]:

@@ -21,7 +21,7 @@ def within(folder: Path) -> Iterator[Path]:
 
 
 def remove_abandoned(output_dir: Path) -> None:
-    """Those of jobs that were killed."""
+    """Removes the scratch folders that killed jobs left behind."""
     for lock in output_dir.glob(f"*/*/{_PREFIX}*/{_LOCK}"):
         with contextlib.suppress(Timeout, OSError), FileLock(lock, timeout=0):
             shutil.rmtree(lock.parent, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Pools the measurements of fresh processes, and turns their samples into figures."""
+"""Pools the measurements of several processes, and computes metrics from their samples."""
 
 import dataclasses
 import itertools
@@ -19,13 +19,13 @@ _OTHER_WORK = ("bytes", "flops")
 Block = dict[str, list[float]]
 
 
-def merge_workers(parts: Sequence[Measurement]) -> Measurement:
+def merge_workers(measurements: Sequence[Measurement]) -> Measurement:
     """Combines the measurements of workers that ran together. The first has the outputs."""
-    merged = _combined(parts, sum)
-    merged.samples = dict(parts[0].samples)
+    merged = _combined(measurements, sum)
+    merged.samples = dict(measurements[0].samples)
     for name in merged.samples.keys() - {"run_ms"}:
         runs = len(merged.samples["run_ms"][0])
-        lists = [part.samples[name][0] for part in parts]
+        lists = [m.samples[name][0] for m in measurements]
         calls = [chunks(values, len(values) // runs) for values in lists]
         merged.samples[name] = [
             [value for run in zip(*calls, strict=True) for worker in run for value in worker]
@@ -33,17 +33,17 @@ def merge_workers(parts: Sequence[Measurement]) -> Measurement:
     return merged
 
 
-def pool(parts: Sequence[Measurement]) -> Measurement:
+def pool(measurements: Sequence[Measurement]) -> Measurement:
     """Combines the measurements of the same job in several processes."""
-    first = parts[0]
+    first = measurements[0]
     for key in ("revision", "device", "dtype"):
-        if any(part.observed.get(key) != first.observed.get(key) for part in parts):
+        if any(m.observed.get(key) != first.observed.get(key) for m in measurements):
             raise JobError(f"The {key} changed between this job's processes. Run it again.")
-    pooled = _combined(parts, max)
+    pooled = _combined(measurements, max)
     for name in first.samples:
-        pooled.samples[name] = [values for part in parts for values in part.samples.get(name, [])]
+        pooled.samples[name] = [values for m in measurements for values in m.samples.get(name, [])]
     for name in pooled.metrics:
-        values = [part.metrics[name] for part in parts if name in part.metrics]
+        values = [m.metrics[name] for m in measurements if name in m.metrics]
         if pooled.metric(name).pooling == "median":
             pooled.metrics[name] = median(values)
             if pooled.metric(name).unit in ("s", "per_s"):
@@ -54,52 +54,49 @@ def pool(parts: Sequence[Measurement]) -> Measurement:
     return pooled
 
 
-def _combined(parts: Sequence[Measurement], peak: Callable[[list[float]], float]) -> Measurement:
-    """Takes each metric's largest value, and `peak` of the values of a peak."""
-    combined = dataclasses.replace(parts[0], metrics={}, samples={}, definitions={})
-    for part in parts:
-        combined.warn(*part.warnings)
-        combined.definitions |= part.definitions
-    for name in dict.fromkeys(name for part in parts for name in part.metrics):
-        values = [part.metrics[name] for part in parts if name in part.metrics]
+def _combined(measurements: Sequence[Measurement], peak: Callable[..., float]) -> Measurement:
+    """Reduces each metric with `max`, except peak metrics, which `peak` reduces."""
+    combined = dataclasses.replace(measurements[0], metrics={}, samples={}, definitions={})
+    for m in measurements:
+        combined.warn(*m.warnings)
+        combined.definitions |= m.definitions
+    for name in dict.fromkeys(name for m in measurements for name in m.metrics):
+        values = [m.metrics[name] for m in measurements if name in m.metrics]
         combined.metrics[name] = (peak if combined.metric(name).pooling == "peak" else max)(values)
     return combined
 
 
 def figures(samples: Samples, threads: int) -> dict[str, float]:
-    whole = {name: list(itertools.chain(*lists)) for name, lists in samples.items()}
-    blocks, latencies = _blocks(samples), whole["latency_ms"]
+    flat = {name: list(itertools.chain(*lists)) for name, lists in samples.items()}
+    blocks, latencies = _blocks(samples), flat["latency_ms"]
 
-    metrics: dict[str, float] = {"runs": len(whole["run_ms"])}
+    metrics: dict[str, float] = {"runs": len(flat["run_ms"])}
     for name, statistic in (("latency_mean_ms", fmean), ("latency_p50_ms", median)):
         factor = stats.error_factor([statistic(block["latency_ms"]) for block in blocks])
         metrics |= stats.with_factor(name, statistic(latencies), factor)
     metrics |= {"latency_min_ms": min(latencies), "latency_max_ms": max(latencies)}
     for rank, needed in MIN_SAMPLES.items():
         if len(latencies) >= needed:
-            metrics[f"latency_p{rank}_ms"] = quantiles(latencies, n=100, method="inclusive")[
-                rank - 1
-            ]
-    metrics |= {
-        name: median(whole[name]) for name in ("ttft_ms", "inter_token_ms") if name in whole
-    }
+            percentiles = quantiles(latencies, n=100, method="inclusive")
+            metrics[f"latency_p{rank}_ms"] = percentiles[rank - 1]
+    metrics |= {name: median(flat[name]) for name in ("ttft_ms", "inter_token_ms") if name in flat}
 
     # Every rate is a fixed count over the same time, so all share one relative error.
-    tokens = next(name for name in reversed(COUNTS) if name in whole)
-    factor = stats.error_factor([sum(block["run_ms"]) / sum(block[tokens]) for block in blocks])
-    spent_ms = sum(whole["run_ms"])
-    for name in (name for name in (*COUNTS, *_OTHER_WORK) if name in whole):
-        metrics[name] = round(sum(whole[name]) / metrics["runs"])
-        metrics |= stats.with_factor(f"{name}_per_s", sum(whole[name]) / spent_ms * 1000, factor)
+    unit = next(name for name in reversed(COUNTS) if name in flat)
+    factor = stats.error_factor([sum(block["run_ms"]) / sum(block[unit]) for block in blocks])
+    total_ms = sum(flat["run_ms"])
+    for name in (name for name in (*COUNTS, *_OTHER_WORK) if name in flat):
+        metrics[name] = round(sum(flat[name]) / metrics["runs"])
+        metrics |= stats.with_factor(f"{name}_per_s", sum(flat[name]) / total_ms * 1000, factor)
     metrics["items_per_s_per_thread"] = metrics["items_per_s"] / threads
-    if tokens != "items":
-        metrics |= stats.with_factor("ms_per_token", spent_ms / sum(whole[tokens]), factor)
+    if unit != "items":
+        metrics |= stats.with_factor("ms_per_token", total_ms / sum(flat[unit]), factor)
     metrics["steady"] = int(factor is not None and factor <= UNSTEADY_FACTOR)
     return metrics
 
 
 def _blocks(samples: Samples) -> list[Block]:
-    """The units of sampling: processes; in one process, blocks of runs; in two runs, of calls."""
+    """Returns the sampling units: processes, else blocks of runs, or of calls if under 3 runs."""
     names = [name for name in ("latency_ms", "run_ms", *COUNTS) if name in samples]
     processes = [{name: samples[name][i] for name in names} for i in range(len(samples["run_ms"]))]
     if len(processes) > 1:

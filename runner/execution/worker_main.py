@@ -19,13 +19,11 @@ from runner.system import environment, machine, profiling
 def main(descriptor: int) -> NoReturn:
     """Serves tasks until the parent ends this process, which is usually after the first."""
     channel = Channel(descriptor)
-    # Where memory runs out, the system should end this process and no other.
+    # If memory runs out, the OOM killer should pick this process.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    usual_limit, interpreter = (
-        resource.getrlimit(resource.RLIMIT_DATA),
-        environment.of_interpreter(),
-    )
+    initial_limit = resource.getrlimit(resource.RLIMIT_DATA)
+    interpreter = environment.of_interpreter()
     while True:
         try:
             channel.send(environment=interpreter, progress="importing libraries")
@@ -36,30 +34,30 @@ def main(descriptor: int) -> NoReturn:
             failure = explain(error)
             channel.send(error=str(failure), status=failure.status)
         channel.await_task()
-        resource.setrlimit(resource.RLIMIT_DATA, usual_limit)
+        resource.setrlimit(resource.RLIMIT_DATA, initial_limit)
 
 
 def _serve(channel: Channel) -> dict[str, Any]:
     task = channel.task
     if task["light"]:
-        machine.limit_data(None)  # an export is no part of what its job's limit binds
+        machine.limit_data(None)  # the job's memory limit does not cover an export
     sys.path += [root for root in task["roots"] if root not in sys.path]
-    # Imports make millions of objects that live on. Collecting during them only costs time.
-    modules = len(sys.modules)
+    # Imports create millions of long-lived objects, so garbage collection only slows them down.
+    module_count = len(sys.modules)
     gc.disable()
     try:
         job, function = build(Job, task["job"]), locate(task["function"])
         for module in () if task["light"] else job.workload.libraries:
             importlib.import_module(module)
-        if len(sys.modules) > modules:
+        if len(sys.modules) > module_count:
             gc.freeze()
     finally:
         gc.enable()
-    found = function(job, channel, **task["arguments"])
+    measurement = function(job, channel, **task["arguments"])
     if job.profile:
         machine.limit_data(None)
         profiling.add_to_job(job, channel)
-    return dict(vars(found))
+    return dict(vars(measurement))
 
 
 def explain(error: Exception) -> JobError:

@@ -18,12 +18,13 @@ from runner.job import Hardware, Job, Tracking
 from runner.schema import path_of
 
 _WAKE_S = 1.0
+# A worker that reports one of these statuses can be reused.
 _HARMLESS = ("planned", "unsupported")
 
 
 @dataclasses.dataclass
 class Watch:
-    """How workers are followed. `environment` fills with what they report of their own."""
+    """How the parent monitors workers. `environment` collects what they report about theirs."""
 
     log: Path
     progress: Callable[[str], None]
@@ -32,9 +33,9 @@ class Watch:
 
 
 class Pool:
-    """Workers that are kept from call to call, which spares each call their imports.
+    """Keeps workers alive between calls, which saves their import time.
 
-    What a kept worker has done stays in its peaks and its settings, so no final figure is from one.
+    A reused worker carries over its memory peaks and settings, so no final metric comes from one.
     """
 
     def __init__(self) -> None:
@@ -46,22 +47,22 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def get(self, job: Job, place: int, log: Path, label: str) -> Worker:
-        """The interpreter and the threads are fixed when a process starts."""
-        key = (job.hardware.python, job.optimization.interpreter, job.hardware.threads, place)
+    def get(self, job: Job, slot: int, log: Path, label: str) -> Worker:
+        """Keys workers by interpreter and thread count, which are fixed when a process starts."""
+        key = (job.hardware.python, job.optimization.interpreter, job.hardware.threads, slot)
         if key not in self._workers:
             self._workers[key] = Worker(job, log, label)
         self._workers[key].name = label
         return self._workers[key]
 
-    def close(self, some: Sequence[Worker] | None = None) -> None:
+    def close(self, workers: Sequence[Worker] | None = None) -> None:
         with contextlib.ExitStack() as stack:
-            for key in [key for key, one in self._workers.items() if some is None or one in some]:
+            for key in [k for k, w in self._workers.items() if workers is None or w in workers]:
                 stack.push(self._workers.pop(key))
 
 
 class _ReportedError(JobError):
-    """A worker has said this itself, and is still there."""
+    """An error that a worker reported itself, so the worker is still alive."""
 
 
 def run(
@@ -89,61 +90,61 @@ def run(
     }
     workers: list[Worker] = []
     with Pool() as fresh:
-        source = pool or fresh
+        active_pool = pool or fresh
         try:
             for side, (name, job) in enumerate(jobs.items()):
                 config = dataclasses.asdict(dataclasses.replace(job, tracking=Tracking()))
-                own = {"job": config, "side": side, "name": name, "roots": _roots(job)}
+                side_task = {"job": config, "side": side, "name": name, "roots": _roots(job)}
                 for rank in range(counts[name]):
                     label = f"{name} worker {rank + 1}".strip() if counts[name] > 1 else name
-                    workers.append(source.get(job, len(workers), watch.log, label))
-                    workers[-1].send(task | own | {"rank": rank})
+                    workers.append(active_pool.get(job, len(workers), watch.log, label))
+                    workers[-1].send(task | side_task | {"rank": rank})
             answers = iter(_wait(workers, watch))
         except BaseException as error:
             # Other workers may be waiting for the one that failed.
-            is_sound = isinstance(error, _ReportedError) and error.status in _HARMLESS
-            if len(workers) > 1 or not is_sound:
-                source.close(workers)
+            is_reusable = isinstance(error, _ReportedError) and error.status in _HARMLESS
+            if len(workers) > 1 or not is_reusable:
+                active_pool.close(workers)
             raise
     return {name: list(itertools.islice(answers, count)) for name, count in counts.items()}
 
 
 def _roots(job: Job) -> list[str]:
-    """Where the parent found a user's own package, which a worker's path may lack."""
+    """Returns the import roots of the user's own packages, which a worker's path may lack."""
     roots = []
     tasks = [task["_target_"] for task in (job.task, *job.task_options) if "_target_" in task]
     targets = (job.workload._target_, job.optimization._target_, *tasks)
     for package in {target.partition(".")[0] for target in targets} - {"runner", "__main__"}:
         if spec := importlib.util.find_spec(package):
-            places = spec.submodule_search_locations or [spec.origin or ""]
-            roots += [str(Path(place).parent) for place in places if place]
+            paths = spec.submodule_search_locations or [spec.origin or ""]
+            roots += [str(Path(path).parent) for path in paths if path]
     return roots
 
 
 def call_from_worker(
     job: Job, channel: Alone, function: Callable[..., Any], **arguments: Any
 ) -> Message:
-    """Lets a worker hand a task to a process of its own, which ends when the worker does."""
-    plain = dataclasses.replace(job, hardware=Hardware(python=sys.executable), profile=False)
+    """Runs a task in a child process of this worker, which exits when the worker does."""
+    child_job = dataclasses.replace(job, hardware=Hardware(python=sys.executable), profile=False)
     watch = Watch(channel.folder / "worker.log", channel.progress)
-    return run({"": plain}, function, arguments, channel.scratch, watch, light=True)[""][0]
+    return run({"": child_job}, function, arguments, channel.scratch, watch, light=True)[""][0]
 
 
 def _wait(workers: Sequence[Worker], watch: Watch) -> list[Message]:
-    doing = "starting a fresh process"
+    stage = "starting a fresh process"
     answers: dict[Worker, Message] = {}
     gathered: dict[Worker, Any] = {}
     while running := [worker for worker in workers if worker not in answers]:
-        watch.progress(doing)
-        left = _WAKE_S if watch.deadline is None else watch.deadline - time.monotonic()
-        if left <= 0:
-            raise JobError(f"timing.timeout ran out ({doing}). Raise or unset it.", "timeout")
-        select.select(running, [], [], min(left, _WAKE_S))
+        watch.progress(stage)
+        remaining_s = _WAKE_S if watch.deadline is None else watch.deadline - time.monotonic()
+        if remaining_s <= 0:
+            raise JobError(f"timing.timeout ran out ({stage}). Raise or unset it.", "timeout")
+        select.select(running, [], [], min(remaining_s, _WAKE_S))
         for worker in running:
             for message in worker.receive():
                 watch.environment |= message.get("environment", {})
                 if "progress" in message:
-                    doing = worker.named(message["progress"])
+                    stage = worker.named(message["progress"])
                 if "error" in message:
                     raise _ReportedError(worker.named(message["error"]), message["status"])
                 if "gather" in message:

@@ -1,1 +1,1 @@
-"""Files to texts, and texts to batches."""
+"""Reads users' files into texts, and groups texts into batches."""

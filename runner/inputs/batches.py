@@ -1,4 +1,4 @@
-"""Token ids to batches."""
+"""Groups, shards and pads token ids."""
 
 import heapq
 import random
@@ -26,14 +26,14 @@ def within_budget(order: Sequence[int], lengths: Sequence[int], budget: int) -> 
 
 
 def shards(lengths: Sequence[int], count: int) -> list[list[int]]:
-    """Deals the texts out, longest first, each to the shard with the fewest tokens so far."""
-    dealt: list[list[int]] = [[] for _ in range(count)]
+    """Balances texts over shards: longest first, each to the shard with the fewest tokens."""
+    assigned: list[list[int]] = [[] for _ in range(count)]
     totals = [(0, shard) for shard in range(count)]
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
         total, shard = totals[0]
         heapq.heapreplace(totals, (total + lengths[index], shard))
-        dealt[shard].append(index)
-    return [sorted(shard) for shard in dealt]
+        assigned[shard].append(index)
+    return [sorted(shard) for shard in assigned]
 
 
 def pad(rows: Sequence[Sequence[int]], pad_id: int, left: bool) -> dict[str, list[list[int]]]:

@@ -1,4 +1,4 @@
-"""Which column holds the texts, and which the labels."""
+"""Chooses the text column and the label column."""
 
 from collections.abc import Sequence
 
@@ -11,22 +11,23 @@ TEXT_NAMES = (
     {"body", "comment", "comments", "comment_text", "content", "input", "message", "question"}
     | {"review", "reviews", "review_text", "sentence", "sentences", "tweet"},
 )
+ALL_TEXT_NAMES = set().union(*TEXT_NAMES)
 
 
 def fold(name: str) -> str:
-    """A name without what makes no difference: letter case, and the spelling of its spaces."""
+    """Normalizes a column name: lower case, with underscores for whitespace."""
     return "_".join(name.casefold().split())
 
 
 def choose(names: Sequence[str], data: Data, named: bool = True) -> tuple[int, int | None]:
-    """The positions of text and label. Without `named`, `names` is just the first row."""
+    """Returns the text and label column indices. Unless `named`, `names` is the first data row."""
     if not names:
         raise FileError("its first row is empty. Put a text in each row.")
     label = None
     if data.label_column is not None:
         label = _find(names, data.label_column, "data.label_column", named)
     if data.column is None:
-        text = _obvious(names, label, named)
+        text = _detect_text(names, label, named)
     else:
         text = _find(names, data.column, "data.column", named)
     if text == label:
@@ -36,27 +37,27 @@ def choose(names: Sequence[str], data: Data, named: bool = True) -> tuple[int, i
     return text, label
 
 
-def _find(names: Sequence[str], wanted: int | str, key: str, named: bool) -> int:
-    if isinstance(wanted, int):
-        found = [wanted] if wanted < len(names) else []
+def _find(names: Sequence[str], column: int | str, key: str, named: bool) -> int:
+    if isinstance(column, int):
+        matches = [column] if column < len(names) else []
     else:
-        found = [i for i, name in enumerate(names) if named and name == wanted]
-        found = found or [i for i, name in enumerate(names) if named and fold(name) == fold(wanted)]
-    if len(found) != 1:
-        cause = "several columns are named" if found else "there is no column"
-        raise FileError(f"{cause} {wanted!r}. Set {key} to one of: {_list(names, named)}.")
-    return found[0]
+        exact = [i for i, name in enumerate(names) if named and name == column]
+        matches = exact or [i for i, n in enumerate(names) if named and fold(n) == fold(column)]
+    if len(matches) != 1:
+        cause = "several columns are named" if matches else "there is no column"
+        raise FileError(f"{cause} {column!r}. Set {key} to one of: {_list(names, named)}.")
+    return matches[0]
 
 
-def _obvious(names: Sequence[str], label: int | None, named: bool) -> int:
+def _detect_text(names: Sequence[str], label: int | None, named: bool) -> int:
     filled = [i for i, name in enumerate(names) if name.strip()]
     if len(names) == 1:
         return 0
     for group in TEXT_NAMES if named else ():
-        found = [i for i in filled if fold(names[i]) in group and i != label]
-        if len(found) == 1:
-            return found[0]
-        if found:
+        matches = [i for i in filled if fold(names[i]) in group and i != label]
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
             break
     raise FileError(
         f"it is unclear which column holds the texts. Set data.column to one of: "

@@ -1,4 +1,4 @@
-"""JSON rows to (text, label) values."""
+"""Reads (text, label) values from JSON rows."""
 
 import itertools
 from collections.abc import Iterator
@@ -23,14 +23,14 @@ def read(rows: Iterator[Any], data: Data) -> Iterator[tuple[Any, Any]]:
         yield from _objects(rows, data)
         return
     names = [str(cell) for cell in json_rows.cells(first)]
-    usual = {name for group in columns.TEXT_NAMES for name in group}
-    known = isinstance(data.column, str) or bool(usual & set(map(columns.fold, names)))
-    named = isinstance(first, list) and (known if data.header is None else data.header)
+    has_text_name = any(columns.fold(name) in columns.ALL_TEXT_NAMES for name in names)
+    is_header = isinstance(data.column, str) or has_text_name
+    named = isinstance(first, list) and (is_header if data.header is None else data.header)
     text, label = columns.choose(names, data, named)
     for number, row in itertools.islice(enumerate(rows, 1), int(named), None):
         cells = [None] * len(names) if row is None else json_rows.cells(row)
         if len(cells) != len(names):
-            raise _unlike(number)
+            raise _shape_error(number)
         yield cells[text], None if label is None else cells[label]
 
 
@@ -47,7 +47,7 @@ def _objects(rows: Iterator[Any], data: Data) -> Iterator[tuple[Any, Any]]:
             yield None, None
             continue
         if not isinstance(row, dict):
-            raise _unlike(number)
+            raise _shape_error(number)
         if (key := _key(row, names[text])) is None:
             raise FileError(
                 f"row {number} has no key {names[text]!r}. Add it (null drops the row), "
@@ -62,5 +62,5 @@ def _key(row: dict[str, Any], name: str) -> str | None:
     return next((key for key in row if columns.fold(key) == columns.fold(name)), None)
 
 
-def _unlike(number: int) -> FileError:
+def _shape_error(number: int) -> FileError:
     return FileError(f"row {number} has another shape than the first. Give all rows the same.")

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines to rows, one at a time."""
+"""Streams rows from JSON and JSON Lines."""
 
 import itertools
 import json
@@ -39,9 +39,9 @@ def from_document(chunks: Iterator[str]) -> Iterator[Any]:
         while not stream.take("]"):
             yield stream.value(source.MAX_ROW_CHARS)
             if not stream.take(",") and stream.peek() != "]":
-                raise stream.fault("',' or ']' is missing")
+                raise stream.syntax_error("',' or ']' is missing")
         if stream.peek():
-            raise stream.fault("more follows the array")
+            raise stream.syntax_error("more follows the array")
     elif stream.peek():
         first = stream.value(MAX_OBJECT_CHARS)
         yield from [first] if stream.peek() else _unwrapped(first)
@@ -50,14 +50,13 @@ def from_document(chunks: Iterator[str]) -> Iterator[Any]:
 
 
 def _unwrapped(value: Any) -> Iterable[Any]:
-    """The rows in a lone object: {"data": [rows]}, or a list or a mapping for each column."""
+    """Returns the rows of a top-level object: {"data": [rows]}, or a list or mapping per column."""
     if not isinstance(value, dict):
         return [value]
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         names = list(map(str, value["columns"]))
         return (dict(zip(names, cells(row), strict=False)) for row in value["data"])
-    usual = set().union(*columns.TEXT_NAMES)
-    if any(columns.fold(key) in usual and isinstance(value[key], str) for key in value):
+    if any(columns.fold(k) in columns.ALL_TEXT_NAMES and isinstance(value[k], str) for k in value):
         return [value]
     lists = {key: rows for key, rows in value.items() if isinstance(rows, list)}
     tables = [key for key, rows in lists.items() if rows and isinstance(rows[0], dict)]
@@ -84,57 +83,57 @@ def _cause(error: Exception) -> str:
 
 
 class _Stream:
-    """JSON values one by one, so that `data.limit` need not parse a whole array."""
+    """Parses JSON values one at a time, so that `data.limit` need not parse a whole array."""
 
     def __init__(self, chunks: Iterator[str]) -> None:
-        self.chunks, self.text, self.at, self.line = chunks, "", 0, 1
+        self.chunks, self.text, self.offset, self.line = chunks, "", 0, 1
 
     def peek(self) -> str:
         while True:
-            space = _SPACE.match(self.text, self.at)
-            self.at = space.end() if space else self.at
-            if self.at < len(self.text) or not self._grow():
-                return self.text[self.at : self.at + 1]
+            space = _SPACE.match(self.text, self.offset)
+            self.offset = space.end() if space else self.offset
+            if self.offset < len(self.text) or not self._grow():
+                return self.text[self.offset : self.offset + 1]
 
     def take(self, char: str) -> bool:
-        found = self.peek() == char
-        self.at += found
-        return found
+        matched = self.peek() == char
+        self.offset += matched
+        return matched
 
     def value(self, limit: int) -> Any:
         self.peek()
         while True:
             try:
-                value, end = _DECODER.raw_decode(self.text, self.at)
+                value, end = _DECODER.raw_decode(self.text, self.offset)
             except (ValueError, RecursionError) as error:
-                # Only a fault at the very end, or in a string, can come from a chunk's edge.
-                where, cause = getattr(error, "pos", self.at), _cause(error)
-                cut = where > len(self.text) - 16 or cause.startswith("Unterminated")
-                if cut and len(self.text) - self.at > limit:
+                # A chunk boundary can cause an error only at the very end, or inside a string.
+                position, cause = getattr(error, "pos", self.offset), _cause(error)
+                cut = position > len(self.text) - 16 or cause.startswith("Unterminated")
+                if cut and len(self.text) - self.offset > limit:
                     raise FileError(
                         f"a value is over the limit of {limit:,} characters. "
                         "Save the file as JSON Lines, one text a line."
                     ) from None
                 if not (cut and self._grow()):
-                    self.at = where
-                    raise self.fault(cause) from None
+                    self.offset = position
+                    raise self.syntax_error(cause) from None
             else:
                 # A number may go on in the next chunk.
                 if end < len(self.text) - 2 or not self._grow():
-                    self.at = end
+                    self.offset = end
                     return value
 
-    def fault(self, cause: str) -> FileError:
-        line = self.line + self.text.count("\n", 0, self.at)
+    def syntax_error(self, cause: str) -> FileError:
+        line = self.line + self.text.count("\n", 0, self.offset)
         return FileError(f"line {line} is not JSON ({cause}). Repair it, or export the file again.")
 
     def _grow(self) -> bool:
-        """Doubles what is unread, which keeps the retries on a long value linear."""
-        unread, more, size = len(self.text) - self.at, [], 0
+        """Doubles the unread buffer, which keeps the retries on a long value linear in total."""
+        unread, new_chunks, size = len(self.text) - self.offset, [], 0
         while size <= unread and (chunk := next(self.chunks, "")):
-            more.append(chunk)
+            new_chunks.append(chunk)
             size += len(chunk)
-        if more:
-            self.line += self.text.count("\n", 0, self.at)
-            self.text, self.at = "".join([self.text[self.at :], *more]), 0
-        return bool(more)
+        if new_chunks:
+            self.line += self.text.count("\n", 0, self.offset)
+            self.text, self.offset = "".join([self.text[self.offset :], *new_chunks]), 0
+        return bool(new_chunks)

@@ -1,4 +1,4 @@
-"""Works out a table's separator and header from its first lines."""
+"""Detects a table's separator and header from its first lines."""
 
 import csv
 import itertools
@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from runner.inputs.columns import TEXT_NAMES, fold
+from runner.inputs.columns import ALL_TEXT_NAMES, TEXT_NAMES, fold
 from runner.inputs.source import FileError
 from runner.job import Data
 
@@ -16,9 +16,8 @@ ONE_COLUMN = "\x01"
 # Rarest in prose first: where two fit equally well, the comma belongs to the texts.
 _SEPARATORS = "\t;|,"
 _TITLE_ROWS = 20
-_USUAL_NAMES = {"id", "label", "labels", "class", "category", "rating", "score", "sentiment"}.union(
-    {"target", "title", "date", "author"}, *TEXT_NAMES
-)
+_LABEL_NAMES = {"label", "labels", "class", "category", "rating", "score", "sentiment", "target"}
+_COMMON_NAMES = ALL_TEXT_NAMES | _LABEL_NAMES | {"id", "title", "date", "author"}
 _NUMBER = re.compile(r"[-+]?[\d.,]{0,30}\d")
 _NAME = re.compile(r"[^\W\d][\w.-]{0,30}")
 
@@ -45,20 +44,20 @@ def detect(sample: Sequence[str], data: Data) -> Layout:
         separator, rows = hint[1], _rows(["\n", *sample[1:]], hint[1])
     else:
         tables = {separator: _rows(sample, separator) for separator in _SEPARATORS}
-        fits = {separator: _fit(rows, data) for separator, rows in tables.items()}
-        separator = max(fits, key=fits.__getitem__)
-        separator = separator if fits[separator] else ONE_COLUMN
+        scores = {separator: _table_score(rows, data) for separator, rows in tables.items()}
+        separator = max(scores, key=scores.__getitem__)
+        separator = separator if scores[separator] else ONE_COLUMN
         rows = tables.get(separator) or _rows(sample, separator)
     if not rows:
         return Layout(separator, 1, 1 if hint else 0, False)
     header = None if data.header is False else _header(rows, data)
     first = header or rows[0]
-    width = len(header.cells) if header else _usual_width(rows)
+    width = len(header.cells) if header else _modal_width(rows)
     return Layout(separator, width, first.line if header or hint else 0, header is not None)
 
 
 def _rows(sample: Sequence[str], separator: str) -> list[_Row]:
-    """The rows that are not blank, read leniently: faults are for the real reader to name."""
+    """Parses the non-blank rows leniently, since the real reader reports any errors."""
     if separator == "\t" and all(separator in line for line in sample if line.strip()):
         # Split by hand, so that a stray quote swallows no rows.
         return [
@@ -74,14 +73,14 @@ def _rows(sample: Sequence[str], separator: str) -> list[_Row]:
     return [row for row in rows if row.filled]
 
 
-def _usual_width(rows: Sequence[_Row]) -> int:
+def _modal_width(rows: Sequence[_Row]) -> int:
     return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
 
 
-def _fit(rows: Sequence[_Row], data: Data) -> float:
-    """How much the rows look like a table: 0 for not at all, above 1 under a known header."""
+def _table_score(rows: Sequence[_Row], data: Data) -> float:
+    """Scores how table-like the rows are: 0 for not at all, above 1 with a known header."""
     for i, row in enumerate(rows[:_TITLE_ROWS]):
-        if len(row.cells) > 1 and _known_names(row, data):
+        if len(row.cells) > 1 and _header_score(row, data):
             widths = [len(other.cells) for other in rows[i:]]
             share = widths.count(widths[0]) / len(widths)
             if i == 0 or share > 0.5:
@@ -89,47 +88,47 @@ def _fit(rows: Sequence[_Row], data: Data) -> float:
     widths = list(itertools.dropwhile(lambda n: n == 1, (len(row.cells) for row in rows)))
     if not widths or len(widths) <= len(rows) / 2:
         return 0
-    share = widths.count(_usual_width(rows)) / len(widths)
+    share = widths.count(_modal_width(rows)) / len(widths)
     # A lone name heads one column, whose texts may hold commas. "Comments" may also be a title.
-    known = _known_names(rows[0], data) if len(rows[0].cells) == 1 else 0
+    known = _header_score(rows[0], data) if len(rows[0].cells) == 1 else 0
     if known and (known == 2 or share < 1 or fold(rows[0].cells[0]) in TEXT_NAMES[0]):
         return 0
     # A separator in every row, though not equally often, is a ragged table: it must be refused.
     ragged = len(widths) == len(rows) and min(widths) > 1
-    return share if ragged or (share >= 0.8 and _usual_width(rows) > 1) else 0
+    return share if ragged or (share >= 0.8 and _modal_width(rows) > 1) else 0
 
 
-def _known_names(row: _Row, data: Data) -> int:
-    """How strongly a row's cells say "header". A name that the user gave counts twice."""
-    given = {fold(name) for name in (data.column, data.label_column) if isinstance(name, str)}
+def _header_score(row: _Row, data: Data) -> int:
+    """Scores from 0 to 2 how likely a row is the header. A name that the user gave scores 2."""
+    requested = {fold(name) for name in (data.column, data.label_column) if isinstance(name, str)}
     names = {fold(cell) for cell in row.filled}
-    if names & given:
+    if names & requested:
         return 2
-    usual = min(len(names & _USUAL_NAMES), 2)
-    # Beside a number or a sentence, one usual name is just a word in the data.
-    values = any(_NUMBER.fullmatch(cell) or len(cell.split()) > 4 for cell in row.cells)
-    return 0 if usual == 1 and values else usual
+    common = min(len(names & _COMMON_NAMES), 2)
+    # Beside a number or a sentence, a single common name is just a word in the data.
+    has_values = any(_NUMBER.fullmatch(cell) or len(cell.split()) > 4 for cell in row.cells)
+    return 0 if common == 1 and has_values else common
 
 
 def _header(rows: Sequence[_Row], data: Data) -> _Row | None:
-    """The header row. What lies above it is a title, so nothing is dropped without one."""
-    width, top = _usual_width(rows), rows[:_TITLE_ROWS]
+    """Finds the header row. Rows above it are dropped as a title; with no header, none are."""
+    width, top = _modal_width(rows), rows[:_TITLE_ROWS]
     for row in top:
-        if _known_names(row, data) == 2 and (len(row.filled) > 1 or width == 1):
+        if _header_score(row, data) == 2 and (len(row.filled) > 1 or width == 1):
             return row
     if width == 1:
         for i, row in enumerate(top[:4]):
-            if _known_names(row, data) and (i == 0 or fold(row.cells[0]) in TEXT_NAMES[0]):
+            if _header_score(row, data) and (i == 0 or fold(row.cells[0]) in TEXT_NAMES[0]):
                 return row
     full = (row for row in top if len(row.cells) == width and len(row.filled) > 1)
     first = next(full, rows[0])
     below = [row for row in rows if row.line > first.line and len(row.cells) == len(first.cells)]
-    if first is not rows[0] and _known_names(rows[0], data) and len(rows[0].cells) > 1:
-        return first if _known_names(first, data) else rows[0]
-    if data.header or _known_names(first, data) or _names_over_numbers(first, below):
+    if first is not rows[0] and _header_score(rows[0], data) and len(rows[0].cells) > 1:
+        return first if _header_score(first, data) else rows[0]
+    if data.header or _header_score(first, data) or _names_over_numbers(first, below):
         return first
     numbered = not any(isinstance(name, str) for name in (data.column, data.label_column))
-    if numbered and (width == 1 or data.column is not None) and _stands_out(first, below):
+    if numbered and (width == 1 or data.column is not None) and _may_be_header(first, below):
         raise FileError(
             f"line {first.line + 1} ({', '.join(first.filled)[:80]!r}) may be a header or a "
             "text. Set data.header to true or false."
@@ -137,8 +136,8 @@ def _header(rows: Sequence[_Row], data: Data) -> _Row | None:
     return None
 
 
-def _stands_out(row: _Row, below: Sequence[_Row]) -> bool:
-    """Short cells that never recur: single words above phrases, or a stranger above labels."""
+def _may_be_header(row: _Row, below: Sequence[_Row]) -> bool:
+    """Detects short cells that never recur: words above phrases, or a new value above labels."""
     columns = list(zip(*(other.cells for other in below), strict=True))
     if not below or any(cell in column for cell, column in zip(row.cells, columns, strict=True)):
         return False

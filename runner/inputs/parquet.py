@@ -1,4 +1,4 @@
-"""Parquet to (text, label) values."""
+"""Reads (text, label) values from Parquet."""
 
 import contextlib
 import shutil
@@ -44,14 +44,14 @@ def _seekable(path: Path) -> Iterator[IO[bytes]]:
 def _rows(file: Any, data: Data) -> Iterator[tuple[Any, Any]]:
     names, meta = file.schema_arrow.names, file.metadata
     text, label = columns.choose(names, data)
-    wanted = [names[i] for i in (text, label) if i is not None]
-    if any(names.count(name) > 1 for name in wanted):
+    selected = [names[i] for i in (text, label) if i is not None]
+    if any(names.count(name) > 1 for name in selected):
         raise FileError("several columns have the same name. Rename them.")
     if data.limit is None:
         groups = map(meta.row_group, range(meta.num_row_groups))
         source.check_size(sum(group.total_byte_size for group in groups), meta.num_rows)
     size = count = 0
-    for batch in file.iter_batches(256, columns=wanted, use_threads=False):
+    for batch in file.iter_batches(256, columns=selected, use_threads=False):
         # The metadata counts a repeated text once.
         size, count = size + batch.nbytes, count + len(batch)
         source.check_size(size, count)

@@ -1,4 +1,4 @@
-"""A file to characters: gzip, encodings, line ends, and the limits on size."""
+"""Decodes a file to text: gzip, encodings, line endings and size limits."""
 
 import codecs
 import gzip
@@ -14,7 +14,7 @@ MAX_ROW_CHARS = 8_000_000
 MAX_TEXT_CHARS = 1_000_000
 
 _CHUNK = 2**16
-_FOREIGN = {
+_UNSUPPORTED_FORMATS = {
     b"PK\x03\x04": "a spreadsheet or a zip archive. Save it as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "an old Office file. Save it as CSV",
     b"%PDF-": "a PDF. Save its texts as TXT",
@@ -33,7 +33,7 @@ _STRAY_RUN = re.compile("[\udc80-\udcff]{4,}")
 
 
 class FileError(Exception):
-    """The cause and the cure of a fault. `Texts` adds the file's name."""
+    """What is wrong with a file, and a hint to fix it. `Texts` adds the file's name."""
 
 
 def check_size(size: int, lines: int = 0) -> None:
@@ -64,7 +64,7 @@ def check_whole(path: Path) -> None:
 
 
 def chunks(path: Path) -> Iterator[str]:
-    """The file's characters, with \\n for each line end."""
+    """Yields the decoded text in chunks, with line endings normalized to \\n."""
     with unpacked(path) as file:
         encoding = _encoding(file.read(1024))
         file.seek(0)
@@ -98,9 +98,9 @@ def lines(pieces: Iterable[str]) -> Iterator[str]:
 
 
 def _encoding(head: bytes) -> str:
-    for magic, what in _FOREIGN.items():
+    for magic, description in _UNSUPPORTED_FORMATS.items():
         if head.startswith(magic):
-            raise FileError(f"it is {what}.")
+            raise FileError(f"it is {description}.")
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -112,7 +112,7 @@ def _encoding(head: bytes) -> str:
 
 
 def _repaired(pieces: Iterable[str]) -> Iterator[str]:
-    """Reads as Windows-1252 what is not UTF-8. The first accent may come late in a file."""
+    """Decodes as Windows-1252 if the file is not UTF-8, which may only show late in the file."""
     utf8 = legacy = False
     for piece in pieces:
         if not piece.isascii():

@@ -21,20 +21,20 @@ def check(jobs: Iterable[Job]) -> None:
 
 
 def write(job: Job, scratch: Path, builtin: str | None = None) -> dict[str, Any]:
-    """Copies the texts to where workers read them, and returns the facts that identify them.
+    """Copies the texts to the scratch folder, and returns their digest and counts.
 
-    `builtin` takes the place of the workload's built-in texts.
+    `builtin` replaces the workload's built-in texts.
     """
     if not job.workload.builtin_texts:
         return {}
     texts = Texts(job.data, builtin or job.workload.builtin_texts)
     sha256, count = write_records(texts, scratch)
-    facts = {"sha256": sha256, "texts": count, "blank": texts.blank, "short": texts.short}
-    return {f"data_{name}": fact for name, fact in facts.items()}
+    observed = {"sha256": sha256, "texts": count, "blank": texts.blank, "short": texts.short}
+    return {f"data_{name}": value for name, value in observed.items()}
 
 
 def write_records(records: Iterable[Record], scratch: Path) -> tuple[str, int]:
-    """Returns their digest and their number."""
+    """Returns the SHA-256 and the count of the records."""
     sha256, count = hashlib.sha256(), 0
     with (scratch / _NAME).open("wb") as file:
         for line in map(_line, records):

@@ -1,4 +1,4 @@
-"""CSV, TSV and other separated files to (text, label) cells."""
+"""Reads (text, label) cells from CSV, TSV and other delimited files."""
 
 import csv
 import itertools
@@ -54,11 +54,11 @@ def _sample(lines: Iterator[str]) -> list[str]:
 
 
 class _Rows:
-    """A table's rows, stripped. `line` is where the latest one began."""
+    """Iterates over a table's stripped rows. `line` is the line where the latest one began."""
 
     def __init__(self, lines: Iterator[str], shape: layout.Layout) -> None:
         self.lines, self.shape = enumerate(lines, shape.start + 1), shape
-        self.ahead: list[tuple[int, str]] = []
+        self.lookahead: list[tuple[int, str]] = []
         self.line = 0
         self.quoting = True
 
@@ -74,23 +74,23 @@ class _Rows:
             yield [cell.strip() for cell in cells]
 
     def _next(self) -> tuple[int, str] | None:
-        return self.ahead.pop() if self.ahead else next(self.lines, None)
+        return self.lookahead.pop() if self.lookahead else next(self.lines, None)
 
     def _stray_quote(self, cells: list[str]) -> bool:
-        """Many tab-separated files never quote: there, a quote is a character like any other."""
-        odd = [cell for cell in cells if cell.startswith('"') and not _QUOTED.fullmatch(cell)]
-        if not odd or len(cells) != self.shape.width:
+        """Detects a TSV file that does not use quoting, where a quote is an ordinary character."""
+        malformed = [cell for cell in cells if cell.startswith('"') and not _QUOTED.fullmatch(cell)]
+        if not malformed or len(cells) != self.shape.width:
             return False
-        if not all(map(_OPEN.fullmatch, odd)):
+        if not all(map(_OPEN.fullmatch, malformed)):
             return True
         # The quote stays open. It is stray if a whole row follows, not the rest of a text.
-        seen: list[tuple[int, str]] = []
-        while len(seen) < _SAMPLE_LINES and (entry := self._next()):
-            seen.append(entry)
+        peeked: list[tuple[int, str]] = []
+        while len(peeked) < _SAMPLE_LINES and (entry := self._next()):
+            peeked.append(entry)
             if entry[1].strip():
                 break
-        self.ahead += reversed(seen)
-        following = seen[-1][1] if seen else ""
+        self.lookahead += reversed(peeked)
+        following = peeked[-1][1] if peeked else ""
         return not following.strip() or following.count("\t") == len(cells) - 1
 
     def _unquoted(self, line: str) -> list[str]:

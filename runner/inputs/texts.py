@@ -1,4 +1,4 @@
-"""A user's file to texts and labels. docs/data.md gives the rules."""
+"""Reads texts and labels from a user's file. docs/data.md gives the rules."""
 
 import gzip
 import itertools
@@ -15,7 +15,7 @@ from runner.inputs.source import FileError
 from runner.job import Data
 
 CALIBRATION_TEXTS = "prompts.txt"
-_MANY_BLANK = 500_000
+_BLANKS_BEFORE_SIZE_CHECK = 500_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -41,32 +41,32 @@ class Texts:
             yield from itertools.islice(self._records(), self.data.limit)
             return
         except FileError as error:
-            fault = str(error)
+            reason = str(error)
         except (EOFError, zlib.error, gzip.BadGzipFile):
-            fault = "the gzip data is cut short or damaged. Copy or pack the file again."
+            reason = "the gzip data is cut short or damaged. Copy or pack the file again."
         except UnicodeError:
-            fault = "it is not all in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
+            reason = "it is not all in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
         except OSError as error:
-            fault = f"{error.strerror or error}. Check data.path."
-        raise RefusedError(" ".join(f"Cannot read '{self.path}': {fault}".splitlines()))
+            reason = f"{error.strerror or error}. Check data.path."
+        raise RefusedError(" ".join(f"Cannot read '{self.path}': {reason}".splitlines()))
 
     def _records(self) -> Iterator[Record]:
-        found, least = False, self.data.min_chars or 0
+        has_text, min_chars = False, self.data.min_chars or 0
         for number, (value, label) in enumerate(self._cells(), 1):
             text = _text(value, number)
             if not text:
                 self.blank += 1
-                # data.limit skips the check of the size, but never ends a bomb of blank lines.
-                if self.blank == _MANY_BLANK and not found:
+                # data.limit skips the size check, yet would never stop a huge file of blank lines.
+                if self.blank == _BLANKS_BEFORE_SIZE_CHECK and not has_text:
                     source.check_whole(self.path)
-            elif len(text) < least:
+            elif len(text) < min_chars:
                 self.short += 1
             else:
-                found = True
+                has_text = True
                 yield Record(text, _label(label, number))
-        if not found and self.short:
-            raise FileError(f"it holds no texts of {least:,} characters. Lower data.min_chars.")
-        if not found:
+        if not has_text and self.short:
+            raise FileError(f"it holds no texts of {min_chars:,} characters. Lower data.min_chars.")
+        if not has_text:
             raise FileError("it holds no texts. Put one on each line, or check data.column.")
 
     def _cells(self) -> Iterator[tuple[Any, Any]]:
@@ -103,7 +103,7 @@ def _expanded(path: str) -> Path:
 def _text(value: Any, number: int) -> str:
     if isinstance(value, list | dict):
         raise FileError(f"row {number} holds a list or an object, not a text. Check data.column.")
-    text = _plain(value)
+    text = _to_string(value)
     if len(text) > source.MAX_TEXT_CHARS:
         raise FileError(
             f"the text in row {number} is over the limit of {source.MAX_TEXT_CHARS:,} characters. "
@@ -118,13 +118,13 @@ def _label(value: Any, number: int) -> str | None:
     items = value if isinstance(value, list) else [value]
     if any(isinstance(item, list | dict) for item in items):
         raise FileError(f"the label in row {number} is nested. Check data.label_column.")
-    return ",".join(filter(None, map(_plain, items))) or None
+    return ",".join(filter(None, map(_to_string, items))) or None
 
 
-def _plain(value: Any) -> str:
-    """A typed value as a CSV file would spell it."""
+def _to_string(value: Any) -> str:
+    """Formats a typed value as it would appear in a CSV file."""
     if isinstance(value, str):
-        # JSON can spell half an emoji, which tokenizers refuse.
+        # JSON can hold a lone surrogate, which tokenizers refuse.
         return (value if value.isascii() else _SURROGATE.sub("\ufffd", value)).strip()
     if isinstance(value, bytes):
         return value.decode().strip()

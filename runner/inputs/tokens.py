@@ -1,4 +1,4 @@
-"""Many tokenized texts in little memory: one array of ids, and each text's length."""
+"""Stores many tokenized texts compactly: one flat array of ids, and each text's length."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-# No token is this long on average, so the rest of a longer text need not be read.
+# Tokens average far fewer characters, so a text can be cut by this bound before tokenizing.
 MAX_CHARS_PER_TOKEN = 64
-_TEXTS_AT_ONCE = 2000
+_CHUNK_TEXTS = 2000
 
 
 @dataclass
@@ -42,13 +42,12 @@ def tokenize(
     progress: Callable[[str], None],
 ) -> Tokens:
     ids, lengths, truncated, texts = [], [], 0, iter(texts)
-    while chunk := list(itertools.islice(texts, _TEXTS_AT_ONCE)):
+    while chunk := list(itertools.islice(texts, _CHUNK_TEXTS)):
         rows = encode(chunk, max_length)
-        # A text that fills the length exactly has lost nothing.
+        # A text of exactly `max_length` tokens is not truncated, so encode those with one more.
         full = [text for text, row in zip(chunk, rows, strict=True) if len(row) == max_length]
-        truncated += (
-            sum(len(row) > max_length for row in encode(full, max_length + 1)) if full else 0
-        )
+        if full:
+            truncated += sum(len(row) > max_length for row in encode(full, max_length + 1))
         ids.append(np.fromiter(itertools.chain.from_iterable(rows), np.int32))
         lengths += [len(row) for row in rows]
         progress(f"tokenizing, {len(lengths):,} texts")

@@ -12,12 +12,12 @@ from filelock import FileLock
 
 
 def root() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "runner")
-    return Path(os.environ.get("RUNNER_CACHE") or usual).expanduser().absolute()
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "runner")
+    return Path(os.environ.get("RUNNER_CACHE") or default).expanduser().absolute()
 
 
 def entry(kind: str, key: Any, make: Callable[[Path], None]) -> Path:
-    """The folder for `key`. `make` fills it under another name, so it is whole or absent."""
+    """Returns the folder for `key`. On a miss, `make` fills it, and it appears atomically."""
     text = json.dumps(key, indent=1, default=str)
     folder = root() / kind / hashlib.sha256(text.encode()).hexdigest()[:24]
     folder.parent.mkdir(parents=True, exist_ok=True)

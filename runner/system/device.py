@@ -1,4 +1,4 @@
-"""All that differs between the CPU and CUDA: choice, synchronization and memory."""
+"""Everything that differs between the CPU and CUDA: selection, synchronization and memory."""
 
 import contextlib
 import functools
@@ -41,7 +41,7 @@ class Device:
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        """The default for a quantized model's arithmetic and other layers."""
+        """The default dtype of a quantized model's arithmetic and unquantized layers."""
         return torch.float32
 
     def synchronize(self) -> None:
@@ -51,25 +51,23 @@ class Device:
         needed = _NATIVE_ON_CPU.get(dtype)
         return needed is not None and not needed.intersection(machine.instruction_sets())
 
-    def use_tf32(self, wanted: bool) -> None:
-        if wanted:
+    def use_tf32(self, enabled: bool) -> None:
+        if enabled:
             raise UnsupportedError("TF32 needs an NVIDIA GPU, Ampere or newer. Use precision=fp32.")
 
     def free_bytes(self) -> int:
-        """What this process may grow to."""
+        """The most memory that this process can use."""
         return machine.data_bytes() + int(machine.FREE_SHARE * machine.available_bytes())
 
     def limit_memory(self, limit: int) -> None:
-        if (held := machine.data_bytes()) >= limit:
-            reason = (
-                f"The libraries alone take {held / 2**20:.0f} MiB. Raise hardware.memory_limit."
-            )
-            raise JobError(reason, "oom")
+        if (used := machine.data_bytes()) >= limit:
+            reason = f"The libraries alone take {used / 2**20:.0f} MiB."
+            raise JobError(f"{reason} Raise hardware.memory_limit.", "oom")
         self.limit = limit
         machine.limit_data(limit)
 
     def lift_limit(self) -> None:
-        """For what comes after the measurement, and is no part of the job's needs."""
+        """Removes the memory limit, for work after the measurement that it should not cover."""
         machine.limit_data(None)
 
     def stay_within_free_memory(self) -> None:
@@ -80,10 +78,10 @@ class Device:
 
     def peaks(self) -> dict[str, float]:
         peak = machine.peak_rss_bytes()
-        found: dict[str, float] = {"peak_rss_bytes": peak} if peak else {}
+        peaks: dict[str, float] = {"peak_rss_bytes": peak} if peak else {}
         if self.limit:
-            found["peak_limited_bytes"] = self._peak_limited()
-        return found
+            peaks["peak_limited_bytes"] = self._peak_limited()
+        return peaks
 
     def _peak_limited(self) -> int:
         return machine.peak_data_bytes()
@@ -116,11 +114,11 @@ class Cuda(Device):
     def emulates(self, dtype: torch.dtype) -> bool:
         return dtype == torch.bfloat16 and not self._is_ampere
 
-    def use_tf32(self, wanted: bool) -> None:
-        if not self._is_ampere or (wanted and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"):
-            super().use_tf32(wanted)
+    def use_tf32(self, enabled: bool) -> None:
+        if not self._is_ampere or (enabled and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"):
+            super().use_tf32(enabled)
         # cuDNN uses TF32 unless told not to.
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = wanted
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = enabled
 
     def free_bytes(self) -> int:
         # Kernels that load later, and cuBLAS, take memory outside PyTorch's allocator.
@@ -159,7 +157,7 @@ class Cuda(Device):
         # Names come from CUDA, since nvidia-smi numbers the hidden GPUs too.
         gpus = [torch.cuda.get_device_properties(index) for index in self.indices]
         query = ("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
-        facts = {
+        info = {
             "gpu": ", ".join(gpu.name for gpu in gpus),
             "gpu_memory_bytes": sum(gpu.total_memory for gpu in gpus),
             "gpu_free_bytes": sum(torch.cuda.mem_get_info(index)[0] for index in self.indices),
@@ -168,18 +166,18 @@ class Cuda(Device):
             "cuda": torch.version.cuda,
             "cudnn": torch.backends.cudnn.version(),
         }
-        return {name: fact for name, fact in facts.items() if fact}
+        return {name: value for name, value in info.items() if value}
 
 
 @functools.cache
-def _usual_threads() -> int:
-    """PyTorch's own choice, before a job in this process has changed it."""
+def _default_threads() -> int:
+    """PyTorch's default, cached before a job in this process changes it."""
     return torch.get_num_threads()
 
 
 def open_device(hardware: Hardware, workers: int = 1) -> Device:
-    """The device that the job asks for, with its share of the threads and of the memory limit."""
-    share = min(_usual_threads(), machine.usable_cores()) // workers
+    """Opens the job's device, with this worker's share of the threads and the memory limit."""
+    share = min(_default_threads(), machine.usable_cores()) // workers
     device = _choose(hardware)
     device.threads = hardware.threads or max(1, share)
     torch.set_num_threads(device.threads)
@@ -191,19 +189,19 @@ def open_device(hardware: Hardware, workers: int = 1) -> Device:
 
 
 @contextlib.contextmanager
-def tf32_arithmetic(device: torch.device, wanted: bool) -> Iterator[None]:
-    """Switches TF32 for the block alone."""
+def tf32_arithmetic(device: torch.device, enabled: bool) -> Iterator[None]:
+    """Switches TF32 on or off within the block."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
-        Device().use_tf32(wanted)
+        Device().use_tf32(enabled)
         yield
         return
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
+    previous = matmul.allow_tf32, cudnn.allow_tf32
     try:
-        matmul.allow_tf32 = cudnn.allow_tf32 = wanted
+        matmul.allow_tf32 = cudnn.allow_tf32 = enabled
         yield
     finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
+        matmul.allow_tf32, cudnn.allow_tf32 = previous
 
 
 def _choose(hardware: Hardware) -> Device:

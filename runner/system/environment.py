@@ -1,4 +1,4 @@
-"""The facts that a result needs to be understood later. The device adds those of the GPU."""
+"""Records the machine and software behind a result. `Device.environment` adds the GPU."""
 
 import contextlib
 import json
@@ -41,7 +41,7 @@ def of_machine() -> dict[str, Any]:
     """Read in the parent, just before a job starts."""
     import psutil  # a worker's interpreter need not have it
 
-    facts = {
+    info = {
         "host": platform.node(),
         "os": platform.platform(),
         "cpu_model": machine.cpu_model() or platform.machine(),
@@ -59,7 +59,7 @@ def of_machine() -> dict[str, Any]:
         "runner_commit": _runner_commit(),
         "project_commit": _commit(Path.cwd()),
     }
-    return {name: fact for name, fact in facts.items() if fact is not None}
+    return {name: value for name, value in info.items() if value is not None}
 
 
 def of_interpreter() -> dict[str, Any]:
@@ -80,7 +80,7 @@ def library_versions() -> dict[str, str]:
 
 
 def _commit(folder: Path) -> str | None:
-    """The commit, with -dirty where tracked files have changed."""
+    """Returns the commit hash, with -dirty if tracked files have changed."""
     describe = ("describe", "--always", "--dirty", "--abbrev=40", "--exclude=*")
     return output_of("git", "-C", str(folder), *describe)
 

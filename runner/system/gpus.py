@@ -1,4 +1,4 @@
-"""The visible GPUs, as the parent can tell without torch."""
+"""Lists the visible GPUs without torch, which the parent must not import."""
 
 import os
 import shutil
@@ -20,24 +20,24 @@ def installed() -> list[Gpu]:
 
 
 def visible() -> list[list[Gpu]]:
-    """For each of CUDA's indices, the GPUs that it may stand for."""
+    """Returns, for each CUDA index, the physical GPUs that it may refer to."""
     gpus = installed()
-    # CUDA puts the fastest first, and nvidia-smi goes by the bus. For one model, they agree.
+    # CUDA orders GPUs by speed and nvidia-smi by PCI bus, so they agree only for identical GPUs.
     is_mixed = len({gpu.name for gpu in gpus}) > 1
     in_order = not is_mixed or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    found = []
-    usual = ",".join(map(str, range(len(gpus))))
-    for word in map(str.strip, os.environ.get("CUDA_VISIBLE_DEVICES", usual).split(",")):
-        if word.isdigit() and int(word) < len(gpus):
-            found.append([gpus[int(word)]] if in_order else gpus)
-        elif word.startswith(("GPU-", "MIG-")):
-            found.append([gpu for gpu in gpus if gpu.uuid.startswith(word)] or [Gpu(word, "MIG")])
+    by_index = []
+    all_indices = ",".join(map(str, range(len(gpus))))
+    for entry in map(str.strip, os.environ.get("CUDA_VISIBLE_DEVICES", all_indices).split(",")):
+        if entry.isdigit() and int(entry) < len(gpus):
+            by_index.append([gpus[int(entry)]] if in_order else gpus)
+        elif entry.startswith(("GPU-", "MIG-")):
+            by_index.append([g for g in gpus if g.uuid.startswith(entry)] or [Gpu(entry, "MIG")])
         else:
             break  # as CUDA does
-    return found
+    return by_index
 
 
 def used_by(hardware: Hardware) -> list[Gpu]:
     first = hardware.device_index or 0
     chosen = visible() if hardware.device_map else visible()[first : first + 1]
-    return [Gpu(gpu.uuid.replace("/", "-"), gpu.name) for some in chosen for gpu in some]
+    return [Gpu(gpu.uuid.replace("/", "-"), gpu.name) for gpus in chosen for gpu in gpus]

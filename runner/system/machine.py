@@ -1,4 +1,4 @@
-"""What Linux tells of the CPU and of memory. A fact that cannot be read is None or empty."""
+"""Reads CPU and memory information from Linux. What cannot be read is None or empty."""
 
 import contextlib
 import ctypes
@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-# Of the free memory, the share that a job may take when it has no limit of its own.
+# The share of the free memory that a job may take when it has no limit of its own.
 FREE_SHARE = 0.9
 _M_MMAP_THRESHOLD = -3
 
@@ -25,15 +25,15 @@ def _read(path: str | Path) -> str:
 
 def output_of(*command: str) -> str | None:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+        process = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
-    return done.stdout.strip()
+    return process.stdout.strip()
 
 
 def _field(path: str | Path, name: str) -> str | None:
-    found = re.search(rf"^{name}(?:\s*:\s*| )(.*)$", _read(path), re.M)
-    return found[1] if found else None
+    match = re.search(rf"^{name}(?:\s*:\s*| )(.*)$", _read(path), re.M)
+    return match[1] if match else None
 
 
 def _bytes(path: str, name: str) -> int | None:
@@ -46,27 +46,27 @@ def cpu_model() -> str | None:
 
 
 def instruction_sets() -> list[str]:
-    """The CPU's features that bear on arithmetic."""
+    """The CPU flags that affect arithmetic speed."""
     flags = (_field("/proc/cpuinfo", "(?:flags|Features)") or "").split()
-    wanted = ("sse4", "avx", "fma", "f16c", "amx", "asimd", "sve", "bf16", "i8mm")
-    return sorted(flag for flag in flags if flag.startswith(wanted))
+    prefixes = ("sse4", "avx", "fma", "f16c", "amx", "asimd", "sve", "bf16", "i8mm")
+    return sorted(flag for flag in flags if flag.startswith(prefixes))
 
 
 def cache_bytes() -> int:
-    """Of all the last-level caches together."""
+    """The total size of the last-level caches."""
     caches = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index3")
-    sizes = {_read(one / "shared_cpu_list"): _read(one / "size").strip() for one in caches}
+    sizes = {_read(cache / "shared_cpu_list"): _read(cache / "size").strip() for cache in caches}
     return sum(int(size[:-1]) * 1024 for size in sizes.values() if size.endswith("K"))
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """This process's control group (v1 or v2) and those above it: each one's limit binds."""
+    """Yields this process's cgroup (v1 or v2) and its ancestors, whose limits all apply."""
     for line in _read("/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
-            for part in (group, *group.parents):
-                yield Path("/sys/fs/cgroup", controllers, part)
+            for ancestor in (group, *group.parents):
+                yield Path("/sys/fs/cgroup", controllers, ancestor)
 
 
 def usable_cores() -> int:
@@ -83,7 +83,7 @@ def usable_cores() -> int:
 
 
 def available_bytes() -> int:
-    """The memory that can be had without swapping, a container's limit included."""
+    """The memory that is available without swapping, within any container limit."""
     free = _bytes("/proc/meminfo", "MemAvailable") or 0
     for group in _control_groups("memory"):
         limit = (_read(group / "memory.max") or _read(group / "memory.limit_in_bytes")).strip()
@@ -110,25 +110,25 @@ def data_bytes() -> int:
 
 
 def peak_data_bytes() -> int:
-    """Linux keeps no peak of it, so add what resident memory has lost since its own peak."""
+    """Estimates the peak of `data_bytes`, which Linux does not track, from the fall in RSS."""
     return data_bytes() + (peak_rss_bytes() or 0) - (_bytes("/proc/self/status", "VmRSS") or 0)
 
 
 def limit_data(limit: int | None) -> None:
-    """Past the limit, an allocation fails with an error that can be caught. None lifts it."""
+    """Makes allocations past the limit fail with a catchable error. None removes the limit."""
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)
     soft = hard if limit is None or 0 <= hard < limit else limit
     resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 def return_freed_blocks() -> None:
-    """By default, malloc keeps freed blocks of up to 32 MB, and a peak wanders by hundreds."""
+    """Stops malloc from keeping freed blocks of up to 32 MB, which add 100s of MB of noise."""
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**18)
 
 
 def reset_peak_rss() -> None:
-    """Gives freed memory back to the system, and starts the peak afresh."""
+    """Returns freed memory to the system, and resets the peak RSS."""
     gc.collect()
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from runner.job import Job
 
 TRACE, OPERATORS = "trace.json", "operators.csv"
-# A generating call is thousands of operators a token, so one is enough.
+_COLUMNS = ["operator", "calls", "self_ms", "share"]
+# Generation runs thousands of operators per token, so one call is enough.
 _CALLS = {"generate": 1, "train": 1, "forward": 8}
 
 
@@ -31,9 +32,9 @@ class Profiler:
         self._trace: Path | None = None
 
     def operators(self) -> list[dict[str, Any]]:
-        """The costliest first. Self time leaves out the operators that one calls."""
+        """Returns the operators, costliest first. Self time excludes nested operators."""
         events = self.torch_profiler.key_averages()
-        # A GPU's kernels are listed too, and their time is already in their operators'.
+        # GPU kernels are listed too, but their time is already counted in their operators.
         events = [event for event in events if event.device_type.name == "CPU"]
         on_gpu = any(event.self_device_time_total for event in events)
         times = {
@@ -44,7 +45,7 @@ class Profiler:
     def table(self) -> pd.DataFrame:
         import pandas as pd
 
-        return pd.DataFrame(self.operators(), columns=["operator", "calls", "self_ms", "share"])
+        return pd.DataFrame(self.operators(), columns=_COLUMNS)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Writes trace.json and operators.csv, and returns the trace's path."""
@@ -63,9 +64,10 @@ def profile(folder: str | os.PathLike[str] | None = None) -> Iterator[Profiler]:
     """Runs the block under the Torch profiler. With a folder, it is saved there at the end."""
     import torch
 
-    kinds = [torch.profiler.ProfilerActivity.CPU]
-    kinds += [torch.profiler.ProfilerActivity.CUDA] * torch.cuda.is_initialized()
-    with torch.profiler.profile(activities=kinds) as recording:
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    if torch.cuda.is_initialized():
+        activities.append(torch.profiler.ProfilerActivity.CUDA)
+    with torch.profiler.profile(activities=activities) as recording:
         yield (profiler := Profiler(recording))
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
@@ -81,13 +83,13 @@ def with_torch(calls: Callable[[], None], folder: Path) -> None:
 
 
 def save_onnx(traces: list[Path], folder: Path) -> None:
-    """Joins the traces of ONNX Runtime's sessions, without the first half of their runs."""
+    """Merges the traces of ONNX Runtime's sessions, dropping the warm-up half of their runs."""
     events = []
     for number, path in enumerate(traces):
-        own = json.loads(path.read_bytes())
-        runs = [event for event in own if event["name"] == "model_run"]
+        trace = json.loads(path.read_bytes())
+        runs = [event for event in trace if event["name"] == "model_run"]
         runs = runs[len(runs) // 2 :]
-        events += [e | {"pid": number} for e in own if runs and e["ts"] >= runs[0]["ts"]]
+        events += [e | {"pid": number} for e in trace if runs and e["ts"] >= runs[0]["ts"]]
     times: Counter[str] = Counter()
     calls: Counter[str] = Counter()
     for event in events:
@@ -119,14 +121,14 @@ def add_to_job(job: Job, channel: Alone) -> None:
 def _ranked(times_us: dict[str, Any], calls: dict[str, int]) -> list[dict[str, Any]]:
     total = sum(times_us.values()) or 1
     return [
-        {"operator": name, "calls": calls[name], "self_ms": spent / 1000, "share": spent / total}
-        for name, spent in sorted(times_us.items(), key=lambda item: -item[1])
+        {"operator": name, "calls": calls[name], "self_ms": us / 1000, "share": us / total}
+        for name, us in sorted(times_us.items(), key=lambda item: -item[1])
     ]
 
 
 def _write_operators(folder: Path, rows: list[dict[str, Any]]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / OPERATORS).open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, ["operator", "calls", "self_ms", "share"])
+        writer = csv.DictWriter(file, _COLUMNS)
         writer.writeheader()
         writer.writerows(rows)

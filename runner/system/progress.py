@@ -7,12 +7,12 @@ import time
 from runner.system.redact import redact
 
 _CLEAR = "\r\x1b[K"
-# A terminal redraws one line. A log gets a line now and then.
+# A terminal redraws one line, but a log keeps every line, so it gets fewer.
 _LOG_INTERVAL_S = 10.0
 
 
 def say(text: str) -> None:
-    print(_CLEAR * sys.stderr.isatty() + redact(text), file=sys.stderr, flush=True)
+    print((_CLEAR if sys.stderr.isatty() else "") + redact(text), file=sys.stderr, flush=True)
 
 
 class Progress:

@@ -14,19 +14,19 @@ _QUERY_SECRET = re.compile(
 # A shorter value, such as "1" or "true", would blank ordinary words.
 _MIN_LENGTH = 6
 
-_from_addresses: set[str] = set()
+_url_secrets: set[str] = set()
 
 
 def remember(address: str) -> None:
-    """Hides an address's secrets from now on, also where a library quotes them alone."""
+    """Redacts a URL's secrets from now on, even where a library quotes them without the URL."""
     if login := address.partition("://")[2].rpartition("@")[0]:
         secret = login.split(":", 1)[-1]
-        _from_addresses.update((secret, unquote(secret)))
-    _from_addresses.update(value for _, value in _QUERY_SECRET.findall(address))
+        _url_secrets.update((secret, unquote(secret)))
+    _url_secrets.update(value for _, value in _QUERY_SECRET.findall(address))
 
 
 def redact(value: Any) -> Any:
-    """A text, or nested texts, with *** in place of each secret."""
+    """Replaces each secret with ***, in a string or in nested lists and dicts."""
     if isinstance(value, dict):
         return {key: redact(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -35,7 +35,7 @@ def redact(value: Any) -> Any:
         return value
     value = _QUERY_SECRET.sub(r"\1***", _LOGIN.sub("***@", value))
     secrets = {text for name, text in os.environ.items() if _SECRET_NAME.search(name)}
-    for secret in sorted(secrets | _from_addresses, key=len, reverse=True):
+    for secret in sorted(secrets | _url_secrets, key=len, reverse=True):
         if len(secret) >= _MIN_LENGTH:
             value = value.replace(secret, "***")
     return value
