@@ -47,7 +47,7 @@ class CTranslate2(Backend):
         dtype: str = precision.format
         if precision.quantized:
             dtype = precision.compute_dtype or str(device.compute_dtype).removeprefix("torch.")
-        compute_type = "int8_" * precision.quantized + _DTYPES.get(dtype, dtype)
+        compute_type = ("int8_" if precision.quantized else "") + _DTYPES.get(dtype, dtype)
         if compute_type not in ctranslate2.get_supported_compute_types(*_location(harness)):
             raise UnsupportedError(f"CTranslate2 has no {compute_type} on {device.name}. Use fp32.")
         folder = harness.export(convert)
@@ -58,7 +58,8 @@ class CTranslate2(Backend):
         return model
 
     def candidates(self, target: Target) -> list[Setting]:
-        return target.settings(*("bf16", "fp16") * target.is_cuda, "fp32", "int8")
+        halves = ("bf16", "fp16") if target.is_cuda else ()
+        return target.settings(*halves, "fp32", "int8")
 
 
 class CTranslate2Model(LoadedModel):
@@ -98,9 +99,7 @@ class CTranslate2Model(LoadedModel):
         engine, is_int8 = self._engine, self._engine.compute_type.startswith("int8")
         return {
             "engine": f"CTranslate2 {type(engine).__name__}",
-            "device": f"cuda:{engine.device_index[0]}"
-            if engine.device == "cuda"
-            else engine.device,
+            "device": "cpu" if engine.device == "cpu" else f"cuda:{engine.device_index[0]}",
             "compute_type": engine.compute_type,
             "dtype": engine.compute_type.removeprefix("int8_"),
             "threads": self.harness.device.threads,
@@ -152,9 +151,7 @@ class CTranslate2Model(LoadedModel):
         # With an end token, its logit would be masked within the prefix.
         options = {"beam_size": 1, "return_logits_vocab": True, "end_token": []}
         if self.checkpoint.is_causal:
-            rows = [
-                prompt + more for prompt, more in zip(prompts, self.place_prompts(fed), strict=True)
-            ]
+            rows = [a + b for a, b in zip(prompts, self.place_prompts(fed), strict=True)]
             # The prefill covers the shortest row. One more row keeps that to the shortest prompt.
             shortest = min(prompts, key=len)
             steps = 1 if len(shortest) > 1 else max(map(len, rows))
@@ -184,9 +181,7 @@ class CTranslate2Model(LoadedModel):
         results: dict[int, Any] = {}
         options |= {"min_length": shortest, "max_length": longest}
         for is_single in {len(prompt) == 1 for prompt in prompts}:
-            group = {
-                i: prompt for i, prompt in enumerate(prompts) if (len(prompt) == 1) == is_single
-            }
+            group = {i: row for i, row in enumerate(prompts) if (len(row) == 1) == is_single}
             generated = self._engine.generate_batch(
                 list(group.values()), include_prompt_in_result=False, **options
             )

@@ -163,12 +163,14 @@ def _side_by_side(result: Result) -> Table:
     rows = [["ran as", _ran_as(old.observed), _ran_as(new.observed), ""]]
     if "task" in result.observed:
         rows.insert(0, ["task", _task(old.observed), _task(new.observed), ""])
+    view.metrics = old.metrics | view.metrics  # only one side may have had to export or compile
     speeds = [lookup("latency_p50_ms"), view.rate]
     for metric in (*view.shown("memory", "setup"), *speeds, *view.shown("quality", "own")):
         values = [side.metrics[metric.name] for side in (old, new) if metric.name in side.metrics]
-        # Only one side may have had to export or compile.
         has_ratio = metric.section == "memory" or metric.name == "load_s"
-        remark = f"{values[1] / values[0]:.2f}x" if has_ratio and len(values) == 2 else ""
+        remark = (
+            f"{values[1] / values[0]:.2f}x" if has_ratio and len(values) == 2 and values[0] else ""
+        )
         if metric == view.rate and not (old.metrics["steady"] and new.metrics["steady"]):
             remark = "unsteady"
         if values:
