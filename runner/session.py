@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -153,6 +154,8 @@ def _run(job: Job, session: Session) -> Result:
     except Exception as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             raise  # a full disk would fail the later jobs too
+        with (session.folder / "worker.log").open("a", encoding="utf-8") as log:
+            log.write(redact(traceback.format_exc()))
         result.status, result.error = "failed", f"{type(error).__name__}: {one_line(error)}"
     result = dataclasses.replace(result, **vars(measurement))
     result.observed = measurement.observed | session.data

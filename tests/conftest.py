@@ -267,9 +267,17 @@ def install_example(name):
 
 
 @pytest.fixture
-def plugin(monkeypatch):
+def importable():
+    """Adds folders to sys.path. monkeypatch would also undo what ONNX Runtime adds to it."""
+    added = []
+    yield lambda folder: [added.append(str(folder)), sys.path.append(str(folder))]
+    sys.path[:] = [path for path in sys.path if path not in added]
+
+
+@pytest.fixture
+def plugin(monkeypatch, importable):
     """Installs examples/my_plugin for this process and those that it starts."""
-    monkeypatch.syspath_prepend(site := install_example("my_plugin"))
+    importable(site := install_example("my_plugin"))
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
     options._packages.cache_clear()
     yield

@@ -48,13 +48,15 @@ def test_tokens_are_counted_as_eager_counts_them(kind, fixed, request):
     assert (converted.metrics["output_tokens"] == 48) == (fixed == "true")
 
 
-def test_the_first_token_and_the_later_steps_add_up_to_the_call(gpt):
-    given = ("workload.input_tokens=300", "workload.batch_size=3", "workload.new_tokens=5")
-    samples = {name: lists[0][0] for name, lists in run(gpt, CT2, *given).samples.items()}
+@pytest.mark.parametrize("kind", ["gpt", "t5"])
+def test_the_first_token_and_the_later_steps_add_up_to_the_call_on_uneven_prompts(kind, request):
+    model = request.getfixturevalue(kind)
+    given = (prompts_file("#", "a b", PROMPTS[0]), "workload.batch_size=3", "workload.new_tokens=5")
+    samples = {name: lists[0][0] for name, lists in run(model, CT2, *given).samples.items()}
     assert samples["ttft_ms"] + 4 * samples["inter_token_ms"] == pytest.approx(
         samples["latency_ms"]
     )
-    assert "ttft_ms" not in run(gpt, CT2, "workload.num_beams=2", "data.limit=1").metrics
+    assert "ttft_ms" not in run(model, CT2, "workload.num_beams=2", "data.limit=1").metrics
 
 
 @pytest.mark.parametrize("kind", ["gpt", "t5"])

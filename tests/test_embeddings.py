@@ -132,7 +132,7 @@ def test_a_listed_module_whose_files_are_gone_fails():
 
 @contextlib.contextmanager
 def hub(folder, statuses):
-    """Serves one folder on loopback as the Hub would, with these statuses for some files."""
+    """Serves one folder on loopback as a Hub mirror would, with these statuses for some files."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -144,8 +144,6 @@ def hub(folder, statuses):
             self.send_header("X-Repo-Commit", "a" * 40)
             self.send_header("ETag", hashlib.sha256(body).hexdigest())
             self.send_header("Content-Length", len(body))
-            if status == 404:
-                self.send_header("X-Error-Code", "EntryNotFound")
             self.end_headers()
             self.wfile.write(body if self.command == "GET" else b"")
 

@@ -120,9 +120,9 @@ def test_the_released_example_package_adds_its_workload_from_any_folder():
     assert printed.split() == ["ok", "ok", "10", "1000"]
 
 
-def test_a_workload_written_after_the_released_forward_workload_runs(bert, t5, monkeypatch):
+def test_a_workload_written_after_the_released_forward_workload_runs(bert, t5, importable):
     shutil.copy(RELEASED / "released_forward.py", ".")
-    monkeypatch.syspath_prepend(Path.cwd())
+    importable(Path.cwd())
     Path("cases.yaml").write_text(
         json.dumps({"cases": [f"model.name={t5}", f"model.name={bert} optimization=onnx"]})
     )

@@ -118,10 +118,60 @@ def test_scorers_agree_only_where_they_rank_alike(problem, scale, agreement):
         assert (metrics["top1_agreement"], metrics["gate_passed"]) == (agreement, agreement)
 
 
+def test_a_shifted_regression_head_keeps_its_order_and_shows_its_error():
+    model = make_bert(id2label={0: "score"}, problem_type="regression")
+    old = save("old", model)
+    model.classifier.bias.data += 100
+    result = agree(save("new", model), old, *GATE)
+    assert result.metrics["score_error_mean"] == pytest.approx(100)
+    assert any("scores differ by 100" in warning for warning in result.warnings)
+
+
+def test_a_speech_model_is_refused_by_name():
+    transformers.WhisperConfig(architectures=["WhisperForConditionalGeneration"]).save_pretrained(
+        "m"
+    )
+    assert "No task runs the head of WhisperFor" in run("m").error
+
+
+@pytest.fixture
+def span_task(importable):
+    Path("conf/task").mkdir(parents=True)
+    Path("conf/task/span.yaml").write_text("_target_: span_task.Span\nname: span\n")
+    Path("span_task.py").write_text(
+        "from runner.tasks.base import EncoderTask\n"
+        "class Span(EncoderTask):\n"
+        "    head = 'QuestionAnswering'\n"
+        "    def compare(self, baseline, candidate): return 1 / 0\n"
+    )
+    importable(Path.cwd())
+    return save(
+        "model",
+        make_bert(head="QuestionAnswering", id2label={0: "start", 1: "end"}),
+        make_wordpiece(),
+    )
+
+
+@pytest.mark.parametrize("backend", ["eager", "onnx"])
+def test_a_plug_ins_task_gets_both_logits_of_a_span(span_task, backend, exports_here):
+    given = ("workload=encoder", "task=span", f"model.name={span_task}", "hardware=cpu")
+    (actual,) = predict(one_job(*given, f"optimization={backend}"), ["the train"])
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(span_task)
+    output = model(**make_wordpiece()("the train", return_tensors="pt"))
+    expected = torch.cat([output.start_logits, output.end_logits]).T.detach()
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+def test_an_error_in_a_plug_ins_compare_leaves_its_traceback_in_the_log(span_task):
+    result = agree(span_task, span_task, "task=span", "data.limit=2")
+    assert (result.status, result.error) == ("failed", "ZeroDivisionError: division by zero")
+    assert "span_task.py" in Path("job/worker.log").read_text()
+
+
 def test_a_baseline_with_one_label_for_every_text_is_flagged():
     model = make_bert()
     model.classifier.bias.data[0] = 100
-    assert "a constant model would agree" in agree(save("m", model), "m", *GATE).warnings[-1]
+    assert "a constant model would agree" in " ".join(agree(save("m", model), "m", *GATE).warnings)
 
 
 def test_two_constant_scorers_pass_no_gate():
@@ -182,6 +232,14 @@ def test_entities_agree_by_those_that_both_find_among_those_that_either_finds():
         texts[index] for index in sorted({entity[0] for entity in first ^ second})
     ]
     assert ["entities", "", f"{len(first | second):,}", ""] in tables.detail(result).rows
+
+
+def test_taggers_that_name_their_groups_differently_are_refused_or_flagged():
+    old = tagger("old")
+    numbered = tagger("numbered", labels=[f"LABEL_{index}" for index in range(5)])
+    assert "same id2label" in agree(numbered, old, "data.limit=2").error
+    renamed = tagger("renamed", labels=("O", "B-PER", "I-PER", "PLACE", "S-ORG"))
+    assert "the candidate ORG, PER, PLACE" in " ".join(agree(renamed, old, "data.limit=2").warnings)
 
 
 def test_texts_with_no_entity_pass_no_gate():

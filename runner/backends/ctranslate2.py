@@ -49,7 +49,9 @@ class CTranslate2(Backend):
             dtype = precision.compute_dtype or str(device.compute_dtype).removeprefix("torch.")
         compute_type = ("int8_" if precision.quantized else "") + _DTYPES.get(dtype, dtype)
         if compute_type not in ctranslate2.get_supported_compute_types(*_location(harness)):
-            raise UnsupportedError(f"CTranslate2 has no {compute_type} on {device.name}. Use fp32.")
+            raise UnsupportedError(
+                f"CTranslate2 has no {compute_type} on {device.name}. Use fp32 or int8."
+            )
         folder = harness.export(convert)
         harness.channel.stage("loading the model")
         with harness.timed("load_s"):
@@ -126,8 +128,7 @@ class CTranslate2Model(LoadedModel):
     ) -> Generated:
         options: dict[str, Any] = {"beam_size": decoding.num_beams, "return_end_token": True}
         options |= {"end_token": self._special.end_ids, "return_scores": self._checks_scores}
-        if decoding.num_beams == 1:  # it has no callback for beams
-            options["callback"] = _once_a_step(on_step)
+        hook = on_step if decoding.num_beams == 1 else None  # it has no callback for beams
         if decoding.do_sample:
             options["sampling_topk"] = decoding.top_k or 0
             options["sampling_topp"] = decoding.top_p or 1
@@ -135,10 +136,11 @@ class CTranslate2Model(LoadedModel):
         longest = decoding.new_tokens
         shortest = longest if decoding.fixed_length else 0
         if self.checkpoint.is_causal:
-            results = self._continue(prompts, shortest, longest, **options)
+            results = self._continue(prompts, shortest, longest, hook, **options)
             rows = [result.sequences_ids[0] for result in results]
         else:
             starts = [self._forced_start] * len(prompts)
+            options["callback"] = hook and _once_a_step(hook, first_step=0)
             results = self._translate(prompts, starts, shortest, longest, **options)
             rows = [[self._ids[token] for token in result.hypotheses[0]] for result in results]
         if not all(math.isfinite(score) for result in results for score in result.scores):
@@ -176,12 +178,19 @@ class CTranslate2Model(LoadedModel):
         forced = None if self.checkpoint.is_causal else self._special.forced_bos_id
         return [] if forced is None else [forced]
 
-    def _continue(self, prompts: Any, shortest: int, longest: int, **options: Any) -> list[Any]:
+    def _continue(
+        self, prompts: Any, shortest: int, longest: int, on_step: Any, **options: Any
+    ) -> list[Any]:
         """One-token prompts go apart: beside one, other rows' prompts would count as new tokens."""
         results: dict[int, Any] = {}
         options |= {"min_length": shortest, "max_length": longest}
-        for is_single in {len(prompt) == 1 for prompt in prompts}:
-            group = {i: row for i, row in enumerate(prompts) if (len(row) == 1) == is_single}
+        groups = sorted({len(prompt) > 1 for prompt in prompts})
+        for is_long in groups:
+            group = {i: row for i, row in enumerate(prompts) if (len(row) > 1) == is_long}
+            if on_step and is_long == groups[-1]:
+                # Longer prompts are fed step by step, which is prefill until the longest is in.
+                lengths = list(map(len, group.values()))
+                options["callback"] = _once_a_step(on_step, max(lengths) - min(lengths))
             generated = self._engine.generate_batch(
                 list(group.values()), include_prompt_in_result=False, **options
             )
@@ -201,16 +210,15 @@ def _location(harness: Harness) -> tuple[str, int]:
     return kind, int(index or 0)
 
 
-def _once_a_step(on_step: Callable[[], None]) -> Callable[[Any], None]:
-    """CTranslate2 calls back for each row's new token. A row still in its prompt has none."""
-    last = None
+def _once_a_step(on_step: Callable[[], None], first_step: int) -> Callable[[Any], None]:
+    """CTranslate2 calls back for each row's new token."""
+    next_step = first_step
 
     def callback(result: Any) -> None:
-        nonlocal last
-        if result.step != last:
-            for _ in range(1 if last is None else max(1, result.step - last)):
-                on_step()
-            last = result.step
+        nonlocal next_step
+        if result.step >= next_step:
+            next_step = result.step + 1
+            on_step()
 
     return callback
 

@@ -3,7 +3,7 @@
 import copy
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from runner.backends.interface import Decoding, Generated, LoadedModel
+from runner.errors import UnsupportedError
 from runner.inputs import batches
 
 # An encoder-decoder runs these once for a prompt, and not at each step.
@@ -53,7 +54,7 @@ class TransformersModel(TensorModel):
     def forward(self, inputs: dict[str, Any]) -> torch.Tensor:
         with self.arithmetic():
             # Under a device map, the last layer may be on another GPU.
-            return self.model(**inputs)[0].to(inputs["input_ids"].device, torch.float32)
+            return main_output(self.model(**inputs)).to(inputs["input_ids"].device, torch.float32)
 
     def place_prompts(self, rows: list[list[int]]) -> dict[str, Any]:
         pad_id = self.checkpoint.special_tokens.pad_id
@@ -148,6 +149,18 @@ class TransformersModel(TensorModel):
         start = prompts["input_ids"].shape[1] if self.checkpoint.is_causal else 1
         rows = list(map(self.checkpoint.special_tokens.until_end, sequences[:, start:].tolist()))
         return Generated(rows, list(torch.stack(logits, 1).numpy()) if logits else None)
+
+
+def main_output(output: Any) -> torch.Tensor:
+    """Returns the logits or hidden states. Several logits, such as a span's two, are stacked."""
+    named = output.items() if isinstance(output, Mapping) else ()
+    logits = {name: value for name, value in named if name.endswith("logits")}
+    logits.pop("router_logits", None)  # of a mixture of experts, and no head's
+    if len(logits) < 2:
+        return output[0]
+    if len({value.ndim for value in logits.values()}) > 1:
+        raise UnsupportedError(f"A task gets one output, and this head has {', '.join(logits)}.")
+    return torch.stack(list(logits.values()), -1)
 
 
 def decoder_bytes(

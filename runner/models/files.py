@@ -12,6 +12,8 @@ from huggingface_hub import errors as hub_errors
 
 from runner.errors import JobError, one_line
 from runner.job import Model
+from runner.result import write_whole
+from runner.system import cache
 
 _WEIGHTS = (
     "model.safetensors",
@@ -133,11 +135,11 @@ class Files:
         except (OSError, ValueError, hub_errors.EntryNotFoundError) as error:
             # Behind a mirror, the Hub client wraps the 404 in another error.
             answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
-            if any(getattr(answer, "status_code", None) == 404 for answer in answers):
+            if self._is_absent(name, any(getattr(a, "status_code", 0) == 404 for a in answers)):
                 return None
             raise FetchError(
-                f"Cannot fetch {name} of '{self.name}'. Check your connection and "
-                f"HF_HUB_OFFLINE, and run again. ({one_line(error.__cause__ or error, 200)})"
+                f"Cannot fetch {name} of '{self.name}'. Check your connection and HF_HUB_OFFLINE, "
+                f"or run: hf download {self.name} ({one_line(error.__cause__ or error, 200)})"
             ) from error
 
     def fetch(self, file: str) -> Path:
@@ -171,6 +173,15 @@ class Files:
         if errors:
             raise errors[0]
         return None
+
+    def _is_absent(self, name: str, is_404: bool) -> bool:
+        """Remembers a 404 for offline runs, which the Hub client does not behind a mirror."""
+        digest = hashlib.sha256(f"{self.name} {self.commit} {name}".encode()).hexdigest()
+        marker = cache.root() / "absent" / digest[:24]
+        if is_404 and self.commit:
+            with contextlib.suppress(OSError):
+                write_whole(marker, "")
+        return is_404 or marker.exists()
 
     def _is_known_absent(self, name: str) -> bool:
         """Asks the Hub client's cache, which remembers 404s and the listing of a full download."""

@@ -44,7 +44,10 @@ def render(results: Sequence[Result], skipped: Sequence[str] = ()) -> str:
         sections=sections,
         grids={title: table for title, table in extra_tables.items() if table},
         # A table for each workload, since each has its own settings and figures.
-        jobs={name: _jobs(group, numbers) for name, group in by_workload.items()},
+        jobs={
+            name: tables.sweep(group, [numbers[id(r)] for r in group])
+            for name, group in by_workload.items()
+        },
         not_run=_not_run(by_workload, numbers),
         warnings=tables.warnings(results),
         skipped=skipped,
@@ -60,14 +63,6 @@ def _summary(results: Sequence[Result]) -> str:
     statuses = ", ".join(f"{count:,} {status}" for status, count in counts)
     when = " to ".join(dict.fromkeys((days[0], days[-1])))
     return f"{len(results):,} {naming.plural('job', len(results))} ({statuses}), {when}"
-
-
-def _jobs(group: Sequence[Result], numbers: dict[int, str]) -> Table:
-    """One workload's jobs, numbered as in the whole report."""
-    table = tables.sweep(group)
-    for row, result in zip(table.rows, group, strict=True):
-        row[0] = numbers[id(result)]
-    return table
 
 
 def _not_run(by_workload: dict[str, list[Result]], numbers: dict[int, str]) -> Table | None:

@@ -86,7 +86,7 @@ def _winner(results: list[Result]) -> list[str]:
             lead = "Sure" if verdict is Verdict.SLOWER else "Cannot tell"
             reason = f"the fastest candidate, {labels[0]}, has {speedup} times its speed."
             return ["the baseline", "1.00 speedup", f"{lead}: {reason}"]
-        certainty = f"Against its baseline: {verdict}. {certainty}"
+        certainty = f"{certainty} Against its baseline: {verdict}."
         certainty += f" Top-1 agreement: {figure(best.metrics, 'top1_agreement')}."
     elif best.config["precision"]["name"] != "fp32" and best.outputs:
         certainty += " Speed alone: workload=agreement tells whether it keeps the answers."

@@ -42,13 +42,23 @@ def _printable(text: str) -> str:
 
 def warnings(results: Sequence[Result]) -> list[str]:
     """Each warning once, with the numbers of the jobs that gave it."""
+    return _numbered(
+        [result.warnings for result in results], range(1, len(results) + 1), always=len(results) > 1
+    )
+
+
+def _numbered(
+    notes: Sequence[Sequence[str]], numbers: Sequence[int | str], always: bool = False
+) -> list[str]:
+    """Takes each job's notes. Unless all the jobs have one, it names those that do."""
     jobs: dict[str, list[str]] = {}
-    for number, result in enumerate(results, 1):
-        for warning in result.warnings:
-            jobs.setdefault(warning, []).append(str(number))
-    if len(results) == 1:
-        return list(jobs)
-    return [f"{warning} (job {_listed(numbers)})" for warning, numbers in jobs.items()]
+    for number, own in zip(numbers, notes, strict=True):
+        for note in own:
+            jobs.setdefault(note, []).append(str(number))
+    return [
+        f"{note} (job {_listed(having)})" if always or len(having) < len(notes) else note
+        for note, having in jobs.items()
+    ]
 
 
 def _listed(texts: Sequence[str], separator: str = ", ") -> str:
@@ -76,10 +86,10 @@ def environment(results: Sequence[Result]) -> Table:
     return Table(["", "values"], rows)
 
 
-def sweep(results: Sequence[Result]) -> Table:
+def sweep(results: Sequence[Result], numbers: Sequence[int | str] = ()) -> Table:
     """A row for each job. An agreement job shows its candidate's metrics."""
-    views = list(map(View, results))
-    columns = {"job": [str(index + 1) for index in range(len(results))]}
+    views, numbers = list(map(View, results)), numbers or range(1, len(results) + 1)
+    columns = {"job": list(map(str, numbers))}
     columns |= settings([result.config for result in results])
     if any("winner" in result.observed for result in results):
         columns["winner"] = [result.observed.get("winner", ABSENT) for result in results]
@@ -101,9 +111,7 @@ def sweep(results: Sequence[Result]) -> Table:
         columns["why not"] = [result.error or "" for result in results]
         columns = {heading: cells for heading, cells in columns.items() if any(cells)}
     if "speedup" in shown:
-        notes += dict.fromkeys(_speed_note(r) for r in results if "speedup" in r.metrics)
-        counted = (r.observed.get("agreement_counts") for r in results)
-        notes += [f"Top-1 agreement counts {unit}." for unit in dict.fromkeys(counted) if unit]
+        notes += _numbered(list(map(_method_notes, results)), numbers)
         notes.append(AGREEMENT_NOTE)
     notes += _conclusions(results)
     return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], notes)
@@ -206,6 +214,12 @@ def _side_by_side(result: Result) -> Table:
     notes = [_speed_note(result), f"Fidelity: {count} {inputs}. {INTERVAL_NOTE}", AGREEMENT_NOTE]
     header = [model_label(config["model"]), *headings, ""]
     return Table(header, rows, notes + _conclusions([result]))
+
+
+def _method_notes(result: Result) -> list[str]:
+    notes = [_speed_note(result)] if "speedup" in result.metrics else []
+    counts = result.observed.get("agreement_counts")
+    return [*notes, f"Top-1 agreement counts {counts}."] if counts else notes
 
 
 def _speed_note(result: Result) -> str:

@@ -111,7 +111,8 @@ class FeatureExtraction(EncoderTask):
         layers += ["Normalize"] if self.normalize else []
         facts = {"pooling": ", ".join(self._modes), "layers": ", ".join(layers)}
         facts |= {"head": "embedding", "prefix": self._prefix}
-        return {name: fact for name, fact in facts.items() if fact}
+        normalized = {"normalized": layers[-1:] == ["Normalize"]}
+        return {name: fact for name, fact in facts.items() if fact} | normalized
 
     def tokenize(self, texts: list[str], max_length: int) -> list[list[int]]:
         texts = [self._prefix + text for text in texts]

@@ -9,6 +9,7 @@ import numpy as np
 
 from runner import stats
 from runner.errors import IncomparableError
+from runner.metric import Metric
 from runner.result import Measurement
 from runner.tasks import labels
 from runner.tasks.base import Comparison, EncoderTask, Side
@@ -16,8 +17,11 @@ from runner.tasks.base import Comparison, EncoderTask, Side
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
 
+SCORE_ERROR = Metric("score_error_mean", "score difference", better="lower", section="fidelity")
+
 # Two scores are nearly tied within this share of the standard deviation of their side.
 _NEAR_TIE = 0.05
+_LARGE_ERROR = 0.25  # of that standard deviation
 _MAX_PARTNERS = 2000  # that a text's score is compared with
 _REORDERED = 0.05  # a text is listed as changed once this share of its pairs has
 
@@ -120,6 +124,14 @@ def _compare_order(comparison: Comparison, old: np.ndarray, new: np.ndarray) -> 
         "baseline_logit": old[:, 0].tolist(),
         "candidate_logit": new[:, 0].tolist(),
     }
+    errors = np.abs(old.astype(np.float64) - new).mean(1).tolist()
+    comparison.record(SCORE_ERROR, float(np.mean(errors)))
+    comparison.metrics |= stats.mean_of_groups(SCORE_ERROR.name, errors, [1] * len(errors))
+    if (error := np.mean(errors)) > _LARGE_ERROR * (spread := old.std(0).mean()):
+        comparison.warn(
+            f"The scores differ by {error:.3g} on average, and the baseline's standard deviation "
+            f"is {spread:.3g}. Agreement counts labels and order, and not the scores' size."
+        )
     for old_scores, new_scores in zip(old.T, new.T, strict=True):
         alike, pairs = _ordered_alike(old_scores, new_scores)
         if not pairs.any():

@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from runner.models.files import Files
 
 _USUAL_MAX_LENGTH = 2048
+_AUDIO_KEYS = {"num_mel_bins", "input_feat_per_channel"}
 
 
 class TextGeneration(GenerativeTask):
     @classmethod
     def match(cls, files: Files) -> Match:
-        if not files.generates:
+        # A speech model generates too, but not from text.
+        if not files.generates or files.saved_config.keys() & _AUDIO_KEYS:
             return Match.NO
         return Match.ON_REQUEST if files.has_modules else Match.SAVED_FOR
 

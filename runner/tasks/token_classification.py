@@ -42,6 +42,10 @@ class TokenClassification(EncoderTask):
     def default_max_length(self) -> int:
         return self.stated_max_length or self.checkpoint.positions or super().default_max_length()
 
+    def observe(self) -> dict[str, Any]:
+        labels = self.checkpoint.config.id2label.values()
+        return {"entity_groups": sorted({_group(label) for label in labels} - {"O"})}
+
     def decode(self, text: str, output: np.ndarray) -> list[Entity]:
         groups: list[list[_Token]] = []
         for token in self._tokens(text, output):
@@ -58,7 +62,7 @@ class TokenClassification(EncoderTask):
                 "score": fmean(token.score for token in group),
             }
             for group in groups
-            if (name := group[0].label.split("-", 1)[-1]) != "O"
+            if (name := _group(group[0].label)) != "O"
         ]
 
     def _tokens(self, text: str, logits: np.ndarray) -> list[_Token]:
@@ -80,6 +84,10 @@ class TokenClassification(EncoderTask):
         return ", ".join(f"{entity['word']} ({entity['entity_group']})" for entity in prediction)
 
     def compare(self, baseline: Side, candidate: Side) -> Comparison:
+        ours, theirs = (side.observed["entity_groups"] for side in (baseline, candidate))
+        mismatch = f"The baseline tags {', '.join(ours)}, and the candidate {', '.join(theirs)}."
+        if ours and theirs and set(ours).isdisjoint(theirs):
+            raise IncomparableError(f"{mismatch} Give both the same id2label.")
         spans = zip(
             map(_spans, baseline.predictions), map(_spans, candidate.predictions), strict=True
         )
@@ -94,8 +102,14 @@ class TokenClassification(EncoderTask):
             changed=[both < either for both, either in counts],
             metrics=stats.share_of_groups("top1_agreement", hits, sizes),
         )
+        if ours != theirs:
+            comparison.warn(f"{mismatch} Entities are matched by those names.")
         comparison.record(ENTITIES, sum(sizes))
         return comparison
+
+
+def _group(label: str) -> str:
+    return label.split("-", 1)[-1]
 
 
 def _tag(label: str) -> str:

@@ -33,19 +33,21 @@ class TracedModel(LoadedModel):
     def __init__(self, harness: Harness, model: Any, freeze: bool) -> None:
         import torch  # here, since the parent imports this module too
 
-        class FirstOutput(torch.nn.Module):
+        from runner.backends.transformers_model import main_output
+
+        class MainOutput(torch.nn.Module):
             def __init__(self) -> None:
                 super().__init__()
                 self.model = model
 
             def forward(self, input_ids: Any, attention_mask: Any) -> Any:
-                return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+                return main_output(self.model(input_ids=input_ids, attention_mask=attention_mask))
 
         super().__init__(harness)
         # With padding, or the trace would leave the mask out.
         example = torch.full((2, 8), 5), torch.ones(2, 8, dtype=torch.long).tril(6)
         with harness.timed("export_s"), torch.no_grad():
-            traced = torch.jit.trace(FirstOutput().eval(), example)
+            traced = torch.jit.trace(MainOutput().eval(), example)
             self._traced = torch.jit.freeze(traced) if freeze else traced
         self._torch, self._dtype = torch, model.dtype
 

@@ -39,9 +39,10 @@ class OnnxEncoder(OrtModel):
         outputs = {output.name: output for output in self.sessions[0].get_outputs()}
         expected = "last_hidden_state" if head in BASE_MODELS else "logits"
         self._output = outputs.get(expected, next(iter(outputs.values())))
-        if self._output.name in {"last_hidden_state", "logits"} - {expected}:
+        name = self._output.name
+        if name != expected and name.endswith(("last_hidden_state", "logits")):
             raise UnsupportedError(
-                f"{file} gives {self._output.name}, but {harness.task.name} needs {expected}. "
+                f"{file} gives {name}, but {harness.task.name} needs {expected}. "
                 "Check model.file and task."
             )
         width = self._output.shape[-1]

@@ -12,6 +12,7 @@ import torch
 
 from runner.backends.harness import Harness
 from runner.backends.ort import first_token, int8
+from runner.backends.transformers_model import main_output
 from runner.errors import UnsupportedError, one_line
 from runner.models.checkpoint import BASE_MODELS
 
@@ -30,7 +31,7 @@ def export(
     source.channel.stage("exporting to ONNX")
     raw = folder / "raw" / FILE
     raw.parent.mkdir()
-    encoder = _FirstOutput(source.model).eval()
+    encoder = _MainOutput(source.model).eval()
     with torch.no_grad():
         expected = encoder(*_example(3, 13)).numpy()
     _trace(encoder, raw, "last_hidden_state" if head in BASE_MODELS else "logits", expected.ndim)
@@ -52,13 +53,13 @@ def export(
     shutil.rmtree(raw.parent)
 
 
-class _FirstOutput(torch.nn.Module):
+class _MainOutput(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Any:
-        return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+        return main_output(self.model(input_ids=input_ids, attention_mask=attention_mask))
 
 
 class _FusedAttention(torch.autograd.Function):

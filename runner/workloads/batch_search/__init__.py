@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
+from runner.backends.interface import backend_of
 from runner.channel import Channel
 from runner.errors import JobError, RefusedError
 from runner.execution import summary
@@ -57,6 +58,8 @@ class BatchSearch(GenerationKeys, Workload):
 
     def plan(self, job: Job, session: Session) -> Measurement:
         measurement = session.call(job, measure_estimate, "estimating")
+        if not backend_of(job).is_pytorch:
+            measurement.warn("The estimate is for PyTorch. Only the trials show this back end.")
         metrics = measurement.metrics
         # Free RAM is read here, now that the worker has exited and released its memory.
         free = int(metrics.pop("free_bytes", machine.FREE_SHARE * machine.available_bytes()))
