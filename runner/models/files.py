@@ -135,7 +135,9 @@ class Files:
         except (OSError, ValueError, hub_errors.EntryNotFoundError) as error:
             # Behind a mirror, the Hub client wraps the 404 in another error.
             answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
-            if self._is_absent(name, any(getattr(a, "status_code", 0) == 404 for a in answers)):
+            if any(getattr(answer, "status_code", None) == 404 for answer in answers):
+                with contextlib.suppress(OSError):
+                    write_whole(self._absence_marker(name), "")
                 return None
             raise FetchError(
                 f"Cannot fetch {name} of '{self.name}'. Check your connection and HF_HUB_OFFLINE, "
@@ -174,19 +176,17 @@ class Files:
             raise errors[0]
         return None
 
-    def _is_absent(self, name: str, is_404: bool) -> bool:
-        """Remembers a 404 for offline runs, which the Hub client does not behind a mirror."""
+    def _absence_marker(self, name: str) -> Path:
+        """Records a 404, which the Hub client does not behind a mirror. A commit never changes."""
         digest = hashlib.sha256(f"{self.name} {self.commit} {name}".encode()).hexdigest()
-        marker = cache.root() / "absent" / digest[:24]
-        if is_404 and self.commit:
-            with contextlib.suppress(OSError):
-                write_whole(marker, "")
-        return is_404 or marker.exists()
+        return cache.root() / "absent" / digest[:24]
 
     def _is_known_absent(self, name: str) -> bool:
-        """Asks the Hub client's cache, which remembers 404s and the listing of a full download."""
+        """Also asks the Hub client's cache, which keeps the listing of a full download."""
         if not self.commit:
             return False
+        if self._absence_marker(name).exists():
+            return True
         with contextlib.suppress(Exception):  # there is no listing, or the client keeps none
             listing = huggingface_hub.get_cached_repo_tree(self.name, revision=self.commit)
             return name not in {file.path for file in listing}

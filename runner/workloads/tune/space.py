@@ -48,7 +48,7 @@ def describe(job: Job) -> str:
     if job.workload.worker_count > 1:
         parts.append(f"{job.workload.worker_count} workers")
     if threads := job.hardware.threads:
-        parts.append(f"{threads} thread{'s' * (threads > 1)}")
+        parts.append("1 thread" if threads == 1 else f"{threads} threads")
     return ", ".join(parts)
 
 
