@@ -38,10 +38,21 @@ timing:
 
 tracking:
   uri: null
-  experiment: runner
+  experiment: null
+  experiment_id: null
+  run_name: null
+  tags: {}
 
 output_dir: outputs
 seed: 42
 resume: false
 dry_run: false
 profile: false
+
+hydra:
+  job:
+    name: runner
+  run:
+    dir: ${output_dir}/${now:%Y-%m-%d_%H-%M-%S}_${runner.unique:}
+  sweep:
+    dir: ${output_dir}/${now:%Y-%m-%d_%H-%M-%S}_${runner.unique:}

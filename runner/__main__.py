@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,9 +11,10 @@ from typing import TYPE_CHECKING
 
 from runner import __version__
 from runner.errors import RefusedError, suggest
-from runner.system.progress import say
+from runner.system.progress import say, show
 
 if TYPE_CHECKING:
+    from runner.config.compose import Command
     from runner.reporting.stored import Stored
 
 _OUTPUTS = Path("outputs")
@@ -27,51 +29,88 @@ examples:
 """
 
 
-def run(arguments: Sequence[str]) -> int:
-    from omegaconf import OmegaConf
+def _parser() -> argparse.ArgumentParser:
+    """Has Hydra's flags."""
+    from runner.config.hydra_internals import get_args_parser
 
-    from runner.config import compose, options
-    from runner.system.redact import redact
-
-    groups = (*options.GROUPS, "+experiment")
-    choices = [f"  {g}: {', '.join(sorted(options.files(g.lstrip('+'))))}" for g in groups]
     parser = argparse.ArgumentParser(
         prog="python -m runner",
         description="Measure a model's speed, memory and fidelity.",
-        epilog="\n".join([_EXAMPLES, "config options:", *choices]),
+        parents=[get_args_parser()],
+        conflict_handler="resolve",
+        add_help=False,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="changes to the config")
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep values with commas")
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config, and run nothing")
     parser.add_argument("--version", action="version", version=__version__)
-    args = parser.parse_intermixed_args(arguments)
+    parser.add_argument("--experimental-rerun", help=argparse.SUPPRESS)
+    parser.add_argument("--config-path", "-cp", metavar="DIR", help="Where your primary config is")
+    parser.add_argument("--config-name", "-cn", metavar="NAME", help="Its name; default: config")
+    completes = 'Tab completion: eval "$(python -m runner -sc install=bash)"'
+    parser.add_argument("--shell-completion", "-sc", action="store_true", help=completes)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> int:
+    from runner.config import compose, hydra_flags, options
+    from runner.config.catalog import Catalog
+    from runner.config.composer import Composer
+
+    args = (parser := _parser()).parse_intermixed_args(arguments)
+    flags = {name: getattr(args, name) for name in ("config_path", "config_name", "config_dir")}
+    _check_flags(args)
+    if args.help:
+        catalog, groups = Catalog(args.overrides, **flags), (*options.GROUPS, "+experiment")
+        choices = [f"  {group}: {', '.join(catalog.names(group.lstrip('+')))}" for group in groups]
+        parser.epilog = "\n".join([_EXAMPLES, "config options:", *choices])
+        return _shown(parser.format_help())
+    if args.hydra_help:
+        return _shown(hydra_flags.hydra_help(Catalog(**flags), parser, args))
+    if args.shell_completion:
+        return _shown(hydra_flags.completion(Catalog(**flags), args.overrides))
+    composer = Composer(args.overrides, args.multirun, **flags)
+    if args.cfg:
+        return _shown(hydra_flags.config(composer, args.cfg, args.package, args.resolve))
+    if args.info:
+        return _shown(hydra_flags.info(composer, args.info))
+    return _run_jobs(compose.command_of(composer))
+
+
+def _check_flags(args: argparse.Namespace) -> None:
     for override in args.overrides:
         if "=" not in override and not override.startswith("~"):
             raise RefusedError(
                 f"'{override}' is no command and no key=value. {suggest(override, COMMANDS)}"
             )
-    command = compose.compose_command(args.overrides, args.multirun)
-    jobs = command.jobs
-    if args.cfg:
-        print("---\n".join(OmegaConf.to_yaml(redact(job.config())) for job in jobs), end="")
-        return 0
+    if args.experimental_rerun:
+        raise RefusedError("To run a job again, use +experiment=<its folder>/config.yaml.")
+    if (args.resolve or args.package) and not (args.cfg or args.help):
+        raise RefusedError("--resolve and --package go with --cfg. Add --cfg job.")
+    modes = (args.run, args.cfg, args.info, args.shell_completion)
+    if sum(map(bool, modes)) > 1 or (args.run and args.multirun):
+        raise RefusedError("Give only one of --run, --multirun, --cfg, --info and -sc.")
 
+
+def _shown(text: str) -> int:
+    show(text.removesuffix("\n"))
+    return 0
+
+
+def _run_jobs(command: "Command") -> int:
     from runner.reporting import grids, tables
     from runner.sweep.sweep import Sweep, plan
 
-    if jobs[0].dry_run:
-        planned = plan(jobs)
-        print(grids.overview(planned).as_text())
+    if command.jobs[0].dry_run:
+        planned = plan(command)
+        show(grids.overview(planned).as_text())
         return int(any(result.status in ("failed", "timeout") for result in planned))
 
-    sweep = Sweep(jobs, command.launcher)
+    sweep = Sweep(command)
     try:
         sweep.run()
     finally:
         if sweep.results:
             say("")
-            print(grids.overview(sweep.results).as_text(), flush=True)
+            show(grids.overview(sweep.results).as_text())
             for warning in tables.warnings(sweep.results):
                 say(f"Warning: {warning}")
             for path in sweep.files("best.yaml"):
@@ -85,10 +124,11 @@ def ui(arguments: Sequence[str]) -> int:
     from runner.tracking.ui import serve
 
     parser = argparse.ArgumentParser("python -m runner ui", description="Browse results in MLflow.")
-    parser.add_argument("--output-dir", type=Path, default=_OUTPUTS, metavar="DIR")
+    parser.add_argument("--output-dir", type=Path, metavar="DIR")
     parser.add_argument("--port", type=int, metavar="N", help="default: 5000, or any that is free")
     args = parser.parse_args(arguments)
-    return serve(args.output_dir.expanduser(), args.port)
+    uri = "" if args.output_dir else os.environ.get("MLFLOW_TRACKING_URI", "")
+    return serve((args.output_dir or _OUTPUTS).expanduser(), args.port, uri)
 
 
 def report(arguments: Sequence[str]) -> int:
@@ -105,7 +145,7 @@ def report(arguments: Sequence[str]) -> int:
         raise RefusedError(f"'{folder}' is a file. Give --out a folder.")
     write_whole(folder / "results.csv", frame.to_csv(loaded.results))
     write_whole(folder / "report.html", page.render(loaded.results, loaded.skipped))
-    print(ranking.best_settings(loaded.results).as_text())
+    show(ranking.best_settings(loaded.results).as_text())
     say(f"Report: {folder / 'report.html'}")
     return 0
 
@@ -121,7 +161,7 @@ def compare(arguments: Sequence[str]) -> int:
     parser.add_argument("--max-slowdown", type=percent, metavar="PERCENT", help=gate_help)
     args = parser.parse_args(arguments)
     comparison = Comparison.of(_read(args.old).results, _read(args.new).results)
-    print(comparison.as_text(), flush=True)
+    show(comparison.as_text())
     failures = [] if args.max_slowdown is None else comparison.gate_failures(args.max_slowdown)
     for failure in failures:
         say(f"Gate missed: {failure}")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from runner.errors import RefusedError
-from runner.result import Measurement
+from runner.result import Measurement, flatten
 from runner.schema import Count, Index, Positive, Rule, Size, Text, size_in_bytes
 
 if TYPE_CHECKING:
@@ -24,6 +24,17 @@ Attention = Literal["auto", "eager", "math", "flash", "efficient", "cudnn"]
 Mode = Literal["forward", "generate", "train"]
 DeviceKind = Literal["auto", "cpu", "cuda"]
 DERIVED_KEYS = ("reference", "task_options")  # fields of a Job that are not config keys
+DEFAULT_EXPERIMENT = "runner"
+OWN_TAGS = (
+    "result_id",
+    "status",
+    "error",
+    "warnings",
+    "observed",
+    "environment",
+    "folder",
+    "report",
+)
 Seed = Annotated[int, Rule("a whole number from 0 to 4294967295", lambda n: 0 <= n < 2**32)]
 
 
@@ -226,7 +237,30 @@ class Timing:
 @dataclass(frozen=True)
 class Tracking:
     uri: Text | None = None
-    experiment: Text = "runner"
+    experiment: Text | None = DEFAULT_EXPERIMENT
+    experiment_id: Index | Text | None = None
+    run_name: Text | None = None
+    tags: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    @property
+    def destination(self) -> Tracking:
+        """The store and the experiment, without what belongs to one run."""
+        return Tracking(self.uri, self.experiment, self.experiment_id)
+
+    def with_experiment(self) -> Tracking:
+        """Where none is set, takes the experiment from MLflow's environment variables."""
+        if self.experiment or self.experiment_id is not None:
+            return self
+        name, number = (
+            os.environ.get(f"MLFLOW_EXPERIMENT_{end}") or None for end in ("NAME", "ID")
+        )
+        name = name or (None if number else DEFAULT_EXPERIMENT)
+        return dataclasses.replace(self, experiment=name, experiment_id=number)
+
+    def check(self) -> None:
+        for key in flatten(self.tags):
+            if key.partition(".")[0] in OWN_TAGS:
+                raise RefusedError(f"tracking.tags: runner sets '{key}' itself. Use another name.")
 
 
 @dataclass(frozen=True)
@@ -280,7 +314,7 @@ class Job:
         return dataclasses.replace(self, **vars(self.reference))
 
     def check(self) -> None:
-        for section in (self.model, self.precision, self.hardware):
+        for section in (self.model, self.precision, self.hardware, self.tracking):
             section.check()
         if self.reference:
             self.reference.model.check()

@@ -1,6 +1,7 @@
 """Builds dataclasses from plain values, and refuses what their annotations do not allow."""
 
 import dataclasses
+import functools
 import math
 import pkgutil
 import re
@@ -66,6 +67,11 @@ def path_of(target: Any) -> str:
 
 
 def hints(cls: Any) -> dict[str, Any]:
+    return _hints(cls)
+
+
+@functools.cache
+def _hints(cls: Any) -> dict[str, Any]:
     annotations = typing.get_type_hints(cls, include_extras=True)
     return {field.name: annotations[field.name] for field in dataclasses.fields(cls)}
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import functools
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -16,9 +17,12 @@ from runner.job import Job
 from runner.result import Measurement, Result
 from runner.system import environment
 from runner.system.progress import Progress
-from runner.system.redact import redact
+from runner.system.redact import redact, scrub
 
 BUSY_SHARE = 0.25
+
+# Reading it takes a tenth of a second, and a dry run times nothing.
+_machine_once = functools.cache(environment.of_machine)
 
 
 class Session:
@@ -27,7 +31,8 @@ class Session:
         self.data: dict[str, Any] = {}
         self.pool: workers.Pool | None = None  # while set, calls reuse its workers
         self.memo: dict[str, Any] = {}  # a cache that all the jobs of a command share
-        self.result = Result(config=redact(job.config()), environment=environment.of_machine())
+        machine = _machine_once() if job.dry_run else environment.of_machine()
+        self.result = Result(config=redact(job.config()), environment=dict(machine))
         self.result.layout = job.workload.layout()
         self._start, self._progress = time.monotonic(), Progress()
         self._timeout = job.timing.timeout
@@ -109,7 +114,7 @@ class Session:
         """Saves a sub-job, such as one side of a comparison, as a result of its own."""
         inner = Result(
             status=error.status if error else "ok",
-            error=redact(str(error)) if error else None,
+            error=scrub(str(error)) if error else None,
             config=redact(job.config()),
             environment=self.result.environment | _model_commit(measurement),
             started_at=self.result.started_at,
@@ -155,7 +160,7 @@ def _run(job: Job, session: Session) -> Result:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             raise  # a full disk would fail the later jobs too
         with (session.folder / "worker.log").open("a", encoding="utf-8") as log:
-            log.write(redact(traceback.format_exc()))
+            log.write(scrub(traceback.format_exc()))
         result.status, result.error = "failed", f"{type(error).__name__}: {one_line(error)}"
     result = dataclasses.replace(result, **vars(measurement))
     result.observed = measurement.observed | session.data
@@ -166,7 +171,7 @@ def _run(job: Job, session: Session) -> Result:
         result.warn(f"The job ran at nice {result.environment['nice']}.")
     if job.profile and result.samples and not (session.folder / "profile").exists():
         result.warn("There is no profile: the workload's Bench needs team=channel.")
-    result.error, result.warnings = redact(result.error), redact(result.warnings)
+    result.error, result.warnings = result.error and scrub(result.error), redact(result.warnings)
     return result
 
 

@@ -39,14 +39,14 @@ def write(path, text):
         ("workload.batch_size=true", "workload.batch_size must be"),
         ("workload.top_p=2", "at most 1"),
         ("workload=agreement workload.min_agreement=99", "from 0 to 1"),
-        ("~workload.batch_size", "missing"),
+        ("~workload", "missing"),
         ("data.path=nothing.txt", "nothing.txt"),
         ("data.path=empty.txt", "empty.txt"),
         ("data.path=empty.txt workload.input_tokens=5", "would not read data.path"),
         ("hardware.python=/no/python", "not a program"),
         ("hardware.device_map=auto hardware.device_index=0", "not both"),
         ("model.name=. model.revision=main", "no revisions"),
-        ("hydra.run.dir=x", "output_dir"),
+        ("hydra.sweep.subdir=x", "no effect"),
         ("seed=${oc.env:NO_SUCH_VARIABLE}", "NO_SUCH_VARIABLE"),
         ("seed=range(0,1000000)", "10,000"),
         ("hardware.memory_limit=lots", "such as 2GiB"),
@@ -58,7 +58,7 @@ def write(path, text):
         ("seed=[1", "Cannot read"),
     ],
 )
-def test_bad_input_is_refused_with_its_cause_and_cure(overrides, message):
+def test_bad_input_is_refused_with_its_cause_and_fix(overrides, message):
     write("empty.txt", "\n  \n")
     with pytest.raises(RefusedError) as refusal:
         compose_jobs(overrides.split())

@@ -1,10 +1,8 @@
 """What users stored with release 0.2.0, and the plug-ins that they wrote for it, keep working."""
 
-import contextlib
 import hashlib
 import json
 import shutil
-import sqlite3
 import subprocess
 import sys
 import tarfile
@@ -26,13 +24,9 @@ ANSWERS = json.loads((RELEASED / "best/answers.json").read_text())
 
 @pytest.fixture
 def outputs():
-    """An output_dir with a job of every workload, as if it had been written here."""
+    """An output_dir with a job of every workload, moved here from where it was written."""
     with tarfile.open(RELEASED / "outputs.tar.xz") as archive:
         archive.extractall(filter="data")
-    with contextlib.closing(sqlite3.connect("outputs/mlflow.db")) as store, store:
-        for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
-            update = f"UPDATE {table} SET {column} = replace({column}, '/opt/example', ?)"
-            store.execute(update, [str(Path.cwd())])
     return sorted(Path("outputs").glob("2*/*/result.json"))
 
 

@@ -131,11 +131,11 @@ def test_a_kill_after_each_step_of_logging_is_mended_by_a_resume(step):
 
 
 def test_a_resume_clears_the_scratch_of_a_killed_job_and_not_that_of_a_live_one():
-    from runner.execution import scratch
+    from runner.sweep import folders
 
     parent = start(*STUNT, "workload.act=hang")
     eventually(Path("pids").exists)
-    scratch.remove_abandoned(Path("outputs"))
+    folders.remove_leftovers([Path("outputs")])
     (folder,) = Path("outputs").glob("*/*/.scratch-*")
     parent.kill()
     parent.communicate()

@@ -1,14 +1,23 @@
 import contextlib
+import http.client
+import http.server
 import re
 import socket
+import subprocess
+import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
-from conftest import command, mlflow_runs, results, start
+from conftest import command, mlflow_runs, one_job, results, start
 from omegaconf import OmegaConf
 
+import runner
+from runner.__main__ import main
 from runner.job import Tracking
+from runner.result import Result
+from runner.tracking import store
 from runner.tracking.tracker import Tracker
 
 pytestmark = pytest.mark.usefixtures("stunt")
@@ -96,6 +105,12 @@ def test_the_ui_serves_on_loopback_and_takes_runs_as_a_real_server():
         assert len(runs) == 2
         assert "s3cret" not in str(runs)
         assert "report.md" in [file.path for file in client.list_artifacts(runs[1].info.run_id)]
+        # Each of these requests gets through once, and its answer is lost.
+        lost = {"get-by-name": 429, "create": 502, "log-batch": 503}
+        with proxy(uri, lambda path: lost.pop(re.split("[/?]", path)[5], None)) as (flaky, _):
+            done = command(*STUNT, "output_dir=other", f"tracking.uri={flaky}")
+        assert ("MLflow" in done.stderr, lost) == (False, {})
+        assert [run.info.status for run in mlflow_runs(uri)[1]] == ["FINISHED"] * 3
     assert not Path("other/mlflow.db").exists()
     with socket.socket() as probe:
         assert probe.connect_ex(("127.0.0.1", int(port))) != 0
@@ -106,6 +121,134 @@ def test_the_printed_link_opens_on_the_runs_in_a_browser(page):
     command("-m", *STUNT, "precision=fp32,bf16")
     with ui() as link:
         page.goto(link)
-        for words in ("- fp32", "- bf16", "latency_p50_ms"):
+        for words in ("stunt eager fp32", "stunt eager bf16", "latency_p50_ms"):
             page.get_by_text(words).first.wait_for(timeout=90_000)
         assert page.get_by_text("2 matching runs").is_visible()
+
+
+def test_a_run_is_named_for_its_model_workload_back_end_and_precision_or_by_the_user():
+    runner.run(*STUNT, "model=gpt2", "optimization=onnx", "seed=1,2")
+    tags = ("tracking.tags={team:search}", "tracking.tags.version=1.10")
+    runner.run(*STUNT, "tracking.run_name=März (${precision.name})", *tags)
+    runner.run(*STUNT)
+    runs = mlflow_runs()[1]
+    assert {run.info.run_name for run in runs} == {
+        *("gpt2 stunt onnx fp32 seed=1", "gpt2 stunt onnx fp32 seed=2"),
+        *("März (fp32)", "stunt eager fp32"),
+    }
+    (tagged,) = (run.data.tags for run in runs if "team" in run.data.tags)
+    assert (tagged["team"], tagged["version"]) == ("search", "1.10")
+
+
+def test_mlflows_variables_choose_the_experiment_and_the_parent_unless_a_key_does(monkeypatch):
+    def last_run(*overrides):
+        (result,) = runner.run(*STUNT, *overrides).id
+        client = store.client(f"sqlite:///{Path('outputs/mlflow.db').absolute()}")
+        names = {each.experiment_id: each.name for each in client.search_experiments()}
+        (run,) = client.search_runs(list(names), f"tags.result_id = '{result}'")
+        return names[run.info.experiment_id], run
+
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "rag")
+    name, parent = last_run()
+    assert (name, last_run("tracking.experiment=runner")[0]) == ("rag", "runner")
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", parent.info.experiment_id)
+    monkeypatch.setenv("MLFLOW_RUN_ID", parent.info.run_id)
+    monkeypatch.setenv("MLFLOW_RUN_CONTEXT", '{"pipeline": "nightly"}')
+    name, run = last_run()
+    assert (name, run.data.tags["pipeline"]) == ("rag", "nightly")
+    assert run.data.tags["mlflow.parentRunId"] == parent.info.run_id
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_ID")
+    assert main(["sync"]) == 0
+    assert len(mlflow_runs()[1]) == 1
+
+
+def test_databricks_with_a_relative_experiment_name_is_told_before_any_request(monkeypatch, capsys):
+    monkeypatch.delattr(store, "client")
+    Tracker(Tracking("databricks"), Path()).connect()
+    assert "tracking.experiment=/Users/" in capsys.readouterr().err
+
+
+def test_metrics_whose_names_mlflow_would_merge_or_refuse_are_all_kept():
+    metrics = {"p95 (ms)@8": 1, "p95 (ms)#8": 2, "p95 _ms__8": 3, "/a//b": 4, "a@b": 5}
+    Result(config=one_job().config(), metrics=metrics).save(Path("outputs/a/b/result.json"))
+    assert main(["sync"]) == 0
+    logged = mlflow_runs()[1][0].data.metrics
+    assert sorted(logged.values()) == [1, 2, 3, 4, 5]
+    assert (logged["p95 _ms__8"], logged["a_b"]) == (3, 5)
+
+
+def test_a_moved_output_dir_keeps_its_artifacts_old_and_new():
+    runner.run(*STUNT, "output_dir=old März")
+    Path("old März").rename("outputs")
+    runner.run(*STUNT)
+    client, runs = mlflow_runs()
+    for run in runs:
+        assert Path(client.download_artifacts(run.info.run_id, "report.md")).read_text()
+        assert Path(run.data.tags["folder"], "result.json").exists()
+    assert (len(runs), Path("old März").exists()) == (2, False)
+
+
+def test_sync_from_a_read_only_folder_logs_all():
+    if subprocess.run(["unshare", "-rm", "true"]).returncode:
+        pytest.skip("needs a mount namespace for a read-only folder")
+    runner.run(*STUNT)
+    team = f"sqlite:///{Path('team/mlflow.db').absolute()}"
+    script = f"mount -o bind,ro outputs outputs && {sys.executable} -m runner sync --uri {team}"
+    subprocess.run(["unshare", "-rm", "sh", "-c", script], check=True)
+    client, (run,) = mlflow_runs(team)
+    assert Path(client.download_artifacts(run.info.run_id, "report.md")).read_text()
+
+
+@contextlib.contextmanager
+def proxy(target=None, fails=lambda path: None):
+    """Yields its address and the Authorization of each request, which it passes to `target`."""
+    seen = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def answer(self):
+            seen.append(self.headers["Authorization"])
+            body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+            status, content = 403, b"{}"
+            if target:
+                connection = http.client.HTTPConnection(target.removeprefix("http://"))
+                connection.request(
+                    self.command, self.path, body, {"Content-Type": "application/json"}
+                )
+                status, content = (response := connection.getresponse()).status, response.read()
+            self.send_response(fails(self.path) or status)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+
+        do_GET = do_POST = do_PUT = answer
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", seen
+        server.shutdown()
+
+
+def test_sync_sends_credentials_only_to_a_store_that_this_user_has_named(monkeypatch, capsys):
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "my-t0ken")
+    with proxy() as (uri, seen):
+        theirs = Result(config=one_job(f"tracking.uri={uri}").config())
+        theirs.save(Path("outputs/a/b/result.json"))
+        assert (main(["sync"]), seen) == (1, [])
+        assert "--uri" in capsys.readouterr().out
+        runner.run(*STUNT, f"tracking.uri={uri}", "output_dir=mine")
+        seen.clear()
+        main(["sync"])
+        assert set(seen) == {"Bearer my-t0ken"}
+
+
+def test_someone_elses_store_cannot_send_credentials_to_its_own_artifact_server(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "my-t0ken")
+    Result(config=one_job().config()).save(Path("outputs/a/b/result.json"))
+    with proxy() as (uri, seen):
+        theirs = store.client(f"sqlite:///{Path('outputs/mlflow.db').absolute()}")
+        theirs.create_experiment("runner", artifact_location=f"{uri}/artifacts")
+        assert (main(["sync"]), seen) == (1, [])

@@ -37,8 +37,8 @@ def run(*overrides: str) -> pd.DataFrame:
     with mock.patch.dict(os.environ):
         command = compose_command(arguments)
         if command.jobs[0].dry_run:
-            return frame.to_frame(plan(command.jobs))
-        sweep = Sweep(command.jobs, command.launcher)
+            return frame.to_frame(plan(command))
+        sweep = Sweep(command)
         sweep.run()
     return frame.to_frame(sweep.results)
 

@@ -12,7 +12,9 @@ from typing import Any
 
 from runner.api import predict_worker
 from runner.config import options
-from runner.config.compose import compose_jobs
+from runner.config.compose import command_of
+from runner.config.composer import Composer
+from runner.config.trust import unsafe_keys
 from runner.errors import RefusedError
 from runner.execution import workers
 from runner.inputs.batches import chunks
@@ -22,14 +24,23 @@ from runner.workloads import inference, predictions
 _CHUNK_TEXTS = 8192
 
 
-def load(path: str | os.PathLike[str]) -> "Predictor":
-    """Starts the workers of a tune's best.yaml, or of any experiment with one such job."""
+def load(path: str | os.PathLike[str], *, trust: bool = True) -> "Predictor":
+    """Starts the workers of a tune's best.yaml, or of any experiment with one such job.
+
+    A config file is code. With `trust=False`, one that would run any of its own is refused.
+    """
     file = Path(path).expanduser().absolute()
-    if not file.is_file() or file.suffix not in (".yaml", ".yml"):
+    if not file.is_file() or not options.is_yaml(file.name):
         raise RefusedError(f"'{path}' is no YAML file. Name the best.yaml in a tune's folder.")
     # The texts that it was tuned on may be gone.
     no_data = [f"data.{field.name}=null" for field in dataclasses.fields(Data)]
-    job, *others = compose_jobs([f"+experiment={file}", *no_data])
+    composer = Composer([f"+experiment={file}", *no_data], multirun=True)
+    if not trust and (unsafe := next(unsafe_keys(composer.unresolved()), None)):
+        raise RefusedError(
+            f"'{path}' sets {unsafe[:200]}, which can run its author's code. Read the file, and if "
+            "you trust it, pass trust=True."
+        )
+    job, *others = command_of(composer).jobs
     if others or not isinstance(job.workload, inference.Inference):
         raise RefusedError(
             f"'{path}' must hold one encoder or generation job, as a best.yaml does."

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from hydra._internal.callbacks import Callbacks
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config import options
+from runner.config.hydra_internals import Callbacks, as_current
 from runner.errors import RefusedError, suggest
 
 # Each launcher, and the extra that installs it.
@@ -59,11 +58,7 @@ def instantiate(launcher: Launcher, function: Callable[..., Any], folder: Path) 
     OmegaConf.set_struct(config, False)
     config.hydra.launcher = OmegaConf.merge(config.hydra.launcher, launcher.settings)
     context = HydraContext(config_loader=loader, callbacks=Callbacks())
-    previous = HydraConfig.instance().cfg
-    try:
-        HydraConfig.instance().set_config(config)
+    with as_current(config):
         return Plugins.instance().instantiate_launcher(
             hydra_context=context, task_function=function, config=config
         )
-    finally:
-        HydraConfig.instance().cfg = previous

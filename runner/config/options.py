@@ -1,30 +1,28 @@
-"""Where config files are found: the package's own, and those in the user's folder."""
+"""Where config files are found: the package's own, plug-ins', and those in the user's folder."""
 
 import copy
 import functools
 import hashlib
 import re
+import secrets
+from collections.abc import Sequence
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_loader import ConfigLoader
-from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
-from runner.errors import RefusedError, one_line, suggest
+from runner.config.hydra_internals import Loader, create_config_search_path
+from runner.errors import RefusedError, one_line
 from runner.system.environment import CONFIG_ROOT
 
 GROUPS = ("model", "task", "precision", "optimization", "hardware", "workload")
-# Not "config", which another Hydra project in the user's ./conf would shadow.
-PRIMARY = "runner_primary"
 BY_PATH = "file_at_"
 
 
@@ -37,6 +35,13 @@ def _packages() -> list[Path]:
 
 def _roots() -> list[Path]:
     return [CONFIG_ROOT, *_packages(), Path.cwd()]
+
+
+def register_resolvers() -> None:
+    """${runner.unique:} keeps apart the folders of commands that start in the same second."""
+    OmegaConf.register_new_resolver(
+        "runner.unique", lambda: secrets.token_hex(4), use_cache=True, replace=True
+    )
 
 
 def _escape_interpolations(value: Any) -> Any:
@@ -53,41 +58,47 @@ def quoted(text: str) -> str:
     return str(QuotedString(_escape_interpolations(text), Quote.single).with_quotes())
 
 
-def config_loader() -> ConfigLoader:
+def config_loader(first: dict[str, str] | None = None, last: Sequence[str] = ()) -> Loader:
+    """`first` maps a flag to the folder that it puts before all the others."""
     search_path = create_config_search_path(str(CONFIG_ROOT / "conf"))
     for root in _roots()[1:]:
         if (root / "conf").is_dir():
             search_path.prepend("user", f"file://{root / 'conf'}")
-    return ConfigLoaderImpl(search_path)
+    for flag, path in reversed((first or {}).items()):
+        search_path.prepend(flag, path)
+    for path in last:
+        search_path.prepend("hydra.searchpath", path, anchor="schema")
+    try:
+        return Loader(search_path)
+    except (ValueError, ImportError) as error:
+        raise RefusedError(f"Cannot search for configs: {one_line(error)}") from None
+
+
+def is_yaml(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
+def name_by_path(path: Path) -> str:
+    return BY_PATH + hashlib.sha256(bytes(path)).hexdigest()[:12]
 
 
 def files(group: str, roots: list[Path] | None = None) -> dict[str, Path]:
     """Returns a group's option files by name. The user's take precedence over the package's."""
-    folder = "experiments" if group == "experiment" else f"conf/{group}"
-    patterns = ("*.yml", "*.yaml") if group == "experiment" else ("*.yaml",)
+    pattern = "experiments/*" if group == "experiment" else f"conf/{group}/*.yaml"
     return {
         path.stem: path
         for root in roots or _roots()
-        for pattern in patterns
-        for path in sorted((root / folder).glob(pattern))
+        for path in sorted(root.glob(pattern), key=lambda p: (p.stem, p.suffix == ".yaml"))
+        if is_yaml(path.name)
     }
 
 
-def check_option(group: str, name: str) -> None:
-    known = files(group)
-    if name not in known:
-        hint = " For a Hub id or a folder, use model.name=." if group == "model" else ""
-        raise RefusedError(f"Unknown {group} '{name}'. {suggest(name, known)}{hint}")
-    read(known[name])
-
-
-def load(group: str, name: str) -> dict[str, Any]:
+def load(group: str, name: str, loader: Loader | None = None) -> dict[str, Any]:
     """Loads one option as its file defines it, without any overrides."""
-    check_option(group, name)
     try:
-        config = config_loader().load_configuration(f"{group}/{name}", [], RunMode.RUN)
+        config = (loader or config_loader()).load_configuration(f"{group}/{name}", [], RunMode.RUN)
         return dict(cast(dict[str, Any], OmegaConf.to_container(config[group], resolve=True)))
-    except (HydraException, OmegaConfBaseException) as error:
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise RefusedError(f"Cannot read the {group} '{name}': {one_line(error)}") from None
 
 
@@ -106,43 +117,26 @@ def installed(group: str) -> list[dict[str, Any]]:
 @functools.cache
 def _installed_option(group: str, name: str, path: Path) -> dict[str, Any]:
     values = cast(dict[str, Any], OmegaConf.to_container(read(path)))
-    return (load(group, name) if "defaults" in values else values) | {"name": name}
+    return (load(group, name) if values.keys() & {"defaults", group} else values) | {"name": name}
 
 
 def to_yaml(values: dict[str, Any]) -> str:
     return OmegaConf.to_yaml(_escape_interpolations(values))
 
 
-def register() -> None:
-    """Makes experiments/ a config group. A broken file is refused only when it is asked for."""
-    store = ConfigStore.instance()
-    store.store(PRIMARY, read(CONFIG_ROOT / "conf" / "config.yaml"))
-    store.repo.pop("experiment", None)
-    for name, path in files("experiment").items():
-        try:
-            store.store(name, read(path), group="experiment", package="_global_")
-        except RefusedError:
-            continue
+def job_yaml(config: dict[str, Any]) -> str:
+    """A job's config.yaml. Under `resume`, running it would only find the job's own result."""
+    header = "# To run this job again: python -m runner +experiment=<the path of this file>\n"
+    return header + to_yaml(config | {"resume": False})
 
 
-def with_file_registered(override: str) -> str:
-    """Lets +experiment= name a YAML file anywhere, such as a tune's best.yaml."""
-    key, _, value = override.partition("=")
-    if key.lstrip("+") != "experiment" or not value.strip("'\"").endswith((".yaml", ".yml")):
-        return override
-    path = Path(value.strip("'\"")).expanduser()
-    if not path.is_file():
-        raise RefusedError(f"There is no file '{path}'. Give its path, or an experiment's name.")
-    name = BY_PATH + hashlib.sha256(bytes(path)).hexdigest()[:12]
-    ConfigStore.instance().store(name, read(path), group="experiment", package="_global_")
-    return f"+experiment={name}"
-
-
-def read(path: Path) -> DictConfig:
+def read(path: Path, may_be_empty: bool = True) -> DictConfig:
     try:
         node = OmegaConf.create(path.read_text(encoding="utf-8-sig"))
     except Exception as error:
         raise RefusedError(f"Cannot read {path} as UTF-8 YAML: {one_line(error)}") from None
     if not isinstance(node, DictConfig):
         raise RefusedError(f"{path} must hold keys and values, not a list.")
+    if not (may_be_empty or len(node)):
+        raise RefusedError(f"{path} is empty. Give it the keys that differ from the defaults.")
     return node

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -10,7 +10,8 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from runner import job, schema
-from runner.config.options import config_loader, installed
+from runner.config.hydra_internals import Loader
+from runner.config.options import installed
 from runner.errors import RefusedError
 from runner.tasks.base import Task
 
@@ -27,7 +28,9 @@ _TEXT_KEYS = {
     for prefix, section in _SECTIONS.items()
     for name, hint in schema.hints(section).items()
     if schema.takes_text(hint)
-} | {"workload.save_to"}
+} | {"workload.save_to", "hydra.run.dir", "hydra.sweep.dir"}
+# Mappings that take any key, so that it needs no +.
+_OPEN_KEYS = re.compile(r"^\+*(?=((baseline\.)?model\.config|tracking\.tags)[.=]|task\.)")
 _HYDRA_SYNTAX = re.compile(r"""^['"]|^(choice|range)\(.*\)$|\$\{""")
 MAX_JOBS = 10_000
 
@@ -36,26 +39,38 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
-def expand(overrides: Sequence[str]) -> list[list[str]]:
+def normalized(overrides: Sequence[str], groups: Container[str]) -> list[str]:
+    """Rewrites what users may type here, and Hydra would refuse."""
+    texts = []
+    for text in overrides:
+        if text.startswith("~") and "=" not in text and key_of(text) not in groups:
+            texts.append(f"{key_of(text)}=0")  # Hydra takes a key that is null for a missing one
+        texts.append(text)
+    return [_OPEN_KEYS.sub("++", re.sub("^(?=experiment=)", "+", text)) for text in texts]
+
+
+def expand(overrides: Sequence[str], loader: Loader) -> list[list[str]]:
     """Returns a list of overrides for each job. The last sweep varies fastest."""
     choices, count = [], 1
     for text in overrides:
-        choices.append(list(itertools.islice(_choices(text), MAX_JOBS + 1)))
+        choices.append(list(itertools.islice(_choices(text, loader), MAX_JOBS + 1)))
         count *= len(choices[-1])
         if not 0 < count <= MAX_JOBS:
             raise RefusedError(f"A sweep has 1 to {MAX_JOBS:,} jobs. Change '{text}'.")
     return [list(combination) for combination in itertools.product(*choices)]
 
 
-def _choices(text: str) -> Iterable[str]:
+def _choices(text: str, loader: Loader) -> Iterable[str]:
     left, equals, value = text.partition("=")
     if equals and _takes_text(key_of(text)) and not _HYDRA_SYNTAX.search(value):
         # Hydra's grammar refuses März.csv, and reads the revision 123e456 as infinity.
         parts = [value] if _is_path(value) else value.split(",")
         return (f"{left}={_literal(key_of(text), part)}" for part in parts)
+    if equals and _takes_text(key_of(text)) and _is_plain_interpolation(value):
+        return [f"{left}={_literal(key_of(text), value)}"]  # such as ${now:%H-%M} run 1
     if key_of(text) == "workload.resident" and not value.startswith("["):
         return (f"{left}=[{_literal('', name)}]" for name in value.split(","))
-    override = _parse(text)
+    override = _parse(text, loader)
     if not override.is_sweep_override():
         return [text]
     if not override.is_discrete_sweep():
@@ -66,9 +81,15 @@ def _choices(text: str) -> Iterable[str]:
 def _takes_text(key: str) -> bool:
     group, _, name = key.partition(".")
     if group != "task" or not name:
-        return key in _TEXT_KEYS
+        return key in _TEXT_KEYS or key.startswith("tracking.tags.")
     tasks = (schema.build(Task, task, "task") for task in installed("task") if name in task)
     return any(schema.takes_text(schema.hints(type(task))[name]) for task in tasks)
+
+
+def _is_plain_interpolation(value: str) -> bool:
+    """Whether it holds ${...}, and outside of that no quote, comma or function of Hydra's."""
+    outside = re.sub(r"\$\{.*\}", "", value)
+    return outside != value and not re.search("['\",(]", outside) and "},$" not in value
 
 
 def _is_path(value: str) -> bool:
@@ -84,9 +105,9 @@ def _literal(key: str, value: str) -> str:
     return str(QuotedString(value, Quote.single).with_quotes())
 
 
-def _parse(text: str) -> Override:
+def _parse(text: str, loader: Loader) -> Override:
     try:
-        return OverridesParser.create(config_loader()).parse_overrides([text])[0]
+        return OverridesParser.create(loader).parse_overrides([text])[0]
     except HydraException:
         raise RefusedError(
             f"Cannot read '{text}'. Write key=value, with quotes around an unusual value."

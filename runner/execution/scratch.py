@@ -20,8 +20,12 @@ def within(folder: Path) -> Iterator[Path]:
         yield Path(name).absolute()
 
 
-def remove_abandoned(output_dir: Path) -> None:
-    """Removes the scratch folders that killed jobs left behind."""
-    for lock in output_dir.glob(f"*/*/{_PREFIX}*/{_LOCK}"):
-        with contextlib.suppress(Timeout, OSError), FileLock(lock, timeout=0):
-            shutil.rmtree(lock.parent, ignore_errors=True)
+def is_scratch(name: str) -> bool:
+    return name.startswith(_PREFIX)
+
+
+def remove_if_abandoned(folder: Path) -> None:
+    """A job holds its folder's lock for as long as it lives."""
+    if (folder / _LOCK).exists():
+        with contextlib.suppress(Timeout, OSError), FileLock(folder / _LOCK, timeout=0):
+            shutil.rmtree(folder, ignore_errors=True)

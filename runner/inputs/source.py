@@ -56,11 +56,12 @@ def unpacked(path: Path) -> IO[bytes]:
 def check_whole(path: Path) -> None:
     """Refuses a file that is too large, far sooner than parsing it would."""
     check_size(path.stat().st_size)
-    size = count = 0
+    size = feeds = returns = 0
     with unpacked(path) as file:
         while block := file.read(2**20):
-            size, count = size + len(block), count + block.count(b"\n")
-            check_size(size, count)
+            size += len(block)
+            feeds, returns = feeds + block.count(b"\n"), returns + block.count(b"\r")
+            check_size(size, max(feeds, returns))
 
 
 def chunks(path: Path) -> Iterator[str]:

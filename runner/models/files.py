@@ -200,6 +200,11 @@ class Files:
             return f"'{self.name}' has no config.json{place}. Check model.name and model.subfolder."
         if isinstance(cause, hub_errors.GatedRepoError):
             return f"'{self.name}' is gated. Accept its terms on the Hub, and run: hf auth login"
+        if huggingface_hub.constants.HF_HUB_OFFLINE:
+            return (
+                f"'{self.name}'{place} is no folder and is not in the cache, and offline mode is "
+                "on. Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE, or download it first."
+            )
         return (
             f"Cannot find the model '{self.name}'{place}, as a folder or on the Hub. "
             "Check the name, your connection and, for a private model, your login."

@@ -16,6 +16,7 @@ _NEVER = (
     "hardware.device",
     "optimization.python",
     "tracking.uri",
+    "tracking.run_name",
     "output_dir",
     "resume",
     "timing.timeout",

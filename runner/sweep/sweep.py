@@ -2,25 +2,25 @@
 
 import json
 import platform
-import re
 import tempfile
 import threading
-import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.config.compose import Command
 from runner.config.launcher import Launcher
-from runner.errors import RefusedError, one_line
-from runner.execution import scratch, workers
-from runner.job import Job
-from runner.reporting import frame, grids, markdown, naming, page, stored
+from runner.config.options import job_yaml
+from runner.errors import one_line
+from runner.execution import workers
+from runner.job import Tracking
+from runner.reporting import frame, grids, markdown, naming, page, ranking, stored
 from runner.result import Result, write_whole
 from runner.session import run_job
-from runner.sweep import launchers, resume
-from runner.system.progress import say
-from runner.system.redact import redact
-from runner.tracking.tracker import Tracker
+from runner.sweep import folders, launchers, resume
+from runner.system.progress import Progress, say
+from runner.system.redact import redact, scrub
+from runner.tracking import entries
+from runner.tracking.tracker import Tracker, tracking_of
 
 # Past this many jobs, rewriting the report after each would add to every job's cost.
 _SMALL_SWEEP = 50
@@ -28,11 +28,12 @@ _POLL_S = 2.0
 
 
 class Sweep:
-    def __init__(self, jobs: Sequence[Job], launcher: Launcher | None = None) -> None:
-        self.jobs, self.launcher = jobs, launcher
-        self.folder = _new_folder(Path(jobs[0].output_dir).expanduser())
-        self._labels = naming.labels([job.config() for job in jobs])
-        self._trackers = {job.tracking: Tracker(job.tracking, self.folder.parent) for job in jobs}
+    def __init__(self, command: Command) -> None:
+        self.jobs, self.launcher, self.folder = command.jobs, command.launcher, command.folder
+        self._roots, configs = _roots(command), [redact(job.config()) for job in self.jobs]
+        self._labels, self._varied = naming.labels(configs), entries.varied_settings(configs)
+        destinations = dict.fromkeys(job.tracking.destination for job in self.jobs)
+        self._trackers = {place: Tracker(place, self._roots[0]) for place in destinations}
         self._done: dict[int, Result] = {}
         self._folders: dict[int, Path] = {}
         self._unpublished: list[int] = []
@@ -48,51 +49,58 @@ class Sweep:
 
     def run(self) -> None:
         """On an interrupt, finished results stay in `results` and on disk."""
-        earlier = self._recover()
-        try:
-            if self.launcher:
-                self._run_with_launcher(self.launcher, earlier)
-            else:
-                self._run_locally(earlier)
-        finally:
-            self._write_views(with_reports=True)
-            for tracking, tracker in self._trackers.items():
-                indices = (i for i in sorted(self._done) if self.jobs[i].tracking == tracking)
-                tracker.attach_report(self.folder, [self._done[index] for index in indices])
+        with folders.reserved(self.folder, self.jobs) as self._job_folders:
+            earlier = self._recover()
+            try:
+                if self.launcher:
+                    self._run_with_launcher(self.launcher, earlier)
+                else:
+                    self._run_locally(earlier)
+            finally:
+                self._write_views(with_reports=True)
+                by_tracker = ranking.grouped(sorted(self._done), self._tracker)
+                for tracker, indices in by_tracker.items():
+                    tracker.attach_report(self.folder, [self._done[index] for index in indices])
+
+    def _tracker(self, index: int) -> Tracker:
+        return self._trackers[self.jobs[index].tracking.destination]
 
     def _recover(self) -> list[list[Path]]:
         """On resume, cleans up after a crash, and returns each job's earlier results."""
         if not any(job.resume for job in self.jobs):
             return [[] for _ in self.jobs]
-        scratch.remove_abandoned(self.folder.parent)
-        earlier = stored.read_and_warn([self.folder.parent])
-        for tracking, tracker in self._trackers.items():
-            config = redact(vars(tracking))
-            results = [r for r in earlier.results if r.config.get("tracking") == config]
+        folders.remove_leftovers(self._roots)
+        earlier = stored.read_and_warn(self._roots)
+        by_place = ranking.grouped(earlier.results, lambda result: tracking_of(result).destination)
+        for place, tracker in self._trackers.items():
             tracker.connect()
+            results = by_place.get(Tracking(**redact(vars(place))), [])
             tracker.log_missing(results, earlier.folders)
         return resume.candidates(self.jobs, earlier)
 
-    def _job_folder(self, index: int) -> Path:
-        return self.folder / f"{index + 1:03}-{_slug(self.jobs[index])}"
+    def _save_config(self, index: int) -> Path:
+        """Returns the job's folder."""
+        folder = self._job_folders[index]
+        write_whole(folder / "config.yaml", job_yaml(redact(self.jobs[index].config())))
+        return folder
 
     def _run_locally(self, earlier: list[list[Path]]) -> None:
         matcher, memo = resume.Matcher(), dict[str, Any]()
         for index, job in enumerate(self.jobs):
-            self._trackers[job.tracking].connect()
+            self._tracker(index).connect()
             say(f"[{index + 1}/{len(self.jobs)}] {self._labels[index]}")
             if path := matcher.match(job, earlier[index]):
                 self._record(index, stored.load(path), path.parent)
             else:
-                folder = self._job_folder(index)
+                folder = self._save_config(index)
                 self._record(index, run_job(job, folder, memo=memo), folder)
             self._publish()
 
     def _run_with_launcher(self, launcher: Launcher, earlier: list[list[Path]]) -> None:
-        folders = [self._job_folder(index) for index in range(len(self.jobs))]
+        paths = [self._save_config(index) for index in range(len(self.jobs))]
         for tracker in self._trackers.values():
             tracker.connect()
-        say(f"Handing {len(folders)} jobs to {launcher.name}. Logs: {self.folder / 'launcher'}")
+        say(f"Handing {len(paths)} jobs to {launcher.name}. Logs: {self.folder / 'launcher'}")
         ended, reason = threading.Event(), "it ended with no result"
 
         def follow() -> None:
@@ -108,7 +116,7 @@ class Sweep:
         follower = threading.Thread(target=follow, daemon=True)
         follower.start()
         try:
-            tasks = list(map(launchers.submission_of, self.jobs, folders, earlier))
+            tasks = list(map(launchers.submission_of, self.jobs, paths, earlier))
             launchers.launch(launcher, tasks, self.folder)
         except Exception as error:
             reason = one_line(error, 200)
@@ -117,17 +125,17 @@ class Sweep:
             follower.join()
             self._collect()
             self._publish()
-        for index in sorted(set(range(len(folders))) - set(self._done)):
+        for index in sorted(set(range(len(paths))) - set(self._done)):
             lost = f"{launcher.name} lost this job. Run again with resume=true. ({reason})"
-            result = Result(status="failed", error=redact(lost))
+            result = Result(status="failed", error=scrub(lost))
             result.config = redact(self.jobs[index].config())
-            result.save(folders[index] / stored.NAME)
+            result.save(paths[index] / stored.NAME)
         self._collect()
         self._publish()
 
     def _collect(self) -> None:
         for index in sorted(set(range(len(self.jobs))) - set(self._done)):
-            path = self._job_folder(index) / stored.NAME
+            path = self._job_folders[index] / stored.NAME
             if (note := path.with_name(launchers.RESUMED)).exists():
                 path = Path(note.read_text(encoding="utf-8"))
             if path.exists():
@@ -137,7 +145,7 @@ class Sweep:
     def _record(self, index: int, result: Result, folder: Path) -> None:
         self._done[index], self._folders[index] = result, folder
         self._unpublished.append(index)
-        is_new = folder == self._job_folder(index)
+        is_new = folder == self._job_folders[index]
         when = f"after {result.duration_s:.0f} s" if is_new else f"resumed from {result.started_at}"
         where = f" on {host}" if self.launcher and (host := result.environment.get("host")) else ""
         say(f"  {result.status} {when}{where}{f': {result.error}' if result.error else ''}")
@@ -145,11 +153,10 @@ class Sweep:
     def _publish(self) -> None:
         """Updates the reports and MLflow with the newly recorded results."""
         count, waiting, self._unpublished = len(self._done), self._unpublished, []
-        if any(self._folders[index] == self._job_folder(index) for index in waiting):
+        if any(self._folders[index] == self._job_folders[index] for index in waiting):
             self._write_views(with_reports=count <= _SMALL_SWEEP or count % _SMALL_SWEEP == 0)
         for index in waiting:
-            tracker = self._trackers[self.jobs[index].tracking]
-            tracker.log(self._done[index], self._folders[index], self._labels[index])
+            self._tracker(index).log(self._done[index], self._folders[index], self._varied[index])
 
     def _write_views(self, with_reports: bool) -> None:
         results = self.results
@@ -167,34 +174,25 @@ class Sweep:
         return "ok" in statuses and not statuses & {"failed", "timeout"} and gates_passed
 
 
-def plan(jobs: Sequence[Job]) -> list[Result]:
+def plan(command: Command) -> list[Result]:
     """A dry run: what each job can report without weights. Nothing is stored or tracked."""
-    output_dir = Path(jobs[0].output_dir).expanduser()
-    resumes = any(job.resume for job in jobs) and output_dir.is_dir()
-    earlier = resume.candidates(jobs, stored.read_and_warn([output_dir] if resumes else []))
-    results, matcher = [], resume.Matcher()
+    jobs, progress = command.jobs, Progress()
+    roots = filter(Path.is_dir, _roots(command)) if any(job.resume for job in jobs) else ()
+    earlier = resume.candidates(jobs, stored.read_and_warn(list(roots)))
+    results, matcher, memo = [], resume.Matcher(), dict[str, Any]()
     with tempfile.TemporaryDirectory() as folder, workers.Pool() as pool:
         for number, (job, paths) in enumerate(zip(jobs, earlier, strict=True), 1):
+            progress.show(f"planning job {number:,} of {len(jobs):,}")
             if matcher.match(job, paths):
                 results.append(Result(status="done", config=redact(job.config())))
                 continue
-            results.append(result := run_job(job, Path(folder, str(number)), pool=pool))
+            results.append(result := run_job(job, Path(folder, str(number)), pool=pool, memo=memo))
             result.status = result.status if result.error else "planned"
     return results
 
 
-def _new_folder(output_dir: Path) -> Path:
-    try:
-        output_dir.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir=output_dir))
-        folder.chmod(output_dir.stat().st_mode)
-    except OSError as error:
-        raise RefusedError(
-            f"Cannot write to '{output_dir}': {error.strerror}. Set output_dir to another folder."
-        ) from None
-    return output_dir / folder.name
-
-
-def _slug(job: Job) -> str:
-    name = f"{Path(job.model.name or job.workload.name).name[:60]}-{job.precision.name}"
-    return re.sub(r"[^\w.-]+", "_", name)
+def _roots(command: Command) -> list[Path]:
+    """Where earlier results may be: output_dir, and the command's folder if that is outside."""
+    output_dir = Path(command.jobs[0].output_dir).expanduser()
+    is_inside = command.folder.resolve().is_relative_to(output_dir.resolve())
+    return [output_dir] if is_inside else [output_dir, command.folder]

@@ -10,6 +10,10 @@ from typing import Any
 
 from filelock import FileLock
 
+from runner.result import write_whole
+
+_MANIFEST = "manifest.json"
+
 
 def root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "runner")
@@ -17,19 +21,61 @@ def root() -> Path:
 
 
 def entry(kind: str, key: Any, make: Callable[[Path], None]) -> Path:
-    """Returns the folder for `key`. On a miss, `make` fills it, and it appears atomically."""
+    """Returns the folder for `key`. If it is missing or damaged, `make` fills it, atomically."""
     text = json.dumps(key, indent=1, default=str)
     folder = root() / kind / hashlib.sha256(text.encode()).hexdigest()[:24]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
+        if not (manifest := _read_manifest(folder)) or _damaged(folder, manifest):
             partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
+            for leftover in (folder, partial):
+                shutil.rmtree(leftover, ignore_errors=True)
             partial.mkdir()
             try:
                 make(partial)
                 (partial / "key.json").write_text(text)
+                _record(partial, {})
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     return folder
+
+
+def _read_manifest(folder: Path) -> dict[str, list[Any]]:
+    """Maps each file's name to its time of change and its SHA-256."""
+    try:
+        return {k: [t, d] for k, (t, d) in json.loads((folder / _MANIFEST).read_bytes()).items()}
+    except (OSError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+def _record(folder: Path, manifest: dict[str, list[Any]]) -> None:
+    for path in folder.rglob("*"):
+        name = str(path.relative_to(folder))
+        if name not in manifest and name != _MANIFEST and path.is_file():
+            manifest[name] = [_stamp(path), _digest(path)]
+    write_whole(folder / _MANIFEST, json.dumps(manifest))
+
+
+def _damaged(folder: Path, manifest: dict[str, list[Any]]) -> list[str]:
+    """Reads only the files whose size or time has changed, as after a copy of the cache."""
+    damaged, copied = [], {}
+    for name, (stamp, digest) in manifest.items():
+        if not (path := folder / name).is_file():
+            damaged.append(name)
+        elif _stamp(path) != stamp and _digest(path) == digest:
+            copied[name] = [_stamp(path), digest]
+        elif _stamp(path) != stamp:
+            damaged.append(name)
+    if copied:
+        write_whole(folder / _MANIFEST, json.dumps(manifest | copied))
+    return damaged
+
+
+def _stamp(path: Path) -> list[int]:
+    return [(stat := path.stat()).st_size, stat.st_mtime_ns]
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,18 +1,42 @@
-"""Progress and diagnostics, on standard error."""
+"""The terminal: tables on standard output, and progress and diagnostics on standard error."""
 
+import errno
+import os
 import shutil
 import sys
 import time
+from typing import TextIO
 
 from runner.system.redact import redact
 
 _CLEAR = "\r\x1b[K"
 # A terminal redraws one line, but a log keeps every line, so it gets fewer.
-_LOG_INTERVAL_S = 10.0
+_LOG_INTERVAL_S, _REDRAW_INTERVAL_S = 10.0, 0.05
+
+
+def show(text: str) -> None:
+    _write(sys.stdout, (_CLEAR if _is_terminal(sys.stdout) else "") + text + "\n")
 
 
 def say(text: str) -> None:
-    print((_CLEAR if sys.stderr.isatty() else "") + redact(text), file=sys.stderr, flush=True)
+    _write(sys.stderr, (_CLEAR if _is_terminal(sys.stderr) else "") + redact(text) + "\n")
+
+
+def _is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    """A reader that has gone, such as `head` or a closed terminal, must not stop a sweep."""
+    if stream is None:
+        return
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):
+            raise
+        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 class Progress:
@@ -22,11 +46,11 @@ class Progress:
         self._start = self._shown_at = time.monotonic()
 
     def show(self, text: str) -> None:
-        now = time.monotonic()
-        line = f"  {now - self._start:.0f} s: {text}"
-        if sys.stderr.isatty():
-            width = shutil.get_terminal_size().columns - 1
-            print(_CLEAR + redact(line)[:width], end="", file=sys.stderr, flush=True)
-        elif now - self._shown_at >= _LOG_INTERVAL_S:
-            self._shown_at = now
+        now, is_terminal = time.monotonic(), _is_terminal(sys.stderr)
+        if now - self._shown_at < (_REDRAW_INTERVAL_S if is_terminal else _LOG_INTERVAL_S):
+            return
+        self._shown_at, line = now, f"  {now - self._start:.0f} s: {text}"
+        if is_terminal:
+            _write(sys.stderr, _CLEAR + redact(line)[: shutil.get_terminal_size().columns - 1])
+        else:
             say(line)

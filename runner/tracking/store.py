@@ -10,12 +10,17 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
+from runner.job import Tracking
+from runner.tracking import relocate
+
 NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+ARTIFACTS = "mlartifacts"
 CONNECT_S = 7
-# By default, a server that is down blocks a call for minutes.
-_DEFAULTS = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "6",
+# By default, a server that is down blocks a call for minutes. The user's own values win.
+_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "6"}
+_DEFAULTS = _PATIENCE | {
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
+    "MLFLOW_HTTP_RESPECT_RETRY_AFTER_HEADER": "false",
     # A notebook's kept connection would write to a database that has been deleted since.
     "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
@@ -24,7 +29,10 @@ _DEFAULTS = {
 }
 
 
-def database(output_dir: Path) -> Path:
+def database(output_dir: Path, uri: str | None = None) -> Path:
+    """The file of a SQLite URI, or else of the embedded store."""
+    if uri and uri.startswith("sqlite:"):
+        return Path(uri.removeprefix("sqlite:///")).absolute()
     return output_dir.absolute() / "mlflow.db"
 
 
@@ -43,16 +51,30 @@ def client(uri: str) -> Any:
     return _import_mlflow().MlflowClient(uri)
 
 
-def open_experiment(uri: str | None, name: str, output_dir: Path) -> tuple[Any, str]:
+def open_experiment(tracking: Tracking, output_dir: Path) -> tuple[Any, str]:
     """Returns a client and the experiment's id, creating the store and experiment if needed."""
-    artifacts = (output_dir.absolute() / "mlartifacts").as_uri()
+    uri, name, artifacts = tracking.uri, tracking.experiment, output_dir.absolute() / ARTIFACTS
+    if uri and "***" in uri:
+        raise ValueError("its password was not stored; give the whole address again")
+    if uri and uri.startswith("databricks") and name and not name.startswith("/"):
+        raise ValueError(
+            f"Databricks needs an absolute experiment name, not '{name}'; set "
+            f"tracking.experiment=/Users/<your login>/{name}"
+        )
     if uri and not uri.startswith("sqlite:"):
         is_server = uri.startswith(("http", "databricks"))
-        return _within_deadline(uri, name, None if is_server else artifacts)
-    path = Path(uri.removeprefix("sqlite:///")).absolute() if uri else database(output_dir)
+        return _within_deadline(tracking, None if is_server else artifacts.as_uri())
+    path = database(output_dir, uri)
     path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise ValueError(f"{path.parent} is read-only; name another store, as with sync --uri")
+    if not os.access(output_dir, os.W_OK):
+        artifacts = path.with_name(ARTIFACTS)
     # Two processes that create a database at once corrupt it, and so does an interrupt.
     with FileLock(path.with_name(f".{path.name}.lock")):
+        for leftover in path.parent.glob(".*.partial*"):
+            if leftover.name.startswith(f".{path.name}."):
+                leftover.unlink()
         if not path.exists():
             partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
             try:
@@ -60,11 +82,17 @@ def open_experiment(uri: str | None, name: str, output_dir: Path) -> tuple[Any, 
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
-        return _experiment(client(sqlite_uri(path)), name, artifacts)
+        relocate.follow(path, artifacts)
+        return _experiment(client(sqlite_uri(path)), tracking, artifacts.as_uri())
 
 
-def _experiment(store: Any, name: str, artifacts: str | None) -> tuple[Any, str]:
-    if not store.get_experiment_by_name(name):
+def _experiment(store: Any, tracking: Tracking, artifacts: str | None) -> tuple[Any, str]:
+    name, number = tracking.experiment, tracking.experiment_id
+    if number is not None:
+        experiment = store.get_experiment(str(number))
+        if name not in (None, experiment.name):
+            raise ValueError(f"the experiment {number} is '{experiment.name}', not '{name}'")
+    elif not (experiment := store.get_experiment_by_name(name)):
         try:
             # The tag makes the UI open on the runs, and not on its pages for traces.
             kind = {"mlflow.experimentKind": "custom_model_development"}
@@ -72,26 +100,30 @@ def _experiment(store: Any, name: str, artifacts: str | None) -> tuple[Any, str]
         except Exception:
             if not store.get_experiment_by_name(name):  # otherwise another command created it
                 raise
-    experiment = store.get_experiment_by_name(name)
+        experiment = store.get_experiment_by_name(name)
     if experiment.lifecycle_stage != "active":
-        raise ValueError(f"the experiment '{name}' was deleted; set tracking.experiment")
+        raise ValueError(f"the experiment '{experiment.name}' was deleted; set tracking.experiment")
     return store, experiment.experiment_id
 
 
-def _within_deadline(uri: str, name: str, artifacts: str | None) -> tuple[Any, str]:
+def _within_deadline(tracking: Tracking, artifacts: str | None) -> tuple[Any, str]:
     """Connects in a thread, since a database driver has no timeout of its own."""
     outcome: Future[tuple[Any, str]] = Future()
 
     def connect() -> None:
         try:
-            outcome.set_result(_experiment(client(uri), name, artifacts))
+            outcome.set_result(_experiment(client(str(tracking.uri)), tracking, artifacts))
         except Exception as error:
             outcome.set_exception(error)
 
     _import_mlflow()
+    seconds = CONNECT_S
+    if any(os.environ[name] != usual for name, usual in _PATIENCE.items()):
+        retries, timeout = (int(os.environ[name]) for name in _PATIENCE)
+        seconds += (retries + 1) * timeout
     thread = threading.Thread(target=connect, daemon=True)
     thread.start()
-    thread.join(CONNECT_S)
+    thread.join(seconds)
     if not outcome.done():
-        raise TimeoutError(f"no answer within {CONNECT_S} s")
+        raise TimeoutError(f"no answer within {seconds} s")
     return outcome.result()

@@ -1,10 +1,13 @@
 """Logs results to MLflow. They are on disk first, so a failure here costs no measurement."""
 
 import contextlib
+import dataclasses
+import hashlib
 import json
 import os
 import re
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -12,29 +15,38 @@ from typing import Any
 
 from filelock import FileLock
 
-from runner.config.options import to_yaml
-from runner.errors import one_line
+from runner.config.options import job_yaml
+from runner.errors import RefusedError, one_line
 from runner.job import Tracking
-from runner.reporting import markdown, naming, ranking, stored
+from runner.reporting import markdown, ranking, stored
 from runner.result import Result, flatten
-from runner.system import redact
+from runner.schema import build
+from runner.system import cache, redact
 from runner.system.progress import say
-from runner.tracking import store
+from runner.tracking import addresses, entries, store
 
-_MAX_VALUE = 6000
-_MAX_KEY = 250
 _MAX_REPORT_COPIES = 50
+_STAMP = "%Y-%m-%d_%H-%M-%S"
+
+
+def tracking_of(result: Result) -> Tracking:
+    try:
+        return build(Tracking, result.config.get("tracking"))
+    except RefusedError:
+        return Tracking()
 
 
 class Tracker:
     """Logs each result once. A run is complete when it is FINISHED or FAILED, which is set last."""
 
-    def __init__(self, tracking: Tracking, output_dir: Path) -> None:
+    def __init__(self, tracking: Tracking, output_dir: Path, is_named: bool = True) -> None:
+        """`is_named` tells that the address comes from the user, and not from a stored result."""
         self._uri = tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
-        self._name, self._output_dir = tracking.experiment, output_dir
+        self._tracking, self._output_dir = dataclasses.replace(tracking, uri=self._uri), output_dir
         self._client: Any = None
         self._tried = self.has_failed = False
-        redact.remember(self._uri or "")
+        self._is_named = is_named and bool(self._uri)
+        redact.remember_address(self._uri or "")
 
     @property
     def location(self) -> str:
@@ -44,17 +56,27 @@ class Tracker:
         """Tries only once, so that a sweep waits only once for a server that is down."""
         if not self._tried:
             self._tried = True
+            if self._is_named:
+                addresses.remember(str(self._uri))
             with self._warn_on_error("is not available, so this command's results stay out of it"):
-                opened = store.open_experiment(self._uri, self._name, self._output_dir)
+                opened = store.open_experiment(self._tracking, self._output_dir)
                 self._client, self._experiment = opened
 
-    def log(self, result: Result, folder: Path, label: str) -> bool:
+    def log(self, result: Result, folder: Path, varied: str) -> bool:
         """Returns whether the result was missing and is now logged."""
         if self._client:
-            lock = FileLock(self._output_dir / ".tracking.lock")
-            with self._warn_on_error("did not take this result"), lock:
-                return self._log(result, label, {"folder": str(folder.absolute())}, folder)
+            with self._warn_on_error("did not take this result"), self._lock():
+                own = tracking_of(result)
+                name = own.run_name or entries.run_name(result, varied)
+                tags = entries.tags(result, entries.context_tags() | own.tags)
+                return self._log(result, name, tags | {"folder": str(folder.absolute())}, folder)
         return False
+
+    def _lock(self) -> FileLock:
+        if os.access(self._output_dir, os.W_OK):
+            return FileLock(self._output_dir / ".tracking.lock")
+        digest = hashlib.sha256(bytes(self._output_dir.resolve())).hexdigest()
+        return FileLock(cache.root() / "tracking" / f"{digest[:24]}.lock")
 
     def log_missing(self, results: Sequence[Result], folders: dict[str, Path]) -> int:
         complete: set[str] = set()
@@ -63,7 +85,9 @@ class Tracker:
                 complete = {r.data.tags.get("result_id") for r in self._runs("") if _is_complete(r)}
         logged = 0
         for group in ranking.grouped(results, lambda result: folders[result.id].parent).values():
-            for result, label in zip(group, naming.labels([r.config for r in group]), strict=True):
+            for result, label in zip(
+                group, entries.varied_settings([r.config for r in group]), strict=True
+            ):
                 if result.id not in complete:
                     logged += self.log(result, folders[result.id], label)
         return logged
@@ -73,19 +97,32 @@ class Tracker:
         files = [folder / name for name in ("report.html", "results.csv")]
         if not (self._client and all(file.exists() for file in files)):
             return
+        name = folder.name
+        if not re.match(r"\d{4}-\d\d-\d\d_", name):  # from hydra.run.dir
+            name = f"{time.strftime(_STAMP, time.localtime(files[0].stat().st_mtime))} {name}"
         with self._warn_on_error("did not take the report"):
             for result in results if len(results) <= _MAX_REPORT_COPIES else results[-1:]:
                 run = self._run_of(result)
                 # A run that several commands have resumed keeps the latest one's page.
                 is_open = run and run.info.lifecycle_stage == "active"
-                if is_open and run.data.tags.get("report", "")[:19] <= folder.name[:19]:
-                    self._attach(run, files, folder.name)
+                if is_open and run.data.tags.get("report", "")[:19] <= name[:19]:
+                    self._attach(run, files, name)
 
     def _attach(self, run: Any, files: list[Path], name: str) -> None:
         if run.data.tags.get("report") != name:
+            self._check_artifacts(run)
             for file in files:
                 self._client.log_artifact(run.info.run_id, str(file), "sweep")
             self._client.set_tag(run.info.run_id, "report", name)
+
+    def _check_artifacts(self, run: Any) -> None:
+        """A SQLite store may be someone else's file, and an upload carries credentials too."""
+        is_file = not self._uri or self._uri.startswith("sqlite:")
+        if is_file and not self._is_named and not run.info.artifact_uri.startswith(("file:/", "/")):
+            raise ValueError(
+                f"it keeps artifacts at {run.info.artifact_uri}; to allow that, name this store "
+                "with tracking.uri or --uri"
+            )
 
     @contextlib.contextmanager
     def _warn_on_error(self, problem: str) -> Iterator[None]:
@@ -93,7 +130,7 @@ class Tracker:
             yield
         except Exception as error:
             self.has_failed = True
-            cause = one_line(Exception(redact.redact(str(error))), 200)
+            cause = one_line(Exception(redact.scrub(str(error))), 200)
             say(
                 f"Warning: MLflow at {self.location} {problem}. Results are kept in "
                 f"{self._output_dir}; 'python -m runner sync' logs them later. ({cause})"
@@ -113,9 +150,21 @@ class Tracker:
                 return
 
     def _run_of(self, result: Result) -> Any:
+        return next(self._runs_of(result), None)
+
+    def _runs_of(self, result: Result) -> Iterator[Any]:
         if not re.fullmatch(r"[\w-]+", result.id):
             raise ValueError(f"{result.id!r} is no result's id")
-        return next(self._runs(f"tags.result_id = '{result.id}'"), None)
+        return self._runs(f"tags.result_id = '{result.id}'")
+
+    def _create(self, result: Result, start_ms: int, tags: dict[str, str], name: str) -> Any:
+        run = self._client.create_run(self._experiment, start_ms, tags, redact.redact(name)[:250])
+        # A server may have made a run for a request whose answer was lost, and which was retried.
+        for other in self._runs_of(result) if self._uri else ():
+            if other.info.run_id != run.info.run_id:
+                self._client.delete_tag(other.info.run_id, "result_id")
+                self._client.delete_run(other.info.run_id)
+        return run
 
     def _log(self, result: Result, name: str, tags: dict[str, str], folder: Path | None) -> bool:
         from mlflow.entities import Metric, Param
@@ -124,22 +173,18 @@ class Tracker:
             return False
         start_ms = int(datetime.fromisoformat(result.started_at).timestamp() * 1000)
         end_ms = start_ms + int(result.duration_s * 1000)
-        info = {"status": result.status, "result_id": result.id, "error": result.error}
-        info |= {"warnings": " ".join(result.warnings)}
-        info |= flatten(result.observed, "observed.") | flatten(result.environment, "environment.")
-        tags = tags | _entries({k: v for k, v in info.items() if v not in (None, "")})
-        name = redact.redact(name)[:250]
         # A run that a crash left open is completed, so each step below is safe to repeat.
-        run = run or self._client.create_run(self._experiment, start_ms, tags, name)
+        run = run or self._create(result, start_ms, tags, name)
         run_id, status = run.info.run_id, "KILLED"
         try:
-            metrics = {_key(key): value for key, value in result.metrics.items()}
-            params = _entries(flatten(result.config))
+            metrics = entries.keyed(result.metrics)
+            params = entries.texts(flatten(result.config))
             self._client.log_batch(
                 run_id,
                 [Metric(k, v, end_ms, 0) for k, v in metrics.items() if k not in run.data.metrics],
                 [Param(key, text) for key, text in params.items() if key not in run.data.params],
             )
+            self._check_artifacts(run)
             self._log_artifacts(run_id, result, folder)
             for path in sorted(folder.glob("inner/*.json")) if folder else ():
                 try:
@@ -147,7 +192,8 @@ class Tracker:
                 except ValueError as error:
                     say(f"Warning: Skipped {path}: {error}.")
                 else:
-                    self._log(inner, path.stem, {"mlflow.parentRunId": run_id}, None)
+                    own = tracking_of(result).tags | {"mlflow.parentRunId": run_id}
+                    self._log(inner, path.stem, entries.tags(inner, own), None)
             status = "FINISHED" if result.status == "ok" else "FAILED"
         finally:
             self._client.set_terminated(run_id, status, end_ms)
@@ -155,7 +201,7 @@ class Tracker:
 
     def _log_artifacts(self, run_id: str, result: Result, folder: Path | None) -> None:
         files = {
-            "config.yaml": to_yaml(result.config),
+            "config.yaml": job_yaml(result.config),
             "report.md": markdown.report([result]),
             "environment.json": json.dumps(result.environment, indent=1),
             "samples.json": json.dumps(result.samples),
@@ -181,13 +227,3 @@ class Tracker:
 
 def _is_complete(run: Any) -> bool:
     return run.info.status in ("FINISHED", "FAILED") or run.info.lifecycle_stage != "active"
-
-
-def _key(key: str) -> str:
-    return re.sub(r"[^/\w.\- :]", "_", key)[:_MAX_KEY]
-
-
-def _entries(values: dict[str, Any]) -> dict[str, str]:
-    """Formats keys and values within MLflow's limits. config.yaml keeps the full values."""
-    texts = {key: "null" if value is None else str(value) for key, value in values.items()}
-    return {_key(key): text[:_MAX_VALUE] for key, text in texts.items()}

@@ -14,8 +14,8 @@ from typing import Any
 
 from runner.errors import RefusedError, one_line
 from runner.metric import BUILT_IN
-from runner.system.progress import say
-from runner.tracking import store
+from runner.system.progress import say, show
+from runner.tracking import relocate, store
 
 _HOST, _DEFAULT_PORT, _START_S = "127.0.0.1", 5000, 120
 _VIEW = "runner"
@@ -29,8 +29,9 @@ _COLUMNS = {
 }
 
 
-def serve(output_dir: Path, port: int | None) -> int:
-    database = store.database(output_dir)
+def serve(output_dir: Path, port: int | None, uri: str = "") -> int:
+    """Serves the store of `uri` if that is a SQLite one, and else the embedded one."""
+    database = store.database(output_dir, uri)
     if not database.is_file():
         raise RefusedError(
             f"There is no {database}. Run a job first, or pass --output-dir. "
@@ -38,10 +39,10 @@ def serve(output_dir: Path, port: int | None) -> int:
         )
     port, uri = _free_port(port), store.sqlite_uri(database)
     say("Starting MLflow...")
-    page, log = _page(uri), output_dir / "mlflow-ui.log"
+    page, log = _page(database), database.with_name("mlflow-ui.log")
     command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", uri]
     command += ["--host", _HOST, "--port", str(port), "--workers", "1"]
-    command += ["--artifacts-destination", str(database.with_name("mlartifacts"))]
+    command += ["--artifacts-destination", str(database.with_name(store.ARTIFACTS))]
     # Its job runners would take 2 GB, and serve nothing that is used here.
     variables = os.environ | store.NO_TELEMETRY | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with log.open("w") as file:
@@ -50,7 +51,7 @@ def serve(output_dir: Path, port: int | None) -> int:
         )
     try:
         if _wait_until_up(server, f"http://{_HOST}:{port}/health"):
-            print(f"http://{_HOST}:{port}/{page}", flush=True)
+            show(f"http://{_HOST}:{port}/{page}")
             say("Open that link. Ctrl-C stops the server.")
             server.wait()
         say(f"Error: MLflow has stopped. See {log}.")
@@ -61,21 +62,22 @@ def serve(output_dir: Path, port: int | None) -> int:
         server.wait()
 
 
-def _page(uri: str) -> str:
+def _page(database: Path) -> str:
     """Returns the URL fragment of the latest experiment's runs, which MLflow's home page omits."""
     try:
-        client = store.client(uri)
+        relocate.follow(database, database.with_name(store.ARTIFACTS))
+        client = store.client(store.sqlite_uri(database))
         experiments = [experiment.experiment_id for experiment in client.search_experiments()]
         runs = client.search_runs(experiments, order_by=["start_time DESC"], max_results=100)
         if not runs:
             return "#/experiments"
         experiment = runs[0].info.experiment_id
         runs = [run for run in runs if run.info.experiment_id == experiment]
-        jobs = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
+        jobs = [run for run in runs if "folder" in run.data.tags]
         view = {"selectedColumns": _columns(jobs)}
         client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
     except Exception as error:
-        raise RefusedError(f"Cannot open {uri}: {one_line(error, 200)}") from None
+        raise RefusedError(f"Cannot open {database}: {one_line(error, 200)}") from None
     query = f"workflowType=machine_learning&viewStateShareKey={_VIEW}"
     return f"#/experiments/{experiment}/runs?{query}"
 

@@ -1,11 +1,10 @@
 """Feeds the baseline's text to both sides of an agreement. Runs in workers.
 
-The baseline leaves its logits on disk, so the two models never share a process or a device.
+The baseline leaves a sketch of its logits on disk, so the two models never share a process.
 """
 
 import hashlib
 import json
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from runner.backends.harness import Harness
 from runner.backends.interface import Decoding, Generated
 from runner.errors import UnsupportedError
 from runner.inputs.batches import chunks
+from runner.workloads.sketch import Sketch
 
 Rows = list[list[int]]
 
@@ -35,11 +35,9 @@ def answer(
     scratch, rows = harness.channel.scratch, []
     for index, (placed, generated) in enumerate(_generate(harness, prompts, decoding, batch_size)):
         tables = _logits(harness, placed, generated, generated.tokens)
-        if shutil.disk_usage(scratch).free < sum(table.nbytes for table in tables) + 2**28:
-            raise UnsupportedError(
-                "Its logits would fill the disk. Lower data.limit or new_tokens."
-            )
-        np.savez(scratch / f"logits-{index}.npz", *tables)
+        with (scratch / f"sketches-{index}").open("wb") as file:
+            for array in (array for table in tables for array in Sketch.of(table)):
+                np.save(file, array)
         rows += generated.tokens
     notes = {"rows": rows, "texts": _texts(harness, rows), "prompts": vars(prompts)}
     (scratch / "baseline.json").write_text(json.dumps(notes | {"ids": _vocabulary_id(harness)}))
@@ -64,28 +62,11 @@ def _compare(
         if not shares_ids:
             figures += [{} for _ in generated.tokens]
             continue
-        with np.load(scratch / f"logits-{index}.npz") as expected:
-            tables = _logits(harness, placed, generated, targets[index])
-            figures += map(divergence, expected.values(), tables)
+        with (scratch / f"sketches-{index}").open("rb") as file:
+            for table in _logits(harness, placed, generated, targets[index]):
+                figures.append(Sketch(*(np.load(file) for _ in Sketch._fields)).divergence(table))
     columns = zip(prompts.texts, baseline["texts"], _texts(harness, rows), figures, strict=True)
     return [{"prompt": p, "baseline": b, "candidate": c, **more} for p, b, c, more in columns]
-
-
-def divergence(baseline: np.ndarray, candidate: np.ndarray) -> dict[str, float]:
-    """Takes two tables of logits, a row for each token. KL is from the baseline, in nats."""
-    width = min(baseline.shape[1], candidate.shape[1])  # some models pad their vocabulary
-    old, new = (_log_softmax(logits[:, :width]) for logits in (baseline, candidate))
-    gaps = np.subtract(old, new, out=np.zeros_like(old), where=old > -np.inf)
-    return {
-        "tokens": len(old),
-        "top1_matches": int((old.argmax(1) == new.argmax(1)).sum()),
-        "kl_mean": max(0.0, float((np.exp(old) * gaps).sum(1).mean())),
-    }
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(1, keepdims=True)))
 
 
 def _generate(

@@ -1,0 +1,88 @@
+"""The baseline's distribution at each step, in a size that does not grow with the vocabulary.
+
+It keeps the likeliest tokens exactly, and of the rest, their total mass and a sample.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+HEAD, SAMPLE = 512, 256
+
+
+class Sketch(NamedTuple):
+    """Each array has a row for each step."""
+
+    ids: np.ndarray  # the head's tokens, the likeliest first, and then the sample's
+    logits: np.ndarray  # of those tokens
+    tail: np.ndarray  # the log-sum-exp of all the logits outside the head
+    width: np.ndarray  # of the vocabulary
+
+    @classmethod
+    def of(cls, logits: np.ndarray) -> "Sketch":
+        width = np.array(logits.shape[1])
+        head = min(HEAD, int(width))
+        ids = np.argpartition(-logits, head - 1, axis=1)[:, :head]
+        ids = np.take_along_axis(ids, np.lexsort((ids, -_at(logits, ids))), 1)
+        ids[:, 0] = logits.argmax(1)  # the first of a tie, even of one that is wider than the head
+        rest = _outside(logits, ids)
+        ids = np.concatenate([ids, [_sample(row, step) for step, row in enumerate(rest)]], axis=1)
+        return cls(ids.astype(np.int32), _at(logits, ids), _log_sum_exp(rest), width)
+
+    def divergence(self, candidate: np.ndarray) -> dict[str, float]:
+        """Takes the candidate's logits at the same steps. KL is from the baseline, in nats.
+
+        It is exact over the head and the tail's mass, and sampled for the shape within the tail.
+        """
+        # Some models pad their vocabulary. The baseline's padding counts as agreeing.
+        candidate = candidate[:, : self.width]
+        is_shared = self.ids < candidate.shape[1]
+        old = np.where(is_shared, self.logits, -np.inf).astype(np.float64)
+        ids = np.where(is_shared, self.ids, self.ids[:, :1])
+        new = np.where(is_shared, _at(candidate, ids), -np.inf).astype(np.float64)
+        new_tail = _log_sum_exp(_outside(candidate, ids[:, :-SAMPLE]))
+        p = _log_softmax(np.column_stack([old[:, :-SAMPLE], self.tail]))
+        q = _log_softmax(np.column_stack([new[:, :-SAMPLE], new_tail]))
+        kl = (np.exp(p) * _difference(p, q)).sum(1)
+        # The sample is drawn from the baseline. Normalizing by it cancels most of its noise.
+        gaps = -_difference(old[:, -SAMPLE:], new[:, -SAMPLE:])
+        within_tail = _log_sum_exp(gaps) - np.log(SAMPLE) - gaps.mean(1)
+        kl += np.where(self.tail > -np.inf, np.exp(p[:, -1]) * within_tail, 0)
+        return {
+            "tokens": len(kl),
+            "top1_matches": int((self.ids[:, 0] == candidate.argmax(1)).sum()),
+            "kl_mean": float(kl.mean()) if kl.mean() > 1e-15 else 0.0,
+        }
+
+
+def _at(logits: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    return np.take_along_axis(logits, ids, 1)
+
+
+def _outside(logits: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    rest = logits.astype(np.float64)
+    np.put_along_axis(rest, ids, -np.inf, 1)
+    return rest
+
+
+def _sample(logits: np.ndarray, step: int) -> np.ndarray:
+    """Draws tokens in proportion to their probability, at even steps through its running sum."""
+    if logits.max() == -np.inf:
+        return np.zeros(SAMPLE, int)
+    running = np.exp(logits - logits.max()).cumsum()
+    points = (np.arange(SAMPLE) + np.random.default_rng(step).random()) / SAMPLE
+    return np.searchsorted(running, points * running[-1])
+
+
+def _difference(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.subtract(first, second, out=np.zeros_like(first), where=first > -np.inf)
+
+
+def _log_sum_exp(logits: np.ndarray) -> np.ndarray:
+    largest = np.nan_to_num(logits.max(1), neginf=0)
+    with np.errstate(divide="ignore"):
+        return np.asarray(largest + np.log(np.exp(logits - largest[:, None]).sum(1)))
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    return np.asarray(logits - _log_sum_exp(logits)[:, None])
