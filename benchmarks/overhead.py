@@ -18,7 +18,7 @@ from benchmarks.common import heading
 from runner.metric import figure
 from runner.workloads.interleave import speedup
 
-ROUNDS, JOBS = 3, 3
+ROUNDS, JOBS = 3, 5
 SAME_WORK = (
     "workload.input_tokens=32",
     "workload.new_tokens=8",
@@ -78,8 +78,8 @@ def waiting_parent(folder):
 def beside_bare_script(outputs):
     ours, bare = [], []
     for _ in range(ROUNDS):
-        ours += job_seconds(outputs)
-        bare += [bare_seconds() for _ in range(JOBS)]
+        ours += job_seconds(outputs)[1:]
+        bare += [bare_seconds() for _ in range(JOBS - 1)]
     memory, share = waiting_parent(outputs)
     print(f"a further job: {median(ours):.2f} s; the bare script: {median(bare):.2f} s")
     print(f"the waiting parent: {memory / 1e6:.0f} MB, {share:.1f}% of a core")
@@ -94,9 +94,11 @@ def beside_commit(outputs, commit):
             for number in range(2 * ROUNDS):
                 for checkout in list(rounds)[:: -1 if number % 2 else 1]:
                     rounds[checkout].append(job_seconds(outputs, work, checkout))
-            now, then = (median(itertools.chain(*times)) for times in rounds.values())
-            ratio = figure(speedup(*rounds.values()), "speedup")
-            print(f"a further {name} job: {now:.2f} s; {commit}: {then:.2f} s; ratio {ratio}")
+            for which, jobs in (("the first", slice(1)), ("a further", slice(1, None))):
+                sides = [[times[jobs] for times in side] for side in rounds.values()]
+                now, then = (median(itertools.chain(*side)) for side in sides)
+                ratio = figure(speedup(*sides), "speedup")
+                print(f"{which} {name} job: {now:.2f} s; {commit}: {then:.2f} s; ratio {ratio}")
 
 
 if __name__ == "__main__":
