@@ -44,19 +44,26 @@ class Bench:
         self._tokens += 1
 
     def warm_up(
-        self, batches: Sequence[Any], after_first: Callable[[], None] = lambda: None
+        self,
+        batches: Sequence[Any],
+        after_first: Callable[[], None] = lambda: None,
+        at_least: Sequence[Any] = (),
     ) -> None:
-        """Does `timing.warmup` full runs, or if that is unset, makes calls for one second."""
+        """Does `timing.warmup` full runs, or if that is unset, makes calls for one second.
+
+        Those calls begin with all the batches of `at_least`, however long they take.
+        """
         runs = self.timing.warmup
-        calls = itertools.cycle(batches) if runs is None else iter(list(batches) * runs)
+        endless = itertools.chain(at_least, itertools.cycle(batches))
+        calls = endless if runs is None else iter(list(batches) * runs)
         with self.team.turn():
             self.team.progress("warming up")
             start = self.clock()
             for batch in itertools.islice(calls, 1):
                 self._time(batch)
             after_first()
-            for batch in calls:
-                if runs is None and self.clock() - start >= WARMUP_S:
+            for done, batch in enumerate(calls, 1):
+                if runs is None and done >= len(at_least) and self.clock() - start >= WARMUP_S:
                     break
                 self._time(batch)
 

@@ -94,6 +94,19 @@ def test_a_model_that_cannot_be_traced_is_left_to_transformers_and_says_so(monke
     assert (generate(model), compilation.loop) == (expected, "transformers")
 
 
+def test_on_the_way_to_a_cuda_graph_it_is_left_to_transformers_too(monkeypatch):
+    compile_ = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, options, **k: compile_(f, backend="eager", **k) if k else f
+    )
+    monkeypatch.setattr(Decoder, "_step", Decoder._graph)
+    model = make_llama().eval()
+    model.model.norm.register_forward_hook(lambda _, __, out: out if out.sum() > 0 else out + 0)
+    expected = generate(model)
+    compilation = Compilation(model, "auto")
+    assert (generate(model), compilation.loop) == (expected, "transformers")
+
+
 @given(st.integers(1, 40), st.integers(1, 70), st.floats(1e-3, 1e3))
 def test_int8_keeps_a_product_to_a_percent_whatever_one_columns_size(outputs, inputs, size):
     torch.manual_seed(0)

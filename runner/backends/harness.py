@@ -19,7 +19,7 @@ from runner.execution import workers
 from runner.job import Hardware, Job, Optimization, Precision
 from runner.result import Measurement
 from runner.schema import locate, path_of
-from runner.system import cache, environment, machine
+from runner.system import cache, environment, hub_kernels, machine
 from runner.tasks import selection
 
 _WARNINGS = "warnings.json"
@@ -36,6 +36,7 @@ class DeviceHarness:
         if job.workload.mode == "train" and not job.hardware.memory_limit:
             self.device.stay_within_free_memory()
         channel.send(environment=self.device.environment())
+        self.warn(*self.device.warnings)
         self.device.use_tf32(job.precision.format == "tf32")
         if count * self.device.threads > (cores := machine.usable_cores()):
             self.warn(
@@ -71,9 +72,11 @@ class DeviceHarness:
         self, bench: Bench, batches: Sequence[Any], shapes: Sequence[Any] | None = None
     ) -> Measurement:
         """Compiles for `shapes`, a batch of each shape; warms up; and times the batches."""
+        shapes = shapes or batches
         with self.channel.turn():
-            self._prime([functools.partial(bench.call, batch) for batch in shapes or batches])
-        bench.warm_up(batches, after_first=self._end_loading)
+            self._prime([functools.partial(bench.call, batch) for batch in shapes])
+        # On CUDA, cuDNN plans each new shape, and a kernel is loaded when it is first called.
+        bench.warm_up(batches, self._end_loading, at_least=shapes if self.device.is_cuda else ())
         return self.finish(bench.run(batches))
 
     def finish(self, samples: dict[str, list[float]]) -> Measurement:
@@ -182,6 +185,10 @@ class Harness(DeviceHarness):
             if unused := self.checkpoint.unused_head:
                 observed["unused_head"] = unused
         observed |= self.loaded.observe()
+        if kernels := hub_kernels.loaded():
+            observed["hub_kernels"] = kernels
+        elif hub_kernels.are_asked_for():
+            self.warn(f"{hub_kernels.VARIABLE} is set, but this job loaded no kernel from the Hub.")
         if self.job.model.random_weights:
             observed["random_weights"] = True
         if self.checkpoint.commit:

@@ -14,7 +14,7 @@ from typing import Any
 
 from runner.errors import JobError, is_out_of_memory, out_of_memory
 from runner.job import Hardware, Job
-from runner.system import machine
+from runner.system import hub_kernels, machine
 from runner.system.redact import redact
 
 # Imports this one package by its path. Putting its parent folder on the path instead would hand
@@ -119,6 +119,8 @@ def _environment(hardware: Hardware) -> dict[str, str]:
         "ORT_DISABLE_TELEMETRY": "1",
         "PYTHONFAULTHANDLER": "1",
         "PYTHONUNBUFFERED": "1",
+        # Left unset, transformers would download kernels and run them in place of the model's own.
+        hub_kernels.VARIABLE: "YES" if hub_kernels.are_asked_for() else "NO",
     }
     if hardware.threads:
         for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"):

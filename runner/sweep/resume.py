@@ -22,6 +22,7 @@ _FINAL = ("ok", "unsupported", "oom")
 # These do not affect a measurement. The texts are compared by digest, not by path.
 _IGNORED_KEYS = ("tracking.", "output_dir", "resume", "dry_run", "timing.timeout", "data.path")
 _MACHINE_KEYS = ("cpu_model", "cpu_instruction_sets", "cpu_usable_cores", "gpus", "runner_version")
+_WORKER_KEYS = ("python", "use_hub_kernels")
 _PARENT_ONLY_LIBRARIES = ("hydra-core", "mlflow")
 _VERSIONS = ("model_commit", "model_files", "baseline_model_commit", "baseline_model_files")
 
@@ -70,7 +71,8 @@ class Matcher:
         # A job that could not run may have ended before it resolved its model.
         versions = [key for key in _VERSIONS if result.status == "ok" or then.get(key)]
         return (
-            all(then.get(key) == now.get(key) for key in (*_MACHINE_KEYS, "python", *versions))
+            all(then.get(key) == now.get(key) for key in (*_MACHINE_KEYS, *_WORKER_KEYS, *versions))
+            and (job.hardware.device == "cpu" or _has_same_gpu(then, now))
             # The total moves by a few pages from boot to boot.
             and abs(then.get("memory_bytes", 0) / now["memory_bytes"] - 1) < 0.02
             and _libraries(then) == _libraries(now)
@@ -93,6 +95,15 @@ class Matcher:
         if (key := repr(job.data)) not in self._cache:
             self._cache[key] = spool.digest(job.data, "")
         return bool(result.observed.get("data_sha256") == self._cache[key])
+
+
+def _has_same_gpu(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    """A new driver may make a GPU usable. And up to 0.3, `gpus` could name the wrong card."""
+    if not now.get("gpus"):
+        return True
+    ran_on = set(then["gpu"].split(", ")) if then.get("gpu") else set()
+    is_same_driver = then.get("gpu_driver") in (None, now.get("gpu_driver"))
+    return is_same_driver and ran_on <= set(now["gpus"].split(", "))
 
 
 def _libraries(env: dict[str, Any]) -> dict[str, str]:

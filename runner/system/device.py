@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from runner.errors import JobError, UnsupportedError
+from runner.errors import JobError, UnsupportedError, is_out_of_memory, one_line
 from runner.job import Hardware
-from runner.system import machine
+from runner.system import gpus, machine, tf32
 
 DTYPES = {
     "fp32": torch.float32,
@@ -18,6 +17,8 @@ DTYPES = {
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
 }
+# The share that a device map fills with weights. transformers leaves room only if given no limit.
+_WEIGHTS_SHARE = 0.9
 _NATIVE_ON_CPU = {
     torch.bfloat16: {"avx512_bf16", "amx_bf16", "bf16"},
     torch.float16: {"avx512_fp16", "amx_fp16", "asimdhp"},
@@ -34,6 +35,7 @@ class Device:
     name = "cpu"
     limit: int | None = None
     threads = 1  # of this worker
+    warnings: tuple[str, ...] = ()
 
     @property
     def is_cuda(self) -> bool:
@@ -66,6 +68,10 @@ class Device:
         self.limit = limit
         machine.limit_data(limit)
 
+    def max_memory(self) -> dict[int | str, int] | None:
+        """What a device map may fill under the memory limit, as transformers takes it."""
+        return None
+
     def lift_limit(self) -> None:
         """Removes the memory limit, for work after the measurement that it should not cover."""
         machine.limit_data(None)
@@ -97,7 +103,8 @@ class Cuda(Device):
         self.indices, self.name = indices, f"cuda:{indices[0]}"
         torch.cuda.set_device(indices[0])
         for index in indices:
-            torch.zeros(1, device=f"cuda:{index}")  # starts CUDA outside the load time
+            # Starts CUDA outside the load time, and fails on a card that the build has no code for.
+            torch.ones(1, device=f"cuda:{index}").add_(1).item()
 
     @property
     def _is_ampere(self) -> bool:
@@ -117,8 +124,7 @@ class Cuda(Device):
     def use_tf32(self, enabled: bool) -> None:
         if not self._is_ampere or (enabled and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"):
             super().use_tf32(enabled)
-        # cuDNN uses TF32 unless told not to.
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = enabled
+        tf32.switch(enabled)  # cuDNN uses TF32 unless told not to
 
     def free_bytes(self) -> int:
         # Kernels that load later, and cuBLAS, take memory outside PyTorch's allocator.
@@ -131,6 +137,16 @@ class Cuda(Device):
             share = min(1.0, limit / len(self.indices) / total)
             torch.cuda.set_per_process_memory_fraction(share, index)
 
+    def max_memory(self) -> dict[int | str, int] | None:
+        if not self.limit:
+            return None
+        room: dict[int | str, int] = {"cpu": machine.available_bytes()}
+        for index in self.indices:
+            usable = torch.cuda.mem_get_info(index)[0] + torch.cuda.memory_reserved(index)
+            share = min(self.limit // len(self.indices), usable)
+            room[index] = max(0, share - torch.cuda.memory_allocated(index))  # by resident models
+        return {place: int(_WEIGHTS_SHARE * size) for place, size in room.items()}
+
     def lift_limit(self) -> None:
         for index in self.indices:
             torch.cuda.set_per_process_memory_fraction(1.0, index)
@@ -139,7 +155,7 @@ class Cuda(Device):
         pass  # a GPU has no swap
 
     def _peak_limited(self) -> int:
-        return sum(map(torch.cuda.max_memory_allocated, self.indices))
+        return sum(map(torch.cuda.max_memory_reserved, self.indices))
 
     def reset_peaks(self) -> None:
         super().reset_peaks()
@@ -155,14 +171,12 @@ class Cuda(Device):
 
     def environment(self) -> dict[str, Any]:
         # Names come from CUDA, since nvidia-smi numbers the hidden GPUs too.
-        gpus = [torch.cuda.get_device_properties(index) for index in self.indices]
-        query = ("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+        cards = [torch.cuda.get_device_properties(index) for index in self.indices]
         info = {
-            "gpu": ", ".join(gpu.name for gpu in gpus),
-            "gpu_memory_bytes": sum(gpu.total_memory for gpu in gpus),
+            "gpu": ", ".join(card.name for card in cards),
+            "gpu_memory_bytes": sum(card.total_memory for card in cards),
             "gpu_free_bytes": sum(torch.cuda.mem_get_info(index)[0] for index in self.indices),
-            "gpu_capability": f"{gpus[0].major}.{gpus[0].minor}",
-            "gpu_driver": (machine.output_of(*query) or "").partition("\n")[0],
+            "gpu_capability": f"{cards[0].major}.{cards[0].minor}",
             "cuda": torch.version.cuda,
             "cudnn": torch.backends.cudnn.version(),
         }
@@ -188,33 +202,53 @@ def open_device(hardware: Hardware, workers: int = 1) -> Device:
     return device
 
 
-@contextlib.contextmanager
-def tf32_arithmetic(device: torch.device, enabled: bool) -> Iterator[None]:
+def tf32_arithmetic(device: torch.device, enabled: bool) -> contextlib.AbstractContextManager[None]:
     """Switches TF32 on or off within the block."""
-    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] < 8:
-        Device().use_tf32(enabled)
-        yield
-        return
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    previous = matmul.allow_tf32, cudnn.allow_tf32
-    try:
-        matmul.allow_tf32 = cudnn.allow_tf32 = enabled
-        yield
-    finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = previous
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8:
+        return tf32.switched(enabled)
+    Device().use_tf32(enabled)
+    return contextlib.nullcontext()
+
+
+class _NoCudaError(Exception):
+    """Says why this PyTorch cannot use a GPU."""
 
 
 def _choose(hardware: Hardware) -> Device:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    asks_for_gpu = hardware.device == "cuda" or hardware.device_index is not None
-    if hardware.device == "cpu" or not (count or asks_for_gpu):
+    if hardware.device == "cpu":
         return Device()
-    if not count:
-        cause = "PyTorch sees no GPU" if torch.version.cuda else "this PyTorch build has no CUDA"
-        raise UnsupportedError(f"CUDA was asked for, but {cause}. Use hardware=cpu.")
-    index = hardware.device_index or 0
-    if index >= count:
-        raise UnsupportedError(
-            f"There is no GPU {index}: {count} visible. Set hardware.device_index below {count}."
-        )
-    return Cuda(list(range(count)) if hardware.device_map else [index])
+    try:
+        return _open_cuda(hardware)
+    except _NoCudaError as cause:
+        hint = "Install a PyTorch build that suits the GPU and its driver"
+        if hardware.device == "cuda" or hardware.device_index is not None:
+            fix = f"{hint}, or use" if gpus.visible() else "Use"
+            raise UnsupportedError(
+                f"CUDA was asked for, but {cause}. {fix} hardware=cpu."
+            ) from None
+        device = Device()
+        if gpus.visible() or torch.cuda.is_available():
+            device.warnings = (
+                f"The job ran on the CPU, since {cause}. {hint}, or set hardware=cpu.",
+            )
+        return device
+
+
+def _open_cuda(hardware: Hardware) -> Cuda:
+    if not torch.backends.cuda.is_built():
+        raise _NoCudaError("this PyTorch build has no CUDA")
+    if not (torch.cuda.is_available() or gpus.visible()):
+        raise _NoCudaError("PyTorch sees no GPU")
+    try:
+        torch.cuda.init()  # unlike `is_available`, it raises the reason
+        count, index = torch.cuda.device_count(), hardware.device_index or 0
+        if index >= count:
+            hint = f"Set hardware.device_index below {count}."
+            raise UnsupportedError(f"There is no GPU {index}: {count} visible. {hint}")
+        return Cuda(list(range(count)) if hardware.device_map else [index])
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        reason = one_line(Exception(str(error).strip().partition("\n")[0]), 200)
+        if is_out_of_memory(reason) or "busy" in reason:
+            # This will pass, so neither a figure from the CPU nor a final status may stand for it.
+            raise JobError("Another program holds the GPU. Wait, or use another.") from None
+        raise _NoCudaError(f"PyTorch cannot use the GPU ({reason})") from error

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from runner import __version__
-from runner.system import gpus, machine
+from runner.system import gpus, hub_kernels, machine
 from runner.system.machine import output_of
 
 _PACKAGE = Path(__file__).parents[1]
@@ -41,6 +41,7 @@ def of_machine() -> dict[str, Any]:
     """Read in the parent, just before a job starts."""
     import psutil  # a worker's interpreter need not have it
 
+    visible = gpus.visible()
     info = {
         "host": platform.node(),
         "os": platform.platform(),
@@ -50,7 +51,8 @@ def of_machine() -> dict[str, Any]:
         "cpu_logical_cores": psutil.cpu_count(),
         "cpu_usable_cores": machine.usable_cores(),
         "memory_bytes": psutil.virtual_memory().total,
-        "gpus": ", ".join(cards[0].name for cards in gpus.visible()) or None,
+        "gpus": ", ".join(gpu.name for gpu in visible) or None,
+        "gpu_driver": gpus.driver_version() if visible else None,
         "slurm_job_id": os.environ.get("SLURM_JOB_ID"),
         "nice": os.nice(0) or None,
         "load_average_1m": round(os.getloadavg()[0], 2),
@@ -68,7 +70,7 @@ def of_interpreter() -> dict[str, Any]:
         "python": platform.python_version(),
         "python_executable": sys.executable,
         "libraries": library_versions(),
-    }
+    } | ({"use_hub_kernels": True} if hub_kernels.are_asked_for() else {})
 
 
 def library_versions() -> dict[str, str]:

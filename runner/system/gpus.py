@@ -1,11 +1,17 @@
 """Lists the visible GPUs without torch, which the parent must not import."""
 
+import functools
 import os
-import shutil
+import re
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
 from runner.job import Hardware
 from runner.system import machine
+
+_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LD_LIBRARY_PATH")
+_SLICE = re.compile(r"^GPU \d+: (.+) \(UUID|^\s+(MIG \S+) .*\(UUID: (MIG-\S+)\)", re.M)
 
 
 class Gpu(NamedTuple):
@@ -13,31 +19,55 @@ class Gpu(NamedTuple):
     name: str
 
 
-def installed() -> list[Gpu]:
-    query = ("nvidia-smi", "--query-gpu=uuid,name", "--format=csv,noheader")
-    listed = shutil.which("nvidia-smi") and machine.output_of(*query)
-    return [Gpu(*line.split(", ", 1)) for line in (listed or "").splitlines() if ", " in line]
-
-
-def visible() -> list[list[Gpu]]:
-    """Returns, for each CUDA index, the physical GPUs that it may refer to."""
-    gpus = installed()
-    # CUDA orders GPUs by speed and nvidia-smi by PCI bus, so they agree only for identical GPUs.
-    is_mixed = len({gpu.name for gpu in gpus}) > 1
-    in_order = not is_mixed or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    by_index = []
-    all_indices = ",".join(map(str, range(len(gpus))))
-    for entry in map(str.strip, os.environ.get("CUDA_VISIBLE_DEVICES", all_indices).split(",")):
-        if entry.isdigit() and int(entry) < len(gpus):
-            by_index.append([gpus[int(entry)]] if in_order else gpus)
-        elif entry.startswith(("GPU-", "MIG-")):
-            by_index.append([g for g in gpus if g.uuid.startswith(entry)] or [Gpu(entry, "MIG")])
-        else:
-            break  # as CUDA does
-    return by_index
+def visible() -> list[Gpu]:
+    """Returns the GPU or MIG slice behind each CUDA index."""
+    # CUDA orders GPUs by speed and nvidia-smi by PCI bus, so only the driver knows for certain.
+    return _from_driver(tuple(map(os.environ.get, _VARIABLES))) or _from_nvidia_smi()
 
 
 def used_by(hardware: Hardware) -> list[Gpu]:
     first = hardware.device_index or 0
     chosen = visible() if hardware.device_map else visible()[first : first + 1]
-    return [Gpu(gpu.uuid.replace("/", "-"), gpu.name) for gpus in chosen for gpu in gpus]
+    return [Gpu(gpu.uuid.replace("/", "-"), gpu.name) for gpu in chosen]
+
+
+def driver_version() -> str | None:
+    return _query("driver_version").partition("\n")[0] or None
+
+
+@functools.cache
+def _from_driver(_variables: tuple[str | None, ...]) -> list[Gpu]:
+    script = str(Path(__file__).with_name("cuda_driver.py"))
+    return _parsed(machine.output_of(sys.executable, "-I", "-S", script) or "")
+
+
+def _from_nvidia_smi() -> list[Gpu]:
+    """For a driver that does not answer. It assumes the order of the PCI bus."""
+    cards, gpus = _parsed(_query("uuid,name")), []
+    all_indices = ",".join(map(str, range(len(cards))))
+    for entry in map(str.strip, os.environ.get("CUDA_VISIBLE_DEVICES", all_indices).split(",")):
+        if entry.isdigit() and int(entry) < len(cards):
+            gpus.append(cards[int(entry)])
+        elif entry.startswith(("GPU-", "MIG-")):
+            named = (gpu for gpu in (*cards, *_slices()) if gpu.uuid.startswith(entry))
+            gpus.append(next(named, Gpu(entry, entry)))
+        else:
+            break  # as CUDA does
+    return gpus
+
+
+def _slices() -> list[Gpu]:
+    slices, card = [], ""
+    for name, profile, uuid in _SLICE.findall(machine.output_of("nvidia-smi", "-L") or ""):
+        card = name or card
+        if uuid:
+            slices.append(Gpu(uuid, f"{card} {profile}"))
+    return slices
+
+
+def _query(fields: str) -> str:
+    return machine.output_of("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader") or ""
+
+
+def _parsed(listing: str) -> list[Gpu]:
+    return [Gpu(*line.split(", ", 1)) for line in listing.splitlines() if ", " in line]

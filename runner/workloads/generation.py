@@ -161,8 +161,13 @@ class Generation(GenerationKeys, inference.Inference):
         bench.prepare = lambda _: harness.loaded.seed(harness.job.seed)
         calls = list(map(self.timed_call(harness, prompts, bench.on_token), groups))
         widths = [max(map(len, group)) for group in groups]
+        # On CUDA, each length of the cache is a shape, and only a call shows how far a text goes.
+        may_differ = harness.device.is_cuda and not self.fixed_length
         # Longest first, since a static cache keeps the largest size that it has had.
-        shapes = {(-widths[index], len(group)): index for index, group in enumerate(groups)}
+        shapes = {
+            (-width, len(group), min(map(len, group)) < width, index if may_differ else 0): index
+            for index, (width, group) in enumerate(zip(widths, groups, strict=True))
+        }
         by_shape = [shapes[shape] for shape in sorted(shapes)]
         measurement = harness.measure(bench, range(len(groups)), by_shape)
         task: Any = harness.task

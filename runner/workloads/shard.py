@@ -114,7 +114,8 @@ class Shard:
             return {"items": len(batch.indices), "input_tokens": int(batch.lengths.sum())}
 
         bench = harness.bench(lambda batch: batch.run(harness), count)
-        shapes = {batch.shape: batch for batch in self.batches}
+        # A batch with no padding needs no mask, and may take another kernel.
+        shapes = {(b.shape, b.lengths.min() < b.lengths.max()): b for b in self.batches}
         measurement = harness.measure(bench, self.batches, list(shapes.values()))
         predictions = self._save(kept.items(), kept, side or f"timed{self.channel.side}")
         if self.channel.rank == 0:

@@ -128,14 +128,27 @@ class Decoder:
 
     def _graph(self, state: State) -> Callable[..., torch.Tensor]:
         if self._graphed is None:
-            options = self._options | {"triton.cudagraphs": True}
-            step = Step(self.model, len(state.kv) // 2)
-            with attention.watch(self.kernels):  # a replay shows no operator
-                step(*state.tensors())
-            self._graphed = torch.compile(step, fullgraph=True, dynamic=False, options=options)
+            self._graphed = self._compile_whole(state)
 
         def replay(*tensors: torch.Tensor) -> torch.Tensor:
             torch.compiler.cudagraph_mark_step_begin()
             return self._graphed(*tensors).clone()  # the next replay overwrites its output
 
         return replay
+
+    def _compile_whole(self, state: State) -> Callable[..., torch.Tensor]:
+        """Makes the first call too, since only that traces the step."""
+        options = self._options | {"triton.cudagraphs": True}
+        step = Step(self.model, len(state.kv) // 2)
+        graphed = torch.compile(step, fullgraph=True, dynamic=False, options=options)
+        try:
+            with attention.watch(self.kernels):  # a replay shows no operator
+                step(*state.tensors())
+            torch.compiler.cudagraph_mark_step_begin()
+            graphed(*state.tensors())
+        except (torch.OutOfMemoryError, torch._dynamo.exc.ShortenTraceback):
+            raise  # a fault of the memory or of the compiler, and not of the model
+        except Exception as error:
+            self._states.clear()
+            raise aot.UntraceableError from error
+        return graphed

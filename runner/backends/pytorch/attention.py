@@ -34,7 +34,7 @@ def only(name: str) -> Iterator[None]:
         return
     # PyTorch gives its reasons as warnings, and then raises an error that has none.
     with warnings.catch_warnings(record=True) as caught, sdpa_kernel(KERNELS[name]):
-        warnings.simplefilter("always", UserWarning)
+        warnings.simplefilter("default", UserWarning)  # each once, not at every layer
         try:
             yield
         except RuntimeError as error:

@@ -1,7 +1,6 @@
 """Loads a transformers model at the job's precision, and reads back what it holds."""
 
 import contextlib
-import importlib
 import mmap
 import tempfile
 from collections import Counter
@@ -17,6 +16,7 @@ from runner.backends.transformers_model import TransformersModel, decoder_bytes
 from runner.errors import JobError, UnsupportedError, out_of_memory
 from runner.models import memory
 from runner.models.checkpoint import BASE_MODELS
+from runner.system import hub_kernels
 from runner.system.device import DTYPES, dtype_name
 
 
@@ -39,6 +39,9 @@ class EagerModel(TransformersModel):
             harness.channel.stage(f"fetching the weights of {self.job.model.name}")
             self.checkpoint.fetch_weights()
             self._load(loader, self.checkpoint.name, self.checkpoint.where)
+        if hub_kernels.are_asked_for():
+            harness.channel.stage("fetching kernels")
+            hub_kernels.apply(self.model)
         if self.recipe:
             quantized, total, embeddings = quantization.count_parameters(self.model)
             if not quantized:
@@ -62,6 +65,10 @@ class EagerModel(TransformersModel):
     @property
     def uses_bitsandbytes(self) -> bool:
         return self.recipe == "bitsandbytes"
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self.job.hardware.device_map) and self.device.is_cuda
 
     @property
     def dtype(self) -> torch.dtype:
@@ -93,8 +100,7 @@ class EagerModel(TransformersModel):
         if self.recipe in ("smooth", "dynamic"):
             raise UnsupportedError(f"The recipe {precision.recipe} needs optimization=onnx.")
         quantization.check_saved(precision, saved)
-        is_sharded = self.job.hardware.device_map and self.device.is_cuda
-        if self.recipe == "weight_only" and (saved or is_sharded):
+        if self.recipe == "weight_only" and (saved or self.is_sharded):
             raise UnsupportedError("weight_only takes float weights on one device. Unset recipe.")
         dtype = self.autocast_dtype or self.dtype
         attention.check(self.job.optimization.attention, self.device.name, dtype)
@@ -103,7 +109,7 @@ class EagerModel(TransformersModel):
     def _check_memory(self) -> None:
         needed = memory.weights_bytes(self.checkpoint, self.job.precision, self.dtype)
         available = self.device.limit or self.device.free_bytes()
-        if needed > available and not self.job.hardware.device_map:
+        if needed > available and not self.is_sharded:
             raise out_of_memory(f"the weights take {needed >> 20:,} MiB, of {available >> 20:,}")
 
     def _count_and_quantize(self) -> None:
@@ -171,8 +177,7 @@ class EagerModel(TransformersModel):
                     "Use optimization.attention=auto."
                 )
         if self.uses_bitsandbytes:
-            importlib.import_module("bitsandbytes")
-            importlib.import_module("transformers.integrations.bitsandbytes")
+            quantization.import_bitsandbytes()
         return auto
 
     def _attention(self) -> dict[str, Any]:
@@ -181,11 +186,14 @@ class EagerModel(TransformersModel):
 
     def _options(self) -> dict[str, Any]:
         options = {"dtype": self.dtype, "config": self.config, **self._attention()}
-        precision, device_map = self.job.precision, self.job.hardware.device_map
-        if self.device.is_cuda or self.uses_bitsandbytes:
-            options["device_map"] = (self.device.is_cuda and device_map) or {"": self.device.name}
+        options["use_kernels"] = False  # their download is not load time
+        if self.is_sharded:
+            options["device_map"] = self.job.hardware.device_map
+            options["max_memory"] = self.device.max_memory()
+        elif self.device.is_cuda or self.uses_bitsandbytes:
+            options["device_map"] = {"": self.device.name}
         if self.uses_bitsandbytes and not self.checkpoint.saved_quantization:
-            options["quantization_config"] = quantization.settings(precision, self.dtype)
+            options["quantization_config"] = quantization.settings(self.job.precision, self.dtype)
         return options
 
     def decoder_bytes(self) -> tuple[int, int]:

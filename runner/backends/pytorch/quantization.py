@@ -1,5 +1,7 @@
 """int8, NF4 and FP4: what to ask for, and what a loaded model holds."""
 
+import importlib
+import logging
 from typing import Any
 
 import torch
@@ -8,7 +10,24 @@ import transformers
 from runner.backends.pytorch.linear import Int8
 from runner.errors import UnsupportedError
 from runner.job import Precision
+from runner.system import hub_kernels
 from runner.system.device import dtype_name
+
+_CAST_LOGGER = logging.getLogger("bitsandbytes.autograd._functions")
+
+
+def import_bitsandbytes() -> None:
+    with hub_kernels.withheld_from_bitsandbytes():
+        importlib.import_module("bitsandbytes")
+    importlib.import_module("transformers.integrations.bitsandbytes")
+    _CAST_LOGGER.setLevel(logging.NOTSET)
+    _CAST_LOGGER.addFilter(_only_once)
+
+
+def _only_once(_: logging.LogRecord) -> bool:
+    """int8 warns at each call of each layer that it casts its input to fp16, inside the timing."""
+    _CAST_LOGGER.setLevel(logging.ERROR)  # cheaper than dropping records once they are made
+    return True
 
 
 def check_saved(precision: Precision, saved: dict[str, Any]) -> None:

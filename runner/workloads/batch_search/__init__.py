@@ -183,8 +183,11 @@ class _Trials:
             # With a latency bound, start small: the largest batch that fits may run for minutes.
             return min(metrics["estimated_batch_size"], 8 if bound else math.inf)
         fixed, per_item = _fixed_and_per_item(metrics)
+        # On CUDA, the limit also counts cached blocks, which a larger batch would take over.
         peaks = [
-            (size, t["peak_limited_bytes"]) for size, t in ran.items() if "peak_limited_bytes" in t
+            (size, trial.get("peak_cuda_allocated_bytes", trial["peak_limited_bytes"]))
+            for size, trial in ran.items()
+            if "peak_limited_bytes" in trial
         ]
         # ONNX Runtime on a GPU gives no peak, which leaves the estimate to go by.
         size, peak = max(peaks, default=(max(ran), fixed + max(ran) * per_item))

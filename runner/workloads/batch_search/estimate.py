@@ -36,6 +36,7 @@ def estimate(job: Job, channel: Channel) -> Measurement:
     else:
         device = open_device(dataclasses.replace(hardware, memory_limit=None))
         name, compute_dtype, free = device.name, device.compute_dtype, device.free_bytes()
+        measurement.warn(*device.warnings)
     on_cpu = name == "cpu"
     if not on_cpu:
         measurement.metrics["free_bytes"] = free
