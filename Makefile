@@ -2,6 +2,18 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 ARGS ?= +experiment=flan_nf4
+DEVICE ?= cuda
+
+# Why an interpreter will not do, or nothing.
+problem = $(shell $(1) runner/support.py 2>/dev/null || \
+	echo "'$(1)' is no Python 3.11 to 3.13. Name one, as in: make run PYTHON=python3.12")
+check_python = $(if $(call problem,$(1)),$(error $(call problem,$(1))))
+# Keeps an environment that works. It stops before anything is made or downloaded.
+create_venv = $(if $(call problem,$(1)/bin/python),$(call check_python,$(PYTHON))\
+	$(PYTHON) -m venv --clear $(1) || { rm -rf $(1); exit 1; })
+# test-cuda installs nothing. It takes PYTHON if that is given, or if there is no .venv.
+HAS_VENV := $(and $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/.installed))
+CUDA_PYTHON := $(if $(HAS_VENV),$(BIN)/python,$(PYTHON))
 
 # The two ONNX Runtime packages overwrite each other's files, so one has to go first.
 define use_gpu_runtime
@@ -10,16 +22,16 @@ if nvidia-smi -L 2>/dev/null | grep -q GPU; then \
 endef
 
 .DEFAULT_GOAL := help
-.PHONY: help install optimum peer reference run ui test test-slow lint
+.PHONY: help install optimum peer reference run ui test test-slow test-cuda test-lowest lint
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 install: $(VENV)/.installed ## Create .venv and install the tested versions
 
 # torch goes first, so that no other package chooses its build.
 $(VENV)/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
+	$(call create_venv,$(VENV))
 	$(BIN)/pip install -c constraints.txt torch
 	$(BIN)/pip install -c constraints.txt -e '.[ctranslate2,dev,ray,submitit]'
 	$(call use_gpu_runtime,$(BIN))
@@ -28,7 +40,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 optimum: .venv-optimum/.installed ## Build the second environment that optimization=optimum needs
 
 .venv-optimum/.installed: pyproject.toml constraints.txt constraints-optimum.txt
-	$(PYTHON) -m venv .venv-optimum
+	$(call create_venv,.venv-optimum)
 	.venv-optimum/bin/pip install -c constraints.txt torch
 	.venv-optimum/bin/pip install -c constraints-optimum.txt -e '.[optimum]'
 	$(call use_gpu_runtime,.venv-optimum/bin)
@@ -37,7 +49,7 @@ optimum: .venv-optimum/.installed ## Build the second environment that optimizat
 peer: .venv-peer/.installed ## Build the environment of optimum-benchmark, for benchmarks/peer.py
 
 .venv-peer/.installed: constraints.txt constraints-optimum.txt
-	$(PYTHON) -m venv .venv-peer
+	$(call create_venv,.venv-peer)
 	.venv-peer/bin/pip install -c constraints.txt torch
 	.venv-peer/bin/pip install -c constraints-optimum.txt optimum-benchmark==0.6.0
 	touch $@
@@ -56,6 +68,19 @@ test: install ## Run the quick tests
 
 test-slow: install optimum ## Run the tests that need Chromium, a second environment or a long compile
 	$(BIN)/python -m pytest -n 2 -m slow
+
+test-cuda: ## Run the CUDA tests and a job of each kind, offline. DEVICE=cpu rehearses it
+	@$(call check_python,$(CUDA_PYTHON))$(CUDA_PYTHON) tests/run_cuda.py $(DEVICE)
+
+test-lowest: .venv-lowest/.installed ## Run the main job on the lower bounds in pyproject.toml
+	.venv-lowest/bin/python -m pytest -v tests/lowest_bounds.py
+
+.venv-lowest/.installed: pyproject.toml
+	$(call create_venv,.venv-lowest)
+	sed -nE 's/.*"([a-z][a-z0-9-]*)>=([0-9.]+).*/\1==\2/p' $< > .venv-lowest/bounds.txt
+	.venv-lowest/bin/pip install -c .venv-lowest/bounds.txt torch
+	.venv-lowest/bin/pip install -c .venv-lowest/bounds.txt -e '.[ctranslate2]' pytest
+	touch $@
 
 lint: install ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

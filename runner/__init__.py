@@ -30,12 +30,19 @@ _HOMES = {
     "optimize": "api.optimize",
     "profile": "system.profiling",
 }
+_RUN_JOBS = ("benchmark", "load", "run")
 
 
 def __getattr__(name: str) -> Any:
     """Each name's module is imported at first use, since workers import this package too."""
     if name not in _HOMES:
         raise AttributeError(f"module 'runner' has no attribute '{name}'")
+    from runner import support
+
+    if name in _RUN_JOBS and support.problem():
+        from runner.errors import RefusedError
+
+        raise RefusedError(support.problem())
     return getattr(importlib.import_module(f"runner.{_HOMES[name]}"), name)
 
 

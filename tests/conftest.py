@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -16,7 +17,6 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from hypothesis import settings
 
 from runner import session
 from runner.backends.base import open_backend
@@ -30,19 +30,49 @@ from runner.session import Session
 ROOT = Path(__file__).parent.parent
 PROMPTS = (ROOT / "runner/inputs/prompts.txt").read_text().splitlines()
 QUICK = ("workload.new_tokens=4", "timing.runs=2", "timing.warmup=0")
+# What the tests marked `cuda` run on. `make test-cuda DEVICE=cpu` rehearses them with no GPU.
+DEVICE = os.environ.get("RUNNER_TEST_DEVICE", "cuda")
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # Two test processes run at once.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 os.environ.pop("MLFLOW_TRACKING_URI", None)
-settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
-settings.load_profile("seeded")
+os.environ.pop("USE_HUB_KERNELS", None)
+if find_spec("hypothesis"):  # the CUDA tests run without it
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, max_examples=60, deadline=None, database=None
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    if item.get_closest_marker("cuda") and DEVICE == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+def require(*libraries):
+    if missing := [name for name in libraries if not find_spec(name)]:
+        pytest.skip(f"needs {', '.join(missing)}")
+
+
+def require_backend(name):
+    """Skips, by the name of what is missing, where this back end cannot run on DEVICE."""
+    if name == "compile":
+        require(*["triton"] if DEVICE == "cuda" else [])
+        if not shutil.which(os.environ.get("CXX", "g++")):
+            pytest.skip("needs g++")
+    elif name == "onnx":
+        require("onnx", "onnx_ir", "onnxruntime")
+        providers = pytest.importorskip("onnxruntime").get_available_providers()
+        if DEVICE == "cuda" and "CUDAExecutionProvider" not in providers:
+            pytest.skip("needs onnxruntime-gpu")
+    elif name == "ctranslate2":
+        require("ctranslate2")
+    elif name == "optimum" and not (ROOT / ".venv-optimum/.installed").exists():
+        require("optimum")
 
 
 def make_tokenizer(size=320, **special):

@@ -106,6 +106,8 @@ class Step(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
         token, slot, mask, *rest = tensors
         cache, source = _cache(rest[: self._kv_count], slot), rest[self._kv_count :]
+        # Unless told, Inductor checks the mask's bounds, in C++ that fails to build in torch 2.11.
+        torch._check(mask.shape[1] == rest[0].shape[2])
         inputs: dict[str, Any] = {"input_ids": token, "attention_mask": mask}
         if source:
             cache = transformers.EncoderDecoderCache(cache, _cache(source[2:]))
