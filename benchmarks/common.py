@@ -37,7 +37,7 @@ def measure(*overrides: str) -> dict[str, float]:
 
 
 def bare_runs(call: Callable[[], Any], job: Job, channel: Channel) -> Measurement:
-    """A plain loop with a plain clock, which takes turns with the workload on the other side."""
+    """A plain loop with a plain clock, interleaved with the workload on the other side."""
     with channel.turn():
         pass  # in which a back end would compile
     with channel.turn():
@@ -53,10 +53,10 @@ def bare_runs(call: Callable[[], Any], job: Job, channel: Channel) -> Measuremen
     return Measurement(samples={"run_ms": [times]})
 
 
-def in_turns(
+def interleaved(
     jobs: dict[str, Job], function: Callable[..., Measurement], rounds: int, **arguments: Any
 ) -> dict[str, list[Measurement]]:
-    """Each round starts a fresh process for each side, and the sides take turns run by run.
+    """Each round starts a fresh process for each side, and the sides are interleaved run by run.
 
     `function(job, channel, names, **arguments)` finds its side as `names[channel.side]`.
     """

@@ -10,7 +10,7 @@ import tempfile
 from statistics import median
 
 from benchmarks import generation
-from benchmarks.common import bare_runs, heading, in_turns, result_of, time_ratio
+from benchmarks.common import bare_runs, heading, interleaved, result_of, time_ratio
 from runner.config.compose import compose_jobs
 from runner.workloads import inference
 
@@ -62,7 +62,7 @@ if __name__ == "__main__":
     jobs = {name: compose_jobs([*given, *WORK])[0] for name, given in sides.items()}
     with tempfile.TemporaryDirectory() as folder:
         TransformersConverter(MODEL).convert(folder, force=True)
-        times = in_turns(jobs, side, ROUNDS, folder=folder)
+        times = interleaved(jobs, side, ROUNDS, folder=folder)
     for name, parts in times.items():
         direct = "direct int8" if name.endswith("int8") else "direct fp32"
         call_ms = median(t for part in parts for t in part.samples["run_ms"][0])

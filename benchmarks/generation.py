@@ -5,7 +5,7 @@ import sys
 import tempfile
 from statistics import median
 
-from benchmarks.common import bare_runs, heading, in_turns, result_of, time_ratio
+from benchmarks.common import bare_runs, heading, interleaved, result_of, time_ratio
 from runner.config.compose import compose_jobs
 from runner.workloads import inference
 
@@ -64,7 +64,7 @@ def report(model):
     same = sum(a == b for a, b in zip(eager.outputs, compiled.outputs, strict=True))
     print(f"{model}: compiled FP32 gives eager's text for {same} of {len(eager.outputs)} prompts")
 
-    found = in_turns({n: compose_jobs(overrides(model, n))[0] for n in names}, side, ROUNDS)
+    found = interleaved({n: compose_jobs(overrides(model, n))[0] for n in names}, side, ROUNDS)
     for name, parts in found.items():
         each = median(t for part in parts for t in part.samples["run_ms"][0]) / TOKENS_OUT
         ratios = (f"{time_ratio(found[o], parts)} times {o}" for o in SIDES[:2] if o != name)

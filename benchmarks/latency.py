@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from benchmarks.common import bare_runs, heading, in_turns, time_ratio
+from benchmarks.common import bare_runs, heading, interleaved, time_ratio
 from runner.config.compose import compose_jobs
 from runner.workloads import inference
 
@@ -31,7 +31,7 @@ if __name__ == "__main__":
     sizes = (f"workload.input_tokens={TOKENS_IN}", f"workload.new_tokens={TOKENS_OUT}")
     timing = ("hardware=cpu", "timing.warmup=1", f"timing.runs={RUNS}")
     for job in compose_jobs(["model=distilgpt2,flan_t5_small", *sizes, *timing]):
-        found = in_turns({"runner": job, "bare": job}, side, ROUNDS)
+        found = interleaved({"runner": job, "bare": job}, side, ROUNDS)
         ours, bare = (
             median(t for m in ms for t in m.samples["run_ms"][0]) for ms in found.values()
         )

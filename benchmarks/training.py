@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from benchmarks.common import bare_runs, heading, in_turns, time_ratio
+from benchmarks.common import bare_runs, heading, interleaved, time_ratio
 from runner.config.compose import compose_jobs
 from runner.workloads import training
 
@@ -34,7 +34,7 @@ if __name__ == "__main__":
     (job,) = compose_jobs(
         ["workload=training", "model=gpt_mini", "hardware=cpu", f"timing.runs={STEPS}", *sizes]
     )
-    found = in_turns({"runner": job, "bare": job}, side, ROUNDS)
+    found = interleaved({"runner": job, "bare": job}, side, ROUNDS)
     ours, bare = (
         median(ms for part in parts for ms in part.samples["run_ms"][0]) / BATCH / CONTEXT
         for parts in found.values()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner import __version__
+from runner import __version__, support
 from runner.errors import RefusedError, suggest
 from runner.system.progress import say, show
 
@@ -201,6 +201,9 @@ COMMANDS = {"ui": ui, "report": report, "compare": compare, "sync": sync}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if problem := support.problem():
+        say(f"Error: {problem}")
+        return 2
     arguments = sys.argv[1:] if arguments is None else arguments
     for signum in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(signum) == signal.SIG_DFL:  # under nohup, SIGHUP stays ignored

@@ -20,11 +20,5 @@ def problem() -> str:
     return ""
 
 
-def exit_if_unsupported() -> None:
-    if problem():
-        print(f"Error: {problem()}", file=sys.stderr)
-        sys.exit(2)
-
-
 if __name__ == "__main__":
     print(problem())

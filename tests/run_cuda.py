@@ -110,7 +110,16 @@ def main(device, *options):
 
     # Other files import libraries that this machine may lack.
     files = [p for p in sorted(ROOT.glob("tests/test_*.py")) if "mark.cuda" in p.read_text()]
-    arguments = ["-m", "cuda", "-v", "--tb=short", "--show-capture=no", "--disable-warnings", "-p", "no:cacheprovider"]
+    arguments = [
+        "-m",
+        "cuda",
+        "-v",
+        "--tb=short",
+        "--show-capture=no",
+        "--disable-warnings",
+        "-p",
+        "no:cacheprovider",
+    ]
     if find_spec("xdist"):
         processes = min(MAX_PROCESSES, machine.usable_cores())
         arguments += ["-p", "xdist.plugin", "-n", str(processes), "--maxschedchunk=1"]

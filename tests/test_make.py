@@ -13,7 +13,7 @@ import torch
 from conftest import ROOT
 
 import runner
-from runner import support
+from runner.__main__ import main
 
 
 @pytest.fixture
@@ -61,12 +61,10 @@ def test_make_replaces_an_environment_that_will_not_do_and_keeps_one_that_does(c
 
 
 def test_the_api_and_the_command_name_an_unsupported_system(monkeypatch, capsys):
-    support.exit_if_unsupported()
     monkeypatch.setattr(sys, "platform", "darwin")
     with pytest.raises(runner.RefusedError, match="needs Linux"):
         runner.run()
-    with pytest.raises(SystemExit, match="2"):
-        support.exit_if_unsupported()
+    assert main(["--version"]) == 2
     assert capsys.readouterr().err.count("\n") == 1
 
 

@@ -13,6 +13,7 @@ from conftest import (
     QUICK,
     agree,
     call,
+    command,
     make_gpt,
     mlflow_runs,
     one_job,
@@ -66,6 +67,40 @@ def test_a_job_exports_again_where_its_onnx_file_is_truncated(bert, exports_here
     DAMAGE["truncated"](next(Path("cache").rglob("model.onnx")))
     second = call(inference.measure, job)
     assert ("export_s" in second.metrics, second.outputs) == (True, first.outputs)
+
+
+def test_a_claim_keeps_sound_files_and_those_of_a_process_that_is_still_there():
+    def after_a_new_claim():
+        cache.claim.__wrapped__(folder).close()
+        return sorted(path.name for path in folder.glob("*.so"))
+
+    folder = Path("shared")
+    with cache.claim.__wrapped__(folder):
+        (folder / "a.so").write_text("0123456789")
+        (folder / "b.so").write_text("0123456789")
+        cache.record(folder)
+        (folder / "half.so").write_text("01")
+        assert after_a_new_claim() == ["a.so", "b.so", "half.so"]
+    assert after_a_new_claim() == ["a.so", "b.so"]
+    DAMAGE["truncated"](folder / "a.so")
+    assert after_a_new_claim() == []
+
+
+@pytest.mark.slow
+def test_damaged_compiled_code_is_compiled_again_and_sound_code_is_not(bert):
+    def run():
+        given = ("workload=encoder", "optimization=compile", "hardware=cpu", "data.limit=1")
+        done = command(f"model.name={bert}", *given, *QUICK[1:], RUNNER_CACHE="cache")
+        assert done.returncode == 0, done.stderr
+        return {path: path.stat().st_mtime_ns for path in Path("cache/inductor").rglob("*.so")}
+
+    built = run()
+    assert built
+    assert run() == built
+    for path in built:
+        DAMAGE["truncated"](path)
+    assert all(path.stat().st_size > 1000 for path in run())
+    assert len({str(result["outputs"]) for result in results()}) == 1
 
 
 def test_closed_pipes_stop_no_sweep(stunt):

@@ -167,7 +167,8 @@ class Composer:
         for text in overrides:
             key, value = key_of(text), text.partition("=")[2].strip("'\"")
             is_named = key == "experiment" and not value.startswith(("[", options.BY_PATH))
-            if (key in options.GROUPS or is_named) and not value.startswith("{"):
+            is_option = not (text.startswith("~") or value.startswith("{"))
+            if (key in options.GROUPS or is_named) and is_option:
                 self.catalog.check_option(key, value)
             if key == "hydra/launcher":
                 launcher.check_installed(value)

@@ -89,7 +89,8 @@ def _takes_text(key: str) -> bool:
 def _is_plain_interpolation(value: str) -> bool:
     """Whether it holds ${...}, and outside of that no quote, comma or function of Hydra's."""
     outside = re.sub(r"\$\{.*\}", "", value)
-    return outside != value and not re.search("['\",(]", outside) and "},$" not in value
+    is_syntax = re.search(r"""['",]|^(choice|range)\(""", outside) or "},$" in value
+    return outside != value and not is_syntax
 
 
 def _is_path(value: str) -> bool:

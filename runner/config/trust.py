@@ -1,4 +1,4 @@
-"""Finds what makes a config run code of its author's choice. docs/config.md lists the same."""
+"""Finds what makes a config run code of its author's choice. docs/hydra.md lists the same."""
 
 import re
 from collections.abc import Iterator

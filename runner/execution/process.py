@@ -15,7 +15,7 @@ from typing import Any
 from runner.errors import JobError, is_out_of_memory, out_of_memory
 from runner.job import Hardware, Job
 from runner.system import hub_kernels, machine
-from runner.system.redact import redact
+from runner.system.redact import scrub
 
 # Imports this one package by its path. Putting its parent folder on the path instead would hand
 # our site-packages to the other interpreter, in place of its own library versions.
@@ -64,7 +64,7 @@ class Worker:
         with self._socket, self._output:
             if text := self._read_output():
                 with self._log.open("a", encoding="utf-8") as file:
-                    file.write(redact(text))
+                    file.write(scrub(text))
 
     def fileno(self) -> int:
         return self._socket.fileno()

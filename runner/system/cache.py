@@ -1,12 +1,15 @@
 """Where exports and compiled code are kept between jobs."""
 
+import contextlib
+import fcntl
+import functools
 import hashlib
 import json
 import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from filelock import FileLock
 
@@ -34,27 +37,53 @@ def entry(kind: str, key: Any, make: Callable[[Path], None]) -> Path:
             try:
                 make(partial)
                 (partial / "key.json").write_text(text)
-                _record(partial, {})
+                record(partial)
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     return folder
 
 
+@functools.cache
+def claim(folder: Path) -> IO[str]:
+    """For a folder that a library fills. This process holds it, with any others, until it ends.
+
+    The first to come empties a damaged folder, and removes what a killed process did not `record`.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = folder.with_suffix(".lock").open("a+")
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        manifest = _read_manifest(folder)
+        sound = {} if _damaged(folder, manifest) else manifest
+        for name in _files(folder) - sound.keys():
+            (folder / name).unlink()
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    return lock
+
+
+def record(folder: Path) -> None:
+    """Declares the folder's files sound."""
+    known, manifest = _read_manifest(folder), {}
+    for name in _files(folder):
+        with contextlib.suppress(FileNotFoundError):  # another process's temporary file
+            stamp = _stamp(path := folder / name)
+            is_known = name in known and known[name][0] == stamp
+            manifest[name] = known[name] if is_known else [stamp, _digest(path)]
+    write_whole(folder / _MANIFEST, json.dumps(manifest))
+
+
+def _files(folder: Path) -> set[str]:
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return {str(path.relative_to(folder)) for path in paths if path.suffix != ".lock"} - {_MANIFEST}
+
+
 def _read_manifest(folder: Path) -> dict[str, list[Any]]:
-    """Maps each file's name to its time of change and its SHA-256."""
+    """Maps each file's name to its size and time of change, and its SHA-256."""
     try:
         return {k: [t, d] for k, (t, d) in json.loads((folder / _MANIFEST).read_bytes()).items()}
     except (OSError, ValueError, TypeError, AttributeError):
         return {}
-
-
-def _record(folder: Path, manifest: dict[str, list[Any]]) -> None:
-    for path in folder.rglob("*"):
-        name = str(path.relative_to(folder))
-        if name not in manifest and name != _MANIFEST and path.is_file():
-            manifest[name] = [_stamp(path), _digest(path)]
-    write_whole(folder / _MANIFEST, json.dumps(manifest))
 
 
 def _damaged(folder: Path, manifest: dict[str, list[Any]]) -> list[str]:

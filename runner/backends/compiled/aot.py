@@ -30,6 +30,8 @@ class UntraceableError(Exception):
 
 
 class Library:
+    built = 0  # by this process
+
     def __init__(self, step: Step, state: State, options: dict[str, Any], identity: Any) -> None:
         """`identity` is the model's cache key. Without one, the model is traced to get a key."""
         tensors = dict([*step.named_parameters(), *step.named_buffers()])
@@ -55,6 +57,7 @@ class Library:
             settings = options | {key: value for key, value in _OPTIONS.items() if key in known}
             settings["aot_inductor.output_path"] = str(folder / _LIBRARY)
             torch._inductor.aot_compile((traced or trace()).module(), arguments, options=settings)
+            Library.built += 1
 
         code = b"".join((Path(__file__).parents[1] / name).read_bytes() for name in _SOURCES)
         key = {

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from runner.backends.compiled.aot import UntraceableError
+from runner.backends.compiled.aot import Library, UntraceableError
 from runner.backends.compiled.decoding import Decoder
 from runner.errors import UnsupportedError, one_line
 from runner.system import cache
@@ -26,7 +26,8 @@ def check_compiler() -> None:
 def settings() -> Iterator[None]:
     """The context that compiled code must be called in."""
     previous = os.environ.get(_CACHE_VARIABLE)
-    os.environ[_CACHE_VARIABLE] = str(cache.root() / "inductor")
+    cache.claim(folder := cache.root() / "inductor")
+    os.environ[_CACHE_VARIABLE], before = str(folder), _compiles()
     try:
         # Past its limit on recompiles, PyTorch would silently fall back to eager mode.
         with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
@@ -34,6 +35,8 @@ def settings() -> Iterator[None]:
     except torch._dynamo.exc.TorchDynamoException as error:
         raise UnsupportedError(f"torch.compile failed: {one_line(error)}") from error
     finally:
+        if _compiles() != before:
+            cache.record(folder)
         del os.environ[_CACHE_VARIABLE]
         if previous:
             os.environ[_CACHE_VARIABLE] = previous
@@ -88,6 +91,10 @@ class Compilation:
         has_cache = kv_cache is not None and kv_cache.is_initialized
         is_decode = has_cache and ids is not None and ids.shape[1] == 1
         return (self._step if is_decode else self._eager)(*args, **inputs)
+
+
+def _compiles() -> tuple[int, int]:
+    return _traced_graphs(), Library.built
 
 
 def _traced_graphs() -> int:
