@@ -92,7 +92,7 @@ def test_a_server_that_is_down_costs_no_measurement_and_secrets_are_nowhere():
     assert "s3cret" not in "".join([done.stdout, done.stderr, *written])
 
 
-def test_the_ui_serves_on_loopback_and_takes_runs_as_a_real_server():
+def test_the_ui_serves_on_loopback_and_takes_runs_as_a_real_server(capfd):
     assert command("ui").returncode == 2
     command(*STUNT)
     with ui() as link:
@@ -105,12 +105,17 @@ def test_the_ui_serves_on_loopback_and_takes_runs_as_a_real_server():
         assert len(runs) == 2
         assert "s3cret" not in str(runs)
         assert "report.md" in [file.path for file in client.list_artifacts(runs[1].info.run_id)]
-        # Each of these requests gets through once, and its answer is lost.
-        lost = {"get-by-name": 429, "create": 502, "log-batch": 503}
-        with proxy(uri, lambda path: lost.pop(re.split("[/?]", path)[5], None)) as (flaky, _):
-            done = command(*STUNT, "output_dir=other", f"tracking.uri={flaky}")
-        assert ("MLflow" in done.stderr, lost) == (False, {})
-        assert [run.info.status for run in mlflow_runs(uri)[1]] == ["FINISHED"] * 3
+        # Each of these requests fails once: after it has got through, and then before.
+        for is_passed_on in (True, False):
+            failures = {"experiments/get-by-name": 429, "experiments/create": 502}
+            failures |= {"runs/create": 502, "runs/log-batch": 503, "runs/update": 500}
+            with proxy(uri, failures, is_passed_on) as (flaky, _):
+                given = (f"tracking.uri={flaky}", f"tracking.experiment=flaky {is_passed_on}")
+                runner.run(*STUNT, "output_dir=other", *given)
+            assert ("MLflow" in capfd.readouterr().err, failures) == (False, {})
+            experiment = client.get_experiment_by_name(f"flaky {is_passed_on}").experiment_id
+            (run,) = client.search_runs([experiment])
+            assert (run.info.status, run.data.params["workload.name"]) == ("FINISHED", "stunt")
     assert not Path("other/mlflow.db").exists()
     with socket.socket() as probe:
         assert probe.connect_ex(("127.0.0.1", int(port))) != 0
@@ -201,8 +206,11 @@ def test_sync_from_a_read_only_folder_logs_all():
 
 
 @contextlib.contextmanager
-def proxy(target=None, fails=lambda path: None):
-    """Yields its address and the Authorization of each request, which it passes to `target`."""
+def proxy(target=None, failures=None, is_passed_on=True):
+    """Yields its address and the Authorization of each request, which it passes to `target`.
+
+    `failures` gives a route's first request another status.
+    """
     seen = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -210,13 +218,15 @@ def proxy(target=None, fails=lambda path: None):
             seen.append(self.headers["Authorization"])
             body = self.rfile.read(int(self.headers["Content-Length"] or 0))
             status, content = 403, b"{}"
-            if target:
+            route = self.path.partition("?")[0].removeprefix("/api/2.0/mlflow/")
+            failure = failures.pop(route, None) if failures else None
+            if target and (is_passed_on or not failure):
                 connection = http.client.HTTPConnection(target.removeprefix("http://"))
                 connection.request(
                     self.command, self.path, body, {"Content-Type": "application/json"}
                 )
                 status, content = (response := connection.getresponse()).status, response.read()
-            self.send_response(fails(self.path) or status)
+            self.send_response(failure or status)
             self.send_header("Content-Length", str(len(content)))
             self.end_headers()
             self.wfile.write(content)

@@ -2,7 +2,9 @@
 
 import os
 import threading
+import time
 import uuid
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -86,6 +88,26 @@ def open_experiment(tracking: Tracking, output_dir: Path) -> tuple[Any, str]:
         return _experiment(client(sqlite_uri(path)), tracking, artifacts.as_uri())
 
 
+def create_once(create: Callable[[], Any], find: Callable[[], Any]) -> Any:
+    """Retries a creation, which MLflow does not: a request that fails may have taken effect.
+
+    `find` tells whether it has, or whether another command was quicker.
+    """
+    from mlflow.exceptions import MlflowException
+
+    retries, tried = int(os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"]), 0
+    while True:
+        try:
+            return create()
+        except MlflowException as error:
+            if found := find():
+                return found
+            if error.get_http_status_code() < 500 or tried >= retries:
+                raise
+        time.sleep(tried)
+        tried += 1
+
+
 def _experiment(store: Any, tracking: Tracking, artifacts: str | None) -> tuple[Any, str]:
     name, number = tracking.experiment, tracking.experiment_id
     if number is not None:
@@ -93,14 +115,12 @@ def _experiment(store: Any, tracking: Tracking, artifacts: str | None) -> tuple[
         if name not in (None, experiment.name):
             raise ValueError(f"the experiment {number} is '{experiment.name}', not '{name}'")
     elif not (experiment := store.get_experiment_by_name(name)):
-        try:
-            # The tag makes the UI open on the runs, and not on its pages for traces.
-            kind = {"mlflow.experimentKind": "custom_model_development"}
-            store.create_experiment(name, artifact_location=artifacts, tags=kind)
-        except Exception:
-            if not store.get_experiment_by_name(name):  # otherwise another command created it
-                raise
-        experiment = store.get_experiment_by_name(name)
+        # The tag makes the UI open on the runs, and not on its pages for traces.
+        kind = {"mlflow.experimentKind": "custom_model_development"}
+        experiment = create_once(
+            lambda: store.get_experiment(store.create_experiment(name, artifacts, kind)),
+            lambda: store.get_experiment_by_name(name),
+        )
     if experiment.lifecycle_stage != "active":
         raise ValueError(f"the experiment '{experiment.name}' was deleted; set tracking.experiment")
     return store, experiment.experiment_id

@@ -158,8 +158,12 @@ class Tracker:
         return self._runs(f"tags.result_id = '{result.id}'")
 
     def _create(self, result: Result, start_ms: int, tags: dict[str, str], name: str) -> Any:
-        run = self._client.create_run(self._experiment, start_ms, tags, redact.redact(name)[:250])
-        # A server may have made a run for a request whose answer was lost, and which was retried.
+        name = redact.redact(name)[:250]
+        run = store.create_once(
+            lambda: self._client.create_run(self._experiment, start_ms, tags, name),
+            lambda: self._run_of(result),
+        )
+        # Older clients and Databricks' do send it again, which may have made a second run.
         for other in self._runs_of(result) if self._uri else ():
             if other.info.run_id != run.info.run_id:
                 self._client.delete_tag(other.info.run_id, "result_id")
