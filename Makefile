@@ -66,7 +66,7 @@ ui: install ## Browse the results in MLflow
 test: install ## Run the quick tests
 	$(BIN)/python -m pytest -n 2 -m 'not slow'
 
-test-slow: install optimum ## Run the tests that need Chromium, a second environment or a long compile
+test-slow: install optimum ## Run the tests that need Chromium, a second environment, a compile or many processes
 	$(BIN)/python -m pytest -n 2 -m slow
 
 test-cuda: ## Run the CUDA tests and a job of each kind, offline. DEVICE=cpu rehearses it

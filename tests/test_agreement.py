@@ -61,6 +61,7 @@ def test_top1_and_kl_are_those_of_both_models_on_the_baselines_text(gpt):
         assert pair["tokens"] == len(p)
 
 
+@pytest.mark.slow
 def test_speed_is_timed_at_equal_lengths_though_one_side_stops_early(gpt):
     edit_json(Path(save("curt", make_gpt()), "generation_config.json"), eos_token_id=[*range(319)])
     given = (f"baseline.model.name={gpt}", "workload.timed_items=3", "timing.processes=1")
@@ -120,6 +121,10 @@ def test_an_agreement_gives_one_table_one_result_and_nested_runs_and_a_missed_ga
 
     client, runs = mlflow_runs()
     (top,) = (run for run in runs if "mlflow.parentRunId" not in run.data.tags)
-    assert {run.info.run_name for run in runs} == {"tiny-t5 nf4", "baseline", "candidate"}
+    assert {run.info.run_name for run in runs} == {
+        "tiny-t5 agreement eager nf4",
+        "baseline",
+        "candidate",
+    }
     table = json.loads(Path(client.download_artifacts(top.info.run_id, "outputs.json")).read_text())
     assert [row[2] for row in table["data"]] == [pair["candidate"] for pair in result["outputs"]]

@@ -72,9 +72,11 @@ def test_an_export_that_is_killed_leaves_no_broken_entry():
         "cache.entry('test', 1, lambda f: [(f / 'half').touch(), os.kill(os.getpid(), 9)])"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == -9
-    assert {path.name for path in cache.entry("test", 1, make).iterdir()} == {"model", "key.json"}
+    names = {path.name for path in cache.entry("test", 1, make).iterdir()}
+    assert names == {"model", "key.json", "manifest.json"}
 
 
+@pytest.mark.slow
 def test_a_worker_exports_in_a_process_of_its_own():
     model = save("model", make_bert().bert)
     result = run_job(job_for(model, ONNX), Path("job"))

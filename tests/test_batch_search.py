@@ -201,6 +201,7 @@ def test_batch_sizes_keep_apart_what_differs():
     assert grids.batch_sizes(jobs)["a/b precision=bf16"] == {"5": 170}
 
 
+@pytest.mark.slow
 def test_a_real_search_finds_a_size_that_runs_at_full_length_where_more_does_not():
     model = save("model", make_gpt(vocab_size=50_000))
     # It would stop at its first token, if it were let.

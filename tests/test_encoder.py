@@ -183,6 +183,7 @@ def test_the_same_labels_in_another_order_agree(bert):
     assert (found["top1_agreement"], found["kl_mean"]) == (1, pytest.approx(0, abs=1e-9))
 
 
+@pytest.mark.slow
 def test_workers_share_every_text_once_and_too_many_threads_are_flagged(bert):
     threads = f"hardware.threads={os.cpu_count()}"
     found, alone = run_job(job_for(bert, "workload.workers=2", threads), Path("job")), measure(bert)
@@ -219,6 +220,7 @@ def test_a_dead_worker_ends_the_job_within_seconds_and_leaves_no_other(bert):
     assert [process.is_running() for process in seen] == [False, False]
 
 
+@pytest.mark.slow
 def test_the_agreement_workload_takes_an_encoder_and_reports_both_accuracies():
     names = {0: "negative", 1: "positive"}
     model, opposite = save("m", make_bert(id2label=names)), make_bert(id2label=names)

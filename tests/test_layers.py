@@ -158,6 +158,7 @@ def operators(folder):
     return {row["operator"]: int(row["calls"]) for row in rows}
 
 
+@pytest.mark.slow
 def test_a_profile_is_untimed_and_lies_in_the_jobs_folder_and_in_mlflow(gpt):
     done = command(f"model.name={gpt}", "data.limit=1", "profile=true", *QUICK)
     (folder,), (client, (run,)) = Path("outputs").glob("*/*/profile"), mlflow_runs()

@@ -72,6 +72,7 @@ def test_a_plug_ins_metrics_show_in_every_table_declared_or_not():
         assert all(words in view for words in ("swaps a number", "undeclared", "4,321"))
 
 
+@pytest.mark.slow
 def test_the_example_task_and_back_end_run_from_the_command_line_and_report_without_them(plugin):
     model = save("model", make_bert(head="MaskedLM"), make_wordpiece())
     given = (

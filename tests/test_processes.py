@@ -118,13 +118,14 @@ def test_the_parent_and_the_worker_keep_their_imports_apart(module, unwanted):
     assert not set(unwanted.split()) & set(loaded)
 
 
+@pytest.mark.slow
 def test_missing_models_fail_in_one_line_each_and_the_job_between_them_finishes(gpt):
     models = f"model.name=nobody/nothing,{gpt},./no/folder"
     done = command("-m", models, "data.limit=2", *QUICK, HF_HUB_OFFLINE="1")
     first, second, third = results()
     assert [first["status"], second["status"], third["status"]] == ["failed", "ok", "failed"]
     assert done.returncode == 1
-    assert done.stderr.count("Cannot find the model") == done.stdout.count("failed") == 2
+    assert done.stderr.count("is not in the cache") == done.stdout.count("failed") == 2
     assert len(mlflow_runs()[1]) == 3
     assert {"cpu_model", "cpu_instruction_sets", "memory_bytes", "os"} < set(second["environment"])
     assert second["environment"]["libraries"]["torch"]

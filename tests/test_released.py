@@ -114,6 +114,7 @@ def test_the_released_example_package_adds_its_workload_from_any_folder():
     assert printed.split() == ["ok", "ok", "10", "1000"]
 
 
+@pytest.mark.slow
 def test_a_workload_written_after_the_released_forward_workload_runs(bert, t5, importable):
     shutil.copy(RELEASED / "released_forward.py", ".")
     importable(Path.cwd())

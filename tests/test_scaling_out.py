@@ -19,6 +19,7 @@ SWEEP = ("-m", *STUNT, "precision=fp32,bf16,fp16")
 pytestmark = pytest.mark.usefixtures("stunt")
 
 
+@pytest.mark.slow
 def test_a_second_command_waits_for_the_first_and_says_so():
     first = start(*STUNT, "workload.act=hang")
     eventually(Path("pids").exists)
@@ -66,6 +67,7 @@ def assert_complete(done, launcher):
     assert all(f"({name})" * 40 in turns for name in ("fp32", "bf16", "fp16"))
 
 
+@pytest.mark.slow
 def test_submitit_runs_a_sweep_as_complete_as_a_local_one_and_resumes_it():
     launcher = ("hydra/launcher=submitit_local", "hydra.launcher.timeout_min=9")
     assert_complete(command(*SWEEP, *launcher, OMP_NUM_THREADS="2"), "submitit_local")

@@ -55,6 +55,7 @@ def test_a_resume_runs_only_what_failed_and_shows_old_and_new_together():
     assert not set(runner.run(*STUNT).id) & set(first.id)
 
 
+@pytest.mark.slow
 def test_a_resume_measures_again_when_anything_that_matters_has_changed():
     save("model", make_gpt())
     Path("texts.txt").write_text("one\ntwo\n")
@@ -143,6 +144,7 @@ def test_a_resume_clears_the_scratch_of_a_killed_job_and_not_that_of_a_live_one(
     assert not folder.exists()
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_one_clear_error_and_harms_no_result():
     if subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("needs a mount namespace for a small disk")

@@ -34,6 +34,7 @@ def ui(*arguments):
         server.communicate(timeout=30)
 
 
+@pytest.mark.slow
 def test_four_commands_that_start_together_make_one_database_with_four_runs():
     processes = [start(*STUNT) for _ in range(4)]
     errors = [process.communicate(timeout=300)[1] for process in processes]
@@ -92,6 +93,7 @@ def test_a_server_that_is_down_costs_no_measurement_and_secrets_are_nowhere():
     assert "s3cret" not in "".join([done.stdout, done.stderr, *written])
 
 
+@pytest.mark.slow
 def test_the_ui_serves_on_loopback_and_takes_runs_as_a_real_server(capfd):
     assert command("ui").returncode == 2
     command(*STUNT)
@@ -194,6 +196,7 @@ def test_a_moved_output_dir_keeps_its_artifacts_old_and_new():
     assert (len(runs), Path("old März").exists()) == (2, False)
 
 
+@pytest.mark.slow
 def test_sync_from_a_read_only_folder_logs_all():
     if subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("needs a mount namespace for a read-only folder")
