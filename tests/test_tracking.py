@@ -124,13 +124,23 @@ def test_the_ui_serves_on_loopback_and_takes_runs_as_a_real_server(capfd):
 
 
 @pytest.mark.slow
-def test_the_printed_link_opens_on_the_runs_in_a_browser(page):
-    command("-m", *STUNT, "precision=fp32,bf16")
+def test_the_printed_link_tells_the_runs_apart_and_charts_them_by_batch_size(page):
+    command(*STUNT)
+    command("-m", "workload=sdpa", "workload.batch_size=1,2", "timing.runs=2", "timing.warmup=0")
+    page.set_default_timeout(90_000)
     with ui() as link:
         page.goto(link)
-        for words in ("stunt eager fp32", "stunt eager bf16", "latency_p50_ms"):
-            page.get_by_text(words).first.wait_for(timeout=90_000)
-        assert page.get_by_text("2 matching runs").is_visible()
+        for words in ("3 matching runs", "stunt eager fp32", "latency_p50_ms"):
+            page.get_by_text(words).first.wait_for()
+        name = page.get_by_text("sdpa eager fp32 batch_size=2").first
+        assert name.evaluate("e => e.scrollWidth <= e.clientWidth")
+        page.get_by_test_id("search-box").fill("params.`workload.name` = 'sdpa'")
+        page.keyboard.press("Enter")
+        page.get_by_text("2 matching runs").wait_for()
+        page.goto(f"{link}&compareRunsMode=CHART")
+        for words in ("workload.batch_size vs. items_per_s", "Model metrics"):
+            page.get_by_text(words).first.wait_for()
+        page.locator(".scatterlayer .point").nth(1).wait_for()
 
 
 def test_a_run_is_named_for_its_model_workload_back_end_and_precision_or_by_the_user():

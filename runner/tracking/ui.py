@@ -18,13 +18,14 @@ from runner.system.progress import say, show
 from runner.tracking import relocate, store
 
 _HOST, _DEFAULT_PORT, _START_S = "127.0.0.1", 5000, 120
-_VIEW = "runner"
+_VIEW, _MAX_RUNS, _CHARACTER_PX = "runner", 100, 7
+_BATCH_SIZE, _THROUGHPUTS = "workload.batch_size", ("output_tokens_per_s", "items_per_s")
 _COLUMNS = {
-    "params": ("precision.name", "optimization.name", "workload.batch_size"),
     "metrics": (
-        *("latency_p50_ms", "items_per_s", "output_tokens_per_s", "peak_rss_bytes"),
+        *("latency_p50_ms", *_THROUGHPUTS, "peak_rss_bytes"),
         *("speedup", "top1_agreement", "max_batch_size", "loss_last"),
     ),
+    "params": ("precision.name", "optimization.name", _BATCH_SIZE),
     "tags": ("status",),
 }
 
@@ -68,13 +69,13 @@ def _page(database: Path) -> str:
         relocate.follow(database, database.with_name(store.ARTIFACTS))
         client = store.client(store.sqlite_uri(database))
         experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-        runs = client.search_runs(experiments, order_by=["start_time DESC"], max_results=100)
+        runs = client.search_runs(experiments, order_by=["start_time DESC"], max_results=_MAX_RUNS)
         if not runs:
             return "#/experiments"
         experiment = runs[0].info.experiment_id
         runs = [run for run in runs if run.info.experiment_id == experiment]
         jobs = [run for run in runs if "folder" in run.data.tags]
-        view = {"selectedColumns": _columns(jobs)}
+        view = _table(jobs) | _charts(jobs)
         client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
     except Exception as error:
         raise RefusedError(f"Cannot open {database}: {one_line(error, 200)}") from None
@@ -82,8 +83,8 @@ def _page(database: Path) -> str:
     return f"#/experiments/{experiment}/runs?{query}"
 
 
-def _columns(runs: list[Any]) -> list[str]:
-    """Chooses the columns to show, since by default the page shows no param or metric."""
+def _table(runs: list[Any]) -> dict[str, Any]:
+    """By default, the page shows no param or metric, and only the start of a run's name."""
     columns = [f"{kind}.`{name}`" for kind, names in _COLUMNS.items() for name in names]
     measured = {
         name.removesuffix("_low").removesuffix("_high") for r in runs for name in r.data.metrics
@@ -94,7 +95,32 @@ def _columns(runs: list[Any]) -> list[str]:
     present = {
         f"{kind}.`{name}`" for kind in _COLUMNS for r in runs for name in getattr(r.data, kind)
     }
-    return [column for column in columns if column in present]
+    columns = [column for column in columns if column in present]
+    longest = max((len(run.info.run_name) for run in runs), default=0)
+    widths = {column: 30 + _CHARACTER_PX * len(column.split("`")[1]) for column in columns}
+    widths = {"attributes.`Run Name`": min(70 + _CHARACTER_PX * longest, 600)} | widths
+    return {"selectedColumns": columns, "columnOrder": list(widths), "columnWidths": widths}
+
+
+def _charts(runs: list[Any]) -> dict[str, Any]:
+    """Puts throughput against batch size above the bar chart that MLflow makes of each metric."""
+    charts = [
+        {
+            "uuid": name,
+            "type": "SCATTER",
+            "metricSectionId": _VIEW,
+            "xaxis": {"type": "PARAM", "key": _BATCH_SIZE},
+            "yaxis": {"type": "METRIC", "key": name},
+            "runsCountToCompare": _MAX_RUNS,
+        }
+        for name in _THROUGHPUTS
+        if any(name in run.data.metrics and _BATCH_SIZE in run.data.params for run in runs)
+    ]
+    section = {"uuid": _VIEW, "name": "By batch size", "display": True, "isReordered": True}
+    view: dict[str, Any] = {"compareRunCharts": charts, "compareRunSections": [section]}
+    view["isAccordionReordered"] = True  # or the page drops its own section
+    # By default, a chart has only the first ten runs.
+    return (view if charts else {}) | {"runsHiddenMode": "SHOW_ALL"}
 
 
 def _free_port(requested: int | None) -> int:
