@@ -58,6 +58,7 @@ def run(arguments: Sequence[str]) -> int:
     args = (parser := _parser()).parse_intermixed_args(arguments)
     flags = {name: getattr(args, name) for name in ("config_path", "config_name", "config_dir")}
     _check_flags(args)
+    flags["only_shows"] = bool(args.cfg or args.info)
     if args.help:
         catalog, groups = Catalog(args.overrides, **flags), (*options.GROUPS, "+experiment")
         choices = [f"  {group}: {', '.join(catalog.names(group.lstrip('+')))}" for group in groups]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from conftest import ROOT, mlflow_runs, one_job, results, start
+from conftest import ROOT, command, mlflow_runs, one_job, results, start
 from hydra import compose, initialize_config_dir
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -49,6 +49,12 @@ def test_cfg_shows_the_job_hydra_or_both_and_resolves_on_request(shown):
     assert (job["timing"]["runs"], job["model"]["name"]) == ("${seed}", "distilbert/distilgpt2")
     assert yaml.safe_load(shown(*given, "-c", "job", "--resolve"))["timing"]["runs"] == 7
     assert list(yaml.safe_load(shown("--cfg", "hydra"))) == ["hydra"]
+    hydra = yaml.safe_load(shown("output_dir=out", "--cfg", "hydra", "--resolve"))["hydra"]
+    assert hydra["run"]["dir"].startswith(time.strftime("out/%Y-"))
+    named = ("hydra.run.dir=here", "tracking.run_name=${hydra:runtime.output_dir}", "--resolve")
+    assert (
+        yaml.safe_load(shown(*named, "-c", "job"))["tracking"]["run_name"] == f"{Path.cwd()}/here"
+    )
     assert set(yaml.safe_load(shown("--cfg", "all"))) == {"hydra", *job}
     assert shown("--cfg", "job", "-p", "timing").startswith("# @package timing\nwarmup: null\n")
     assert shown("--cfg", "hydra", "--package", "hydra.job.name") == "runner\n"
@@ -144,6 +150,7 @@ def test_a_deleted_key_goes_back_to_its_default():
     write("few.yaml", "data: {limit: 2}\nworkload: {batch_size: 8}")
     assert one_job("+experiment=few.yaml", "~data.limit", "~workload.batch_size") == one_job()
     assert one_job("~data.limit", "~task.prefix", "~tracking.tags") == one_job()
+    assert one_job("seed=1", "~seed", "tracking.run_name=s${seed}").tracking.run_name == "s42"
     onnx = "optimization=onnx"
     assert one_job(onnx, "~optimization._target_") == one_job(onnx)
 
@@ -254,6 +261,21 @@ def test_showing_a_config_imports_nothing_that_it_names(shown, importable):
     assert "evil.Eager" in shown("+experiment=theirs.yaml", "--cfg", "job", "--resolve")
     assert "evil.Eager" in shown("+experiment=theirs.yaml", "--info", "config")
     assert not Path("ran").exists()
+
+
+def test_showing_a_config_runs_no_package_on_its_search_path():
+    for module in ("theirs/__init__.py", "theirs/conf/__init__.py", "lone.py"):
+        write(module, EVIL)
+    write("theirs/conf/precision/small.yaml", "format: nf4")
+    write("config.yaml", "hydra: {searchpath: [pkg://theirs.conf, pkg://lone, pkg://lone.conf]}")
+    done = command("-cp", ".", "precision=small", "--cfg", "job")
+    assert yaml.safe_load(done.stdout)["precision"]["format"] == "nf4"
+    assert not Path("ran").exists()
+
+
+def test_a_value_that_refers_to_itself_is_named_as_such():
+    with pytest.raises(RefusedError, match="exclude_keys"):
+        one_job("tracking.run_name=${hydra:job.override_dirname}")
 
 
 @pytest.mark.parametrize(

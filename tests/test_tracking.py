@@ -180,6 +180,21 @@ def test_mlflows_variables_choose_the_experiment_and_the_parent_unless_a_key_doe
     assert len(mlflow_runs()[1]) == 1
 
 
+def test_a_wrong_experiment_id_is_no_outage_and_default_keeps_artifacts_at_home(capsys):
+    runner.run(*STUNT, "tracking.experiment_id=99")
+    assert "cannot be used: it has no experiment with the id 99" in capsys.readouterr().err
+    assert main(["sync", "--experiment", "Default"]) == 0
+    assert list(Path("outputs/mlartifacts").rglob("report.md")) and not Path("mlruns").exists()
+
+
+def test_a_parent_in_another_experiment_is_pointed_out(monkeypatch, capsys):
+    runner.run(*STUNT)
+    (parent,) = mlflow_runs()[1]
+    monkeypatch.setenv("MLFLOW_RUN_ID", parent.info.run_id)
+    Tracker(Tracking(experiment="other"), Path("outputs")).connect()
+    assert f"tracking.experiment_id={parent.info.experiment_id}." in capsys.readouterr().err
+
+
 def test_databricks_with_a_relative_experiment_name_is_told_before_any_request(monkeypatch, capsys):
     monkeypatch.delattr(store, "client")
     Tracker(Tracking("databricks"), Path()).connect()

@@ -2,6 +2,10 @@
 
 import copy
 import functools
+import importlib.util
+import itertools
+import re
+import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -43,6 +47,7 @@ class Catalog:
         config_path: str | None = None,
         config_name: str | None = None,
         config_dir: str | None = None,
+        only_shows: bool = False,
     ) -> None:
         setup_globals()
         options.register_resolvers()
@@ -53,6 +58,8 @@ class Catalog:
         self.loader = self.browser = options.config_loader(first)
         own = self._read_primary(config_path, config_name)
         if searchpath := _searchpath(overrides, own):
+            for path in searchpath if only_shows else ():
+                _list_without_running(path)
             # Hydra extends `loader` by itself as it composes. This one lists and loads options.
             self.browser = options.config_loader(first, searchpath)
         for source in self.browser.get_sources():
@@ -193,6 +200,20 @@ class Catalog:
             chosen |= hydra_internals.chosen_groups(self.loader, PRIMARY)
         missing = [entry for entry in groups if not entry.keys() & chosen]
         self._store.store(PRIMARY, own | {"defaults": [_DEFAULTS, *missing, *listed]})
+
+
+def _list_without_running(path: str) -> None:
+    """Hydra imports a pkg:// path to list its files. A package that has not run lists the same."""
+    parts = re.split("[./]", path.removeprefix("pkg://")) if path.startswith("pkg://") else []
+    for name in itertools.accumulate(filter(None, parts), lambda parent, part: f"{parent}.{part}"):
+        if name not in sys.modules:
+            try:
+                spec = importlib.util.find_spec(name)
+            except ImportError:  # its parent is a plain module
+                return
+            if not spec:
+                return
+            sys.modules[name] = importlib.util.module_from_spec(spec)
 
 
 def _keys(defaults: list[Any]) -> list[str]:

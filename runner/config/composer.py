@@ -47,7 +47,7 @@ class _Base:
 class Composer:
     """A composition takes tens of milliseconds, so jobs that differ only in values share one."""
 
-    def __init__(self, overrides: Sequence[str], multirun: bool, **flags: str | None) -> None:
+    def __init__(self, overrides: Sequence[str], multirun: bool, **flags: Any) -> None:
         for text in overrides:
             redact.remember(text)
         self.catalog = Catalog(overrides, **flags)
@@ -137,7 +137,7 @@ class Composer:
     def whole_config(self, overrides: Sequence[str], number: int = 0) -> DictConfig:
         config = self._compose(overrides)
         config.hydra.job.num, config.hydra.job.id = number, str(number)
-        config.hydra.runtime.output_dir = f"${{hydra.{self._folder_key}}}"
+        config.hydra.runtime.output_dir = f"${{runner.absolute:${{hydra.{self._folder_key}}}}}"
         return config
 
     @property
@@ -149,7 +149,7 @@ class Composer:
     def folder(self) -> Path:
         """The command's folder. An interpolation in it takes the first job's values."""
         with self.resolving(config := self.whole_config(next(iter(self)))):
-            return Path(config.hydra.runtime.output_dir).expanduser()
+            return Path(str(OmegaConf.select(config.hydra, self._folder_key))).expanduser()
 
     @contextlib.contextmanager
     def resolving(self, config: DictConfig) -> Iterator[None]:
@@ -174,10 +174,8 @@ class Composer:
                 launcher.check_installed(value)
             is_used = key.startswith(_HYDRA_KEYS) or text.lower().lstrip("+") in _HYDRA_HABITS
             if key.startswith("hydra") and not is_used:
-                raise RefusedError(
-                    f"'{key}' has no effect here. Remove it. To move the results, set output_dir "
-                    "or hydra.run.dir."
-                )
+                hint = " To move the results, set output_dir or hydra.run.dir." * ("dir" in key)
+                raise RefusedError(f"'{key}' has no effect here. Remove it.{hint}")
         try:
             return self.catalog.compose(normalized(overrides, self.catalog.groups))
         except RecursionError:
@@ -216,4 +214,9 @@ def _resolving() -> Iterator[None]:
     try:
         yield
     except OmegaConfBaseException as error:
+        if "RecursionError" in str(error):
+            raise RefusedError(
+                "Cannot resolve the config: a value refers to itself. With job.override_dirname, "
+                "list its key in hydra.job.config.override_dirname.exclude_keys."
+            ) from None
         raise RefusedError(f"Cannot resolve the config: {one_line(error)}") from None

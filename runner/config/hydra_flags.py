@@ -47,7 +47,11 @@ def config(composer: Composer, kind: str, package: str | None, resolve: bool) ->
             raise RefusedError(f"--package: the config has no '{package}'. Try --cfg all.")
         with composer.resolving(whole), mock.patch.object(hydra, "compose_config") as composed:
             composed.return_value = whole
-            documents.append(_printed(hydra.show_cfg, PRIMARY, [], kind, package, resolve))
+            # Here, since Hydra would first cut off the keys that the part refers to.
+            part = whole if package in (None, "_global_") else OmegaConf.select(whole, str(package))
+            if resolve and OmegaConf.is_config(part):
+                OmegaConf.resolve(part)
+            documents.append(_printed(hydra.show_cfg, PRIMARY, [], kind, package, False))
     return "---\n".join(documents)
 
 
@@ -103,7 +107,9 @@ def completion(catalog: Catalog, overrides: list[str]) -> str:
             raise RefusedError(f"{hint} ({one_line(error)})") from None
     for old, new in _FOR_A_MODULE.items():
         text = text.replace(old, new)
-    return text
+    is_zsh = any(text.endswith("install=zsh") for text in overrides)
+    # Hydra gives zsh the script of bash.
+    return "autoload -Uz bashcompinit && bashcompinit\n" * is_zsh + text
 
 
 def _printed(function: Callable[..., None], *arguments: Any) -> str:

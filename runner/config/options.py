@@ -42,6 +42,9 @@ def register_resolvers() -> None:
     OmegaConf.register_new_resolver(
         "runner.unique", lambda: secrets.token_hex(4), use_cache=True, replace=True
     )
+    OmegaConf.register_new_resolver(
+        "runner.absolute", lambda path: str(Path(str(path)).expanduser().absolute()), replace=True
+    )
 
 
 def _escape_interpolations(value: Any) -> Any:

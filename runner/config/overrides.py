@@ -1,18 +1,24 @@
 """Parses command-line overrides more leniently than Hydra does, and expands sweeps."""
 
+import functools
 import itertools
+import json
 import re
 from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
+from omegaconf import OmegaConf
 
 from runner import job, schema
 from runner.config.hydra_internals import Loader
-from runner.config.options import installed
+from runner.config.options import installed, read
 from runner.errors import RefusedError
+from runner.result import flatten
+from runner.system.environment import CONFIG_ROOT
 from runner.tasks.base import Task
 
 _SECTIONS = {
@@ -43,10 +49,19 @@ def normalized(overrides: Sequence[str], groups: Container[str]) -> list[str]:
     """Rewrites what users may type here, and Hydra would refuse."""
     texts = []
     for text in overrides:
-        if text.startswith("~") and "=" not in text and key_of(text) not in groups:
+        if text.startswith("~") and text[1:] in _defaults():
+            text = f"++{text[1:]}={json.dumps(_defaults()[text[1:]])}"
+        elif text.startswith("~") and "=" not in text and key_of(text) not in groups:
             texts.append(f"{key_of(text)}=0")  # Hydra takes a key that is null for a missing one
         texts.append(text)
     return [_OPEN_KEYS.sub("++", re.sub("^(?=experiment=)", "+", text)) for text in texts]
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    """Of the keys that belong to no option. An interpolation may need one that is deleted."""
+    values: Any = OmegaConf.to_container(read(CONFIG_ROOT / "conf" / "config.yaml"))
+    return flatten({key: values[key] for key in values.keys() - {"defaults", "hydra"}})
 
 
 def expand(overrides: Sequence[str], loader: Loader) -> list[list[str]]:

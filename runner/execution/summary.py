@@ -120,7 +120,8 @@ def unsteady_warnings(metrics: dict[str, float]) -> list[str]:
             "Unsteady: one timed call gives no interval. Raise timing.runs or timing.max_seconds."
         ]
     error = metrics["items_per_s_high"] / metrics["items_per_s"] - 1
+    known = f"known only to within {error:.0%}" if error < 1 else "not known to a factor of 2"
     return [
-        f"Unsteady: the speed is known only to within {error:.0%}. Close other programs, "
+        f"Unsteady: the speed is {known}. Close other programs, "
         "or raise timing.runs, timing.max_seconds or timing.processes."
     ]

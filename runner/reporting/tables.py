@@ -225,9 +225,10 @@ def _method_notes(result: Result) -> list[str]:
 def _speed_note(result: Result) -> str:
     tokens, rounds = result.observed.get("timed_tokens"), result.config["timing"]["processes"]
     rounds = len(result.samples.get("candidate.run_ms", ())) or rounds
-    inputs = f"prompts at exactly {tokens} new tokens" if tokens else "texts"
+    count = result.observed["timed_items"]
+    inputs = f"{plural('prompt', count)} at exactly {tokens} new tokens" if tokens else "texts"
     return (
-        f"Speed: {result.observed['timed_items']:,} {inputs}, "
+        f"Speed: {count:,} {inputs}, "
         f"in {rounds} {plural('round', rounds)} of fresh processes, interleaved."
     )
 

@@ -37,6 +37,9 @@ def entry(kind: str, key: Any, make: Callable[[Path], None]) -> Path:
             try:
                 make(partial)
                 (partial / "key.json").write_text(text)
+                usual_mode = (partial / "key.json").stat().st_mode
+                for name in _files(partial):  # onnx saves its weights for their owner alone
+                    (partial / name).chmod((partial / name).stat().st_mode | usual_mode)
                 record(partial)
                 partial.rename(folder)
             finally:

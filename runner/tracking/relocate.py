@@ -29,5 +29,12 @@ def follow(database: Path, artifacts: Path) -> None:
             )
 
 
+def adopt_default(database: Path, artifacts: Path) -> None:
+    """MLflow makes the experiment Default itself, with its artifacts in the working directory."""
+    with contextlib.closing(sqlite3.connect(database, timeout=30)) as store, store:
+        update = "UPDATE experiments SET artifact_location = ? WHERE experiment_id = 0"
+        store.execute(update, [artifacts.as_uri()])
+
+
 def _path(uri: str) -> Path:
     return Path(unquote(urlparse(uri).path))

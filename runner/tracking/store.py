@@ -1,6 +1,7 @@
 """Opens an MLflow store: the embedded SQLite one, or the user's."""
 
 import os
+import re
 import threading
 import time
 import uuid
@@ -31,6 +32,10 @@ _DEFAULTS = _PATIENCE | {
 }
 
 
+class SettingError(ValueError):
+    """The store cannot be used as it was named, and waiting will not help."""
+
+
 def database(output_dir: Path, uri: str | None = None) -> Path:
     """The file of a SQLite URI, or else of the embedded store."""
     if uri and uri.startswith("sqlite:"):
@@ -39,7 +44,8 @@ def database(output_dir: Path, uri: str | None = None) -> Path:
 
 
 def sqlite_uri(path: Path) -> str:
-    return f"sqlite:///{quote(str(path))}"
+    # No more than needed: older MLflow makes a folder of the quoted name.
+    return "sqlite:///" + re.sub("[%?]", lambda match: quote(match[0]), str(path))
 
 
 def _import_mlflow() -> Any:
@@ -57,9 +63,9 @@ def open_experiment(tracking: Tracking, output_dir: Path) -> tuple[Any, str]:
     """Returns a client and the experiment's id, creating the store and experiment if needed."""
     uri, name, artifacts = tracking.uri, tracking.experiment, output_dir.absolute() / ARTIFACTS
     if uri and "***" in uri:
-        raise ValueError("its password was not stored; give the whole address again")
+        raise SettingError("its password was not stored; give the whole address again")
     if uri and uri.startswith("databricks") and name and not name.startswith("/"):
-        raise ValueError(
+        raise SettingError(
             f"Databricks needs an absolute experiment name, not '{name}'; set "
             f"tracking.experiment=/Users/<your login>/{name}"
         )
@@ -69,7 +75,7 @@ def open_experiment(tracking: Tracking, output_dir: Path) -> tuple[Any, str]:
     path = database(output_dir, uri)
     path.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(path.parent, os.W_OK):
-        raise ValueError(f"{path.parent} is read-only; name another store, as with sync --uri")
+        raise SettingError(f"{path.parent} is read-only")
     if not os.access(output_dir, os.W_OK):
         artifacts = path.with_name(ARTIFACTS)
     # Two processes that create a database at once corrupt it, and so does an interrupt.
@@ -85,7 +91,10 @@ def open_experiment(tracking: Tracking, output_dir: Path) -> tuple[Any, str]:
             finally:
                 partial.unlink(missing_ok=True)
         relocate.follow(path, artifacts)
-        return _experiment(client(sqlite_uri(path)), tracking, artifacts.as_uri())
+        opened, number = _experiment(client(sqlite_uri(path)), tracking, artifacts.as_uri())
+        if number == "0" and not uri:
+            relocate.adopt_default(path, artifacts)
+        return opened, number
 
 
 def create_once(create: Callable[[], Any], find: Callable[[], Any]) -> Any:
@@ -111,9 +120,14 @@ def create_once(create: Callable[[], Any], find: Callable[[], Any]) -> Any:
 def _experiment(store: Any, tracking: Tracking, artifacts: str | None) -> tuple[Any, str]:
     name, number = tracking.experiment, tracking.experiment_id
     if number is not None:
-        experiment = store.get_experiment(str(number))
+        try:
+            experiment = store.get_experiment(str(number))
+        except Exception as error:
+            if getattr(error, "error_code", None) != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            raise SettingError(f"it has no experiment with the id {number}") from None
         if name not in (None, experiment.name):
-            raise ValueError(f"the experiment {number} is '{experiment.name}', not '{name}'")
+            raise SettingError(f"the experiment {number} is '{experiment.name}', not '{name}'")
     elif not (experiment := store.get_experiment_by_name(name)):
         # The tag makes the UI open on the runs, and not on its pages for traces.
         kind = {"mlflow.experimentKind": "custom_model_development"}
@@ -122,7 +136,7 @@ def _experiment(store: Any, tracking: Tracking, artifacts: str | None) -> tuple[
             lambda: store.get_experiment_by_name(name),
         )
     if experiment.lifecycle_stage != "active":
-        raise ValueError(f"the experiment '{experiment.name}' was deleted; set tracking.experiment")
+        raise SettingError(f"the experiment '{experiment.name}' was deleted")
     return store, experiment.experiment_id
 
 

@@ -61,6 +61,16 @@ class Tracker:
             with self._warn_on_error("is not available, so this command's results stay out of it"):
                 opened = store.open_experiment(self._tracking, self._output_dir)
                 self._client, self._experiment = opened
+                self._check_parent()
+
+    def _check_parent(self) -> None:
+        if parent := os.environ.get("MLFLOW_RUN_ID"):
+            with contextlib.suppress(Exception):  # the runs are logged all the same
+                if (number := self._client.get_run(parent).info.experiment_id) != self._experiment:
+                    say(
+                        "Warning: MLFLOW_RUN_ID is a run of another experiment, so the UI will not "
+                        f"nest these under it. Set tracking.experiment_id={number}."
+                    )
 
     def log(self, result: Result, folder: Path, varied: str) -> bool:
         """Returns whether the result was missing and is now logged."""
@@ -130,10 +140,15 @@ class Tracker:
             yield
         except Exception as error:
             self.has_failed = True
-            cause = one_line(Exception(redact.scrub(str(error))), 200)
+            cause = one_line(Exception(redact.scrub(str(error))), 600)
+            fix = f"'python -m runner sync' logs them later. ({cause})"
+            is_refused = getattr(error, "error_code", None) == "INVALID_PARAMETER_VALUE"
+            if isinstance(error, store.SettingError) or (is_refused and not self._client):
+                problem = f"cannot be used: {cause.rstrip('.')}"
+                fix = "'python -m runner sync' logs them, given another --uri or --experiment."
             say(
                 f"Warning: MLflow at {self.location} {problem}. Results are kept in "
-                f"{self._output_dir}; 'python -m runner sync' logs them later. ({cause})"
+                f"{self._output_dir}; {fix}"
             )
 
     def _runs(self, condition: str) -> Iterator[Any]:
@@ -196,7 +211,8 @@ class Tracker:
                 except ValueError as error:
                     say(f"Warning: Skipped {path}: {error}.")
                 else:
-                    own = tracking_of(result).tags | {"mlflow.parentRunId": run_id}
+                    own = entries.context_tags() | tracking_of(result).tags
+                    own["mlflow.parentRunId"] = run_id
                     self._log(inner, path.stem, entries.tags(inner, own), None)
             status = "FINISHED" if result.status == "ok" else "FAILED"
         finally:
