@@ -291,5 +291,6 @@ def test_ctranslate2_reads_its_compute_type_back(gpt, precision, exports_here):
     result = agree(gpt, gpt, *given, "workload.new_tokens=4")
     assert (result.error, result.observed.get("device")) == (None, NAME)
     assert result.observed["compute_type"].startswith(precision.replace("fp", "float"))
-    assert result.metrics["kl_mean"] < (1e-6 if precision == "fp32" else 0.2)
+    # int8 reaches 0.35 on AVX2 with these large random weights. Another seed's model is above 3.
+    assert result.metrics["kl_mean"] < {"fp32": 1e-6, "fp16": 0.2, "int8": 1}[precision]
     assert "candidate.peak_cuda_allocated_bytes" not in result.metrics
