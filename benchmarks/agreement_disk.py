@@ -4,7 +4,6 @@ python -m benchmarks.agreement_disk [PROMPTS]
 """
 
 import contextlib
-import itertools
 import sys
 import tempfile
 import threading
@@ -25,15 +24,18 @@ PROMPTS = [record.text for record in Texts(Data(), "prompts.txt")]
 
 
 def peak_disk(count):
-    """Every answer is held to 64 tokens, which is the most that the default keeps."""
-    prompts = itertools.islice(itertools.cycle(PROMPTS), count)
+    """Every answer is held to 64 tokens, which is the most that the default keeps.
+
+    Short prompts and int8 on both sides only save time: neither changes what a token keeps.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder, sizes, ended = Path(name), [0], threading.Event()
-        lines = (f"Question {number}: {text}\n" for number, text in enumerate(prompts))
+        lines = (f"Story {number:04}. Once\n" for number in range(count))
         (folder / "prompts.txt").write_text("".join(lines))
         given = "workload=agreement workload.fixed_length=true workload.batch_size=50"
         given += " workload.timed_tokens=2 timing.processes=1 timing.runs=1 timing.warmup=0"
         given += " optimization=ctranslate2 baseline.optimization=ctranslate2 precision=int8"
+        given += " baseline.precision=int8"
         (job,) = compose_jobs(
             [f"model.name={MODEL}", f"data.path={folder}/prompts.txt", *given.split()]
         )
