@@ -15,6 +15,7 @@ baseline:
     subfolder: null
     file: null
     tokenizer: null
+    adapter: null
     random_weights: null
     config: null
     trust_remote_code: null
@@ -24,8 +25,10 @@ baseline:
 data:
   path: null
   column: null
+  pair_column: null
   label_column: null
   header: null
+  encoding: null
   limit: null
   min_chars: null
 

@@ -23,7 +23,8 @@ Format = Literal["fp32", "tf32", "fp16", "bf16", "int8", "nf4", "fp4"]
 Attention = Literal["auto", "eager", "math", "flash", "efficient", "cudnn"]
 Mode = Literal["forward", "generate", "train"]
 DeviceKind = Literal["auto", "cpu", "cuda"]
-DERIVED_KEYS = ("reference", "task_options")  # fields of a Job that are not config keys
+# The fields of a Job that are not config keys.
+DERIVED_KEYS = ("reference", "task_options", "has_pairs")
 DEFAULT_EXPERIMENT = "runner"
 OWN_TAGS = (
     "result_id",
@@ -36,6 +37,17 @@ OWN_TAGS = (
     "report",
 )
 Seed = Annotated[int, Rule("a whole number from 0 to 4294967295", lambda n: 0 <= n < 2**32)]
+Off = Annotated[bool, Rule("false", lambda on: not on)]
+
+
+def _is_codec(name: str) -> bool:
+    try:
+        return isinstance("".encode(name), bytes)
+    except (LookupError, ValueError):
+        return False
+
+
+Encoding = Annotated[str, Rule("a codec's name, such as cp1251 or shift_jis", _is_codec)]
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,7 @@ class Model:
     config: dict[str, Any] | None = None
     trust_remote_code: bool = False
     preset: str | None = None  # the option that `config` comes from, as a label
+    adapter: Text | None = None
 
     @property
     def folder(self) -> Path | None:
@@ -59,6 +72,10 @@ class Model:
     def check(self) -> None:
         if self.file and (self.random_weights or self.config):
             raise RefusedError("model.file is ready-made. Unset model.random_weights and .config.")
+        if self.adapter and (self.file or self.random_weights):
+            raise RefusedError(
+                "model.adapter needs saved weights. Unset .file and .random_weights."
+            )
         if self.revision and self.folder:
             raise RefusedError(f"'{self.name}' is a folder and has no revisions. Unset revision.")
 
@@ -223,6 +240,8 @@ class Data:
     header: bool | None = None
     limit: Count | None = None
     min_chars: Index | None = None
+    pair_column: Index | Text | Off | None = None
+    encoding: Encoding | None = None
 
 
 @dataclass(frozen=True)
@@ -284,6 +303,7 @@ class Job:
     task: dict[str, Any] = field(default_factory=lambda: {"name": "auto"})
     # What task=auto chooses from: the YAML of each installed task.
     task_options: list[dict[str, Any]] = field(default_factory=list)
+    has_pairs: bool = False  # whether the user's file holds pairs of texts
 
     def config(self) -> dict[str, Any]:
         """The resolved config, with the keys that users set."""

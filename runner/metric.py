@@ -64,6 +64,7 @@ _BUILT_IN = [
     Metric("peak_cuda_allocated_bytes", "peak GPU", "bytes", "lower", "peak", "memory"),
     Metric("load_s", "load (s)", "s", "lower", "median", "setup"),
     Metric("export_s", "export (s)", "s", "lower", "median", "setup"),
+    Metric("merge_s", "merge (s)", "s", "lower", "median", "setup"),
     Metric("compile_s", "compile (s)", "s", "lower", "median", "setup"),
     Metric("tokenize_s", "tokenize (s)", "s", "lower", "median", "detail"),
     *(
@@ -90,13 +91,19 @@ _BUILT_IN = [
     Metric("padding_share", "padding", "share", "lower", section="detail"),
     Metric("truncated_items", "truncated", "", "lower", section="detail"),
     Metric("accuracy", "accuracy", "share", "higher", section="quality"),
+    Metric("ndcg_at_10", "nDCG@10", "", "higher", section="quality"),
+    Metric("answer_f1", "answer F1", "share", "higher", section="quality"),
+    Metric("perplexity", "perplexity", "", "lower", section="quality"),
+    Metric("empty_outputs", "empty outputs", "", "lower", section="quality"),
     Metric("speedup", "speedup", "", "higher", section="detail"),
     Metric("exact_match_rate", "exact match", "share", "higher", section="fidelity"),
     Metric("text_similarity", "text similarity", "share", "higher", section="fidelity"),
     Metric("top1_agreement", "top-1 agreement", "share", "higher", section="fidelity"),
-    Metric("changed_items", "texts changed", "", "lower", section="fidelity"),
+    Metric("changed_items", "answers changed", "", "lower", section="fidelity"),
     Metric("kl_mean", "KL (nats)", "", "lower", section="fidelity"),
     Metric("cosine_mean", "cosine", "cosine", "higher", section="fidelity"),
+    Metric("neighbor_overlap", "neighbour overlap", "share", "higher", section="fidelity"),
+    Metric("rank_correlation", "rank correlation", "cosine", "higher", section="fidelity"),
     *(
         Metric(f"{name}_bytes", name, "bytes", "lower", "peak", "hidden")
         for name in (

@@ -119,7 +119,10 @@ def check(hint: Any, value: Any, key: str) -> Any:
 
 
 def takes_text(hint: Any) -> bool:
-    return any(option in (str, Text) for option in _options(hint))
+    return any(
+        str in (option, typing.get_origin(option) is Annotated and typing.get_args(option)[0])
+        for option in _options(hint)
+    )
 
 
 def _options(hint: Any) -> tuple[Any, ...]:

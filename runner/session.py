@@ -28,7 +28,7 @@ _machine_once = functools.cache(environment.of_machine)
 class Session:
     def __init__(self, job: Job, folder: Path, scratch: Path) -> None:
         self.folder, self.scratch = folder, scratch
-        self.data: dict[str, Any] = {}
+        self.reading = spool.Reading()
         self.pool: workers.Pool | None = None  # while set, calls reuse its workers
         self.memo: dict[str, Any] = {}  # a cache that all the jobs of a command share
         machine = _machine_once() if job.dry_run else environment.of_machine()
@@ -57,9 +57,13 @@ class Session:
         finally:
             self._deadline = previous
 
-    def read_texts(self, job: Job, builtin: str | None = None) -> None:
-        """Hands the job's texts to its workers. Call it again for other built-in texts."""
-        self.data = spool.write(job, self.scratch, builtin)
+    def read_texts(self, job: Job, builtin: str | None = None, pairs: bool = False) -> None:
+        """Hands the job's texts to its workers. Call it again for other built-in ones, or pairs."""
+        self.reading = spool.write(job, self.scratch, builtin, pairs)
+
+    @property
+    def data(self) -> dict[str, Any]:
+        return self.reading.observed
 
     def call(
         self, job: Job, function: Callable[..., Measurement], stage: str = "", **arguments: Any
@@ -150,6 +154,7 @@ def _run(job: Job, session: Session) -> Result:
     result, measurement = session.result, Measurement()
     try:
         session.read_texts(job)
+        job = dataclasses.replace(job, has_pairs=session.reading.has_pairs)
         measurement = (job.workload.plan if job.dry_run else job.workload.run)(job, session)
     except JobError as error:
         result.status, result.error = error.status, str(error)
@@ -164,6 +169,7 @@ def _run(job: Job, session: Session) -> Result:
         result.status, result.error = "failed", f"{type(error).__name__}: {one_line(error)}"
     result = dataclasses.replace(result, **vars(measurement))
     result.observed = measurement.observed | session.data
+    result.warn(*session.reading.warnings)
     result.environment |= _model_commit(measurement)
     if result.samples and (busy := result.environment["cpu_busy_share"]) > BUSY_SHARE:
         result.warn(f"Other programs used {busy:.0%} of the CPU when the job started.")
@@ -177,4 +183,5 @@ def _run(job: Job, session: Session) -> Result:
 
 def _model_commit(measurement: Measurement) -> dict[str, str]:
     commit = measurement.observed.get("revision")
-    return {"model_commit": commit} if commit else {}
+    # With an adapter, `revision` may be that one's. The worker has sent both.
+    return {"model_commit": commit} if commit and "adapter" not in measurement.observed else {}

@@ -74,6 +74,13 @@ def mean_of_groups(
     return with_interval(name, mean, (max(bounds[0], mean - half), min(bounds[1], mean + half)))
 
 
+def mean_of_shares(name: str, shares: Sequence[float]) -> dict[str, float]:
+    """Equal shares show no spread, and yet prove no more than so many hits do."""
+    if len(set(shares)) == 1:
+        return rate(name, sum(shares), len(shares))
+    return mean_of_groups(name, shares, [1] * len(shares), (0.0, 1.0))
+
+
 def _variance_of_ratio(sums: Sequence[float], sizes: Sequence[int]) -> float:
     if len(sizes) < 2:
         return 0.0

@@ -31,6 +31,9 @@ from runner.session import run_job
 pytestmark = pytest.mark.usefixtures("plugin", "exports_here")
 
 TEXTS = [*PROMPTS[:7], "Zoë ☃ left", "a"]
+TEXT_PAIRS = list(zip(TEXTS, [*PROMPTS[7:15], "b"], strict=True))
+NLI_LABELS = dict(enumerate(["contradiction", "neutral", "entailment"]))
+TOPICS = ["sun", "train", "apples"]
 ENTITY_LABELS = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
 
 
@@ -61,12 +64,59 @@ def likeliest_tokens(folder):
     return [[{key: g[key] for key in ("token_str", "score")} for g in row] for row in guesses]
 
 
+def pair_labels(folder):
+    classify = transformers.pipeline("text-classification", str(folder), device="cpu")
+    return classify([{"text": first, "text_pair": second} for first, second in TEXT_PAIRS])
+
+
+def cross_encoder_scores(folder):
+    from sentence_transformers import CrossEncoder
+
+    model = CrossEncoder(str(folder), device="cpu")
+    logits = model.predict(TEXT_PAIRS, activation_fn=lambda logit: logit).tolist()
+    return [
+        {"label": "fit", "score": score, "scores": {"fit": score}, "logit": logit}
+        for score, logit in zip(model.predict(TEXT_PAIRS).tolist(), logits, strict=True)
+    ]
+
+
+def zero_shot_labels(folder):
+    rows = pipeline_of("zero-shot-classification", candidate_labels=TOPICS)(folder)
+    return [
+        {"label": row["labels"][0], "score": row["scores"][0]}
+        | {"scores": dict(zip(row["labels"], row["scores"], strict=True))}
+        for row in rows
+    ]
+
+
+@torch.no_grad()
+def best_spans(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model, answers = transformers.AutoModelForQuestionAnswering.from_pretrained(folder), []
+    for question, context in TEXT_PAIRS:
+        encoded = tokenizer(question, context, return_tensors="pt")
+        tokens = [i for i, part in enumerate(encoded.sequence_ids()) if part == 1]
+        starts, ends = (x[0, [0, *tokens]].softmax(0)[1:] for x in model(**encoded)[:2])
+        table = starts.outer(ends).triu().tril(29)
+        first, last = (tokens[i] for i in divmod(table.argmax().item(), len(tokens)))
+        span = {
+            "start": encoded.token_to_chars(first).start,
+            "end": encoded.token_to_chars(last).end,
+        }
+        answers.append(
+            span | {"answer": context[span["start"] : span["end"]], "score": table.max().item()}
+        )
+    return answers
+
+
 class Case(NamedTuple):
     task: str
     make: Callable  # a tiny model
     head: Callable  # its last layer
-    oracle: Callable  # the answers of its own library to TEXTS
+    oracle: Callable  # the answers of its own library to `inputs`
     generates: bool = False
+    inputs: list = TEXTS
+    keys: tuple = ()  # that the task needs
 
 
 def classifier(model):
@@ -76,6 +126,29 @@ def classifier(model):
 TASKS = {
     "labels": Case(
         "text-classification", make_bert, classifier, pipeline_of("text-classification")
+    ),
+    "pairs": Case("text-classification", make_bert, classifier, pair_labels, inputs=TEXT_PAIRS),
+    "ranks": Case(
+        "text-ranking",
+        lambda: make_bert(id2label={0: "fit"}),
+        classifier,
+        cross_encoder_scores,
+        inputs=TEXT_PAIRS,
+        keys=("task=text-ranking",),
+    ),
+    "topics": Case(
+        "zero-shot-classification",
+        lambda: make_bert(id2label=NLI_LABELS, label2id={v: k for k, v in NLI_LABELS.items()}),
+        classifier,
+        zero_shot_labels,
+        keys=(f"task.labels=[{','.join(TOPICS)}]",),
+    ),
+    "spans": Case(
+        "question-answering",
+        lambda: make_bert(head="QuestionAnswering", id2label={0: "start", 1: "end"}),
+        lambda model: model.qa_outputs,
+        best_spans,
+        inputs=TEXT_PAIRS,
     ),
     "entities": Case(
         "token-classification",
@@ -130,14 +203,14 @@ def saved(name, damage=None):
 
 DAMAGE = {
     "zeroed": torch.zeros_like,
-    "shuffled": lambda weight: weight.roll(1, 0),
+    "shuffled": lambda weight: weight.roll(1, 0 if len(weight) > 1 else 1),
     "reversed": torch.neg,
 }
 
 
 def job_of(name, *overrides):
     own = ("workload.new_tokens=5",) if TASKS[name].generates else ("workload=encoder",)
-    return (*own, "hardware=cpu", "workload.batch_size=3", *overrides)
+    return (*own, "hardware=cpu", "workload.batch_size=3", *TASKS[name].keys, *overrides)
 
 
 def assert_same(actual, expected):
@@ -145,6 +218,9 @@ def assert_same(actual, expected):
         assert len(actual) == len(expected)
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair)
+    elif isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        assert_same([actual[key] for key in expected], list(expected.values()))
     else:
         assert type(actual) is type(expected)
         assert actual == (
@@ -163,9 +239,9 @@ def test_answers_are_those_of_the_models_own_library(name, backend):
     if backend == "optimum":  # it runs in another interpreter
         Path("job.yaml").write_text(f"cases: ['{' '.join(given)}']")
         with runner.load("job.yaml") as loaded:
-            answers = loaded(TEXTS)
+            answers = loaded(TASKS[name].inputs)
     else:
-        answers = predict(one_job(*given), TEXTS)
+        answers = predict(one_job(*given), TASKS[name].inputs)
     assert_same(answers, TASKS[name].oracle(model))
     assert len({repr(np.asarray(answer)) for answer in answers}) > 2
 
@@ -175,7 +251,7 @@ def test_a_model_agrees_fully_with_itself_and_says_what_ran(name, backend):
     given = (f"model.name={saved(name)}", f"optimization={backend}", "hardware=cpu", "data.limit=9")
     given += ("workload=agreement", "workload.min_agreement=1", "workload.batch_size=3")
     given += ("workload.new_tokens=5", "timing.processes=1", "timing.runs=1", "timing.warmup=0")
-    job = one_job(*given)
+    job = one_job(*given, *TASKS[name].keys)
     result = run_job(job, Path("job")) if backend == "optimum" else run_here(job)
     assert result.error is None
     assert (result.metrics["top1_agreement"], result.metrics["gate_passed"]) == (1, 1)
@@ -186,10 +262,20 @@ def test_a_model_agrees_fully_with_itself_and_says_what_ran(name, backend):
     assert result.observed["agreement_counts"]
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize(("name", "backend"), [pair for pair in PAIRS if not pair.marks])
+# Each damage in eager mode, and one on every other back end.
+DAMAGED = [
+    (name, backend, damage)
+    for backend, names in BACKENDS.items()
+    for number, name in enumerate(names)
+    for damage in (DAMAGE if backend == "eager" else [list(DAMAGE)[number % len(DAMAGE)]])
+    if backend not in SLOW
+]
+
+
+@pytest.mark.parametrize(("name", "backend", "damage"), DAMAGED)
 def test_a_copy_with_a_damaged_head_fails_the_gate(name, backend, damage):
     given = (f"optimization={backend}", "workload.min_agreement=0.99", "workload.new_tokens=4")
+    given += TASKS[name].keys
     result = agree(
         saved(name, damage), saved(name), *given, f"data.limit={8 if TASKS[name].generates else 80}"
     )
@@ -201,6 +287,7 @@ def test_a_copy_with_a_damaged_head_fails_the_gate(name, backend, damage):
     ("name", "backend"),
     [
         ("entities", "onnx"),
+        ("ranks", "onnx"),
         ("vectors", "eager"),
         ("masks", "torchscript"),
         ("seq2seq", "ctranslate2"),
@@ -210,10 +297,10 @@ def test_a_tune_hands_over_a_winner_that_gives_those_answers(name, backend):
     given = (f"model.name={(model := saved(name))}", f"optimization={backend}", "precision=fp32")
     given += ("hardware=cpu", "workload.workers=1", "workload.batch_size=2", "data.limit=32")
     given += ("workload.new_tokens=5", "workload.fixed_length=true", "timing.processes=2")
-    done = command("workload=tune", *given, "timing.runs=2", "timing.warmup=0")
+    done = command("workload=tune", *given, *TASKS[name].keys, "timing.runs=2", "timing.warmup=0")
     (result,) = results()
     assert (done.returncode, result["error"]) == (0, None)
     assert result["observed"]["winner"].startswith(f"{backend} fp32")
     assert TASKS[name].task in next(Path("outputs").glob("*/report.html")).read_text()
     with runner.load(next(Path("outputs").glob("2*/*/best.yaml"))) as loaded:
-        assert_same(loaded(TEXTS), TASKS[name].oracle(model))
+        assert_same(loaded(TASKS[name].inputs), TASKS[name].oracle(model))

@@ -51,6 +51,10 @@ def only_texts(records):
     return [record.text for record in records]
 
 
+def labelled(records):
+    return [(record.text, record.label) for record in records]
+
+
 def refusal(records):
     with pytest.raises(RefusedError) as caught:
         list(records)
@@ -89,13 +93,13 @@ def test_the_format_makes_no_difference(texts, name, content, packed):
     content = content.encode() if content else parquet(OBJECTS)
     if packed:
         name, content = name + ".gz", gzip.compress(content)
-    assert list(texts(name, content, label_column="label")) == ROWS
+    assert labelled(texts(name, content, label_column="label")) == ROWS
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 def test_encoding_and_line_ends_make_no_difference(texts, encoding, end):
-    assert list(texts("a.csv", CSV.replace("\n", end).encode(encoding), label_column=1)) == ROWS
+    assert labelled(texts("a.csv", CSV.replace("\n", end).encode(encoding), label_column=1)) == ROWS
 
 
 def test_a_late_first_accent_still_decides_the_encoding(texts):
@@ -119,7 +123,7 @@ def test_stray_quotes_in_a_tab_separated_file_are_characters(texts, before):
     rows = [("Slow, slow, slow.", "0")] * before
     rows += [('"Go and see it!', "1"), ('A waste\x85of time"', "0"), ('" The "end" drags.', "0")]
     content = "".join(f"{text}  \t{label}\n" for text, label in rows)
-    assert list(texts("a.txt", content, column=0, label_column=1)) == rows
+    assert labelled(texts("a.txt", content, column=0, label_column=1)) == rows
 
 
 def test_one_column_keeps_its_unquoted_commas(texts):
@@ -175,7 +179,7 @@ def test_the_limit_leaves_the_rest_of_the_file_unread(texts, name, start, row):
 
 def test_json_values_survive_the_edges_of_chunks(texts, monkeypatch):
     monkeypatch.setattr(source, "_CHUNK", 1)
-    assert list(texts("a.json", json.dumps(OBJECTS), label_column=1)) == ROWS
+    assert labelled(texts("a.json", json.dumps(OBJECTS), label_column=1)) == ROWS
     assert only_texts(texts("a.json", "[1234.5, 1e3]")) == ["1234.5", "1000"]
 
 
@@ -190,7 +194,9 @@ def test_json_values_survive_the_edges_of_chunks(texts, monkeypatch):
         ("reopened.csv", 'text,label\n"Fine,1\nBad,0\n"So, so",1\n', "quote in line 2"),
         ("wide.csv", "text,label\nFine,1\nBad, very bad,0\n", "line 3 has 3"),
         ("narrow.csv", "text,label\nFine,1\nBad\n", "line 3 has 1"),
-        ("a.xlsx", b"PK\x03\x04 and so on", "spreadsheet"),
+        ("a.xlsx", b"PK\x03\x04 and so on", "not a whole .xlsx"),
+        ("a.ods", b"PK\x03\x04 and so on", "spreadsheet"),
+        ("cut.arrow", b"ARROW1", "not a whole Arrow"),
         ("binary.txt", bytes(range(128)), "binary"),
         ("mixed.txt", "é\n".encode() + "é\n".encode("cp1252"), "UTF-8"),
         ("cyrillic.txt", "Очень хороший фильм".encode("cp1251"), "UTF-8"),
@@ -251,7 +257,7 @@ def test_what_a_standard_writer_wrote_is_read_back(tmp_path_factory, rows, separ
     for name, content in contents.items():
         path = tmp_path_factory.getbasetemp() / name
         path.write_bytes(content.encode())
-        assert list(Texts(Data(path=str(path), label_column="label"), "prompts.txt")) == rows
+        assert labelled(Texts(Data(path=str(path), label_column="label"), "prompts.txt")) == rows
 
 
 def test_the_built_in_comments_are_distinct_balanced_and_long_tailed():

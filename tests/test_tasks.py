@@ -28,6 +28,7 @@ from runner.inputs.texts import Texts
 from runner.job import Data, Job, Model
 from runner.models.files import Files
 from runner.reporting import tables
+from runner.result import Measurement
 from runner.tasks import selection
 from runner.tasks.base import Side
 from runner.tasks.text_classification import TextClassification
@@ -41,7 +42,7 @@ def run(model, *overrides):
     return run_here(one_job(f"model.name={model}", "workload=encoder", *QUICK, *overrides))
 
 
-@pytest.mark.parametrize("head", ["QuestionAnswering", "MultipleChoice", "NextSentencePrediction"])
+@pytest.mark.parametrize("head", ["MultipleChoice", "NextSentencePrediction"])
 @pytest.mark.parametrize("workload", ["encoder", "agreement", "tune"])
 def test_a_head_that_no_task_runs_is_refused_by_name(head, workload):
     result = run(save("model", make_bert(head=head)), f"workload={workload}")
@@ -200,7 +201,7 @@ def test_a_gate_on_too_few_texts_passes_and_says_how_many_would_show_it(bert):
 def test_the_number_of_texts_that_is_asked_for_would_show_the_bound(count, misses, bound):
     assume((share := 1 - misses / count) > bound + 1e-3)
     metrics = stats.rate("top1_agreement", count - misses, count) | {"compared_items": count}
-    if doubt := gate_doubt(metrics, bound):
+    if doubt := gate_doubt(Measurement(metrics=metrics), bound):
         needed = int(doubt.split("about ")[1].split()[0].replace(",", ""))
         assert (
             stats.wilson(share, needed - 1.01)[0] < bound <= stats.wilson(share, needed)[0] + 1e-9

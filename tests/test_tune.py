@@ -227,6 +227,10 @@ def test_a_loaded_classifier_answers_each_text_in_order_with_its_workers(bert):
         assert (predict([]), len(predict(["one"]))) == ([], 1)
         with pytest.raises(TypeError, match="a list of texts"):
             predict("one")
+        message = {"role": "user", "content": "Why?"}
+        for wrong, hint in (([message], "a list of chats"), ([[message]], "takes texts or pairs")):
+            with pytest.raises(TypeError, match=hint):
+                predict(wrong)
     with pytest.raises(RuntimeError, match="closed"):
         predict(["one"])
 

@@ -4,6 +4,7 @@ revision: null
 subfolder: null
 file: null
 tokenizer: null
+adapter: null
 random_weights: false
 config: null
 trust_remote_code: false

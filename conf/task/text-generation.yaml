@@ -1,2 +1,4 @@
 _target_: runner.tasks.text_generation.TextGeneration
 name: text-generation
+chat: null
+system: null

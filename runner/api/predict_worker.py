@@ -1,5 +1,6 @@
 """The worker side of `runner.load`: keeps the model loaded, and predicts its share of the texts."""
 
+import json
 from typing import Any
 
 from runner.backends.harness import open_backend
@@ -11,14 +12,18 @@ from runner.workloads import inference, predictions
 _loaded: list[Any] = []
 
 
-def predict(job: Job, channel: Channel, texts: list[str]) -> Measurement:
-    workload = inference.of(job)
+def load(job: Job, channel: Channel) -> Measurement:
     if not _loaded:
         harness = open_backend(job, channel)
-        workload.load_task(harness)
+        inference.of(job).load_task(harness)
         harness.load()
         _loaded.append(harness)
+    return Measurement(observed={"takes": _loaded[0].task.takes})
+
+
+def predict(job: Job, channel: Channel, texts: list[Any]) -> Measurement:
+    load(job, channel)
     # Tokenizers refuse a lone surrogate, which is not valid Unicode.
-    texts = [text.encode(errors="replace").decode() for text in texts]
-    answers = workload.predict(_loaded[0], texts)
+    texts = json.loads(json.dumps(texts, ensure_ascii=False).encode(errors="replace"))
+    answers = inference.of(job).predict(_loaded[0], texts)
     return Measurement(observed={"answers": predictions.dumps(list(answers.items()))})

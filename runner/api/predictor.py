@@ -17,11 +17,14 @@ from runner.config.composer import Composer
 from runner.config.trust import unsafe_keys
 from runner.errors import RefusedError
 from runner.execution import workers
+from runner.inputs import chats
 from runner.inputs.batches import chunks
+from runner.inputs.records import Input, kind_of
 from runner.job import Data, Job
 from runner.workloads import inference, predictions
 
 _CHUNK_TEXTS = 8192
+_EXAMPLE = "Hello there."
 
 
 def load(path: str | os.PathLike[str], *, trust: bool = True) -> "Predictor":
@@ -46,11 +49,18 @@ def load(path: str | os.PathLike[str], *, trust: bool = True) -> "Predictor":
             f"'{path}' must hold one encoder or generation job, as a best.yaml does."
         )
     saved = options.read(file)
+    # int8 is calibrated, and task=auto chosen, as for the inputs that it was measured on.
+    job = dataclasses.replace(job, has_pairs=_names_pairs(saved))
     if "task" not in saved and "_target_" in saved.get("optimization", {}):
         # A best.yaml of release 0.2.0, whose manual promised vectors that are not normalized.
         tasks = [t | {"normalize": False} if "normalize" in t else t for t in job.task_options]
         job = dataclasses.replace(job, task_options=tasks)
     return Predictor(dataclasses.replace(job, profile=False, dry_run=False))
+
+
+def _names_pairs(saved: Any) -> bool:
+    column = (saved.get("data") or {}).get("pair_column")
+    return column is not None and column is not False
 
 
 class Predictor:
@@ -67,37 +77,56 @@ class Predictor:
         self._closer = weakref.finalize(self, _close, stack, os.getpid())
         try:
             # Pays for loading, and any export or compile, now.
+            self._takes = self._call(predict_worker.load)[0]["takes"]
+            example = _EXAMPLE if "text" in self._takes else (_EXAMPLE, _EXAMPLE)
             rows = getattr(job.workload, "batch_size", None) or 2
             for count in {rows, 1}:  # a single row compiles separately
-                self(["Hello there."] * count * job.workload.worker_count)
+                self([example] * count * job.workload.worker_count)
         except BaseException:
             self.close()
             raise
 
-    def __call__(self, texts: Iterable[str]) -> list[Any]:
-        """Returns the task's answer for each text, in order."""
+    def __call__(self, texts: Iterable[Any]) -> list[Any]:
+        """Returns the task's answer for each text, pair of texts or list of messages, in order."""
         if isinstance(texts, str | bytes):
             raise TypeError("Pass a list of texts, such as predict([text]).")
-        texts = list(texts)
-        for index, text in enumerate(texts):
-            if not isinstance(text, str):
-                raise TypeError(
-                    f"Item {index} is {type(text).__name__}, and no text. Use '' for none."
-                )
+        texts = [self._checked(index, text) for index, text in enumerate(texts)]
         if not self._closer.alive:
             raise RuntimeError("This predictor is closed. Call runner.load again.")
         with self._lock:
             return [a for chunk in chunks(texts, _CHUNK_TEXTS) for a in self._predict(chunk)]
 
-    def _predict(self, texts: list[str]) -> list[Any]:
-        watch = workers.Watch(self._folder / "worker.log", lambda _: None)
-        jobs, arguments = {"": self.job}, {"texts": texts}
-        replies = workers.run(
-            jobs, predict_worker.predict, arguments, self._folder, watch, pool=self._pool
-        )
+    def _checked(self, index: int, value: Any) -> Input:
+        is_sequence = isinstance(value, list | tuple)
+        if is_sequence and chats.is_chat(list(value)):
+            try:
+                value = chats.messages(value)
+            except ValueError as error:
+                raise TypeError(f"In item {index}, {error}.") from None
+            if value[-1]["role"] == "assistant":
+                raise TypeError(f"Item {index} ends with the assistant's turn. Leave that out.")
+        elif chats.is_chat([value]):
+            raise TypeError("Pass a list of chats, such as predict([messages]).")
+        elif is_sequence and [isinstance(text, str) for text in value] == [True, True]:
+            value = tuple(value)
+        elif not isinstance(value, str):
+            raise TypeError(
+                f"Item {index} is {type(value).__name__}, and no text. Use '' for none."
+            )
+        if (kind := kind_of(value)) not in self._takes:
+            taken = " or ".join(f"{name}s" for name in self._takes)
+            raise TypeError(f"Item {index} is a {kind}, and this model's task takes {taken}.")
+        return value
+
+    def _call(self, function: Any, **arguments: Any) -> list[dict[str, Any]]:
+        watch, jobs = workers.Watch(self._folder / "worker.log", lambda _: None), {"": self.job}
+        replies = workers.run(jobs, function, arguments, self._folder, watch, pool=self._pool)
+        return [reply["observed"] for reply in replies[""]]
+
+    def _predict(self, texts: list[Input]) -> list[Any]:
         answers: dict[int, Any] = {}
-        for reply in replies[""]:
-            answers.update(predictions.loads(reply["observed"]["answers"]))
+        for reply in self._call(predict_worker.predict, texts=texts):
+            answers.update(predictions.loads(reply["answers"]))
         return [answers[index] for index in range(len(texts))]
 
     def close(self) -> None:

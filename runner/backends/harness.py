@@ -14,13 +14,16 @@ from typing import Any
 from runner.backends.interface import LoadedModel, backend_of
 from runner.bench import Bench
 from runner.channel import Channel
-from runner.errors import JobError, Planned
+from runner.errors import JobError, Planned, UnsupportedError
 from runner.execution import workers
-from runner.job import Hardware, Job, Optimization, Precision
+from runner.inputs.texts import CALIBRATION_TEXTS, Texts
+from runner.inputs.tokens import Row
+from runner.job import Data, Hardware, Job, Model, Optimization, Precision
 from runner.result import Measurement
 from runner.schema import locate, path_of
 from runner.system import cache, environment, hub_kernels, machine
 from runner.tasks import selection
+from runner.tasks.base import EncoderTask
 
 _WARNINGS = "warnings.json"
 
@@ -124,7 +127,27 @@ class Harness(DeviceHarness):
         """Loads the weights, once. By default, with the head that the task needs."""
         if not hasattr(self, "loaded"):
             self._head = self.checkpoint.head if head is None else head
+            self.merge_adapter()
             self.loaded = self.backend.load(self, self._head)
+
+    def merge_adapter(self) -> None:
+        """Merges once, in a process of its own, so that every back end gets plain weights."""
+        from runner.models.files import Files
+
+        checkpoint = self.checkpoint
+        if not checkpoint.adapter or checkpoint.merged or self.job.dry_run:
+            return
+        if checkpoint.saved_quantization:
+            raise UnsupportedError("An adapter merges into float weights. Name such a base model.")
+
+        def make(folder: Path) -> None:
+            answer = workers.call_from_worker(self.job, self.channel, _merge, folder=str(folder))
+            self.measurement.metrics |= answer["metrics"]
+
+        key = [checkpoint.identity, checkpoint.head, self.job.model.config]
+        folder = cache.entry("adapter", [*key, environment.library_versions()], make)
+        trusted = self.job.model.trust_remote_code
+        checkpoint.merged = Files(Model(str(folder), trust_remote_code=trusted))
 
     @property
     def model(self) -> Any:
@@ -135,6 +158,16 @@ class Harness(DeviceHarness):
 
     def arithmetic(self) -> contextlib.AbstractContextManager[Any]:
         return self.loaded.arithmetic()
+
+    def calibration(self) -> list[Row]:
+        """Inputs for quantizing, of the task's own kind where the workload has loaded one."""
+        if isinstance(self.task, EncoderTask) and hasattr(self.task, "max_length"):
+            return self.task.calibration(self.job.has_pairs)
+        texts = [record.text for record in Texts(Data(), CALIBRATION_TEXTS)]
+        encoded = self.tokenizer(
+            texts, truncation=True, max_length=self.checkpoint.positions or 512
+        )
+        return list(map(Row, encoded["input_ids"]))
 
     def not_finite(self) -> JobError:
         name = self.job.precision.name
@@ -191,8 +224,10 @@ class Harness(DeviceHarness):
             self.warn(f"{hub_kernels.VARIABLE} is set, but this job loaded no kernel from the Hub.")
         if self.job.model.random_weights:
             observed["random_weights"] = True
-        if self.checkpoint.commit:
-            observed["revision"] = self.checkpoint.commit
+        if self.checkpoint.revision:
+            observed["revision"] = self.checkpoint.revision
+        if adapter := self.checkpoint.adapter:
+            observed["adapter"] = adapter.name
         return self.measurement
 
     def _prime(self, calls: list[Callable[[], Any]]) -> None:
@@ -213,6 +248,16 @@ def open_backend(job: Job, channel: Channel) -> Harness:
     return harness
 
 
+def _merge(job: Job, channel: Channel, folder: str) -> Measurement:
+    from runner.models import adapter
+    from runner.models.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint(job.model)
+    checkpoint.head = selection.task_for(job, checkpoint).head_for(checkpoint)
+    channel.stage("merging the adapter")
+    return Measurement(metrics={"merge_s": adapter.merge(checkpoint, Path(folder))})
+
+
 def _export(
     job: Job, channel: Channel, convert: str, folder: str, positions: int | None, settings: Any
 ) -> Measurement:
@@ -224,6 +269,7 @@ def _export(
     if not job.model.random_weights:
         channel.stage(f"fetching the weights of {job.model.name}")
         source.checkpoint.fetch_weights()
+        source.merge_adapter()
     with source.timed("export_s"):
         function(source, Path(folder), **settings)
     source.measurement.metrics["export_s"] -= source.measurement.metrics.get("load_s", 0)

@@ -116,7 +116,8 @@ def _is_path(value: str) -> bool:
 
 
 def _literal(key: str, value: str) -> str:
-    if value == "null" or (key.endswith("column") and re.fullmatch(r"-?[0-9]+", value)):
+    is_position = key.endswith("column") and re.fullmatch(r"-?[0-9]+", value)
+    if value == "null" or is_position or (key, value.lower()) == ("data.pair_column", "false"):
         return value
     return str(QuotedString(value, Quote.single).with_quotes())
 

@@ -1,65 +1,78 @@
-"""Reads (text, label) values from JSON rows."""
+"""Reads the chosen columns of JSON rows."""
 
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from runner.inputs import columns, json_rows
+from runner.inputs import chats, json_rows
+from runner.inputs.columns import Columns, Fields, fold, is_known_header
 from runner.inputs.source import FileError
-from runner.job import Data
 
 _SAMPLE_ROWS = 100
 
 
-def read(rows: Iterator[Any], data: Data) -> Iterator[tuple[Any, Any]]:
+def read(rows: Iterator[Any], columns: Columns) -> Iterator[Fields]:
     for first in rows:
         if first is not None:
             break
-        yield None, None
+        yield {}
     else:
         return
-    rows = itertools.chain([first], rows)
-    if isinstance(first, dict):
-        yield from _objects(rows, data)
+    rows, data = itertools.chain([first], rows), columns.data
+    if chats.is_chat(first):
+        rows = (None if row is None else {"messages": row} for row in rows)
+    if isinstance(first, dict) or chats.is_chat(first):
+        yield from _objects(rows, columns)
         return
     names = [str(cell) for cell in json_rows.cells(first)]
-    has_text_name = any(columns.fold(name) in columns.ALL_TEXT_NAMES for name in names)
-    is_header = isinstance(data.column, str) or has_text_name
+    is_header = isinstance(data.column, str) or is_known_header(set(map(fold, names)))
     named = isinstance(first, list) and (is_header if data.header is None else data.header)
-    text, label = columns.choose(names, data, named)
+    columns.choose(names, [] if named else [json_rows.cells(first)], named)
     for number, row in itertools.islice(enumerate(rows, 1), int(named), None):
-        cells = [None] * len(names) if row is None else json_rows.cells(row)
-        if len(cells) != len(names):
+        if row is not None and len(json_rows.cells(row)) != len(names):
             raise _shape_error(number)
-        yield cells[text], None if label is None else cells[label]
+        yield {} if row is None else columns.pick(json_rows.cells(row))
 
 
-def _objects(rows: Iterator[Any], data: Data) -> Iterator[tuple[Any, Any]]:
+def _objects(rows: Iterator[Any], columns: Columns) -> Iterator[Fields]:
     # Writers leave out keys whose value is null, so one row may not show them all.
-    sample = list(itertools.islice(rows, min(_SAMPLE_ROWS, data.limit or _SAMPLE_ROWS)))
-    names = list(sample[0])
-    keys = {columns.fold(key): key for row in sample if isinstance(row, dict) for key in row}
-    seen = set(map(columns.fold, names))
+    sample = list(itertools.islice(rows, min(_SAMPLE_ROWS, columns.data.limit or _SAMPLE_ROWS)))
+    objects, names = [row for row in sample if isinstance(row, dict)], list(sample[0])
+    seen = set(map(fold, names))
+    keys = {fold(key): key for row in objects for key in row}
     names += [key for folded, key in keys.items() if folded not in seen]
-    text, label = columns.choose(names, data)
+    everywhere = set.intersection(*(set(map(fold, row)) for row in objects))
+    gaps = {position for position, name in enumerate(names) if fold(name) not in everywhere}
+    columns.choose(names, [_Cells(row, names) for row in objects], gaps=gaps)
+    text = names[columns.chosen["text"].position]
     for number, row in enumerate(itertools.chain(sample, rows), 1):
         if row is None:
-            yield None, None
+            yield {}
             continue
         if not isinstance(row, dict):
             raise _shape_error(number)
-        if (key := _key(row, names[text])) is None:
+        if _key(row, text) is None:
             raise FileError(
-                f"row {number} has no key {names[text]!r}. Add it (null drops the row), "
+                f"row {number} has no key {text!r}. Add it (null drops the row), "
                 "or set data.column."
             )
-        yield row[key], None if label is None else row.get(_key(row, names[label]))
+        yield columns.pick(_Cells(row, names))
+
+
+class _Cells:
+    """An object's values, by the position of their key in `names`."""
+
+    def __init__(self, row: dict[Any, Any], names: list[str]) -> None:
+        self.row, self.names = row, names
+
+    def __getitem__(self, position: int) -> Any:
+        return self.row.get(_key(self.row, self.names[position]))
 
 
 def _key(row: dict[str, Any], name: str) -> str | None:
     if name in row:
         return name
-    return next((key for key in row if columns.fold(key) == columns.fold(name)), None)
+    return next((key for key in row if fold(key) == fold(name)), None)
 
 
 def _shape_error(number: int) -> FileError:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from runner.inputs import columns, source
+from runner.inputs import chats, columns, source
 from runner.inputs.source import FileError
 
 # An object is parsed whole, which takes several times its size in memory.
@@ -56,22 +56,51 @@ def _unwrapped(value: Any) -> Iterable[Any]:
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         names = list(map(str, value["columns"]))
         return (dict(zip(names, cells(row), strict=False)) for row in value["data"])
-    if any(columns.fold(k) in columns.ALL_TEXT_NAMES and isinstance(value[k], str) for k in value):
+    texts = {columns.fold(key) for key, cell in value.items() if isinstance(cell, str)}
+    if texts & {*columns.ALL_TEXT_NAMES, "instruction"} or any(map(chats.is_chat, value.values())):
         return [value]
     lists = {key: rows for key, rows in value.items() if isinstance(rows, list)}
-    tables = [key for key, rows in lists.items() if rows and isinstance(rows[0], dict)]
+    tables = [key for key, rows in lists.items() if _is_table(rows)]
     if len(tables) == 1:
-        return lists[tables[0]]
+        rows = lists[tables[0]]
+        return _squad(rows) if _is_squad(rows[0]) else rows
     if tables or len(set(map(len, lists.values()))) > 1:
         raise FileError(f"it holds several lists ({', '.join(lists)[:200]}). Keep one of them.")
     if lists:
         return (dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
     if value and all(isinstance(inner, dict) for inner in value.values()):
         index = dict.fromkeys(key for inner in value.values() for key in inner)
+        holders = [inner for inner in value.values() if any(map(_is_table, inner.values()))]
+        if len(holders) == 1 and len(index) == sum(map(len, value.values())):
+            return _unwrapped(holders[0])  # such as {"meta": {...}, "data": {"items": [rows]}}
         if not all(key.isdigit() for key in index):
             return value.values()
         return ({name: column.get(key) for name, column in value.items()} for key in index)
     return [value]
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _is_squad(article: dict[str, Any]) -> bool:
+    paragraphs = article.get("paragraphs")
+    first = paragraphs[0] if isinstance(paragraphs, list) and paragraphs else None
+    return isinstance(first, dict) and "qas" in first
+
+
+def _squad(articles: list[Any]) -> Iterator[Any]:
+    """A row for each question, with its paragraph."""
+    try:
+        for article in articles:
+            for paragraph in article["paragraphs"]:
+                around = {"title": article.get("title"), "context": paragraph["context"]}
+                yield from (around | question for question in paragraph["qas"])
+    except (KeyError, TypeError):
+        raise FileError(
+            "it starts in SQuAD's layout, but not every article has paragraphs with a context and "
+            "qas. Repair it."
+        ) from None
 
 
 def cells(row: Any) -> list[Any]:

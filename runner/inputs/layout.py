@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from runner.inputs.columns import ALL_TEXT_NAMES, TEXT_NAMES, fold
+from runner.inputs.columns import ALL_TEXT_NAMES, LAYOUT_NAMES, TEXT_NAMES, fold
 from runner.inputs.source import FileError
 from runner.job import Data
 
@@ -27,6 +27,8 @@ class Layout(NamedTuple):
     width: int
     start: int  # the lines above the header, or above the first row
     header: bool
+    rows: Sequence[list[str]] = ()  # a sample of those below the header
+    doubt: str | None = None  # a warning, where the first row might have been a header
 
 
 class _Row(NamedTuple):
@@ -38,9 +40,12 @@ class _Row(NamedTuple):
         return [cell for cell in self.cells if cell]
 
 
-def detect(sample: Sequence[str], data: Data) -> Layout:
+def detect(sample: Sequence[str], data: Data, separator: str | None = None) -> Layout:
     # Excel's way to name the separator.
-    if hint := re.fullmatch(r'"?sep=([\t;|,])"?\s*', sample[0]):
+    hint = None if separator else re.fullmatch(r'"?sep=([\t;|,])"?\s*', sample[0])
+    if separator:
+        rows = _rows(sample, separator)
+    elif hint:
         separator, rows = hint[1], _rows(["\n", *sample[1:]], hint[1])
     else:
         tables = {separator: _rows(sample, separator) for separator in _SEPARATORS}
@@ -53,7 +58,14 @@ def detect(sample: Sequence[str], data: Data) -> Layout:
     header = None if data.header is False else _header(rows, data)
     first = header or rows[0]
     width = len(header.cells) if header else _modal_width(rows)
-    return Layout(separator, width, first.line if header or hint else 0, header is not None)
+    below = [row for row in rows if row.line > first.line and len(row.cells) >= width]
+    doubt = None
+    is_open = width == 1 and not header and data.header is None
+    if is_open and _wordlike(first) and sum(map(_wordlike, below)) < len(below) / 2:
+        doubt = f"{first.cells[0]!r} was read as a text. If it is a header, set data.header=true."
+    cells = [row.cells for row in (below if header else [first, *below])]
+    start = first.line if header or hint else 0
+    return Layout(separator, width, start, header is not None, cells, doubt)
 
 
 def _rows(sample: Sequence[str], separator: str) -> list[_Row]:
@@ -98,11 +110,15 @@ def _table_score(rows: Sequence[_Row], data: Data) -> float:
     return share if ragged or (share >= 0.8 and _modal_width(rows) > 1) else 0
 
 
+def _requested(data: Data) -> set[str]:
+    given = (data.column, data.pair_column, data.label_column)
+    return {fold(name) for name in given if isinstance(name, str)}
+
+
 def _header_score(row: _Row, data: Data) -> int:
     """Scores from 0 to 2 how likely a row is the header. A name that the user gave scores 2."""
-    requested = {fold(name) for name in (data.column, data.label_column) if isinstance(name, str)}
     names = {fold(cell) for cell in row.filled}
-    if names & requested:
+    if names & _requested(data) or any(names >= layout for layout in LAYOUT_NAMES):
         return 2
     common = min(len(names & _COMMON_NAMES), 2)
     # Beside a number or a sentence, a single common name is just a word in the data.
@@ -127,8 +143,8 @@ def _header(rows: Sequence[_Row], data: Data) -> _Row | None:
         return first if _header_score(first, data) else rows[0]
     if data.header or _header_score(first, data) or _names_over_numbers(first, below):
         return first
-    numbered = not any(isinstance(name, str) for name in (data.column, data.label_column))
-    if numbered and (width == 1 or data.column is not None) and _may_be_header(first, below):
+    is_numbered = not _requested(data) and (width == 1 or data.column is not None)
+    if is_numbered and _may_be_header(first, below):
         raise FileError(
             f"line {first.line + 1} ({', '.join(first.filled)[:80]!r}) may be a header or a "
             "text. Set data.header to true or false."

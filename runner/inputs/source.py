@@ -1,9 +1,12 @@
 """Decodes a file to text: gzip, encodings, line endings and size limits."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import re
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, cast
@@ -13,10 +16,10 @@ MAX_LINES = 20_000_000
 MAX_ROW_CHARS = 8_000_000
 MAX_TEXT_CHARS = 1_000_000
 
-_CHUNK = 2**16
+_CHUNK, _MAX_BLOCK = 2**16, 2**18
 _UNSUPPORTED_FORMATS = {
-    b"PK\x03\x04": "a spreadsheet or a zip archive. Save it as CSV, or unpack it",
-    b"\xd0\xcf\x11\xe0": "an old Office file. Save it as CSV",
+    b"PK\x03\x04": "a zip archive, or a spreadsheet not named .xlsx. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an old Office file. Save it as .xlsx or CSV",
     b"%PDF-": "a PDF. Save its texts as TXT",
     b"{\\rtf": "rich text. Save it as plain text",
     b"\x1f\x8b": "gzipped twice. Unpack it once",
@@ -26,10 +29,6 @@ _UNSUPPORTED_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer. Run git lfs pull",
 }
 _BINARY = re.compile("[\0-\x06]")
-_STRAY_BYTE = re.compile("[\udc80-\udcff]")
-_MULTIBYTE = re.compile("[^\0-\x7f\udc80-\udcff]")
-# Western words have an accent here and there; Cyrillic or Asian ones are runs of such bytes.
-_STRAY_RUN = re.compile("[\udc80-\udcff]{4,}")
 
 
 class FileError(Exception):
@@ -53,6 +52,20 @@ def unpacked(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if gzipped(path) else path.open("rb")
 
 
+@contextlib.contextmanager
+def seekable(path: Path) -> Iterator[IO[bytes]]:
+    """For a format that is read from its end: gzip can only seek by starting over."""
+    with unpacked(path) as file:
+        if not gzipped(path):
+            yield file
+            return
+        check_whole(path)
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            yield copy
+
+
 def check_whole(path: Path) -> None:
     """Refuses a file that is too large, far sooner than parsing it would."""
     check_size(path.stat().st_size)
@@ -64,19 +77,56 @@ def check_whole(path: Path) -> None:
             check_size(size, max(feeds, returns))
 
 
-def chunks(path: Path) -> Iterator[str]:
-    """Yields the decoded text in chunks, with line endings normalized to \\n."""
+def chunks(path: Path, encoding: str | None, guessed: set[str]) -> Iterator[str]:
+    """Yields the text in chunks, with \\n for each line end. Adds any guess to `guessed`."""
     with unpacked(path) as file:
-        encoding = _encoding(file.read(1024))
+        head = file.read(32)
+        for magic in filter(head.startswith, _UNSUPPORTED_FORMATS):
+            raise FileError(f"it is {_UNSUPPORTED_FORMATS[magic]}.")
         file.seek(0)
-        errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
-        text, count = io.TextIOWrapper(file, encoding, errors), 0
-        for chunk in _repaired(iter(lambda: text.read(_CHUNK), "")):
+        newlines, count = io.IncrementalNewlineDecoder(None, translate=True), 0
+        for number, piece in enumerate(_decoded(file, encoding, guessed)):
+            chunk = newlines.decode(piece if number else piece.removeprefix("\ufeff"))
             if _BINARY.search(chunk):
                 raise FileError("it holds binary data. Save it as CSV, TXT or JSON Lines in UTF-8.")
             count += chunk.count("\n")
             check_size(file.tell(), count)
-            yield chunk
+            if chunk:
+                yield chunk
+
+
+def _decoded(file: IO[bytes], encoding: str | None, guessed: set[str]) -> Iterator[str]:
+    """ASCII tells nothing of the encoding, so the first block with more decides it."""
+    for block in () if encoding else _blocks(file):
+        if not block.isascii() or b"\0" in block:
+            guessed.add(encoding := _encoding(block))
+            file.seek(-len(block), io.SEEK_CUR)
+            break
+        yield block.decode()
+    if encoding:
+        yield from codecs.iterdecode(_blocks(file), encoding)
+
+
+def _encoding(block: bytes) -> str:
+    """Given a free choice, the library misreads short files: "1€" in UTF-8 as Windows-1252."""
+    has_mark = block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_wide = has_mark or block.count(0) > len(block) / 8
+    if not is_wide and block.decode(errors="ignore").encode() == block:
+        return "utf-8"
+    import charset_normalizer
+
+    choices = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"] if is_wide else ["cp1252"]
+    if not (best := charset_normalizer.from_bytes(block, cp_isolation=choices).best()):
+        raise UnicodeError
+    return best.encoding
+
+
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+    """Each ends with a whole character."""
+    while block := bytearray(file.read(_CHUNK)):
+        while block[-1] > 127 and len(block) < _MAX_BLOCK and (more := file.read(4)):
+            block += more
+        yield bytes(block)
 
 
 def lines(pieces: Iterable[str]) -> Iterator[str]:
@@ -96,35 +146,3 @@ def lines(pieces: Iterable[str]) -> Iterator[str]:
     # DOS tools end a file with Ctrl-Z.
     if rest := rest.removesuffix("\x1a"):
         yield rest
-
-
-def _encoding(head: bytes) -> str:
-    for magic, description in _UNSUPPORTED_FORMATS.items():
-        if head.startswith(magic):
-            raise FileError(f"it is {description}.")
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 + min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
-
-
-def _repaired(pieces: Iterable[str]) -> Iterator[str]:
-    """Decodes as Windows-1252 if the file is not UTF-8, which may only show late in the file."""
-    utf8 = legacy = False
-    for piece in pieces:
-        if not piece.isascii():
-            if stray := len(_STRAY_BYTE.findall(piece)):
-                legacy = True
-                # A pair of Windows-1252 bytes is sometimes valid UTF-8 by chance.
-                utf8 |= len(_MULTIBYTE.findall(piece)) >= stray
-            else:
-                utf8 = True
-            if legacy:
-                if utf8 or len("".join(_STRAY_RUN.findall(piece))) > max(12, stray / 2):
-                    raise UnicodeError
-                piece = piece.encode("utf-8", "surrogateescape").decode("cp1252")
-        yield piece

@@ -1,29 +1,30 @@
-"""Reads (text, label) cells from CSV, TSV and other delimited files."""
+"""Reads the chosen columns of CSV, TSV and other delimited files."""
 
 import csv
 import itertools
 import re
 from collections.abc import Iterator
 
-from runner.inputs import columns, layout, source
+from runner.inputs import layout, source
+from runner.inputs.columns import Columns, Fields
 from runner.inputs.source import FileError
-from runner.job import Data
 
 _SAMPLE_LINES = 200
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"\s*')
 _OPEN = re.compile(r'"(?:[^"]|"")*+')
 
 
-def read(lines: Iterator[str], data: Data) -> Iterator[tuple[str, str | None]]:
+def read(lines: Iterator[str], columns: Columns, separator: str | None = None) -> Iterator[Fields]:
     csv.field_size_limit(max(csv.field_size_limit(), 3 * source.MAX_ROW_CHARS))
     if not (sample := _sample(lines)):
         return
-    shape = layout.detect(sample, data)
+    shape = layout.detect(sample, columns.data, separator)
+    columns.warnings += filter(None, [shape.doubt])
     rows = _Rows(itertools.islice(itertools.chain(sample, lines), shape.start, None), shape)
     names: list[str] = []
     for cells in rows:
         if not any(cells):
-            yield "", None
+            yield {}
             continue
         if len(cells) < (len(names) or shape.width) or any(cells[shape.width :]):
             raise FileError(
@@ -35,12 +36,12 @@ def read(lines: Iterator[str], data: Data) -> Iterator[tuple[str, str | None]]:
             # Spreadsheets pad rows with empty cells.
             last = max(i for i, cell in enumerate(cells) if cell)
             names = cells[: last + 1 if shape.header else shape.width]
-            text, label = columns.choose(names, data, shape.header)
+            columns.choose(names, shape.rows, shape.header)
             if shape.header:
                 continue
         # Files joined with `cat` repeat their header.
         if not (shape.header and len(names) > 1 and cells == names):
-            yield cells[text], None if label is None else cells[label]
+            yield columns.pick(cells)
 
 
 def _sample(lines: Iterator[str]) -> list[str]:

@@ -1,42 +1,45 @@
-"""Reads texts and labels from a user's file. docs/data.md gives the rules."""
+"""Reads records from a user's files. docs/data.md gives the rules."""
 
 import gzip
 import itertools
-import math
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from runner.errors import RefusedError
-from runner.inputs import json_cells, json_rows, parquet, source, tables
+from runner.inputs import arrow, json_cells, json_rows, paths, source, spreadsheet, tables, values
+from runner.inputs.columns import Columns, Fields, Role
+from runner.inputs.records import Record, kind_of
 from runner.inputs.source import FileError
 from runner.job import Data
 
-CALIBRATION_TEXTS = "prompts.txt"
+CALIBRATION_TEXTS, CALIBRATION_PAIRS = "prompts.txt", "calibration_pairs.tsv"
 _BLANKS_BEFORE_SIZE_CHECK = 500_000
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-class Record(NamedTuple):
-    text: str
-    label: str | None = None
+_INPUT_ROLES: tuple[Role, ...] = ("text", "input", "pair")
+_MANY_BLANK = 0.1  # of the rows
+_JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:.*\}\s*')
 
 
 class Texts:
-    """The texts of `data.path`, or of a built-in file. Iterating raises RefusedError.
+    """The records of `data.path`, or of a built-in file. Iterating raises RefusedError.
 
-    `blank` and `short` count the texts that the latest pass has dropped.
+    Unless `pairs`, a file of pairs gives single texts. All attributes tell of the latest pass.
     """
 
-    def __init__(self, data: Data, builtin: str) -> None:
-        self.data = data
-        self.path = _expanded(data.path) if data.path else Path(__file__).parent / builtin
-        self.blank = self.short = 0
+    def __init__(self, data: Data, builtin: str, pairs: bool = False) -> None:
+        self.data, self.pairs = data, pairs
+        self.path = paths.expanded(data.path) if data.path else Path(__file__).parent / builtin
+        self._reset()
+
+    def _reset(self) -> None:
+        self.count = self.blank = self.short = self.files = 0
+        self.kind, self.columns = "text", Columns(self.data, self.pairs)
+        self._reading, self._guessed = self.path, set[str]()
 
     def __iter__(self) -> Iterator[Record]:
-        self.blank = self.short = 0
+        self._reset()
         try:
             yield from itertools.islice(self._records(), self.data.limit)
             return
@@ -45,91 +48,123 @@ class Texts:
         except (EOFError, zlib.error, gzip.BadGzipFile):
             reason = "the gzip data is cut short or damaged. Copy or pack the file again."
         except UnicodeError:
-            reason = "it is not all in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
+            reason = (
+                f"it is not all in {self.data.encoding or 'UTF-8, UTF-16 or Windows-1252'}. Save "
+                "it as UTF-8, or set data.encoding to its codec, such as cp1251 or shift_jis."
+            )
         except OSError as error:
             reason = f"{error.strerror or error}. Check data.path."
-        raise RefusedError(" ".join(f"Cannot read '{self.path}': {reason}".splitlines()))
+        raise RefusedError(" ".join(f"Cannot read '{self._reading}': {reason}".splitlines()))
+
+    def observe(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {
+            "texts": self.count,
+            "blank": self.blank,
+            "short": self.short,
+            "kind": self.kind,
+        }
+        chosen = self.columns.chosen
+        facts |= {"files": self.files, "encoding": ", ".join(sorted(self._guessed - {"utf-8"}))}
+        facts["columns"] = ", ".join(chosen[role].name for role in _INPUT_ROLES if role in chosen)
+        facts["answers"] = (
+            column := chosen.get("label") or chosen.get("references")
+        ) and column.name
+        return facts if self.data.path else facts | {"builtin": self.path.name}
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = list(self.columns.warnings)
+        if self.columns.unused:
+            warnings.append(
+                f"This job takes single texts, so the column {self.columns.unused!r} was not used. "
+                "To silence this, set data.pair_column=false and data.column."
+            )
+        rows = self.count + self.blank + self.short
+        # Empty lines in a plain file only set its texts apart.
+        if self.columns.chosen and self.blank > _MANY_BLANK * rows:
+            warnings.append(f"{self.blank:,} of {rows:,} rows were blank. Check data.column.")
+        return warnings
+
+    @staticmethod
+    def _names(columns: Columns) -> list[str]:
+        return [column.name for _, column in sorted(columns.chosen.items())]
 
     def _records(self) -> Iterator[Record]:
-        has_text, min_chars = False, self.data.min_chars or 0
-        for number, (value, label) in enumerate(self._cells(), 1):
-            text = _text(value, number)
-            if not text:
-                self.blank += 1
-                # data.limit skips the size check, yet would never stop a huge file of blank lines.
-                if self.blank == _BLANKS_BEFORE_SIZE_CHECK and not has_text:
-                    source.check_whole(self.path)
-            elif len(text) < min_chars:
-                self.short += 1
-            else:
-                has_text = True
-                yield Record(text, _label(label, number))
-        if not has_text and self.short:
+        files, min_chars = paths.files(self.path), self.data.min_chars or 0
+        if self.data.limit is None and len(files) > 1:
+            source.check_size(sum(file.stat().st_size for file in files))
+        for self._reading in files:
+            for number, fields in enumerate(self._rows(self._reading), 1):
+                if not (record := values.record(fields, number)):
+                    self.blank += 1
+                    # data.limit skips the size check, yet would never stop a huge blank file.
+                    if self.blank == _BLANKS_BEFORE_SIZE_CHECK and not self.count:
+                        source.check_whole(self._reading)
+                elif len(record.text) + len(record.pair or "") < min_chars:
+                    self.short += 1
+                else:
+                    self._count(record, number)
+                    yield record
+            source.check_size(0, self.count + self.blank + self.short)
+        self._reading = self.path
+        if not self.count and self.short:
             raise FileError(f"it holds no texts of {min_chars:,} characters. Lower data.min_chars.")
-        if not has_text:
+        if not self.count:
             raise FileError("it holds no texts. Put one on each line, or check data.column.")
 
-    def _cells(self) -> Iterator[tuple[Any, Any]]:
-        path, data = self.path, self.data
-        if path.exists() and not path.is_file():
-            # A pipe would be empty for the second job of a sweep.
-            kind = "a folder" if path.is_dir() else "a pipe or a device"
-            raise FileError(f"it is {kind}. Set data.path to a file.")
-        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-        with source.unpacked(path) as file:
-            if suffix == ".parquet" or file.read(5) == b"PAR1\x15":
-                return parquet.read(path, data)
-        if data.limit is None:
-            source.check_whole(path)
-        if suffix == ".json":
-            return json_cells.read(json_rows.from_document(source.chunks(path)), data)
-        if suffix in (".jsonl", ".ndjson"):
-            return json_cells.read(json_rows.from_lines(source.chunks(path)), data)
-        lines = source.lines(source.chunks(path))
-        if suffix in (".csv", ".tsv", ".tab") or data.column is not None:
-            return tables.read(lines, data)
-        if data.label_column is not None:
-            raise FileError("it is read as one text a line, with no labels. Set data.column too.")
-        return ((line, None) for line in itertools.islice(lines, int(bool(data.header)), None))
+    def _count(self, record: Record, number: int) -> None:
+        kind = kind_of(record.input)
+        if self.count and kind != self.kind:
+            raise FileError(f"row {number} holds a {kind}, after a {self.kind}. Keep one kind.")
+        self.count, self.kind = self.count + 1, kind
+
+    def _rows(self, path: Path) -> Iterator[Fields]:
+        """Every file must have the columns of the first."""
+        self.files += 1
+        columns = Columns(self.data, self.pairs)
+        for fields in _read(path, columns, self._guessed):
+            if fields and columns is not self.columns:
+                old, new = (", ".join(self._names(each)) for each in (self.columns, columns))
+                if self.count and old.casefold() != new.casefold():
+                    raise FileError(
+                        f"its texts are in {new}, and the earlier files' in {old}. Set data.path "
+                        "to files with the same columns."
+                    )
+                columns.warnings = list(dict.fromkeys(self.columns.warnings + columns.warnings))
+                self.columns = columns
+            yield fields
 
 
-def _expanded(path: str) -> Path:
-    try:
-        return Path(path).expanduser()
-    except RuntimeError:  # "~draft.csv" names no user
-        return Path(path)
-
-
-def _text(value: Any, number: int) -> str:
-    if isinstance(value, list | dict):
-        raise FileError(f"row {number} holds a list or an object, not a text. Check data.column.")
-    text = _to_string(value)
-    if len(text) > source.MAX_TEXT_CHARS:
-        raise FileError(
-            f"the text in row {number} is over the limit of {source.MAX_TEXT_CHARS:,} characters. "
-            "Shorten or split it."
+def _read(path: Path, columns: Columns, guessed: set[str]) -> Iterator[Fields]:
+    data, kind = columns.data, paths.format_of(path)
+    with source.unpacked(path) as file:
+        kind = "parquet" if file.read(5) == b"PAR1\x15" else kind
+    if kind in ("parquet", "arrow"):
+        return arrow.read(path, columns, kind == "parquet")
+    if kind == "xlsx":
+        return spreadsheet.read(path, columns)
+    if data.limit is None:
+        source.check_whole(path)
+    chunks = source.chunks(path, data.encoding, guessed)
+    if kind == "json":
+        return json_cells.read(json_rows.from_document(chunks), columns)
+    if kind == "jsonl":
+        return json_cells.read(json_rows.from_lines(chunks), columns)
+    lines = source.lines(chunks)
+    if kind == "table":
+        return tables.read(lines, columns)
+    first = next(lines, "")
+    lines, is_json = itertools.chain([first] if first else [], lines), _JSON_OBJECT.fullmatch(first)
+    if data.column is not None:
+        if is_json:
+            return json_cells.read(json_rows.from_lines(lines), columns)
+        return tables.read(lines, columns)
+    if data.label_column is not None or not (data.pair_column is None or data.pair_column is False):
+        raise FileError("it is read as one text a line, with no columns. Set data.column too.")
+    if is_json:
+        columns.warnings.append(
+            f"'{path.name}' looks like JSON Lines, but each line was read as a text. Name the file "
+            ".jsonl, or set data.column."
         )
-    return text
-
-
-def _label(value: Any, number: int) -> str | None:
-    if value is None:
-        return None
-    items = value if isinstance(value, list) else [value]
-    if any(isinstance(item, list | dict) for item in items):
-        raise FileError(f"the label in row {number} is nested. Check data.label_column.")
-    return ",".join(filter(None, map(_to_string, items))) or None
-
-
-def _to_string(value: Any) -> str:
-    """Formats a typed value as it would appear in a CSV file."""
-    if isinstance(value, str):
-        # JSON can hold a lone surrogate, which tokenizers refuse.
-        return (value if value.isascii() else _SURROGATE.sub("\ufffd", value)).strip()
-    if isinstance(value, bytes):
-        return value.decode().strip()
-    if isinstance(value, bool):
-        return str(value).lower()
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    plain = itertools.islice(lines, int(bool(data.header)), None)
+    return ({"text": line.rstrip()} for line in plain)

@@ -1,9 +1,10 @@
 """A model's config and tokenizer, as transformers reads them."""
 
 import functools
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import transformers
@@ -35,6 +36,7 @@ class SpecialTokens:
 
 class Checkpoint(Files):
     head = ""  # that the job's task needs, as the end of an auto class's name
+    merged: Files | None = None  # the weights with the adapter in them, once they are needed
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -95,20 +97,13 @@ class Checkpoint(Files):
         others = (saved.get(f"{name}_token_id") for name in ("bos", "decoder_start", "forced_bos"))
         return SpecialTokens(end_ids, pad_id, *others)
 
-    @property
-    def where(self) -> dict[str, Any]:
-        """The arguments of `from_pretrained` that go with `name`."""
-        return {
-            "revision": self.commit,
-            "subfolder": self.subfolder,
-            "trust_remote_code": self.model.trust_remote_code,
-        }
-
     @functools.cached_property
     def tokenizer(self) -> Any:
-        """From `model.tokenizer`; else from beside the weights; else from the top folder."""
+        """From `model.tokenizer`, or else beside the adapter, the weights, or in the top folder."""
         places = [self.where, self.where | {"subfolder": ""}][: 2 if self.subfolder else 1]
         name = self.name
+        if self.adapter and self.adapter.find("tokenizer_config.json"):
+            name, places = self.adapter.name, [self.adapter.where]
         if self.model.tokenizer:
             name = str(Path(self.model.tokenizer).expanduser())
             places = [{"trust_remote_code": self.model.trust_remote_code}]
@@ -125,6 +120,16 @@ class Checkpoint(Files):
             if len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1:
                 return tokenizer
         raise JobError(f"Found no tokenizer in '{name}'. Name one with model.tokenizer. ({reason})")
+
+    @functools.cached_property
+    def takes_token_types(self) -> bool:
+        """DistilBERT's tokenizer gives them, as BERT's does, but the model has no use for them."""
+        if "token_type_ids" not in self.tokenizer.model_input_names:
+            return False
+        classes = self.auto_class(self.head)._model_mapping.get(type(self.config), None)
+        if not isinstance(classes, type):  # the model's own code, or a choice of classes
+            return True
+        return "token_type_ids" in inspect.signature(cast(Any, classes).forward).parameters
 
     @property
     def saved_quantization(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A model's files, on the Hub or in a folder. All downloads happen here, outside any timing."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import json
@@ -21,6 +22,7 @@ _WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ADAPTER_CONFIG = "adapter_config.json"
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -36,15 +38,61 @@ class Files:
         self.commit: str | None = None
         self.warnings: list[str] = []
         try:
-            path = self._first_of(first, "config.json")
+            path = self.first_of(first, "config.json", ADAPTER_CONFIG)
         except FetchError as error:
-            raise JobError(self._not_found(error.__cause__)) from error
+            raise JobError(self._not_found(error.__cause__, first)) from error
         if not path:
-            raise JobError(self._not_found(None))
+            raise JobError(self._not_found(None, first))
         if not model.folder:
             # Later files come from the same commit, even if the branch moves meanwhile.
             self.commit = path.parents[len(Path(self.subfolder).parts)].name
         self.saved_config: dict[str, Any] = _read_json(path, dict)
+        self.revision = self.commit  # of what `model.name` names
+        self.adapter: Files | None = None
+        if first != ADAPTER_CONFIG:
+            self._find_adapter(is_alone=path.name == ADAPTER_CONFIG)
+        elif path.name != ADAPTER_CONFIG:
+            raise JobError(f"'{self.name}' has no {ADAPTER_CONFIG}. Check model.adapter.")
+
+    def _find_adapter(self, is_alone: bool) -> None:
+        """Where `model.name` is an adapter alone, these become the files of its base model."""
+        model, is_adapter = self.model, is_alone
+        if not (is_alone or model.random_weights or model.file):
+            with contextlib.suppress(FetchError):  # offline, an adapter would be in the cache
+                is_adapter = bool(self.find(ADAPTER_CONFIG))
+        if is_adapter and model.adapter:
+            raise JobError(f"'{self.name}' holds an adapter already. Unset model.adapter.")
+        if is_adapter or model.adapter:
+            self.adapter = Files(model if is_adapter else Model(model.adapter), ADAPTER_CONFIG)
+        if is_alone:
+            saved = self.saved_config
+            named: dict[str, Any] = {
+                "name": saved.get("base_model_name_or_path"),
+                "revision": saved.get("revision"),
+            }
+            fix = f"Set model.name to the base model, and model.adapter={model.name}."
+            if not named["name"] or model.random_weights or model.file:
+                raise JobError(f"'{self.name}' is an adapter alone. {fix}")
+            try:
+                base = Files(dataclasses.replace(model, subfolder=None, **named))
+            except (JobError, RecursionError) as error:
+                raise JobError(
+                    f"Cannot open '{named['name']}', this adapter's base. {fix}"
+                ) from error
+            if base.adapter:
+                raise JobError(
+                    f"This adapter's base, '{base.name}', holds one too. Merge that first."
+                )
+            vars(self).update(vars(base), adapter=self.adapter, revision=self.revision)
+
+    @property
+    def where(self) -> dict[str, Any]:
+        """The arguments of `from_pretrained` that go with `name`."""
+        return {
+            "revision": self.commit,
+            "subfolder": self.subfolder,
+            "trust_remote_code": self.model.trust_remote_code,
+        }
 
     @property
     def architectures(self) -> list[str]:
@@ -100,15 +148,20 @@ class Files:
     @property
     def identity(self) -> Any:
         """Changes when the model does."""
+        adapter = [self.adapter.identity] if self.adapter else []
         if not self.model.folder:
-            return [self.name, self.commit, self.subfolder]
+            return [self.name, self.commit, self.subfolder, *adapter]
         folder = (self.model.folder / self.subfolder).resolve()
         files = sorted(path for path in folder.iterdir() if path.is_file())
-        return [[str(path), path.stat().st_size, path.stat().st_ctime_ns] for path in files]
+        return [[str(p), p.stat().st_size, p.stat().st_ctime_ns] for p in files] + adapter
 
     @property
     def version(self) -> dict[str, str]:
         """For a result's environment: the commit, or a digest of a folder's sizes and times."""
+        adapter = self.adapter and next(iter(self.adapter.version.values()))
+        return self._own_version() | ({"model_adapter": adapter} if adapter else {})
+
+    def _own_version(self) -> dict[str, str]:
         if self.commit:
             return {"model_commit": self.commit}
         assert self.model.folder
@@ -153,17 +206,16 @@ class Files:
         """Returns {} for a file that does not exist."""
         return dict(_read_json(path, dict)) if (path := self.find(file)) else {}
 
-    def fetch_weights(self) -> None:
-        if not (path := self._first_of(*_WEIGHTS)):
+    def fetch_weights(self) -> list[Path]:
+        if not (path := self.first_of(*_WEIGHTS)):
             raise JobError(
                 f"Found no PyTorch weights in '{self.name}'. Check its name and subfolder; for an "
                 "ONNX file, set model.file, and baseline.model.name to its source."
             )
-        if path.suffix == ".json":
-            for shard in sorted(set(_read_json(path, dict)["weight_map"].values())):
-                self.fetch(shard)
+        shards = _read_json(path, dict)["weight_map"].values() if path.suffix == ".json" else ()
+        return [path, *map(self.fetch, sorted(set(shards)))]
 
-    def _first_of(self, *files: str) -> Path | None:
+    def first_of(self, *files: str) -> Path | None:
         """Offline, a later file may be cached where nothing is known of an earlier one."""
         errors = []
         for file in dict.fromkeys(files):
@@ -193,9 +245,11 @@ class Files:
         cached = huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit)
         return cached is huggingface_hub._CACHED_NO_EXIST
 
-    def _not_found(self, cause: BaseException | None) -> str:
+    def _not_found(self, cause: BaseException | None, first: str) -> str:
         place = f" at revision '{self.model.revision}'" if self.model.revision else ""
         place += f" in subfolder '{self.subfolder}'" if self.subfolder else ""
+        if self.model.folder and first == ADAPTER_CONFIG:
+            return f"'{self.name}' has no {first}. Check model.adapter."
         if self.model.folder:
             return f"'{self.name}' has no config.json{place}. Check model.name and model.subfolder."
         if isinstance(cause, hub_errors.GatedRepoError):

@@ -33,7 +33,7 @@ def shape_of(config: Any) -> Shape:
     def first(*names: str, otherwise: Any = None) -> Any:
         return next((v for name in names if (v := getattr(config, name, None))), otherwise)
 
-    hidden, heads = config.hidden_size, config.num_attention_heads
+    hidden, heads = config.hidden_size, first("num_attention_heads", otherwise=0)
     activation = first("dense_act_fn", "hidden_act", "activation_function", "hidden_activation")
     # A config that names an RMS norm belongs to the Llama family, whose feed-forward is gated.
     gated = first("is_gated_act", "rms_norm_eps")
@@ -45,7 +45,7 @@ def shape_of(config: Any) -> Shape:
         inner=first(*inner, otherwise=4 * hidden),
         inner_copies=4 if activation in _SPELLED_OUT else 3 if gated else 2,
         heads=heads,
-        kv_width=kv_heads * first("head_dim", "d_kv", otherwise=hidden // heads),
+        kv_width=kv_heads * first("head_dim", "d_kv", otherwise=hidden // (heads or 1)),
         vocabulary=config.vocab_size,
         holds_scores=bool(first("relative_attention_num_buckets", "relative_attention")),
     )

@@ -82,6 +82,27 @@ def texts_of(result: Result) -> str | None:
     return digest and f"{result.observed.get('data_texts')} ({str(digest)[:6]})"
 
 
+def what_was_read(result: Result) -> str | None:
+    facts = result.observed
+    if "data_kind" not in facts:
+        return None
+    count, files, columns = facts["data_texts"], facts["data_files"], facts.get("data_columns")
+    built_in = "built-in " * ("data_builtin" in facts)
+    line = f"read {count:,} {built_in}{plural(facts['data_kind'], count)}"
+    line += f" in {files:,} files" * (files > 1)
+    if not built_in:
+        line += f" from {plural('column', columns.count(', ') + 1)} {columns}" if columns else ""
+    line += f", as {facts['data_encoding']}" if "data_encoding" in facts else ""
+    line += f"; answers from {facts['data_answers']}" if "data_answers" in facts else ""
+    dropped = [
+        f"{facts[f'data_{why}']:,} {why}" for why in ("blank", "short") if facts[f"data_{why}"]
+    ]
+    line += f"; dropped {' and '.join(dropped) or 'none'}"
+    if "chat_template" in facts:
+        line += "; applied the chat template" if facts["chat_template"] else "; no chat template"
+    return "".join(character if character.isprintable() else " " for character in line)
+
+
 def labels_of(results: Sequence[Result]) -> list[str]:
     """Like `labels`, but adds the texts if two jobs would otherwise share a label."""
     base = labels([{k: v for k, v in r.config.items() if k != "timing"} for r in results])

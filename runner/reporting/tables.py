@@ -206,7 +206,7 @@ def _side_by_side(result: Result) -> Table:
             f"baseline: {result.observed['baseline_setting']}",
             f"winner: {result.observed['winner']}",
         ]
-    inputs = "texts"
+    inputs = result.observed.get("compared") or _inputs(result)
     if "timed_tokens" in result.observed:
         inputs = f"prompts, up to {config['workload']['new_tokens']} new tokens"
     count = f"{metrics['compared_items']:,}"
@@ -225,12 +225,17 @@ def _method_notes(result: Result) -> list[str]:
 def _speed_note(result: Result) -> str:
     tokens, rounds = result.observed.get("timed_tokens"), result.config["timing"]["processes"]
     rounds = len(result.samples.get("candidate.run_ms", ())) or rounds
-    count = result.observed["timed_items"]
-    inputs = f"{plural('prompt', count)} at exactly {tokens} new tokens" if tokens else "texts"
+    count, inputs = result.observed["timed_items"], _inputs(result)
+    if tokens:
+        inputs = f"{plural('prompt', count)} at exactly {tokens} new tokens"
     return (
         f"Speed: {count:,} {inputs}, "
         f"in {rounds} {plural('round', rounds)} of fresh processes, interleaved."
     )
+
+
+def _inputs(result: Result) -> str:
+    return "pairs" if result.observed.get("data_kind") == "pair" else "texts"
 
 
 def _status(result: Result) -> str:
@@ -253,6 +258,8 @@ def _ran_as(observed: dict[str, Any]) -> str:
     parts = [observed.get("engine"), device, observed.get("dtype")]
     if layers := observed.get("quantized_layers"):
         parts.append(f"{layers} {observed.get('quantization', 'quantized')} layers")
+    if "adapter" in observed:
+        parts.append("adapter merged")
     if "attention" in observed:
         parts.append(f"{observed['attention']} attention")
     if "autocast" in observed:

@@ -25,6 +25,8 @@ class View:
             and not (name.endswith(("_low", "_high")) and name.rpartition("_")[0] in self.metrics)
         ]
         names = dict.fromkeys([*(name for name in BUILT_IN if name in self.metrics), *measured])
+        if not any(n for name, n in self.metrics.items() if name.endswith("empty_outputs")):
+            names.pop("empty_outputs", None)
         metrics = [m for m in map(self.result.metric, names) if m.section != "hidden"]
         return [metric for metric in metrics if not sections or metric.section in sections]
 

@@ -24,7 +24,9 @@ _IGNORED_KEYS = ("tracking.", "output_dir", "resume", "dry_run", "timing.timeout
 _MACHINE_KEYS = ("cpu_model", "cpu_instruction_sets", "cpu_usable_cores", "gpus", "runner_version")
 _WORKER_KEYS = ("python", "use_hub_kernels")
 _PARENT_ONLY_LIBRARIES = ("hydra-core", "mlflow")
-_VERSIONS = ("model_commit", "model_files", "baseline_model_commit", "baseline_model_files")
+_VERSIONS = [
+    f"{side}model_{k}" for side in ("", "baseline_") for k in ("commit", "files", "adapter")
+]
 
 
 def candidates(jobs: Sequence[Job], earlier: stored.Stored) -> list[list[Path]]:
@@ -92,8 +94,9 @@ class Matcher:
     def _has_same_texts(self, job: Job, result: Result) -> bool:
         if not job.data.path:  # built-in texts follow from the model and the version
             return not result.config["data"]["path"]
-        if (key := repr(job.data)) not in self._cache:
-            self._cache[key] = spool.digest(job.data, "")
+        pairs = result.observed.get("data_kind") == "pair"
+        if (key := repr((job.data, pairs))) not in self._cache:
+            self._cache[key] = spool.digest(job.data, "", pairs)
         return bool(result.observed.get("data_sha256") == self._cache[key])
 
 

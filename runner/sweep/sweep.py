@@ -153,6 +153,8 @@ class Sweep:
         is_new = folder == self._job_folders[index]
         when = f"after {result.duration_s:.0f} s" if is_new else f"resumed from {result.started_at}"
         where = f" on {host}" if self.launcher and (host := result.environment.get("host")) else ""
+        if line := naming.what_was_read(result):
+            say(f"  {line}")
         say(f"  {result.status} {when}{where}{f': {result.error}' if result.error else ''}")
 
     def _publish(self) -> None:

@@ -8,10 +8,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-import numpy as np
-
 from runner import stats
 from runner.errors import UnsupportedError
+from runner.inputs.records import ONE_MESSAGE_HINT, Input, Kind, Record
+from runner.inputs.texts import CALIBRATION_PAIRS, CALIBRATION_TEXTS, Texts
+from runner.inputs.tokens import Row
+from runner.job import Data, Job
 from runner.result import Measurement
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ class Match(enum.IntEnum):
     ON_REQUEST = 1
     FALLBACK = 2
     SAVED_FOR = 3
+    IMPLIED = 4  # by the job's inputs or keys
 
 
 @dataclass
@@ -39,12 +42,24 @@ class Task(ABC):
     head: ClassVar[str]
     # In place of the workload's: a file in runner/inputs, or an absolute path.
     builtin_texts: ClassVar[str | None] = None
+    takes: ClassVar[tuple[Kind, ...]] = ("text",)
 
     @classmethod
     def match(cls, files: Files) -> Match:
         if not any(name.endswith(f"For{cls.head}") for name in files.heads):
             return Match.NO
         return Match.ON_REQUEST if files.has_modules else Match.SAVED_FOR
+
+    def suits(self, job: Job, files: Files) -> Match:
+        """Like `match`, for a task whose choice also depends on the job."""
+        return self.match(files)
+
+    def check_kind(self, kind: Kind) -> None:
+        if kind not in self.takes:
+            fix = ONE_MESSAGE_HINT if kind == "chat" else "Name both columns with data.column and "
+            fix += "" if kind == "chat" else "data.pair_column, or choose another task."
+            taken = " or ".join(f"{name}s" for name in self.takes)
+            raise UnsupportedError(f"{self.name} takes {taken}, and these are {kind}s. {fix}")
 
     def head_for(self, checkpoint: Checkpoint) -> str:
         return self.head
@@ -76,6 +91,7 @@ class Comparison(Measurement):
 
     counts: str  # what that is the share of, in words, for the table
     changed: Sequence[bool] = ()  # for each text
+    is_vacuous: bool = False  # neither side gave anything to compare, so no gate is passed
     details: dict[str, Sequence[float]] = field(default_factory=dict)  # listed with those texts
 
     @classmethod
@@ -91,7 +107,12 @@ class Comparison(Measurement):
 
 
 class EncoderTask(Task):
-    """One forward pass: tokenize, the model, `pool`, and `decode` to a prediction."""
+    """One forward pass: `encode`, the model, `pool`, and `decode` to a prediction."""
+
+    # Whether an input may take several rows. `decode` then gets a list of their outputs.
+    has_many_rows: ClassVar[bool] = False
+    # Whether it scores a file's own answers, as SQuAD's, with no `data.label_column`.
+    uses_references: ClassVar[bool] = False
 
     def load(self, checkpoint: Checkpoint, workload: Any) -> None:
         super().load(checkpoint, workload)
@@ -102,11 +123,53 @@ class EncoderTask(Task):
         usual = self.default_max_length()
         self.max_length: int = asked or min(usual, checkpoint.positions or usual)
 
+    def doubts(self, kind: Kind) -> list[str]:
+        """Warnings for inputs that it takes, but that the model was not made for."""
+        return []
+
     def default_max_length(self) -> int:
         return 512
 
     def tokenize(self, texts: list[str], max_length: int) -> list[list[int]]:
         return list(self.tokenizer(texts, truncation=True, max_length=max_length)["input_ids"])
+
+    def encode(self, inputs: list[Any]) -> list[list[Row]]:
+        """Returns each input's rows. All the inputs are of one kind."""
+        if not isinstance(inputs[0], str):
+            return [[row] for row in self.encode_pairs(inputs)]
+        rows = self.tokenize(inputs, self.max_length)
+        # A text of exactly `max_length` tokens is not truncated, so encode those with one more.
+        full = [i for i, row in enumerate(rows) if len(row) == self.max_length]
+        longer = self.tokenize([inputs[i] for i in full], self.max_length + 1) if full else []
+        cut = {i for i, row in zip(full, longer, strict=True) if len(row) > self.max_length}
+        return [[Row(row, None, index in cut)] for index, row in enumerate(rows)]
+
+    def encode_pairs(self, pairs: list[Any], truncation: str = "longest_first") -> list[Row]:
+        if self.max_length < self.tokenizer.num_special_tokens_to_add(pair=True) + 2:
+            raise UnsupportedError(f"max_length={self.max_length} holds no pair. Raise it.")
+
+        def tokenize(some: list[Any], max_length: int) -> Any:
+            texts = ([pair[0] for pair in some], [pair[1] for pair in some])
+            return self.tokenizer(*texts, truncation=truncation, max_length=max_length)
+
+        rows = self.rows_of(tokenize(pairs, self.max_length))
+        if full := [i for i, row in enumerate(rows) if len(row.ids) == self.max_length]:
+            longer = tokenize([pairs[i] for i in full], self.max_length + 1)["input_ids"]
+            for index, ids in zip(full, longer, strict=True):
+                rows[index] = rows[index]._replace(is_truncated=len(ids) > self.max_length)
+        return rows
+
+    def rows_of(self, encoded: Any) -> list[Row]:
+        """Takes what the tokenizer returns for pairs."""
+        ids = encoded["input_ids"]
+        types = encoded["token_type_ids"] if self.checkpoint.takes_token_types else None
+        return [Row(row, types and types[index]) for index, row in enumerate(ids)]
+
+    def calibration(self, has_pairs: bool) -> list[Row]:
+        """Built-in inputs of this task's kind, for quantizing. No agreement is measured on them."""
+        pairs = "pair" in self.takes and (has_pairs or "text" not in self.takes)
+        records = Texts(Data(), CALIBRATION_PAIRS if pairs else CALIBRATION_TEXTS, pairs)
+        return [row for own in self.encode([record.input for record in records]) for row in own]
 
     def pool(self, output: Any, inputs: dict[str, Any], xp: Any) -> Any:
         """Reduces a batch's output on the device, inside the timed call. Rows are padded right.
@@ -115,8 +178,8 @@ class EncoderTask(Task):
         """
         return output
 
-    def decode(self, text: str, output: np.ndarray) -> Any:
-        """Turns one text's pooled output into a prediction: JSON values and float32 arrays."""
+    def decode(self, text: Any, output: Any) -> Any:
+        """Turns one input's pooled output into a prediction: JSON values and float32 arrays."""
         return output
 
     def answer(self, prediction: Any) -> Any:
@@ -131,20 +194,45 @@ class EncoderTask(Task):
     def compare(self, baseline: Side, candidate: Side) -> Comparison:
         """Runs in the parent, with no `load`. Raises IncomparableError where it cannot."""
 
+    def labels_of(self, records: Iterable[Record]) -> Any:
+        """What `quality` scores against, for records that have labels or references."""
+        return self.parse_labels([record.label for record in records])
+
     def parse_labels(self, cells: Sequence[str | None]) -> Any:
         """Checks `data.label_column` before the timing. None means that labels have no use."""
         return None
 
     def quality(self, labels: Any, predictions: Iterable[Any]) -> Measurement:
-        """Scores the predictions against what `parse_labels` returned."""
+        """Scores the predictions against what `labels_of` returned."""
         return Measurement()
 
 
 class GenerativeTask(Task):
     """A decode loop: tokenize, generate, and `detokenize`."""
 
+    def built_in(self, prompt: str) -> Input:
+        """How the model is asked a built-in prompt."""
+        return prompt
+
+    def is_templated(self, prompt: Input) -> bool:
+        return False
+
+    def render(self, prompt: Any) -> str:
+        """The text that is tokenized for a prompt."""
+        return str(prompt)
+
+    def tokenize_reference(self, prompt: Input, reference: str) -> list[int]:
+        """The tokens that the model would have to generate for this answer."""
+        return list(self.tokenizer(reference, add_special_tokens=False)["input_ids"])
+
+    def review(
+        self, prompts: list[Input], outputs: list[str], references: list[list[str]]
+    ) -> Measurement:
+        """Scores one side's texts, which the model was free to end. References may be empty."""
+        return Measurement()
+
     @abstractmethod
-    def tokenize(self, texts: list[str], new_tokens: int | None = None) -> list[list[int]]:
+    def tokenize(self, texts: list[Any], new_tokens: int | None = None) -> list[list[int]]:
         """With `new_tokens`, a prompt is cut so that those fit. Without, it stays whole."""
 
     @abstractmethod

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from runner import stats
 from runner.errors import IncomparableError, UnsupportedError
 from runner.tasks.base import Comparison, EncoderTask, Match, Side
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from runner.models.files import Files
 
 SAME_COSINE = 0.99
+NEIGHBORS, _MAX_SAMPLE = 10, 2000
 
 # Older saves have a flag for each mode, and concatenate them in this order.
 _POOLING_FLAGS = {
@@ -142,7 +144,30 @@ class FeatureExtraction(EncoderTask):
         same = [cosine >= SAME_COSINE for cosine in cosines]
         comparison = Comparison.of_texts(same, f"texts with a cosine of {SAME_COSINE} or more")
         comparison.add_mean("cosine_mean", cosines, -1, 1)
+        if len(cosines) > NEIGHBORS + 1:  # or else all the others are every text's neighbours
+            shares = _neighbor_overlap(
+                *(_sample(side, len(cosines)) for side in (baseline, candidate))
+            )
+            comparison.metrics |= stats.mean_of_shares("neighbor_overlap", shares)
         return comparison
+
+
+def _sample(side: Side, total: int) -> np.ndarray:
+    """Returns the unit vectors of texts that are spread evenly over the file."""
+    wanted = {index * total // _MAX_SAMPLE for index in range(_MAX_SAMPLE)}
+    vectors = [vector for index, vector in enumerate(side.predictions) if index in wanted]
+    return np.asarray(_unit_length(np.array(vectors, np.float64)))
+
+
+def _neighbor_overlap(old: np.ndarray, new: np.ndarray) -> list[float]:
+    """For each text, the share of the candidate's nearest neighbours that are the baseline's."""
+    before, after = old @ old.T, new @ new.T
+    for cosines in (before, after):
+        np.fill_diagonal(cosines, -np.inf)
+    # A repeat of the last neighbour is as near as that one, up to rounding.
+    bound = np.partition(before, -NEIGHBORS)[:, -NEIGHBORS, None] - 1e-6
+    found = np.argpartition(after, -NEIGHBORS)[:, -NEIGHBORS:]
+    return list((np.take_along_axis(before, found, 1) >= bound).mean(1).tolist())
 
 
 def _cosine(old: np.ndarray, new: np.ndarray) -> float:

@@ -29,7 +29,7 @@ def task_for(job: Job, files: Files) -> Task:
             tasks.append(build(Task, option, "task"))
         except RefusedError as error:  # a plug-in that this interpreter cannot import
             files.warnings.append(f"task=auto did not consider {option['name']}. {error}")
-    suited = [task for task in tasks if task.match(files) >= Match.FALLBACK]
+    suited = [task for task in tasks if task.suits(job, files) >= Match.FALLBACK]
     if not suited:
         raise UnsupportedError(
             f"No task runs the head of {saved_as}. Use a model for one of: "
@@ -37,7 +37,7 @@ def task_for(job: Job, files: Files) -> Task:
         )
     # The workload's kind comes first. In a tie, a plug-in wins over a built-in task.
     kind = getattr(job.workload, "task_type", Task)
-    task = max(reversed(suited), key=lambda task: (isinstance(task, kind), task.match(files)))
+    task = max(reversed(suited), key=lambda task: (isinstance(task, kind), task.suits(job, files)))
     for key, value in _given_keys(job.task).items():
         if key not in hints(type(task)):
             raise UnsupportedError(f"This model's task is {task.name}. Unset task.{key}.")

@@ -1,17 +1,18 @@
-"""task=text-classification: a text in, and a label, several labels or a score out."""
+"""task=text-classification: a text or a pair in, and a label, several labels or a score out."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from runner import stats
 from runner.errors import IncomparableError
+from runner.inputs.records import Kind
 from runner.metric import Metric
 from runner.result import Measurement
-from runner.tasks import labels
+from runner.tasks import labels, scoring
 from runner.tasks.base import Comparison, EncoderTask, Side
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ _REORDERED = 0.05  # a text is listed as changed once this share of its pairs ha
 
 class TextClassification(EncoderTask):
     head = "SequenceClassification"
+    takes: ClassVar[tuple[Kind, ...]] = ("text", "pair")
 
     def load(self, checkpoint: Checkpoint, workload: Any) -> None:
         super().load(checkpoint, workload)
@@ -39,17 +41,32 @@ class TextClassification(EncoderTask):
         if config.problem_type == "regression":
             self.kind = "regression"
 
+    def doubts(self, kind: Kind) -> list[str]:
+        saved = self.checkpoint.saved_config.keys()
+        is_cross_encoder = saved & {"sentence_transformers", "sbert_ce_default_activation_function"}
+        is_nli = any(label.lower().startswith("entail") for label in self.labels)
+        if kind != "text" or not (is_cross_encoder or is_nli):
+            return []
+        other = "task.labels for zero-shot" if is_nli else "task=text-ranking for built-in ones"
+        return [
+            "This model was trained on pairs, and was given single texts. Set data.pair_column, "
+            f"or {other}."
+        ]
+
     def observe(self) -> dict[str, Any]:
         return {"head": self.kind, "labels": self.labels}
 
-    def answer(self, prediction: np.ndarray) -> dict[str, Any]:
-        scores = prediction
+    def scores(self, logits: np.ndarray) -> list[float]:
         if self.kind != "regression":
-            scores = np.exp(_log_probabilities(prediction[None], self.kind))[0, : len(self.labels)]
-        answer = {"label": self.labels[prediction.argmax()], "score": float(scores.max())}
+            logits = np.exp(_log_probabilities(logits[None], self.kind))[0, : len(self.labels)]
+        return list(logits.tolist())
+
+    def answer(self, prediction: np.ndarray) -> dict[str, Any]:
+        scores = self.scores(prediction)
+        answer = {"label": self.labels[prediction.argmax()], "score": max(scores)}
         if self.kind == "single_label":
             return answer
-        return answer | {"scores": dict(zip(self.labels, scores.tolist(), strict=True))}
+        return answer | {"scores": dict(zip(self.labels, scores, strict=True))}
 
     def describe(self, prediction: np.ndarray) -> str:
         if self.kind == "regression":
@@ -132,6 +149,8 @@ def _compare_order(comparison: Comparison, old: np.ndarray, new: np.ndarray) -> 
             f"The scores differ by {error:.3g} on average, and the baseline's standard deviation "
             f"is {spread:.3g}. Agreement counts labels and order, and not the scores' size."
         )
+    correlations = [scoring.spearman(*scores) for scores in zip(old.T, new.T, strict=True)]
+    comparison.metrics |= scoring.correlation_metrics(min(correlations), len(old))
     for old_scores, new_scores in zip(old.T, new.T, strict=True):
         alike, pairs = _ordered_alike(old_scores, new_scores)
         if not pairs.any():

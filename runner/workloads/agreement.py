@@ -33,6 +33,8 @@ class Agreement(GenerationKeys, EncoderKeys, Workload):
         "top1_agreement",
         "kl_mean",
         "cosine_mean",
+        "neighbor_overlap",
+        "rank_correlation",
     )
     tuning_keys: ClassVar[tuple[str, ...]] = (
         *(*Encoder.tuning_keys, *Generation.tuning_keys),
@@ -47,14 +49,14 @@ class Agreement(GenerationKeys, EncoderKeys, Workload):
     def narrow(self, job: Job, task: Task, session: Session) -> Job:
         """Returns the job with the workload that runs its task, and reads that one's texts."""
         if isinstance(task, Generation.task_type):
-            if self.workers > 1 or job.data.label_column is not None:
-                raise UnsupportedError("Workers and labels are for encoders. Unset them.")
+            if self.workers > 1:
+                raise UnsupportedError("Workers are for encoders. Unset workload.workers.")
             job = job.narrowed(Generation, batch_size=self.batch_size or 1)
         elif self.input_tokens or self.resident:
             raise UnsupportedError("input_tokens and resident are for generation. Unset them.")
         else:
             job = job.narrowed(Encoder)
-        session.read_texts(job, task.builtin_texts)
+        inference.read_inputs(job, task, session)
         inference.of(job).check_workers(session)
         return job
 
@@ -71,9 +73,9 @@ class Agreement(GenerationKeys, EncoderKeys, Workload):
         alone = {side: answer(session, side, jobs[side], "fidelity") for side in jobs}
         comparison = workload.compare(task, session.scratch, *alone.values())
         if self.min_agreement is not None:
-            passed = top1_agreement(comparison) >= self.min_agreement
+            passed = not comparison.is_vacuous and top1_agreement(comparison) >= self.min_agreement
             comparison.metrics["gate_passed"] = int(passed)
-            if passed and (doubt := gate_doubt(comparison.metrics, self.min_agreement)):
+            if passed and (doubt := gate_doubt(comparison, self.min_agreement)):
                 comparison.observed["conclusion"] = doubt
         jobs, items = workload.for_timing(jobs, self.timed_items, self.timed_tokens)
         speed = interleave.compare_speed(interleave.Rounds(jobs), session, alone, max_items=items)
@@ -86,16 +88,18 @@ def answer(session: Session, side: str, job: Job, stage: str) -> Measurement:
 
 def top1_agreement(comparison: Comparison) -> float:
     if "top1_agreement" not in comparison.metrics:
-        raise IncomparableError(f"{comparison.warnings[0]} Unset workload.min_agreement.")
+        fix = "" if comparison.is_vacuous else " Unset workload.min_agreement."
+        raise IncomparableError(comparison.warnings[0] + fix)
     return comparison.metrics["top1_agreement"]
 
 
-def gate_doubt(metrics: dict[str, float], bound: float) -> str | None:
+def gate_doubt(measurement: Measurement, bound: float) -> str | None:
     """For an agreement that has reached `bound`: says so where its interval has not."""
+    metrics, inputs = measurement.metrics, measurement.observed.get("compared", "texts")
     share, count = metrics["top1_agreement"], metrics["compared_items"]
     if (low := metrics.get("top1_agreement_low", 0)) >= bound:
         return None
-    doubt = f"{count:,} texts are too few to show {bound * 100:g}% agreement: "
+    doubt = f"{count:,} {inputs} are too few to show {bound * 100:g}% agreement: "
     doubt += f"the interval reaches down to {low:.1%}."
     if low > 0 and share > bound:
         # A text may hold several trials, such as tokens. The interval tells how many it is worth.
@@ -114,9 +118,10 @@ def join(speed: Measurement, comparison: Comparison, alone: dict[str, Measuremen
     # These come from the pass over all the texts, which is also the one that exports.
     for side, part in alone.items():
         speed.definitions |= part.definitions
+        speed.warn(*(f"{side.capitalize()}: {warning}" for warning in part.warnings))
         for name, value in part.metrics.items():
             stem = name.removesuffix("_low").removesuffix("_high")
             is_quality = part.metric(stem).section == "quality"
-            if is_quality or stem in ("labelled_items", "truncated_items", "export_s"):
+            if is_quality or stem in ("labelled_items", "truncated_items", "export_s", "merge_s"):
                 speed.metrics[f"{side}.{name}"] = value
     return speed

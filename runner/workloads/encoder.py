@@ -1,18 +1,21 @@
 """How fast a model gets through texts, for every task that is one forward pass."""
 
+import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from runner.backends.harness import Harness
 from runner.errors import JobError, UnsupportedError
 from runner.inputs import batches, spool, tokens
+from runner.inputs.records import kind_of
 from runner.job import Job
 from runner.result import Measurement
 from runner.schema import Count
 from runner.session import Session
 from runner.system import machine
+from runner.tasks import selection
 from runner.tasks.base import Comparison, EncoderTask, Side
 from runner.workloads import inference, shard
 from runner.workloads.predictions import Predictions
@@ -51,8 +54,8 @@ class Encoder(EncoderKeys, inference.Inference):
         return self.workers
 
     def prepare(self, job: Job, session: Session) -> None:
-        if not job.data.path and (own := inference.task_of(job, session).builtin_texts):
-            session.read_texts(job, own)
+        if job.has_pairs or not job.data.path:
+            inference.read_inputs(job, inference.task_of(job, session), session)
         self.check_workers(session)
 
     def check_workers(self, session: Session) -> None:
@@ -81,21 +84,35 @@ class Encoder(EncoderKeys, inference.Inference):
     def trial(self, harness: Harness, side: str | None) -> Measurement:
         return shard.Shard(harness, self).measure(side)
 
-    def predict(self, harness: Harness, texts: list[str]) -> dict[int, Any]:
+    def predict(self, harness: Harness, texts: list[Any]) -> dict[int, Any]:
         task: Any = harness.task
         # Sharded by characters, so that each worker tokenizes only its own texts.
-        sizes = [min(len(text), 4 * task.max_length) + 8 for text in texts]
+        sizes = [min(len("".join(text)), 4 * task.max_length) + 8 for text in texts]
         indices = batches.shards(sizes, self.workers)[harness.channel.rank]
-        texts = [texts[index][: task.max_length * tokens.MAX_CHARS_PER_TOKEN] for index in indices]
-        rows = harness.checkpoint.never_empty(
-            task.tokenize(texts, task.max_length) if texts else []
-        )
-        answers = {}
-        for group in self.batch(list(range(len(rows))), list(map(len, rows))):
-            batch = shard.Batch.of(harness, group, [rows[index] for index in group])
-            for index, output in batch.split(harness, batch.run(harness)):
-                answers[indices[index]] = task.answer(task.decode(texts[index], output))
+        limit, answers = task.max_length * tokens.MAX_CHARS_PER_TOKEN, {}
+
+        def encode(task: EncoderTask, inputs: list[Any]) -> list[list[tokens.Row]]:
+            blank = tokens.Row(harness.checkpoint.never_empty([[]])[0])
+            return [[row if row.ids else blank for row in own] for own in task.encode(inputs)]
+
+        for kind in {kind_of(texts[index]) for index in indices}:
+            own = [index for index in indices if kind_of(texts[index]) == kind]
+            inputs = [texts[index][:limit] for index in own]
+            task = self._for_pairs(harness) if kind == "pair" else harness.task
+            tokenized = tokens.tokenize(functools.partial(encode, task), inputs)
+            placed = shard.place(harness, self, tokenized, range(len(own)))
+            rows = (row for batch in placed for row in batch.split(harness, batch.run(harness)))
+            for index, output in shard.by_input(task, tokenized, rows):
+                answers[own[index]] = task.answer(task.decode(inputs[index], output))
         return answers
+
+    def _for_pairs(self, harness: Harness) -> Any:
+        """`runner.load` has no file by which task=auto could have known of them."""
+        task = selection.task_for(replace(harness.job, has_pairs=True), harness.checkpoint)
+        if task.name == harness.task.name:
+            return harness.task
+        task.load(harness.checkpoint, self)
+        return task
 
     def compare(
         self, task: EncoderTask, scratch: Path, baseline: Measurement, candidate: Measurement
@@ -105,11 +122,12 @@ class Encoder(EncoderKeys, inference.Inference):
         new = Predictions(scratch, "candidate", candidate.observed["workers"])
         comparison = task.compare(Side(baseline.observed, old), Side(candidate.observed, new))
         changed = int(sum(comparison.changed))
-        comparison.metrics |= {"compared_items": len(comparison.changed), "changed_items": changed}
+        counts = {"compared_items": len(comparison.changed), "changed_items": changed}
+        comparison.metrics = counts | comparison.metrics
         rows = enumerate(zip(spool.read(scratch), old.entries(), new.entries(), strict=True))
         listed = itertools.islice(itertools.compress(rows, comparison.changed), MAX_LISTED)
         for index, (record, before, after) in listed:
-            row: dict[str, Any] = {"prompt": record.text, "baseline": before.description}
+            row: dict[str, Any] = {**record.cells(), "baseline": before.description}
             row |= {"candidate": after.description, "label": record.label}
             row |= {name: values[index] for name, values in comparison.details.items()}
             comparison.outputs.append({key: cell for key, cell in row.items() if cell is not None})

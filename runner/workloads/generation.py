@@ -15,6 +15,7 @@ from runner.backends.harness import Harness
 from runner.backends.interface import Decoding, Generated
 from runner.errors import JobError
 from runner.inputs import batches, spool
+from runner.inputs.records import kind_of
 from runner.job import Job
 from runner.result import Measurement
 from runner.schema import Count
@@ -58,7 +59,11 @@ class Generation(GenerationKeys, inference.Inference):
         prompts = self._load(harness)
         rows = itertools.cycle(prompts.rows) if fill else prompts.rows
         prompts.rows = list(itertools.islice(rows, max_items))
-        return self._time(harness, prompts, probes_bandwidth=max_items is None)
+        measurement = self._time(harness, prompts, probes_bandwidth=max_items is None)
+        if max_items is None:
+            outputs = [row["output"] for row in measurement.outputs]
+            teacher_forcing.score(harness, prompts, outputs, self, self.batch_size)
+        return measurement
 
     def answer(self, harness: Harness, side: str) -> Measurement:
         pairs = teacher_forcing.answer(harness, self._load(harness), self, self.batch_size, side)
@@ -69,12 +74,13 @@ class Generation(GenerationKeys, inference.Inference):
         prompts = self._load(harness)
         first = Prompts(prompts.texts, prompts.rows[: self.batch_size])
         measurement = dataclasses.replace(self, fixed_length=True)._time(harness, first)
+        prompts.references = []  # a search goes by agreement alone
         pairs = (
             teacher_forcing.answer(harness, prompts, self, self.batch_size, side) if side else []
         )
         return dataclasses.replace(measurement, outputs=pairs)
 
-    def predict(self, harness: Harness, texts: list[str]) -> dict[int, Any]:
+    def predict(self, harness: Harness, texts: list[Any]) -> dict[int, Any]:
         task: Any = harness.task
         rows = harness.checkpoint.never_empty(task.tokenize(texts, self.new_tokens))
         placed = map(harness.loaded.place_prompts, batches.chunks(rows, self.batch_size))
@@ -87,7 +93,7 @@ class Generation(GenerationKeys, inference.Inference):
         self, task: GenerativeTask, scratch: Path, baseline: Measurement, candidate: Measurement
     ) -> Comparison:
         comparison = task.compare(candidate.outputs)
-        comparison.metrics["compared_items"] = len(candidate.outputs)
+        comparison.metrics.setdefault("compared_items", len(candidate.outputs))
         if self.do_sample:
             comparison.warn("Sampled texts diverge by chance; judge by top-1 agreement and KL.")
         return comparison
@@ -104,8 +110,12 @@ class Generation(GenerationKeys, inference.Inference):
 
     def prompts(self, harness: Harness, task: GenerativeTask) -> Prompts:
         if not self.input_tokens:
-            texts = [record.text for record in spool.read(harness.channel.scratch)]
-            return Prompts(texts, task.tokenize(texts))
+            records = list(spool.read(harness.channel.scratch))
+            inputs = [r.input if harness.job.data.path else task.built_in(r.text) for r in records]
+            task.check_kind(kind_of(inputs[0]))
+            harness.measurement.observed["chat_template"] = task.is_templated(inputs[0])
+            texts, references = [r.text for r in records], [r.answers for r in records]
+            return Prompts(texts, task.tokenize(inputs), inputs, references)
         sizes = harness.checkpoint.vocabulary, self.batch_size, self.input_tokens
         rows = batches.synthetic(harness.tokenizer, *sizes, harness.job.seed)
         return Prompts(task.detokenize(rows), rows)

@@ -63,7 +63,7 @@ class Inference(Workload):
         """A tune's quick `measure`. With a side, it does the work of `answer` too."""
 
     @abstractmethod
-    def predict(self, harness: Harness, texts: list[str]) -> dict[int, Any]:
+    def predict(self, harness: Harness, texts: list[Any]) -> dict[int, Any]:
         """For `runner.load`: the answers to this worker's share of the texts, by index."""
 
     @abstractmethod
@@ -92,9 +92,14 @@ def of(job: Job) -> Inference:
     return job.workload
 
 
+def read_inputs(job: Job, task: Task, session: Session) -> None:
+    """Reads the task's own built-in inputs, or the user's as the task takes them."""
+    session.read_texts(job, task.builtin_texts, pairs="pair" in task.takes)
+
+
 def task_of(job: Job, session: Session) -> Task:
     """Reads the model's config in a worker, where a time-out or an interrupt can end the wait."""
-    key = repr(("task", job.model, job.reference, job.task, type(job.workload)))
+    key = repr(("task", job.model, job.reference, job.task, job.has_pairs, type(job.workload)))
     if key not in session.memo:
         session.memo[key] = session.call(job, _choose_task, light=True).observed
     return build(Task, session.memo[key], "task")

@@ -57,7 +57,10 @@ class Pipeline(Generation):
         where = {} if getattr(model, "hf_device_map", None) else {"device": harness.device.name}
         pipe = transformers.pipeline("text-generation", model, tokenizer=tokenizer, **where)
         harness.measurement.observed["pipeline"] = type(pipe).__name__
-        texts = {tuple(row): text for row, text in zip(prompts.rows, prompts.texts, strict=False)}
+        task: Any = harness.task
+        rendered = map(task.render, prompts.inputs or prompts.texts)
+        texts = {tuple(row): text for row, text in zip(prompts.rows, rendered, strict=False)}
+        adds_special = _adds_special_tokens(tokenizer, texts)
         seen: dict[str, Any] = {}
 
         def keep_ids(**arguments: Any) -> Any:
@@ -70,14 +73,25 @@ class Pipeline(Generation):
             options = {
                 "batch_size": len(rows),
                 "return_full_text": False,
-                "add_special_tokens": True,
+                "add_special_tokens": adds_special,
             }
-            pipe(
-                [texts[tuple(row)] for row in rows], generation_config=settings, **options, **hooks
-            )
+            model.generate = keep_ids
+            try:
+                batch = [texts[tuple(row)] for row in rows]
+                pipe(batch, generation_config=settings, **options, **hooks)
+            finally:
+                model.generate = generate
             return seen["ids"]
 
-        model.generate = keep_ids
         return lambda rows: functools.partial(
             loaded.run_hooked, functools.partial(run, rows), loaded.place_prompts(rows), on_step
         )
+
+
+def _adds_special_tokens(tokenizer: Any, texts: dict[tuple[int, ...], str]) -> bool:
+    """A templated prompt holds its own."""
+    for adds in (True, False):
+        rows = tokenizer(list(texts.values()), add_special_tokens=adds)["input_ids"]
+        if list(map(tuple, rows)) == list(texts):
+            return adds
+    raise UnsupportedError("Only some prompts start with the BOS token. Give it to all or none.")

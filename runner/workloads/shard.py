@@ -12,6 +12,7 @@ import numpy as np
 from runner.backends.harness import Harness
 from runner.errors import JobError, UnsupportedError
 from runner.inputs import batches, spool, tokens
+from runner.inputs.records import Record, kind_of
 from runner.result import Measurement
 from runner.tasks.base import EncoderTask
 from runner.workloads.predictions import Entry, Predictions
@@ -24,15 +25,20 @@ MAX_OUTPUTS = 1000
 
 @dataclass
 class Batch:
-    indices: np.ndarray  # of its texts
+    indices: np.ndarray  # of its rows
     lengths: np.ndarray
+    items: int  # the inputs whose first row it holds
     inputs: dict[str, Any]
 
     @classmethod
-    def of(cls, harness: Harness, indices: Sequence[int], rows: list[list[int]]) -> Batch:
-        harness.checkpoint.check_ids(max(map(max, rows)))
-        inputs = harness.place(batches.pad(rows, harness.config.pad_token_id, left=False))
-        return cls(np.array(indices), np.array(list(map(len, rows))), inputs)
+    def of(cls, harness: Harness, tokenized: tokens.Tokens, group: Sequence[int]) -> Batch:
+        indices, rows = np.array(group), list(map(tokenized.row, group))
+        harness.checkpoint.check_ids(max(max(row.ids) for row in rows))
+        inputs = batches.pad([row.ids for row in rows], harness.config.pad_token_id, left=False)
+        if types := [row.types for row in rows if row.types]:
+            inputs["token_type_ids"] = batches.pad(types, 0, left=False)["input_ids"]
+        items = int((tokenized.starts[tokenized.owners[indices]] == indices).sum())
+        return cls(indices, tokenized.lengths[indices], items, harness.place(inputs))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -45,12 +51,32 @@ class Batch:
         return model.to_numpy(task.pool(model.forward(self.inputs), self.inputs, model.xp))
 
     def split(self, harness: Harness, output: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Yields each text's index and its output, without padding."""
+        """Yields each row's index and its output, without padding."""
         for index, length, row in zip(self.indices.tolist(), self.lengths, output, strict=True):
             row = row[:length] if output.ndim == 3 else row
             if not np.isfinite(row).all():
                 raise harness.not_finite()
             yield index, row
+
+
+def place(
+    harness: Harness, workload: Encoder, tokenized: tokens.Tokens, inputs: Iterable[int]
+) -> Iterator[Batch]:
+    for group in workload.batch(tokenized.rows_of(inputs), tokenized.lengths.tolist()):
+        yield Batch.of(harness, tokenized, group)
+
+
+def by_input(
+    task: EncoderTask, tokenized: tokens.Tokens, outputs: Iterable[tuple[int, np.ndarray]]
+) -> Iterator[tuple[int, Any]]:
+    """Takes the outputs of rows, and yields each input's as soon as it has them all."""
+    waiting: dict[int, dict[int, np.ndarray]] = {}
+    for row, output in outputs:
+        index = int(tokenized.owners[row])
+        waiting.setdefault(index, {})[row] = output
+        if len(waiting[index]) == tokenized.starts[index + 1] - tokenized.starts[index]:
+            own = [output for _, output in sorted(waiting.pop(index).items())]
+            yield index, own if task.has_many_rows else own[0]
 
 
 class Shard:
@@ -62,33 +88,37 @@ class Shard:
         if workload.pooling and "pooling" not in self.task.observe():
             harness.warn(f"workload.pooling does nothing for {self.task.name}.")
         path = channel.scratch / f"tokens-{channel.side}.npz"
+        kind = kind_of(next(self._records()).input)
+        self.task.check_kind(kind)
+        harness.warn(*self.task.doubts(kind))
         with channel.turn():
             if channel.rank == 0:
-                texts = (record.text for record in self._records())
+                inputs = (record.input for record in self._records())
                 with harness.timed("tokenize_s"):
-                    made = tokens.tokenize(self.task.tokenize, texts, max_length, channel.progress)
+                    made = tokens.tokenize(self.task.encode, inputs, channel.progress)
                 made.save(path)
-        tokenized = tokens.Tokens.load(path)
-        lengths = tokenized.lengths.tolist()
+        tokenized = self.tokenized = tokens.Tokens.load(path)
+        lengths = tokenized.sizes
         if 0 in lengths:
             raise JobError(f"Text {lengths.index(0) + 1} gives no tokens. Remove it.")
         if len(lengths) < workload.workers:
             raise UnsupportedError("There are more workers than timed texts. Time more of them.")
         self.labels = None
-        if harness.job.data.label_column is not None:
-            self.labels = self.task.parse_labels([record.label for record in self._records()])
-            if self.labels is None:
+        has_labels = harness.job.data.label_column is not None
+        # A part of the file would have another quality, and only parts of its queries.
+        is_whole = max_items is None or max_items >= sum(1 for _ in spool.read(channel.scratch))
+        if is_whole and (has_labels or self.task.uses_references):
+            self.labels = self.task.labels_of(self._records())
+            if has_labels and self.labels is None:
                 harness.warn("This model gives no labels, so there is no accuracy.")
         with channel.turn():
             harness.load()
 
         channel.stage("batching")
-        groups = workload.batch(batches.shards(lengths, workload.workers)[channel.rank], lengths)
-        self.batches = [
-            Batch.of(harness, group, list(map(tokenized.row, group))) for group in groups
-        ]
+        self.indices = batches.shards(lengths, workload.workers)[channel.rank]
+        self.batches = list(place(harness, workload, tokenized, self.indices))
         padded = sum(channel.gather_side(sum(b.shape[0] * b.shape[1] for b in self.batches)))
-        largest = max(channel.gather_side(max(map(len, groups))))
+        largest = max(channel.gather_side(max(batch.shape[0] for batch in self.batches)))
         if largest < (workload.batch_size or 0):
             harness.warn(f"There are too few texts: the largest batch holds {largest}.")
         self.workers = len(channel.gather_side())
@@ -109,22 +139,23 @@ class Shard:
             if id(batch) not in seen:
                 seen.add(id(batch))
                 for index, row in batch.split(harness, output):
-                    if keeps_all or index < MAX_OUTPUTS:
+                    if keeps_all or self.tokenized.owners[index] < MAX_OUTPUTS:
                         kept[index] = row.copy()
-            return {"items": len(batch.indices), "input_tokens": int(batch.lengths.sum())}
+            return {"items": batch.items, "input_tokens": int(batch.lengths.sum())}
 
         bench = harness.bench(lambda batch: batch.run(harness), count)
         # A batch with no padding needs no mask, and may take another kernel.
         shapes = {(b.shape, b.lengths.min() < b.lengths.max()): b for b in self.batches}
         measurement = harness.measure(bench, self.batches, list(shapes.values()))
-        predictions = self._save(kept.items(), kept, side or f"timed{self.channel.side}")
+        indices = set(self.tokenized.owners[list(kept)].tolist())
+        predictions = self._save(kept.items(), indices, side or f"timed{self.channel.side}")
         if self.channel.rank == 0:
             rows = itertools.islice(
                 zip(self._records(), predictions.entries(), strict=False), MAX_OUTPUTS
             )
             measurement.outputs = [
-                {"prompt": record.text, "output": entry.description}
-                | ({} if self.labels is None else {"label": record.label})
+                {**record.cells(), "output": entry.description}
+                | ({} if self.labels is None else {"label": " | ".join(record.answers) or None})
                 for record, entry in rows
                 if entry.description is not None
             ]
@@ -136,15 +167,16 @@ class Shard:
                 self.channel.progress(f"comparing outputs, batch {number} of {len(self.batches)}")
                 yield from batch.split(self.harness, batch.run(self.harness))
 
-        self._save(outputs(), {i for batch in self.batches for i in batch.indices.tolist()}, side)
+        self._save(outputs(), set(self.indices), side)
         return self.harness.finish({})
 
     def _save(
         self, outputs: Iterable[tuple[int, np.ndarray]], indices: Container[int], side: str
     ) -> Predictions:
         """Decodes this worker's outputs, waits for the other workers, and scores them all."""
-        texts = {i: record.text for i, record in enumerate(self._records()) if i in indices}
-        decoded = ((index, self.task.decode(texts[index], output)) for index, output in outputs)
+        inputs = {i: record.input for i, record in enumerate(self._records()) if i in indices}
+        whole = by_input(self.task, self.tokenized, outputs)
+        decoded = ((index, self.task.decode(inputs[index], output)) for index, output in whole)
         predictions = Predictions(self.channel.scratch, side, self.workers)
         entries = ((index, Entry(value, self.task.describe(value))) for index, value in decoded)
         predictions.write(self.channel.rank, entries)
@@ -155,7 +187,7 @@ class Shard:
             self.harness.warn(*quality.warnings)
         return predictions
 
-    def _records(self) -> Iterator[spool.Record]:
+    def _records(self) -> Iterator[Record]:
         records = spool.read(self.channel.scratch)
         if self.max_items is None:
             return records

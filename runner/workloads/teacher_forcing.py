@@ -5,25 +5,31 @@ The baseline leaves a sketch of its logits on disk, so the two models never shar
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from runner import stats
 from runner.backends.harness import Harness
 from runner.backends.interface import Decoding, Generated
 from runner.errors import UnsupportedError
 from runner.inputs.batches import chunks
+from runner.inputs.records import Input
 from runner.workloads.sketch import Sketch
 
 Rows = list[list[int]]
+_MAX_LOSS = 600  # nats; its exponential is still a number that a result can hold
 
 
 @dataclass
 class Prompts:
     texts: list[str]
     rows: Rows
+    inputs: list[Input] = field(default_factory=list)  # what the rows were tokenized from
+    references: list[list[str]] = field(default_factory=list)
 
 
 def answer(
@@ -31,7 +37,9 @@ def answer(
 ) -> list[dict[str, Any]]:
     """For the candidate, returns each prompt's two texts, and its token-level figures."""
     if side == "candidate":
-        return _compare(harness, prompts, decoding, batch_size)
+        pairs = _compare(harness, prompts, decoding, batch_size)
+        score(harness, prompts, [pair["candidate"] for pair in pairs], decoding, batch_size)
+        return pairs
     scratch, rows = harness.channel.scratch, []
     for index, (placed, generated) in enumerate(_generate(harness, prompts, decoding, batch_size)):
         tables = _logits(harness, placed, generated, generated.tokens)
@@ -41,7 +49,54 @@ def answer(
         rows += generated.tokens
     notes = {"rows": rows, "texts": _texts(harness, rows), "prompts": vars(prompts)}
     (scratch / "baseline.json").write_text(json.dumps(notes | {"ids": _vocabulary_id(harness)}))
+    score(harness, prompts, _texts(harness, rows), decoding, batch_size)
     return []
+
+
+def score(
+    harness: Harness, prompts: Prompts, outputs: list[str], decoding: Decoding, batch_size: int
+) -> None:
+    """Records one side's own quality. A text that is held to a length is not its answer."""
+    task: Any = harness.task
+    if not decoding.fixed_length:
+        review = task.review(prompts.inputs, outputs, prompts.references or [[]] * len(outputs))
+        harness.measurement.include(review)
+        harness.warn(*review.warnings)
+    if any(prompts.references):
+        try:
+            harness.measurement.metrics |= _perplexity(harness, prompts, batch_size)
+        except UnsupportedError as error:
+            harness.warn(f"There is no perplexity. {error}")
+
+
+def _perplexity(harness: Harness, prompts: Prompts, batch_size: int) -> dict[str, float]:
+    """Of each prompt's first reference, as far as the model's positions reach."""
+    task: Any = harness.task
+    limit, is_causal, pairs = harness.checkpoint.positions, harness.checkpoint.is_causal, []
+    for row, prompt, references in zip(
+        prompts.rows, prompts.inputs, prompts.references, strict=True
+    ):
+        if references and (target := task.tokenize_reference(prompt, references[0])):
+            pairs.append((row, target))
+    losses, sizes = [], []
+    for number, batch in enumerate(groups := chunks(pairs, batch_size), 1):
+        harness.channel.progress(f"scoring references, batch {number} of {len(groups)}")
+        rows = [row for row, _ in batch]
+        room = limit and limit - (max(map(len, rows)) if is_causal else 1)
+        targets = [target[:room] for _, target in batch]
+        placed = harness.loaded.place_prompts(rows)
+        for table, target in zip(
+            _logits(harness, placed, Generated([]), targets), targets, strict=True
+        ):
+            top = table.max(1)
+            totals = np.log(np.exp(table - top[:, None]).sum(1, dtype=np.float64)) + top
+            losses.append(float((totals - table[np.arange(len(target)), target]).sum()))
+            sizes.append(len(target))
+    if not sizes or not math.isfinite(sum(losses)):
+        harness.warn("The model cannot give the references' tokens, so there is no perplexity.")
+        return {}
+    means = stats.mean_of_groups("perplexity", losses, sizes)
+    return {name: math.exp(min(mean, _MAX_LOSS)) for name, mean in means.items()}
 
 
 def _compare(

@@ -40,21 +40,25 @@ class TracedModel(LoadedModel):
                 super().__init__()
                 self.model = model
 
-            def forward(self, input_ids: Any, attention_mask: Any) -> Any:
-                return main_output(self.model(input_ids=input_ids, attention_mask=attention_mask))
+            def forward(self, *inputs: Any) -> Any:
+                return main_output(self.model(**dict(zip(names, inputs, strict=True))))
 
         super().__init__(harness)
+        names = self._names = ["input_ids", "attention_mask"]
+        names += ["token_type_ids"] * harness.checkpoint.takes_token_types
         # With padding, or the trace would leave the mask out.
-        example = torch.full((2, 8), 5), torch.ones(2, 8, dtype=torch.long).tril(6)
+        ids = torch.full((2, 8), 5)
+        example = (ids, torch.ones_like(ids).tril(6), torch.zeros_like(ids))[: len(names)]
         with harness.timed("export_s"), torch.no_grad():
             traced = torch.jit.trace(MainOutput().eval(), example)
             self._traced = torch.jit.freeze(traced) if freeze else traced
         self._torch, self._dtype = torch, model.dtype
 
     def forward(self, inputs: dict[str, np.ndarray]) -> np.ndarray:
-        tensors = {name: self._torch.from_numpy(array) for name, array in inputs.items()}
+        # Only pairs come with token types.
+        inputs = {"token_type_ids": np.zeros_like(inputs["input_ids"])} | inputs
         with self._torch.no_grad():
-            return self._traced(**tensors).numpy()
+            return self._traced(*(self._torch.from_numpy(inputs[n]) for n in self._names)).numpy()
 
     def observe(self) -> dict[str, Any]:
         # Freezing turns the parameters into constants.

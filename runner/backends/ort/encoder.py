@@ -64,6 +64,10 @@ class OnnxEncoder(OrtModel):
         overflows = "avx2" in flags and not any("vnni" in flag for flag in flags)
         settings: dict[str, Any] = {"head": head, "half": precision == "fp16", "recipe": recipe}
         settings["reduce_range"] = bool(recipe) and overflows
+        # Zeros stand for no token types only where the model has a table of them.
+        has_types = hasattr(self.checkpoint.config, "type_vocab_size")
+        settings["token_types"] = has_types and self.checkpoint.takes_token_types
+        settings["calibration"] = self.harness.calibration() if recipe == "smooth" else []
         sources = sorted(Path(__file__).parent.glob("*.py"))
         return self.harness.export(export.export, *sources, **settings) / export.FILE
 

@@ -14,16 +14,24 @@ from runner.backends.harness import Harness
 from runner.backends.ort import first_token, int8
 from runner.backends.transformers_model import main_output
 from runner.errors import UnsupportedError, one_line
+from runner.inputs.tokens import Row
 from runner.models.checkpoint import BASE_MODELS
 
 FILE = "model.onnx"
-_INPUTS = ["input_ids", "attention_mask"]
+_INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
 _MASKED = -1e4  # within fp16's range
 _sdpa = torch.nn.functional.scaled_dot_product_attention
 
 
 def export(
-    source: Harness, folder: Path, head: str, half: bool, recipe: str | None, reduce_range: bool
+    source: Harness,
+    folder: Path,
+    head: str,
+    half: bool,
+    recipe: str | None,
+    reduce_range: bool,
+    token_types: bool,
+    calibration: list[Any],
 ) -> None:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
@@ -32,19 +40,21 @@ def export(
     raw = folder / "raw" / FILE
     raw.parent.mkdir()
     encoder = _MainOutput(source.model).eval()
+    end_id = source.tokenizer.eos_token_id
+    traced, other = (_example(*shape, end_id)[: 2 + token_types] for shape in ((2, 8), (3, 13)))
     with torch.no_grad():
-        expected = encoder(*_example(3, 13)).numpy()
-    _trace(encoder, raw, "last_hidden_state" if head in BASE_MODELS else "logits", expected.ndim)
+        expected = encoder(*other).numpy()
+    output = "last_hidden_state" if head in BASE_MODELS else "logits"
+    _trace(encoder, traced, raw, output, expected.ndim)
     structure = onnx.load(raw, load_external_data=False)
     structure.graph.output[0].type.tensor_type.shape.dim[-1].dim_value = expected.shape[-1]
     if expected.ndim == 2:
         first_token.prune(structure.graph)
     onnx.save(structure, raw)
-    _check(expected, raw)
+    _check(expected, other, raw)
     if recipe:
         source.channel.stage("quantizing to int8")
-        max_length = source.checkpoint.positions
-        model = int8.quantize(raw, recipe, reduce_range, source.tokenizer, max_length)
+        model = int8.quantize(raw, recipe, reduce_range, [Row(*row) for row in calibration])
     else:
         model = onnx.load(raw)
     if half:
@@ -58,8 +68,8 @@ class _MainOutput(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Any:
-        return main_output(self.model(input_ids=input_ids, attention_mask=attention_mask))
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return main_output(self.model(**dict(zip(_INPUTS, inputs, strict=False))))
 
 
 class _FusedAttention(torch.autograd.Function):
@@ -92,25 +102,28 @@ def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, **option
     return output.reshape(output.shape[0], -1, heads, size).transpose(1, 2)
 
 
-def _example(rows: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _example(rows: int, length: int, end_id: int | None) -> tuple[torch.Tensor, ...]:
     """Makes inputs with padding, since otherwise the trace would drop the mask."""
     ids = torch.randint(5, 20, (rows, length), generator=torch.Generator().manual_seed(0))
     mask = torch.ones_like(ids)
     mask[-1, length // 2 :] = 0
-    return ids, mask
+    if end_id is not None:  # BART's head reads the state of this token
+        ids[torch.arange(rows), mask.sum(1) - 1] = end_id
+    return ids, mask, torch.zeros_like(ids)
 
 
-def _trace(encoder: torch.nn.Module, path: Path, output: str, dimensions: int) -> None:
-    axes = {name: {0: "batch", 1: "length"} for name in [*_INPUTS, output]}
+def _trace(encoder: torch.nn.Module, inputs: Any, path: Path, output: str, dimensions: int) -> None:
+    names = _INPUTS[: len(inputs)]
+    axes = {name: {0: "batch", 1: "length"} for name in [*names, output]}
     if dimensions == 2:
         axes[output] = {0: "batch"}
     try:
         with mock.patch("torch.nn.functional.scaled_dot_product_attention", _attention):
             torch.onnx.export(
                 encoder,
-                _example(2, 8),
+                inputs,
                 str(path),
-                input_names=_INPUTS,
+                input_names=names,
                 output_names=[output],
                 dynamic_axes=axes,
                 opset_version=17,
@@ -123,12 +136,12 @@ def _trace(encoder: torch.nn.Module, path: Path, output: str, dimensions: int) -
         ) from error
 
 
-def _check(expected: np.ndarray, path: Path) -> None:
+def _check(expected: np.ndarray, inputs: Any, path: Path) -> None:
     """A trace can freeze a shape or a branch, so compare with PyTorch on another shape."""
-    ids, mask = _example(3, 13)
+    arrays = {name: tensor.numpy() for name, tensor in zip(_INPUTS, inputs, strict=False)}
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    (actual,) = session.run(None, {"input_ids": ids.numpy(), "attention_mask": mask.numpy()})
+    (actual,) = session.run(None, arrays)
     if expected.ndim == 3:
-        expected, actual = (x[mask.bool().numpy()] for x in (expected, actual))
+        expected, actual = (x[arrays["attention_mask"] > 0] for x in (expected, actual))
     if not np.allclose(actual, expected, atol=1e-3 * np.abs(expected).max()):
         raise UnsupportedError("The ONNX export gives other answers. Try optimization=optimum.")

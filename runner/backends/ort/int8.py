@@ -9,19 +9,15 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from runner.inputs.texts import CALIBRATION_TEXTS, Texts
-from runner.job import Data
+from runner.inputs.tokens import Row
 
 
-def quantize(path: Path, recipe: str, reduce_range: bool, tokenizer: Any, limit: int | None) -> Any:
-    """With `reduce_range`, weights use only 7 bits."""
+def quantize(path: Path, recipe: str, reduce_range: bool, rows: list[Row]) -> Any:
+    """With `reduce_range`, weights use only 7 bits. `rows` are for calibration."""
     if recipe == "dynamic":
         return _dynamic(path, reduce_range)
     if recipe == "weight_only":
         return _weight_only(path)
-    # Calibrates on separate texts, so that agreement is always measured on unseen ones.
-    texts = [record.text for record in Texts(Data(), CALIBRATION_TEXTS)]
-    rows = tokenizer(texts, truncation=True, max_length=limit or 512)["input_ids"]
     return _smooth(path, 63 if reduce_range else 127, rows)
 
 
@@ -49,7 +45,7 @@ def _weight_only(path: Path) -> Any:
     return quantizer.model.model
 
 
-def _smooth(path: Path, max_level: int, rows: list[list[int]]) -> Any:
+def _smooth(path: Path, max_level: int, rows: list[Row]) -> Any:
     """int8 arithmetic with a scale for each token and each weight column.
 
     A few channels of an activation are far larger than the rest, and would take up its whole
@@ -105,14 +101,18 @@ def _floored(sizes: np.ndarray) -> np.ndarray:
     return np.maximum(sizes, max(np.median(sizes), 1e-6)).astype(np.float32)
 
 
-def _largest_by_channel(path: Path, names: list[str], rows: list[list[int]]) -> dict[str, Any]:
+def _largest_by_channel(path: Path, names: list[str], rows: list[Row]) -> dict[str, Any]:
     probe, copy = onnx.load(path, load_external_data=False), path.with_name("probe.onnx")
     probe.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
     onnx.save(probe, copy)
     session = onnxruntime.InferenceSession(copy, providers=["CPUExecutionProvider"])
     largest: dict[str, Any] = dict.fromkeys(names, 0)
-    for ids in (np.array([row]) for row in rows):
-        values = session.run(names, {"input_ids": ids, "attention_mask": np.ones_like(ids)})
+    for row in rows:
+        inputs = {"input_ids": row.ids, "attention_mask": [1] * len(row.ids)}
+        inputs["token_type_ids"] = row.types or [0] * len(row.ids)
+        values = session.run(
+            names, {i.name: np.array([inputs[i.name]]) for i in session.get_inputs()}
+        )
         for name, value in zip(names, values, strict=False):
             by_channel = np.abs(value).reshape(-1, value.shape[-1]).max(0)
             largest[name] = np.maximum(largest[name], by_channel)

@@ -67,7 +67,12 @@ class OrtModel(TensorModel):
     def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Adds the inputs that a graph needs and a transformers model would make for itself."""
         placed = super().place(inputs)
-        if "token_type_ids" in self.input_names:
+        if "token_type_ids" in placed and "token_type_ids" not in self.input_names:
+            raise UnsupportedError(
+                "The graph takes no token_type_ids, which this model needs for pairs. "
+                "Use optimization=eager, or another model.file."
+            )
+        if "token_type_ids" in self.input_names and "token_type_ids" not in placed:
             placed["token_type_ids"] = torch.zeros_like(placed["input_ids"])
         if "position_ids" in self.input_names:
             placed["position_ids"] = torch.ones_like(placed["input_ids"]).cumsum(1) - 1

@@ -65,7 +65,7 @@ class OptimumModel(OrtModel, TransformersModel):
 
 
 def export(source: Harness, folder: Path, head: str) -> None:
-    checkpoint = source.checkpoint
+    checkpoint = source.checkpoint.merged or source.checkpoint
     source.channel.stage("exporting to ONNX with Optimum")
     where = checkpoint.where | {"revision": checkpoint.commit or "main"}
     _loader(head).from_pretrained(checkpoint.name, export=True, **where).save_pretrained(folder)

@@ -11,7 +11,7 @@ import torch
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from runner.backends.harness import Harness
-from runner.backends.pytorch import attention, linear, quantization
+from runner.backends.pytorch import attention, last_eos, linear, quantization
 from runner.backends.transformers_model import TransformersModel, decoder_bytes
 from runner.errors import JobError, UnsupportedError, out_of_memory
 from runner.models import memory
@@ -37,8 +37,11 @@ class EagerModel(TransformersModel):
             self._make_random(loader)
         else:
             harness.channel.stage(f"fetching the weights of {self.job.model.name}")
-            self.checkpoint.fetch_weights()
-            self._load(loader, self.checkpoint.name, self.checkpoint.where)
+            weights = self.checkpoint.merged or self.checkpoint
+            weights.fetch_weights()
+            self._load(loader, weights.name, weights.where)
+        if head == "SequenceClassification":
+            last_eos.install(self.model)
         if hub_kernels.are_asked_for():
             harness.channel.stage("fetching kernels")
             hub_kernels.apply(self.model)

@@ -57,6 +57,8 @@ class BatchSearch(GenerationKeys, Workload):
             )
 
     def plan(self, job: Job, session: Session) -> Measurement:
+        if job.has_pairs:
+            inference.read_inputs(job, inference.task_of(job, session), session)
         measurement = session.call(job, measure_estimate, "estimating")
         if not backend_of(job).is_pytorch:
             measurement.warn("The estimate is for PyTorch. Only the trials show this back end.")

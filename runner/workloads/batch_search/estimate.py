@@ -16,7 +16,7 @@ from runner.result import Measurement
 from runner.system import machine
 from runner.system.device import open_device
 from runner.tasks import selection
-from runner.tasks.base import GenerativeTask
+from runner.tasks.base import GenerativeTask, Task
 from runner.workloads.generation import GenerationKeys
 
 # Tensors as wide as the model that are alive inside a block: embeddings, residuals, norms.
@@ -28,7 +28,8 @@ _FIRST_CALL_BYTES = 64 * 2**20
 def estimate(job: Job, channel: Channel) -> Measurement:
     """Reads configs only. In a dry run, the GPU that it plans for need not be here."""
     search: Any = job.workload
-    hardware, measurement, (checkpoint, generates) = job.hardware, Measurement(), _open(job)
+    hardware, measurement, (checkpoint, task) = job.hardware, Measurement(), _open(job)
+    generates = isinstance(task, GenerativeTask)
     if job.dry_run and hardware.device == "cuda" and not torch.cuda.is_available():
         if not hardware.limit_bytes:
             raise UnsupportedError("There is no GPU here. Plan for one with hardware.memory_limit.")
@@ -44,10 +45,13 @@ def estimate(job: Job, channel: Channel) -> Measurement:
     length = search.input_tokens or 0
     if on_cpu or not length:
         # It stays loaded: on the CPU, the limit counts it too.
-        tokenizer = checkpoint.tokenizer
-        length = length or max(
-            len(tokenizer.encode(record.text)) for record in spool.read(channel.scratch)
-        )
+        tokenizer, records = checkpoint.tokenizer, spool.read(channel.scratch)
+        if isinstance(task, GenerativeTask) and not length:
+            task.load(checkpoint, search)
+            prompts = (r.input if job.data.path else task.built_in(r.text) for r in records)
+            length = max(len(task.tokenize([prompt])[0]) for prompt in prompts)
+        elif not length:
+            length = max(len(tokenizer.encode(record.text, record.pair)) for record in records)
     new = search.new_tokens if checkpoint.is_causal else 0
     description = f"{length:,} tokens and {new:,} new ones" if new else f"{length:,} tokens"
     checkpoint.need_positions(length + new, description)
@@ -56,6 +60,8 @@ def estimate(job: Job, channel: Channel) -> Measurement:
     others = [_open(resident.job_of(job, other))[0] for other in search.resident]
     weights = [memory.weights_bytes(model, job.precision, dtype) for model in (checkpoint, *others)]
     shape = memory.shape_of(checkpoint.config)
+    if not shape.heads:
+        measurement.warn("This model has no attention, so the estimate leaves out its state.")
     generation = search if generates else None
     per_row = per_item(shape, length, dtype.itemsize, checkpoint.head, generation)
     parts = {"weights": weights[0]} | ({"resident": sum(weights[1:])} if others else {})
@@ -66,12 +72,11 @@ def estimate(job: Job, channel: Channel) -> Measurement:
     return measurement
 
 
-def _open(job: Job) -> tuple[Checkpoint, bool]:
-    """Returns the checkpoint, and whether its task generates."""
+def _open(job: Job) -> tuple[Checkpoint, Task]:
     checkpoint = Checkpoint(job.model)
     task = selection.task_for(job, checkpoint)
     checkpoint.head = task.head_for(checkpoint)
-    return checkpoint, isinstance(task, GenerativeTask)
+    return checkpoint, task
 
 
 def per_item(

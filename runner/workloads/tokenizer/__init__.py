@@ -70,7 +70,7 @@ def measure(job: Job, channel: Channel) -> Measurement:
 
     workload, threads = job.workload, job.hardware.threads or 1
     assert isinstance(workload, Tokenizer)
-    measurement, texts = Measurement(), [record.text for record in spool.read(channel.scratch)]
+    measurement, texts = Measurement(), list(spool.plain_texts(channel.scratch))
     if job.hardware.limit_bytes:
         machine.limit_data(job.hardware.limit_bytes)
     source = None

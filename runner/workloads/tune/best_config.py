@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from runner.inputs import paths
 from runner.job import Job
 from runner.result import write_whole
 from runner.tasks.base import Task
@@ -38,9 +39,11 @@ def write(job: Job, task: Task, observed: dict[str, Any], folder: Path) -> None:
     for group, key in (
         ("model", "name"),
         ("model", "tokenizer"),
+        ("model", "adapter"),
         ("data", "path"),
         ("hardware", "python"),
     ):
-        if (given := config[group][key]) and (path := Path(given).expanduser()).exists():
+        path = paths.expanded(config[group][key] or "")
+        if config[group][key] and (path.exists() or paths.is_pattern(path)):
             config[group][key] = str(path.absolute())
     write_whole(folder / NAME, _HEADER + to_yaml(values))

@@ -150,12 +150,14 @@ class _Decision:
         observed["winner"] = describe(winner.job)
         observed["conclusion"] = self._conclusion(winner, measurement.metrics)
         bound = self.tune.min_agreement or 0
-        if winner is not self.baseline and (
-            doubt := agreement.gate_doubt(measurement.metrics, bound)
-        ):
+        if winner is not self.baseline and (doubt := agreement.gate_doubt(measurement, bound)):
             hint = "Raise workload.budget_s" if self.validation.is_cut_short else "Give more texts"
             measurement.warn(f"{doubt} {hint}." if bound < 1 else doubt)
-        best_config.write(winner.job, self.trials.task, observed, self.trials.session.folder)
+        job, session = winner.job, self.trials.session
+        if job.data.path and job.data.pair_column is None:
+            # So that `runner.load` knows of the pairs, and quantizes as the tune did.
+            job = job.updated({"data.pair_column": session.reading.pair_column})
+        best_config.write(job, self.trials.task, observed, session.folder)
         return measurement
 
     def _why_it_lost(self, candidate: Candidate, winner: Candidate | None) -> str:

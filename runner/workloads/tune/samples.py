@@ -5,7 +5,8 @@ import heapq
 from collections.abc import Iterable
 
 from runner.errors import UnsupportedError
-from runner.inputs.texts import CALIBRATION_TEXTS, Record, Texts
+from runner.inputs.records import Record
+from runner.inputs.texts import CALIBRATION_PAIRS, CALIBRATION_TEXTS, Texts
 from runner.job import Data
 
 _MIN_TEXTS = 4
@@ -22,19 +23,26 @@ def split(records: Iterable[Record], seed: int, builtin: str) -> tuple[list[Draw
     """
     drawn: dict[bytes, Drawn] = {}
     for place, record in enumerate(records):
-        rank = hashlib.blake2b(f"{seed} {record.text}".encode(), digest_size=12).digest()
+        # Pairs with one first text, such as a query's, stay together.
+        texts = filter(None, (record.text, record.pair))
+        rank = b"".join(
+            hashlib.blake2b(f"{seed} {t}".encode(), digest_size=12).digest() for t in texts
+        )
         drawn.setdefault(rank, (rank, place, record))
         if len(drawn) >= 2 * _MAX_TEXTS:
             drawn = {item[0]: item for item in heapq.nsmallest(_MAX_TEXTS, drawn.values())}
     shuffled = sorted(drawn.values())[:_MAX_TEXTS]
     count = min(_MAX_FOR_SEARCH, max(2, round(len(shuffled) * _SEARCH_SHARE)))
+    while count < len(shuffled) and shuffled[count][2].text == shuffled[count - 1][2].text:
+        count += 1
     # Quantization is calibrated on these, except in the workload whose inputs they are.
-    calibration = Texts(Data(), CALIBRATION_TEXTS) if builtin != CALIBRATION_TEXTS else ()
-    seen = {record.text for record in calibration}
-    held_out = [item for item in shuffled[count:] if item[2].text not in seen]
-    if count + len(held_out) < _MIN_TEXTS:
+    calibration = [*Texts(Data(), CALIBRATION_PAIRS, pairs=True)]
+    calibration += Texts(Data(), CALIBRATION_TEXTS) if builtin != CALIBRATION_TEXTS else ()
+    seen = {(record.text, record.pair) for record in calibration}
+    held_out = [item for item in shuffled[count:] if (item[2].text, item[2].pair) not in seen]
+    if not held_out or count + len(held_out) < _MIN_TEXTS:
         raise UnsupportedError(
-            f"A tune needs {_MIN_TEXTS} different texts or more, to hold some out for the "
+            f"A tune needs {_MIN_TEXTS} different texts or queries, to hold some out for the "
             "validation. Give data.path a larger file."
         )
     return shuffled[:count], held_out

@@ -1,0 +1,2 @@
+defaults: [auto, _self_]
+name: intfloat/e5-small-v2

@@ -1,0 +1,4 @@
+_target_: runner.tasks.question_answering.QuestionAnswering
+name: question-answering
+stride: 128
+max_answer_tokens: 30

@@ -1,0 +1,2 @@
+_target_: runner.tasks.text_ranking.TextRanking
+name: text-ranking

@@ -1,0 +1,4 @@
+_target_: runner.tasks.zero_shot_classification.ZeroShotClassification
+name: zero-shot-classification
+labels: null
+hypothesis: null

@@ -1,0 +1,103 @@
+"""Merges a PEFT adapter into its base model's weights. Runs in a process of its own."""
+
+import copy
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner.errors import JobError, UnsupportedError, one_line
+from runner.models.checkpoint import Checkpoint
+from runner.models.files import ADAPTER_CONFIG
+
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_MERGE_YOURSELF = "Merge it with peft, save the model, and name that folder."
+
+
+def merge(checkpoint: Checkpoint, folder: Path) -> float:
+    """Saves the merged model in FP32, and returns the seconds that it took without downloads."""
+    try:
+        import peft
+    except ImportError:
+        raise UnsupportedError("An adapter needs peft. Run pip install peft.") from None
+    adapter = checkpoint.adapter
+    assert adapter
+    if not adapter.first_of(*_WEIGHTS):
+        raise JobError(f"'{adapter.name}' has no {_WEIGHTS[0]}. Check model.adapter.")
+    files, source = checkpoint.fetch_weights(), str(adapter.fetch(ADAPTER_CONFIG).parent)
+    start = time.perf_counter()
+    base = _load(checkpoint, files)
+    try:
+        model = peft.PeftModel.from_pretrained(base, source).eval()
+        if model.active_peft_config.is_prompt_learning:
+            raise UnsupportedError(
+                "This adapter learns a prompt, which no weights can hold. Use LoRA."
+            )
+        _check_keys(model, peft.load_peft_weights(source, "cpu"), peft, type(base).__name__)
+        expected = _output(model.get_base_model())
+        _untie(base)
+        merged = model.merge_and_unload(safe_merge=True)
+    except (ValueError, RuntimeError, TypeError, AttributeError, KeyError) as error:
+        raise JobError(
+            f"The adapter '{adapter.name}' does not fit '{checkpoint.name}'. Check that this is "
+            f"its base model. ({one_line(error, 200)})"
+        ) from error
+    merged.save_pretrained(folder)
+    del base, model, merged
+    actual = _output(_load(checkpoint, [path for path in folder.iterdir() if "model" in path.name]))
+    if not torch.allclose(actual, expected, atol=1e-3 * expected.abs().max().item()):
+        raise UnsupportedError(
+            "Merged and loaded again, this adapter gives other answers. If it changes tied "
+            "weights, untie and merge them with peft, and name that folder."
+        )
+    return time.perf_counter() - start
+
+
+def _load(checkpoint: Checkpoint, files: list[Path]) -> Any:
+    """From links to the weights alone: transformers would load an adapter that lies beside them."""
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint.config.save_pretrained(folder)
+        for file in files:
+            Path(folder, file.name).symlink_to(file.resolve())
+        model, report = checkpoint.auto_class(checkpoint.head).from_pretrained(
+            folder,
+            config=copy.deepcopy(checkpoint.config),
+            dtype=torch.float32,
+            trust_remote_code=checkpoint.model.trust_remote_code,
+            output_loading_info=True,
+        )
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        raise UnsupportedError(f"The base model lacks {missing[0]}. {_MERGE_YOURSELF}")
+    return model.eval()
+
+
+def _untie(model: Any) -> None:
+    """Merged into weights that the head and the embeddings share, an update would change both."""
+    layers = (model.get_output_embeddings(), model.get_input_embeddings())
+    head, embeddings = (getattr(layer, "base_layer", layer) for layer in layers)
+    if (head, embeddings) != layers and head and head.weight is embeddings.weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = False
+
+
+def _check_keys(model: Any, saved: dict[str, Any], peft: Any, name: str) -> None:
+    """peft drops the weights that it finds no layer for, and leaves others as they start."""
+    loaded = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    known = loaded.keys() | model.state_dict().keys()
+    if strays := (saved.keys() - known) | (loaded.keys() - saved.keys()):
+        raise UnsupportedError(
+            f"The adapter was not made for a {name}: only one of them has {min(strays)}. "
+            f"If it brings a head of its own: {_MERGE_YOURSELF[0].lower()}{_MERGE_YOURSELF[1:]}"
+        )
+
+
+@torch.no_grad()
+def _output(model: Any) -> torch.Tensor:
+    ids = torch.tensor([[5, 9, 7, 11, 6]])
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if model.config.is_encoder_decoder:
+        ids[0, -1] = model.config.eos_token_id
+        inputs["decoder_input_ids"] = ids
+    return model(**inputs)[0]

@@ -1,0 +1,125 @@
+"""task=text-ranking: a query and a passage in, and a cross-encoder's score out."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from runner import stats
+from runner.errors import JobError
+from runner.job import Job
+from runner.result import Measurement
+from runner.tasks import scoring
+from runner.tasks.base import Comparison, Match, Side
+from runner.tasks.text_classification import SCORE_ERROR, TextClassification
+
+if TYPE_CHECKING:
+    from runner.models.files import Files
+
+# A digest of the query, and the logit.
+Prediction = tuple[str, float]
+
+_BOOLEANS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+
+
+class TextRanking(TextClassification):
+    builtin_texts = "ranking.tsv"
+    takes = ("pair",)
+
+    @classmethod
+    def match(cls, files: Files) -> Match:
+        saved = files.saved_config
+        has_one_logit = (len(saved.get("id2label") or ()) or saved.get("num_labels")) == 1
+        return Match.ON_REQUEST if has_one_logit and super().match(files) else Match.NO
+
+    def suits(self, job: Job, files: Files) -> Match:
+        is_implied = job.has_pairs and self.match(files) and not files.has_modules
+        return Match.IMPLIED if is_implied else self.match(files)
+
+    def default_max_length(self) -> int:
+        return self.stated_max_length or self.checkpoint.positions or super().default_max_length()
+
+    def decode(self, text: Any, output: np.ndarray) -> Prediction:
+        return hashlib.blake2b(text[0].encode(), digest_size=8).hexdigest(), float(output[0])
+
+    def answer(self, prediction: Any) -> dict[str, Any]:
+        return super().answer(np.array(prediction[1:])) | {"logit": prediction[1]}
+
+    def describe(self, prediction: Any) -> str:
+        return f"{prediction[1]:.4g}"
+
+    def parse_labels(self, cells: Sequence[str | None]) -> np.ndarray:
+        return np.array([_relevance(cell or "0") for cell in cells])
+
+    def quality(self, labels: np.ndarray, predictions: Iterable[Any]) -> Measurement:
+        queries, scores = _by_query(predictions)
+        usable = [rows for rows in queries if len(rows) > 1 and labels[rows].any()]
+        quality = Measurement()
+        if left_out := len(queries) - len(usable):
+            quality.warn(
+                f"nDCG@10 leaves out {left_out:,} of {len(queries):,} queries, which have one "
+                "passage or no relevant one."
+            )
+        if gains := [scoring.ndcg(labels[rows], scores[rows]) for rows in usable]:
+            quality.metrics = stats.mean_of_shares("ndcg_at_10", gains)
+            quality.metrics["labelled_items"] = len(gains)
+        return quality
+
+    def compare(self, baseline: Side, candidate: Side) -> Comparison:
+        (every, old), (_, new) = _by_query(baseline.predictions), _by_query(candidate.predictions)
+        if not (queries := [rows for rows in every if len(rows) > 1]):
+            comparison = super().compare(
+                Side(baseline.observed, old[:, None]), Side(candidate.observed, new[:, None])
+            )
+            comparison.warn("No query has two passages, so the order of all pairs was compared.")
+            return comparison
+        same, changed = [], np.zeros(len(old), bool)
+        for rows in queries:
+            # Ties count against a candidate, or a constant one would follow the file's order.
+            same.append(bool(_is_top(old[rows])[_is_top(new[rows])].all()))
+            changed[[rows[old[rows].argmax()], rows[new[rows].argmax()]]] = not same[-1]
+        comparison = Comparison.of_texts(same, "queries with the same top passage")
+        comparison.changed = changed.tolist()
+        comparison.metrics |= {"compared_items": len(same), "changed_items": same.count(False)}
+        comparison.observed["compared"] = "queries"
+        correlations = [scoring.spearman(old[rows], new[rows]) for rows in queries]
+        errors = [float(np.abs(old[rows] - new[rows]).sum()) for rows in every]
+        comparison.record(SCORE_ERROR, sum(errors) / len(old))
+        comparison.metrics |= {
+            **stats.mean_of_groups(SCORE_ERROR.name, errors, list(map(len, every))),
+            **stats.mean_of_groups("rank_correlation", correlations, [1] * len(same), (-1, 1)),
+        }
+        if left_out := len(every) - len(queries):
+            comparison.warn(f"Queries with one passage have no order: {left_out:,} were left out.")
+        return comparison
+
+
+def _by_query(predictions: Iterable[Prediction]) -> tuple[list[list[int]], np.ndarray]:
+    """Returns the indices of each query's pairs, and the logits of all pairs."""
+    queries: dict[str, list[int]] = {}
+    logits = []
+    for index, (query, logit) in enumerate(predictions):
+        queries.setdefault(query, []).append(index)
+        logits.append(logit)
+    return list(queries.values()), np.array(logits)
+
+
+def _is_top(logits: np.ndarray) -> np.ndarray:
+    """A repeated passage has the same score, up to rounding."""
+    return np.asarray(logits >= logits.max() - 1e-5 * np.abs(logits).max())
+
+
+def _relevance(cell: str) -> float:
+    try:
+        value = float(_BOOLEANS.get(cell.lower(), cell))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise JobError(
+            f"The label '{cell[:40]}' is no relevance. Use numbers from 0 up, or true and false."
+        )
+    return value

@@ -1,0 +1,91 @@
+"""task=zero-shot-classification: an NLI model picks one of the user's labels for a text."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+
+from runner.errors import UnsupportedError
+from runner.inputs.batches import chunks
+from runner.inputs.records import Kind
+from runner.inputs.tokens import Row
+from runner.job import Job
+from runner.schema import Rule
+from runner.tasks.base import EncoderTask, Match
+from runner.tasks.text_classification import TextClassification
+
+if TYPE_CHECKING:
+    from runner.models.checkpoint import Checkpoint
+    from runner.models.files import Files
+
+_HYPOTHESIS = "This example is {}."
+
+
+def _are_labels(labels: list[Any]) -> bool:
+    names = {str(label).strip().casefold() for label in labels if type(label) in (str, int)}
+    return 0 < len(names - {""}) == len(labels)
+
+
+Labels = Annotated[list[Any], Rule("a list of different texts, such as [sport,law]", _are_labels)]
+Hypothesis = Annotated[str, Rule("a text with {} for the label", lambda text: "{}" in text)]
+
+
+@dataclass
+class ZeroShotClassification(TextClassification):
+    """As a classifier whose logits are those of entailment, with a row for each label."""
+
+    labels: Labels | None = None  # type: ignore[assignment]
+    hypothesis: Hypothesis | None = None
+
+    takes = ("text",)
+    has_many_rows = True
+
+    @classmethod
+    def match(cls, files: Files) -> Match:
+        return min(super().match(files), Match.ON_REQUEST)
+
+    def suits(self, job: Job, files: Files) -> Match:
+        return Match.IMPLIED if job.task.get("labels") and self.match(files) else self.match(files)
+
+    def load(self, checkpoint: Checkpoint, workload: Any) -> None:
+        EncoderTask.load(self, checkpoint, workload)
+        names = {index: str(name).lower() for index, name in checkpoint.config.id2label.items()}
+        entails = [index for index, name in names.items() if name.startswith("entail")]
+        if not entails:
+            raise UnsupportedError(
+                f"Zero-shot needs an NLI model, and this one's labels are "
+                f"{', '.join(list(names.values())[:10])}. Use one with the label 'entailment'."
+            )
+        if not self.labels:
+            raise UnsupportedError("Zero-shot needs labels. Set them, as task.labels=[sport,law].")
+        self.labels = list(map(str, self.labels))
+        self.kind = "single_label" if len(self.labels) > 1 else "multi_label"
+        self._entailment = entails[0]
+        denials = (index for index, name in names.items() if name.startswith(("contra", "not")))
+        self._denial = next(denials, -1 if self._entailment == 0 else 0)
+        self._hypotheses = [(self.hypothesis or _HYPOTHESIS).replace("{}", n) for n in self.labels]
+        if max(map(len, self.tokenize(self._hypotheses, self.max_length))) + 3 > self.max_length:
+            raise UnsupportedError(
+                "A label leaves no room for the text. Raise workload.max_length."
+            )
+
+    def default_max_length(self) -> int:
+        return self.stated_max_length or self.checkpoint.positions or super().default_max_length()
+
+    def doubts(self, kind: Kind) -> list[str]:
+        return []
+
+    def encode(self, inputs: list[Any]) -> list[list[Row]]:
+        pairs = [(text, hypothesis) for text in inputs for hypothesis in self._hypotheses]
+        return chunks(self.encode_pairs(pairs, "only_first"), len(self._hypotheses))
+
+    def decode(self, text: str, output: list[np.ndarray]) -> np.ndarray:
+        logits = np.stack(output)
+        # A lone label has no rival but its own denial.
+        return logits[:, self._entailment] - (0 if len(output) > 1 else logits[:, self._denial])
+
+    def answer(self, prediction: np.ndarray) -> dict[str, Any]:
+        scores = dict(zip(self.labels or (), self.scores(prediction), strict=True))
+        return super().answer(prediction) | {"scores": scores}
