@@ -96,6 +96,7 @@ def test_two_sides_stay_loaded_together_only_where_both_fit():
     assert not interleave.fit_together([Measurement(observed={"device": "cuda:0"})] * 2, 100)
 
 
+@pytest.mark.slow
 def test_an_agreement_gives_one_table_one_result_and_nested_runs_and_a_missed_gate_exits_1(t5):
     done = command(
         *("+experiment=flan_nf4", f"model.name={t5}", "data.limit=6", "hardware=cpu", *QUICK),

@@ -24,6 +24,7 @@ def test_importing_and_timing_a_function_imports_no_torch():
     assert b"torch" not in loaded.split()
 
 
+@pytest.mark.slow
 def test_run_works_many_times_from_any_folder_and_leaves_the_process_as_it_was(stunt, monkeypatch):
     before = dict(os.environ)
     first = runner.run(*STUNT, "workload.act=work,segfault")

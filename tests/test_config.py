@@ -91,6 +91,7 @@ def test_file_names_need_no_quotes(name):
 
 @settings(max_examples=15)
 @given(st.text("0123456789abcdef_.-", min_size=1, max_size=8))
+@pytest.mark.slow
 def test_a_revision_stays_text(revision):
     assert one_job(f"model.revision={revision}").model.revision == revision
 

@@ -222,6 +222,7 @@ def assert_same(actual, expected):
         assert actual.keys() == expected.keys()
         assert_same([actual[key] for key in expected], list(expected.values()))
     else:
+        expected = float(expected) if isinstance(expected, np.floating) else expected
         assert type(actual) is type(expected)
         assert actual == (
             expected if isinstance(expected, str) else pytest.approx(expected, abs=2e-4)

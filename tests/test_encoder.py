@@ -201,6 +201,7 @@ def test_workers_share_every_text_once_and_too_many_threads_are_flagged(bert):
     assert "Workers times threads" in found.warnings[0]
 
 
+@pytest.mark.slow
 def test_a_dead_worker_ends_the_job_within_seconds_and_leaves_no_other(bert):
     me, seen = psutil.Process(), []
     before = set(me.children())

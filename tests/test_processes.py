@@ -31,6 +31,7 @@ def hanging_processes_are_gone():
     return all(map(gone, Path("pids").read_text().split()))
 
 
+@pytest.mark.slow
 def test_each_way_to_end_gets_a_status_and_a_reason_and_the_sweep_goes_on():
     done = command("-m", *STUNT, "workload.act=segfault,exhaust,hang,work", "timing.timeout=4")
     found = results()
@@ -44,11 +45,13 @@ def test_each_way_to_end_gets_a_status_and_a_reason_and_the_sweep_goes_on():
 
 
 @pytest.mark.parametrize(("acts", "status"), [("exhaust,work", 0), ("exhaust", 1)])
+@pytest.mark.slow
 def test_running_out_of_memory_fails_a_command_only_where_nothing_is_ok(acts, status):
     assert command("-m", *STUNT, f"workload.act={acts}").returncode == status
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_parent_that_is_ended_keeps_what_is_finished_and_leaves_no_process(sent):
     parent = start("-m", *STUNT, "workload.act=work,hang")
     eventually(Path("pids").exists)

@@ -103,6 +103,7 @@ def test_damaged_compiled_code_is_compiled_again_and_sound_code_is_not(bert):
     assert len({str(result["outputs"]) for result in results()}) == 1
 
 
+@pytest.mark.slow
 def test_closed_pipes_stop_no_sweep(stunt):
     process = start("-m", *STUNT, "seed=1,2")
     process.stdout.close()

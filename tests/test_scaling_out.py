@@ -100,6 +100,7 @@ def test_ray_runs_a_sweep_as_complete_as_a_local_one():
     assert_complete(done, "ray")
 
 
+@pytest.mark.slow
 def test_slurm_gets_its_settings_and_its_absence_is_a_reason_for_each_job():
     Path("sbatch").write_text(
         '#!/bin/sh\ncat "$1" > submitted\necho no such partition >&2\nexit 1\n'

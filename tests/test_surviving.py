@@ -42,6 +42,7 @@ def test_a_dry_run_marks_what_cannot_run_and_reads_no_weights(capsys):
     assert not Path("outputs").exists()
 
 
+@pytest.mark.slow
 def test_a_resume_runs_only_what_failed_and_shows_old_and_new_together():
     sweep = (*STUNT, "workload.act=work,exhaust,flaky", "resume=true")
     first = runner.run(*sweep)
@@ -116,6 +117,7 @@ def test_kills_at_many_moments_lose_nothing_and_repeat_nothing():
 
 
 @pytest.mark.parametrize("step", ["create_run", "log_batch", "log_artifacts", "set_tag"])
+@pytest.mark.slow
 def test_a_kill_after_each_step_of_logging_is_mended_by_a_resume(step):
     script = (
         "import os, runner, mlflow\n"
@@ -131,6 +133,7 @@ def test_a_kill_after_each_step_of_logging_is_mended_by_a_resume(step):
     assert_each_result_is_one_whole_run()
 
 
+@pytest.mark.slow
 def test_a_resume_clears_the_scratch_of_a_killed_job_and_not_that_of_a_live_one():
     from runner.sweep import folders
 

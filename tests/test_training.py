@@ -114,6 +114,7 @@ def test_a_mistyped_change_to_the_model_fails_with_the_nearest_name(no_weights):
         train("config", *no_weights, "model.config.n_layers=1")
 
 
+@pytest.mark.slow
 def test_a_memory_limit_binds_training(gpt):
     large = ("workload.batch_size=4000", "workload.input_tokens=512", "hardware.memory_limit=1GiB")
     assert run_job(job_for(gpt, *large, "timing.runs=1"), Path("job")).status == "oom"

@@ -217,6 +217,7 @@ def alone(folder, auto, text):
         return auto.from_pretrained(folder)(torch.tensor([ids or [1]]))[0][0]
 
 
+@pytest.mark.slow
 def test_a_loaded_classifier_answers_each_text_in_order_with_its_workers(bert):
     Path("gone.txt").write_text("one\ntwo\n")
     with loaded(bert, "workload=encoder", "workload.workers=2", "data.path=gone.txt") as predict:
