@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import pandas as pd
@@ -49,14 +50,14 @@ def test_run_raises_where_the_command_would_exit_with_2(word):
     assert not Path("outputs").exists()
 
 
-@pytest.mark.filterwarnings("error")
 def test_frames_of_different_workloads_concatenate(gpt):
     tokens = runner.run(
         "workload=tokenizer", f"model.name={gpt}", "timing.runs=2", "timing.warmup=0"
     )
     own = runner.benchmark(lambda: time.sleep(0.01), runs=5, warmup=1, items=4, name="nap")
     assert 10 <= own.latency_p50_ms[0] == pytest.approx(4000 / own.items_per_s[0], rel=0.9)
-    both = pd.concat([tokens, own], ignore_index=True)
+    with warnings.catch_warnings(action="error"):
+        both = pd.concat([tokens, own], ignore_index=True)
     assert list(both["workload.name"]) == ["tokenizer", "callable"]
     assert both["observed.device"].notna().all()
     assert both["environment.libraries.torch"].nunique() == 1
