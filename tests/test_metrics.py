@@ -86,6 +86,6 @@ def test_the_example_task_and_back_end_run_from_the_command_line_and_report_with
     observed = results()[0]["observed"]
     assert (observed["task"], observed["engine"]) == ("fill-mask", "TorchScript")
     assert all(words in done.stdout for words in ("top-k overlap", "token at the mask"))
-    assert "metrics.`top_k_overlap`" in ui._columns(mlflow_runs()[1])
+    assert "metrics.`top_k_overlap`" in ui._table(mlflow_runs()[1])["selectedColumns"]
     assert command("report", PYTHONPATH="").returncode == 0
     assert "top-k overlap" in Path("outputs/report/report.html").read_text()
