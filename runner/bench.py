@@ -35,6 +35,10 @@ class Bench:
     _first_token_at: float = 0.0
     # Lets `repeat` re-enter a context that the timed calls ran in and that has since exited.
     within: Callable[[], Any] = contextlib.nullcontext
+    # For inputs that are too large to hold at once: a run has so many parts, and `load` gets the
+    # batches of each while no worker is being timed.
+    load: Callable[[list[Any]], None] | None = None
+    parts: int = 1
 
     def on_token(self) -> None:
         """Call it at each decode step. Only the first step synchronizes the device."""
@@ -70,26 +74,39 @@ class Bench:
     def run(self, batches: Sequence[Any]) -> dict[str, list[float]]:
         """Returns this worker's samples: one value per call, and in `run_ms` one per run."""
         samples: dict[str, list[float]] = defaultdict(list)
+        parts = [range(len(batches))]
+        if self.load:  # all the workers of both sides take as many turns
+            count = max(self.team.gather(self.parts))
+            ends = [index * len(batches) // count for index in range(count + 1)]
+            parts = list(itertools.starmap(range, itertools.pairwise(ends)))
         for number in itertools.count(1):
-            total = f" of {self.timing.runs}" if self.timing.runs else ""
-            with self.team.turn():
-                start = self.clock()
-                for index, batch in enumerate(batches, 1):
-                    self.team.progress(f"run {number}{total}, batch {index} of {len(batches)}")
-                    output, times = self._time(batch)
-                    for name, value in (times | self.count(batch, output)).items():
-                        samples[name].append(value)
-                    del output  # frees its memory before the next call
-                end = self.clock()
-            # Workers share one clock, so a run lasts from the first start to the last finish.
-            starts, ends = zip(*self.team.gather_side((start, end)), strict=True)
-            own_ms = sum(samples["latency_ms"][-len(batches) :])
-            wall_ms = (max(ends) - min(starts)) * 1000
-            samples["run_ms"].append(own_ms if len(ends) == 1 else wall_ms)
+            run = f"run {number} of {self.timing.runs}" if self.timing.runs else f"run {number}"
+            samples["run_ms"].append(sum(self._run_part(batches, p, run, samples) for p in parts))
             if self._is_done(samples["run_ms"]):
                 break
         self.team.timed = (self, batches)
         return dict(samples)
+
+    def _run_part(
+        self, batches: Sequence[Any], part: range, run: str, samples: dict[str, list[float]]
+    ) -> float:
+        if self.load:
+            with self.team.turn():
+                self.load([batches[index] for index in part])
+        own_ms = 0.0
+        with self.team.turn():
+            start = self.clock()
+            for index in part:
+                self.team.progress(f"{run}, batch {index + 1} of {len(batches)}")
+                output, times = self._time(batches[index])
+                for name, value in (times | self.count(batches[index], output)).items():
+                    samples[name].append(value)
+                own_ms += times["latency_ms"]
+                del output  # frees its memory before the next call
+            end = self.clock()
+        # Workers share one clock, so it lasts from the first start to the last finish.
+        starts, ends = zip(*self.team.gather_side((start, end)), strict=True)
+        return float(own_ms if len(ends) == 1 else (max(ends) - min(starts)) * 1000)
 
     def repeat(self, batch: Any) -> None:
         """Makes one more call under the same conditions as the timed ones."""

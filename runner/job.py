@@ -87,7 +87,7 @@ class Precision:
     compute_dtype: Literal["fp32", "fp16", "bf16", "float32", "float16", "bfloat16"] | None = None
     double_quant: bool | None = None
     autocast: bool | None = None
-    recipe: Literal["bitsandbytes", "smooth", "dynamic", "weight_only"] | None = None
+    recipe: Literal["bitsandbytes", "smooth", "dynamic", "weight_only", "static"] | None = None
 
     @property
     def quantized(self) -> bool:
@@ -168,6 +168,7 @@ class Workload(ABC):
     usual_model: ClassVar[str | None] = None
     uses_baseline: ClassVar[bool] = False
     mode: ClassVar[Mode] = "forward"
+    takes_media: ClassVar[bool] = False  # whether `data.path` may hold images or recordings
     # The metrics in a sweep's table. The first has its interval shown, and ranks the settings.
     columns: ClassVar[tuple[str, ...]] = ("items_per_s", "latency_p50_ms")
     # Keys that change only how the work is done. Jobs that differ in others are ranked separately.

@@ -67,6 +67,8 @@ _BUILT_IN = [
     Metric("merge_s", "merge (s)", "s", "lower", "median", "setup"),
     Metric("compile_s", "compile (s)", "s", "lower", "median", "setup"),
     Metric("tokenize_s", "tokenize (s)", "s", "lower", "median", "detail"),
+    Metric("decode_s", "decode files (s)", "s", "lower", "median", "detail"),
+    Metric("preprocess_s", "preprocess (s)", "s", "lower", "median", "detail"),
     *(
         Metric(f"latency_p{rank}_ms", f"latency p{rank} (ms)", "ms", "lower", section="detail")
         for rank in (50, 90, 99)
@@ -81,6 +83,7 @@ _BUILT_IN = [
     Metric("flops_per_s", "GFLOP/s", "per_s", "higher", section="detail", scale=1e9),
     Metric("max_abs_error", "largest error", "", "lower", section="detail"),
     Metric("bytes_per_s", "MB/s", "per_s", "higher", section="detail", scale=1e6),
+    Metric("audio_s_per_s", "audio (s/s)", "per_s", "higher", section="detail"),
     Metric("items_per_s", "items/s", "per_s", "higher", section="detail"),
     Metric("items_per_s_per_thread", "items/s/thread", "per_s", "higher", section="detail"),
     Metric("input_tokens_per_s", "tokens in/s", "per_s", "higher", section="detail"),
@@ -93,6 +96,7 @@ _BUILT_IN = [
     Metric("accuracy", "accuracy", "share", "higher", section="quality"),
     Metric("ndcg_at_10", "nDCG@10", "", "higher", section="quality"),
     Metric("answer_f1", "answer F1", "share", "higher", section="quality"),
+    Metric("wer", "WER", "share", "lower", section="quality"),
     Metric("perplexity", "perplexity", "", "lower", section="quality"),
     Metric("empty_outputs", "empty outputs", "", "lower", section="quality"),
     Metric("speedup", "speedup", "", "higher", section="detail"),
@@ -114,7 +118,16 @@ _BUILT_IN = [
     *(
         Metric(name, name, section="hidden")
         for name in (
-            *("runs", "steady", "items", "input_tokens", "output_tokens", "bytes", "flops"),
+            *(
+                "runs",
+                "steady",
+                "items",
+                "input_tokens",
+                "output_tokens",
+                "bytes",
+                "flops",
+                "audio_s",
+            ),
             *("latency_mean_ms", "latency_min_ms", "latency_max_ms", "latency_p95_ms"),
             *("labelled_items", "compared_items", "compared_tokens", "gate_passed"),
         )

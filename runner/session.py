@@ -13,6 +13,7 @@ from typing import Any
 from runner.errors import JobError, RefusedError, one_line
 from runner.execution import locks, scratch, summary, workers
 from runner.inputs import spool
+from runner.inputs.records import Medium
 from runner.job import Job
 from runner.result import Measurement, Result
 from runner.system import environment
@@ -57,9 +58,15 @@ class Session:
         finally:
             self._deadline = previous
 
-    def read_texts(self, job: Job, builtin: str | None = None, pairs: bool = False) -> None:
-        """Hands the job's texts to its workers. Call it again for other built-in ones, or pairs."""
-        self.reading = spool.write(job, self.scratch, builtin, pairs)
+    def read_texts(
+        self,
+        job: Job,
+        builtin: str | None = None,
+        pairs: bool = False,
+        medium: Medium | None = None,
+    ) -> None:
+        """Hands the job's inputs to its workers. Call it again for those that the task takes."""
+        self.reading = spool.write(job, self.scratch, builtin, pairs, medium)
 
     @property
     def data(self) -> dict[str, Any]:
@@ -153,13 +160,17 @@ def run_job(
 def _run(job: Job, session: Session) -> Result:
     result, measurement = session.result, Measurement()
     try:
-        session.read_texts(job)
+        awaits_task = spool.awaits_task(job)
+        with contextlib.suppress(*[RefusedError] if awaits_task else []):
+            session.read_texts(job)
+        if awaits_task:
+            session.reading = spool.Reading(has_pairs=session.reading.has_pairs, has_media=True)
         job = dataclasses.replace(job, has_pairs=session.reading.has_pairs)
         measurement = (job.workload.plan if job.dry_run else job.workload.run)(job, session)
     except JobError as error:
         result.status, result.error = error.status, str(error)
         measurement = error.found or measurement
-    except RefusedError as error:  # the data file has changed since it was checked
+    except RefusedError as error:  # of a file that has changed, or that waited for the task
         result.status, result.error = "failed", str(error)
     except Exception as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):

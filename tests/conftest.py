@@ -26,9 +26,11 @@ from runner.config.compose import compose_jobs
 from runner.execution import workers
 from runner.inputs import spool
 from runner.session import Session
+from runner.workloads import inference
 
 ROOT = Path(__file__).parent.parent
 PROMPTS = (ROOT / "runner/inputs/prompts.txt").read_text().splitlines()
+ANIMALS = ["tabby, tabby cat", "dog", "sea lion", *(f"bird {n}" for n in range(13))]
 QUICK = ("workload.new_tokens=4", "timing.runs=2", "timing.warmup=0")
 # What the tests marked `cuda` run on. `make test-cuda DEVICE=cpu` rehearses them with no GPU.
 DEVICE = os.environ.get("RUNNER_TEST_DEVICE", "cuda")
@@ -137,6 +139,66 @@ def make_bert(seed=0, head="SequenceClassification", **changes):
     return getattr(transformers, f"BertFor{head}")(config)
 
 
+def make_vit(**changes):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "image_size": 32, "patch_size": 8}
+    layers = {"num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.2}
+    labels = {"id2label": dict(enumerate(ANIMALS))}
+    return transformers.ViTForImageClassification(
+        transformers.ViTConfig(**sizes | layers | labels | changes)
+    )
+
+
+def make_resnet():
+    torch.manual_seed(0)
+    sizes = {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 1]}
+    config = transformers.ResNetConfig(**sizes, id2label=dict(enumerate(ANIMALS)))
+    return transformers.ResNetForImageClassification(config).eval()
+
+
+def save_image_model(folder, model):
+    model.save_pretrained(folder)
+    settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
+    (Path(folder) / "preprocessor_config.json").write_text(json.dumps(settings))
+    return Path(folder).absolute()
+
+
+def make_whisper():
+    """With the real vocabulary's layout: texts, the end, steering tokens and timestamps."""
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "init_std": 0.5}
+    layers = {"encoder_layers": 1, "decoder_layers": 1, "max_target_positions": 16}
+    heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    ids = {"eos_token_id": 50257, "pad_token_id": 50257, "decoder_start_token_id": 50258}
+    config = transformers.WhisperConfig(**sizes | layers | heads | ids)
+    model = transformers.WhisperForConditionalGeneration(config)
+    model.proj_out.weight.data[50257] = torch.randn(32) * 1.5  # so that some texts end
+    return model
+
+
+def save_whisper(folder, model, **changes):
+    steering = ["endoftext", "startoftranscript", "en", "de", "fr", *(f"l{n}" for n in range(96))]
+    steering += ["translate", "transcribe", "startoflm", "startofprev", "nospeech", "notimestamps"]
+    words = [*(f"w{index}" for index in range(50257)), *(f"<|{name}|>" for name in steering)]
+    words[50256] = ""  # by this token, CTranslate2 tells a multilingual model
+    vocabulary = {word: index for index, word in enumerate(words)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<|endoftext|>"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=words[50257])
+    save(folder, model, tokenizer)
+    transformers.WhisperFeatureExtractor().save_pretrained(folder)
+    settings = {"eos_token_id": 50257, "pad_token_id": 50257, "decoder_start_token_id": 50258}
+    settings |= {"no_timestamps_token_id": 50363, "max_initial_timestamp_index": 50}
+    settings |= {
+        "suppress_tokens": [1, 2, *range(50258, 50363)],
+        "begin_suppress_tokens": [220, 50257],
+    }
+    settings |= {"lang_to_id": {words[index]: index for index in range(50259, 50262)}}
+    settings |= {"task_to_id": {"transcribe": 50359, "translate": 50358}, "is_multilingual": True}
+    settings |= {"forced_decoder_ids": [[1, None], [2, 50359]], "max_length": 16}
+    (Path(folder) / "generation_config.json").write_text(json.dumps(settings | changes))
+    return Path(folder).absolute()
+
+
 def save(folder, model, tokenizer=None):
     model.save_pretrained(folder)
     (tokenizer or make_tokenizer()).save_pretrained(folder)
@@ -225,7 +287,7 @@ def agree(model, baseline, *overrides):
 
 def predict(job, texts):
     """Returns what `runner.load` would, but from this process."""
-    harness, workload = open_backend(job, channel_for(job)), job.workload
+    workload = inference.running(harness := open_backend(job, channel_for(job)))
     workload.load_task(harness)
     harness.load()
     answers = workload.predict(harness, list(texts))

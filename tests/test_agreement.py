@@ -21,7 +21,7 @@ from conftest import (
 
 from runner.result import Measurement
 from runner.session import run_job
-from runner.tasks.text_generation import similarity
+from runner.tasks.generated import similarity
 from runner.workloads import interleave
 
 

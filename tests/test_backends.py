@@ -17,7 +17,7 @@ from runner.errors import UnsupportedError
 from runner.session import run_job
 from runner.system import cache
 from runner.workloads import inference
-from runner.workloads.shard import Shard
+from runner.workloads.text_shard import TextShard
 
 ONNX = "optimization=onnx"
 
@@ -120,7 +120,7 @@ def test_a_ready_made_file_gets_zeros_for_token_types_and_must_match_its_label(b
 
 def test_one_thread_is_one_thread(bert, exports_here):
     job = job_for(bert, ONNX, "hardware.threads=1")
-    shard = Shard(open_backend(job, channel_for(job)), job.workload)
+    shard = TextShard(open_backend(job, channel_for(job)), job.workload)
     wall, cpu = time.perf_counter(), time.process_time()
     for batch in shard.batches * 20:
         batch.run(shard.harness)

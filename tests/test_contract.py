@@ -230,7 +230,8 @@ def assert_same(actual, expected):
 
 
 def test_every_task_and_back_end_is_under_contract():
-    assert {case.task for case in TASKS.values()} == set(options.files("task")) - {"auto"}
+    media = {"image-classification", "automatic-speech-recognition"}  # test_images, test_speech
+    assert {case.task for case in TASKS.values()} | media == set(options.files("task")) - {"auto"}
     assert set(BACKENDS) == set(options.files("optimization"))
 
 

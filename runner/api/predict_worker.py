@@ -15,7 +15,7 @@ _loaded: list[Any] = []
 def load(job: Job, channel: Channel) -> Measurement:
     if not _loaded:
         harness = open_backend(job, channel)
-        inference.of(job).load_task(harness)
+        inference.running(harness).load_task(harness)
         harness.load()
         _loaded.append(harness)
     return Measurement(observed={"takes": _loaded[0].task.takes})
@@ -23,7 +23,7 @@ def load(job: Job, channel: Channel) -> Measurement:
 
 def predict(job: Job, channel: Channel, texts: list[Any]) -> Measurement:
     load(job, channel)
-    # Tokenizers refuse a lone surrogate, which is not valid Unicode.
-    texts = json.loads(json.dumps(texts, ensure_ascii=False).encode(errors="replace"))
-    answers = inference.of(job).predict(_loaded[0], texts)
+    if not _loaded[0].task.medium:  # tokenizers refuse a lone surrogate, which a path may hold
+        texts = json.loads(json.dumps(texts, ensure_ascii=False).encode(errors="replace"))
+    answers = inference.running(_loaded[0]).predict(_loaded[0], texts)
     return Measurement(observed={"answers": predictions.dumps(list(answers.items()))})

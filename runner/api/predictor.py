@@ -1,8 +1,9 @@
-"""`runner.load`: turns a measured setting into a function that predicts on texts."""
+"""`runner.load`: turns a measured setting into a function that predicts."""
 
 import contextlib
 import dataclasses
 import os
+import sys
 import tempfile
 import threading
 import weakref
@@ -17,13 +18,13 @@ from runner.config.composer import Composer
 from runner.config.trust import unsafe_keys
 from runner.errors import RefusedError
 from runner.execution import workers
-from runner.inputs import chats
+from runner.inputs import chats, media, paths, synthetic
 from runner.inputs.batches import chunks
-from runner.inputs.records import Input, kind_of
+from runner.inputs.records import MEDIA, Input, kind_of, noun
 from runner.job import Data, Job
 from runner.workloads import inference, predictions
 
-_CHUNK_TEXTS = 8192
+_CHUNK_TEXTS, _CHUNK_IMAGES = 8192, 128
 _EXAMPLE = "Hello there."
 
 
@@ -64,7 +65,7 @@ def _names_pairs(saved: Any) -> bool:
 
 
 class Predictor:
-    """Call it with a list of texts. Its workers end with `close`, a `with` block or the program.
+    """Call it with a list of inputs. Its workers end with `close`, a `with` block or the program.
 
     The model runs in processes of its own, as it did when it was measured: with those threads,
     workers and that interpreter, and with no effect on this process's settings.
@@ -78,7 +79,10 @@ class Predictor:
         try:
             # Pays for loading, and any export or compile, now.
             self._takes = self._call(predict_worker.load)[0]["takes"]
-            example = _EXAMPLE if "text" in self._takes else (_EXAMPLE, _EXAMPLE)
+            self._medium = next((medium for medium in MEDIA if medium in self._takes), None)
+            example: Any = _EXAMPLE if "text" in self._takes else (_EXAMPLE, _EXAMPLE)
+            if self._medium:
+                example = synthetic.files(self._medium)[0]
             rows = getattr(job.workload, "batch_size", None) or 2
             for count in {rows, 1}:  # a single row compiles separately
                 self([example] * count * job.workload.worker_count)
@@ -87,14 +91,32 @@ class Predictor:
             raise
 
     def __call__(self, texts: Iterable[Any]) -> list[Any]:
-        """Returns the task's answer for each text, pair of texts or list of messages, in order."""
-        if isinstance(texts, str | bytes):
-            raise TypeError("Pass a list of texts, such as predict([text]).")
-        texts = [self._checked(index, text) for index, text in enumerate(texts)]
+        """Returns the task's answer for each text, pair, list of messages, path or image."""
+        if isinstance(texts, str | bytes | os.PathLike) or _is_image(texts):
+            one = noun(self._medium or "text")
+            raise TypeError(f"Pass a list of {one}s, such as predict([{one}]).")
+        check = self._checked_file if self._medium else self._checked
+        texts = [check(index, text) for index, text in enumerate(texts)]
         if not self._closer.alive:
             raise RuntimeError("This predictor is closed. Call runner.load again.")
+        size = _CHUNK_IMAGES if any(map(_is_image, texts)) else _CHUNK_TEXTS
         with self._lock:
-            return [a for chunk in chunks(texts, _CHUNK_TEXTS) for a in self._predict(chunk)]
+            return [answer for chunk in chunks(texts, size) for answer in self._predict(chunk)]
+
+    def _checked_file(self, index: int, value: Any) -> Any:
+        if self._medium == "image" and _is_image(value):
+            return value
+        if not isinstance(value, str | os.PathLike):
+            taken = "a path or an image of Pillow's" if self._medium == "image" else "a path"
+            raise TypeError(f"Item {index} is {type(value).__name__}. Pass {taken}.")
+        if not paths.is_file(path := paths.expanded(os.fspath(value))):
+            raise FileNotFoundError(f"Item {index}, '{str(value)[:200]}', is no file.")
+        return str(path.absolute())
+
+    def _saved(self, index: int, image: Any) -> str:
+        """Workers read an image from a file, in a format that loses nothing and costs little."""
+        media.upright_rgb(image).save(path := self._folder / f"image-{index}.ppm")
+        return str(path)
 
     def _checked(self, index: int, value: Any) -> Input:
         is_sequence = isinstance(value, list | tuple)
@@ -125,6 +147,7 @@ class Predictor:
 
     def _predict(self, texts: list[Input]) -> list[Any]:
         answers: dict[int, Any] = {}
+        texts = [self._saved(i, item) if _is_image(item) else item for i, item in enumerate(texts)]
         for reply in self._call(predict_worker.predict, texts=texts):
             answers.update(predictions.loads(reply["answers"]))
         return [answers[index] for index in range(len(texts))]
@@ -137,6 +160,11 @@ class Predictor:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _is_image(value: Any) -> bool:
+    pillow = sys.modules.get("PIL.Image")  # whoever holds an image has imported it
+    return bool(pillow and isinstance(value, pillow.Image))
 
 
 def _close(stack: contextlib.ExitStack, owner: int) -> None:

@@ -1,103 +1,30 @@
-"""A worker's device and model, and the steps of a measurement on them."""
+"""A worker's model and task, on its device."""
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import inspect
 import json
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from runner.backends.device_harness import DeviceHarness
 from runner.backends.interface import LoadedModel, backend_of
-from runner.bench import Bench
 from runner.channel import Channel
-from runner.errors import JobError, Planned, UnsupportedError
+from runner.errors import JobError, UnsupportedError
 from runner.execution import workers
+from runner.inputs.records import noun
 from runner.inputs.texts import CALIBRATION_TEXTS, Texts
 from runner.inputs.tokens import Row
 from runner.job import Data, Hardware, Job, Model, Optimization, Precision
 from runner.result import Measurement
 from runner.schema import locate, path_of
-from runner.system import cache, environment, hub_kernels, machine
+from runner.system import cache, environment, hub_kernels
 from runner.tasks import selection
 from runner.tasks.base import EncoderTask
 
 _WARNINGS = "warnings.json"
-
-
-class DeviceHarness:
-    """Needs no model."""
-
-    def __init__(self, job: Job, channel: Channel) -> None:
-        from runner.system.device import open_device  # imports torch, which the parent must not
-
-        self.job, self.channel, self.measurement = job, channel, Measurement()
-        self.device = open_device(job.hardware, count := job.workload.worker_count)
-        if job.workload.mode == "train" and not job.hardware.memory_limit:
-            self.device.stay_within_free_memory()
-        channel.send(environment=self.device.environment())
-        self.warn(*self.device.warnings)
-        self.device.use_tf32(job.precision.format == "tf32")
-        if count * self.device.threads > (cores := machine.usable_cores()):
-            self.warn(
-                f"Workers times threads is {count} x {self.device.threads}, more than the {cores} "
-                "cores. Lower hardware.threads or workload.workers."
-            )
-
-    def warn(self, *warnings: str) -> None:
-        self.measurement.warn(*warnings)
-
-    def warn_if_emulated(self, dtype: Any) -> None:
-        if self.device.emulates(dtype):
-            name = str(dtype).removeprefix("torch.")
-            self.warn(f"This device has no {name} arithmetic, so it is emulated.")
-
-    def stop_if_dry_run(self) -> None:
-        """Call it once all that needs no weights has been checked."""
-        if self.job.dry_run:
-            raise Planned
-
-    @contextlib.contextmanager
-    def timed(self, metric: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.device.synchronize()
-        self.measurement.metrics[metric] = time.perf_counter() - start
-
-    def bench(self, call: Callable[..., Any], count: Callable[..., Any]) -> Bench:
-        synchronize = self.device.synchronize
-        return Bench(self.job.timing, call, count, synchronize=synchronize, team=self.channel)
-
-    def measure(
-        self, bench: Bench, batches: Sequence[Any], shapes: Sequence[Any] | None = None
-    ) -> Measurement:
-        """Compiles for `shapes`, a batch of each shape; warms up; and times the batches."""
-        shapes = shapes or batches
-        with self.channel.turn():
-            self._prime([functools.partial(bench.call, batch) for batch in shapes])
-        # On CUDA, cuDNN plans each new shape, and a kernel is loaded when it is first called.
-        bench.warm_up(batches, self._end_loading, at_least=shapes if self.device.is_cuda else ())
-        return self.finish(bench.run(batches))
-
-    def finish(self, samples: dict[str, list[float]]) -> Measurement:
-        """Returns what this process has measured, with the peaks up to now."""
-        self.measurement.metrics |= self._peaks()
-        self.measurement.samples = {name: [values] for name, values in samples.items()}
-        return self.measurement
-
-    def _prime(self, calls: list[Callable[[], Any]]) -> None:
-        pass
-
-    def _peaks(self) -> dict[str, float]:
-        return self.device.peaks()
-
-    def _end_loading(self) -> None:
-        """Separates the memory of loading, and of a first call's set-up, from that of running."""
-        self.measurement.metrics |= {f"load_{name}": peak for name, peak in self._peaks().items()}
-        self.device.reset_peaks()
 
 
 class Harness(DeviceHarness):
@@ -116,8 +43,15 @@ class Harness(DeviceHarness):
         self.checkpoint = Checkpoint(job.model)
         self.task = selection.task_for(job, self.checkpoint)
         self.checkpoint.head = self.task.head_for(self.checkpoint)
-        self.config, self.tokenizer = self.checkpoint.config, self.checkpoint.tokenizer
-        if job.workload.mode == "forward" and getattr(self.config, "pad_token_id", None) is None:
+        self.config, medium = self.checkpoint.config, self.task.medium
+        if medium and medium not in self.backend.media:
+            name = job.optimization.name
+            raise UnsupportedError(
+                f"optimization={name} takes no {noun(medium)}s. Use optimization=eager."
+            )
+        self.tokenizer = cast(Any, None if medium == "image" else self.checkpoint.tokenizer)
+        has_pad = getattr(self.config, "pad_token_id", None) is not None
+        if job.workload.mode == "forward" and not (medium or has_pad):
             # A classifier built on a decoder finds each row's last token by this id.
             pads = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
             self.config.pad_token_id = next(i for i in pads if i is not None)
@@ -132,6 +66,7 @@ class Harness(DeviceHarness):
 
     def merge_adapter(self) -> None:
         """Merges once, in a process of its own, so that every back end gets plain weights."""
+        from runner.models import adapter
         from runner.models.files import Files
 
         checkpoint = self.checkpoint
@@ -145,6 +80,7 @@ class Harness(DeviceHarness):
             self.measurement.metrics |= answer["metrics"]
 
         key = [checkpoint.identity, checkpoint.head, self.job.model.config]
+        key.append(_code_digest(Path(adapter.__file__)))
         folder = cache.entry("adapter", [*key, environment.library_versions()], make)
         trusted = self.job.model.trust_remote_code
         checkpoint.merged = Files(Model(str(folder), trust_remote_code=trusted))
@@ -205,7 +141,7 @@ class Harness(DeviceHarness):
             "model": self.checkpoint.identity,
             "changes": [self.config.to_dict(), self.job.model.tokenizer, seed],
             "libraries": environment.library_versions(),
-            "code": hashlib.sha256(b"".join(map(Path.read_bytes, (module, *sources)))).hexdigest(),
+            "code": _code_digest(module, *sources),
         }
         folder = cache.entry(module.stem, key, make)
         self.warn(*json.loads((folder / _WARNINGS).read_text()))
@@ -246,6 +182,10 @@ def open_backend(job: Job, channel: Channel) -> Harness:
     prefix = "baseline_" * (channel.name == "baseline")
     channel.send(environment={prefix + k: v for k, v in harness.checkpoint.version.items()})
     return harness
+
+
+def _code_digest(*files: Path) -> str:
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def _merge(job: Job, channel: Channel, folder: str) -> Measurement:

@@ -44,6 +44,7 @@ class Target:
     mode: Mode
     is_cuda: bool
     emulated: list[str]  # the precisions that the device has no arithmetic for
+    medium: str | None = None  # "image" or "audio", where the inputs are no texts
 
     def settings(self, *precisions: str) -> list[Setting]:
         return [
@@ -65,6 +66,7 @@ class Backend(Optimization, ABC):
 
     modes: ClassVar[tuple[Mode, ...]] = ("forward",)
     precisions: ClassVar[tuple[str, ...]] = typing.get_args(Format)
+    media: ClassVar[tuple[str, ...]] = ()  # what it takes besides text: "image", "audio"
     is_pytorch: ClassVar[bool] = False  # whether attention kernels and autocast apply
     # Whether a new batch size or thread count costs a new set-up, as a compile does.
     specializes: ClassVar[bool] = False
@@ -150,7 +152,7 @@ class LoadedModel(ABC):
         """Reads back what really ran: `device`, `dtype` and `threads` at least."""
 
     def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """Turns padded lists of ids into what `forward` takes, before the clock starts."""
+        """Turns padded ids, or pixels, into what `forward` takes, before the clock starts."""
         return {name: self.xp.asarray(rows) for name, rows in inputs.items()}
 
     def forward(self, inputs: dict[str, Any]) -> Any:
@@ -172,6 +174,26 @@ class LoadedModel(ABC):
 
     def teacher_force(self, prompts: Any, targets: list[list[int]]) -> list[np.ndarray]:
         """Feeds `targets` through the path that `generate` takes, and returns each row's logits."""
+        raise self._lacks("teacher forcing")
+
+    def encode_audio(self, features: np.ndarray) -> Any:
+        """Runs the encoder on windows x bins x frames. The next three take what it returns."""
+        raise self._lacks("speech recognition")
+
+    def language_logits(self, encoded: Any) -> np.ndarray:
+        """A row for each window, in the order of `checkpoint.whisper_tokens.languages`."""
+        raise self._lacks("language detection")
+
+    def transcribe(
+        self, encoded: Any, starts: list[list[int]], decoding: Decoding
+    ) -> list[list[int]]:
+        """Returns each window's new tokens, with its end token. `starts` have one length."""
+        raise self._lacks("speech recognition")
+
+    def force_transcript(
+        self, encoded: Any, starts: list[list[int]], targets: list[list[int]]
+    ) -> list[np.ndarray]:
+        """As `teacher_force`. No token is suppressed in the logits."""
         raise self._lacks("teacher forcing")
 
     def seed(self, seed: int) -> None:  # noqa: B027

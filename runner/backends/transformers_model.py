@@ -54,7 +54,9 @@ class TransformersModel(TensorModel):
     def forward(self, inputs: dict[str, Any]) -> torch.Tensor:
         with self.arithmetic():
             # Under a device map, the last layer may be on another GPU.
-            return main_output(self.model(**inputs)).to(inputs["input_ids"].device, torch.float32)
+            return main_output(self.model(**inputs)).to(
+                next(iter(inputs.values())).device, torch.float32
+            )
 
     def place_prompts(self, rows: list[list[int]]) -> dict[str, Any]:
         pad_id = self.checkpoint.special_tokens.pad_id
@@ -78,7 +80,7 @@ class TransformersModel(TensorModel):
 
     def settings(self, decoding: Decoding) -> Any:
         """Returns the generation config, which is made once and not in each timed call."""
-        if not self._settings or self._settings[0] is not decoding:
+        if not self._settings or self._settings[0] != decoding:
             settings = copy.deepcopy(self._plain_settings)
             settings.max_new_tokens, settings.use_cache = decoding.new_tokens, True
             settings.num_beams, settings.do_sample = decoding.num_beams, decoding.do_sample
@@ -91,11 +93,14 @@ class TransformersModel(TensorModel):
             self._settings = decoding, settings
         return self._settings[1]
 
+    def loop(self, **arguments: Any) -> torch.Tensor:
+        return self.model.generate(**arguments)
+
     def generate(
         self, prompts: Any, decoding: Decoding, on_step: Callable[[], None], keep_logits: bool
     ) -> Generated:
         settings = self.settings(decoding)
-        generate = functools.partial(self.model.generate, **prompts, generation_config=settings)
+        generate = functools.partial(self.loop, **prompts, generation_config=settings)
         return self.run_hooked(generate, prompts, on_step, keep_logits)
 
     def teacher_force(self, prompts: Any, targets: list[list[int]]) -> list[np.ndarray]:
@@ -104,7 +109,7 @@ class TransformersModel(TensorModel):
         settings.max_new_tokens, settings.use_cache = forced.shape[1], True
         # A token that ends this model's text need not end the text that it is fed.
         settings.eos_token_id = [self.checkpoint.vocabulary]
-        generate = functools.partial(self.model.generate, **prompts, generation_config=settings)
+        generate = functools.partial(self.loop, **prompts, generation_config=settings)
         logits = self.run_hooked(generate, prompts, lambda: None, True, forced).logits or []
         return [steps[: len(target)] for steps, target in zip(logits, targets, strict=True)]
 
@@ -146,7 +151,8 @@ class TransformersModel(TensorModel):
             raise
         if not torch.stack(best_scores).isfinite().all():
             raise self.harness.not_finite()
-        start = prompts["input_ids"].shape[1] if self.checkpoint.is_causal else 1
+        given = prompts.get("input_ids" if self.checkpoint.is_causal else "decoder_input_ids")
+        start = 1 if given is None else given.shape[1]
         rows = list(map(self.checkpoint.special_tokens.until_end, sequences[:, start:].tolist()))
         return Generated(rows, list(torch.stack(logits, 1).numpy()) if logits else None)
 

@@ -14,7 +14,7 @@ UNSTEADY_FACTOR = 1.10
 # With this many samples, at least two lie beyond the percentile, with 99% confidence.
 MIN_SAMPLES = {90: 64, 95: 130, 99: 662}
 COUNTS = ("items", "input_tokens", "output_tokens")
-_OTHER_WORK = ("bytes", "flops")
+_OTHER_WORK = ("bytes", "flops", "audio_s")
 
 Block = dict[str, list[float]]
 
@@ -86,7 +86,7 @@ def figures(samples: Samples, threads: int) -> dict[str, float]:
     factor = stats.error_factor([sum(block["run_ms"]) / sum(block[unit]) for block in blocks])
     total_ms = sum(flat["run_ms"])
     for name in (name for name in (*COUNTS, *_OTHER_WORK) if name in flat):
-        metrics[name] = round(sum(flat[name]) / metrics["runs"])
+        metrics[name] = round(sum(flat[name]) / metrics["runs"], 3 if name == "audio_s" else None)
         metrics |= stats.with_factor(f"{name}_per_s", sum(flat[name]) / total_ms * 1000, factor)
     metrics["items_per_s_per_thread"] = metrics["items_per_s"] / threads
     if unit != "items":

@@ -2,7 +2,7 @@
 
 import heapq
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -10,6 +10,12 @@ T = TypeVar("T")
 
 def chunks(items: Sequence[T], size: int) -> list[list[T]]:
     return [list(items[start : start + size]) for start in range(0, len(items), size)]
+
+
+def spread(items: Iterable[T], total: int, count: int) -> Iterator[T]:
+    """Up to `count` of `total` items, at even steps."""
+    wanted = {index * total // count for index in range(count)}
+    return (item for index, item in enumerate(items) if index in wanted)
 
 
 def within_budget(order: Sequence[int], lengths: Sequence[int], budget: int) -> list[list[int]]:

@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from runner.inputs import chats
+from runner.inputs import chats, paths
+from runner.inputs.records import Medium
 from runner.inputs.source import FileError
 from runner.job import Data
 
@@ -23,6 +24,10 @@ _PAIRS = (
 # Alpaca's names, and then Dolly's.
 _INSTRUCTIONS = (("instruction", "input", "output"), ("instruction", "context", "response"))
 LAYOUT_NAMES = [{names[0], names[-1]} for names in (*_PAIRS, *_INSTRUCTIONS)]
+_MEDIA_ANSWERS = {
+    "image": ("label", "class", "category"),
+    "audio": ("transcription", "transcript", "sentence", "text", "reference"),
+}
 _MAX_LISTED, _MAX_DEPTH = 40, 4
 
 # `input` follows an instruction in its prompt.
@@ -56,10 +61,12 @@ class Columns:
     """A format's reader calls `choose` once, and then `pick` for each row.
 
     Unless `pairs`, a file of pairs gives single texts, and `unused` names the other column.
+    With a `medium`, the texts are the paths of such files.
     """
 
-    def __init__(self, data: Data, pairs: bool = False) -> None:
-        self.data, self.pairs = data, pairs
+    def __init__(self, data: Data, pairs: bool = False, medium: Medium | None = None) -> None:
+        self.data, self.pairs, self.medium = data, pairs, medium
+        self.has_media = False
         self.chosen: dict[Role, Column] = {}
         self.unused: str | None = None
         self.has_pairs = False
@@ -89,12 +96,20 @@ class Columns:
         for role, value in given.items():
             if value is not None and value is not False:
                 chosen[role] = table.take(value, role)
+        files = table.media(self.medium)
+        self.has_media = bool(files)
+        if self.medium:
+            chosen["text"] = chosen.get("text") or table.only_column(files, "paths")
+            labels = filter(None, map(table.named, _MEDIA_ANSWERS[self.medium]))
+            if "label" not in chosen and (column := next(labels, None)):
+                chosen["label"] = column
+            return
         usual = None if data.pair_column is False else table.usual_pair(chosen)
         if "text" not in chosen and not usual:
             chosen |= table.instructions()
         if "text" not in chosen:
             single = None if usual and self.pairs else table.usual_text()
-            chosen["text"] = single or (usual[0] if usual else table.only_column())
+            chosen["text"] = single or (usual[0] if usual else table.only_column(files[:1]))
         first, second = usual or (chosen["text"], chosen.get("pair"))
         chosen["text"] = table.first_turn(chosen["text"])
         self.has_pairs = second is not None
@@ -173,12 +188,19 @@ class _Table:
         matches = next(filter(None, [*groups[:2], talks, groups[2]]), [])
         return matches[0] if len(matches) == 1 else None
 
-    def only_column(self) -> Column:
+    def media(self, medium: Medium | None) -> list[Column]:
+        """The columns that hold the paths of this medium's files, or of any medium's."""
+        found = ((c, set(map(paths.medium_of, self._values(c))) - {None}) for c in self.columns)
+        return [c for c, media in found if media and (not medium or medium in media)]
+
+    def only_column(self, likely: Sequence[Column], what: str = "texts") -> Column:
+        if len(likely) == 1:
+            return likely[0]
         if len(self.columns) == 1 and self._free() and self._suits(self.columns[0], "text"):
             return self.columns[0]
         if len(self.columns) == 1 and self._free():
             raise FileError(f"it holds lists or objects, not a text. {self._offer('text')}")
-        raise FileError(f"it is unclear which column holds the texts. {self._offer('text')}")
+        raise FileError(f"it is unclear which column holds the {what}. {self._offer('text')}")
 
     def first_turn(self, column: Column) -> Column:
         """MT-Bench lists a user's turns, of which only the first can be asked by itself."""

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from runner.inputs.columns import ALL_TEXT_NAMES, LAYOUT_NAMES, TEXT_NAMES, fold
+from runner.inputs.paths import medium_of
 from runner.inputs.source import FileError
 from runner.job import Data
 
@@ -129,6 +130,16 @@ def _header_score(row: _Row, data: Data) -> int:
 def _header(rows: Sequence[_Row], data: Data) -> _Row | None:
     """Finds the header row. Rows above it are dropped as a title; with no header, none are."""
     width, top = _modal_width(rows), rows[:_TITLE_ROWS]
+    if data.header is None and len(rows) > 1 and _names_paths(rows[1]):
+        if _names_paths(rows[0]):
+            return None
+        above = [
+            name
+            for name, cell in zip(*(r.cells for r in rows[:2]), strict=False)
+            if medium_of(cell)
+        ]
+        if len(rows[0].cells) == width and above and all(map(_NAME.fullmatch, map(fold, above))):
+            return rows[0]
     for row in top:
         if _header_score(row, data) == 2 and (len(row.filled) > 1 or width == 1):
             return row
@@ -150,6 +161,10 @@ def _header(rows: Sequence[_Row], data: Data) -> _Row | None:
             "text. Set data.header to true or false."
         )
     return None
+
+
+def _names_paths(row: _Row) -> bool:
+    return any(medium_of(cell) and "://" not in cell for cell in row.cells)
 
 
 def _may_be_header(row: _Row, below: Sequence[_Row]) -> bool:

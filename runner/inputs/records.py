@@ -1,10 +1,13 @@
 """One input of a model, with its label or its reference answers."""
 
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 Message = dict[str, Any]  # `role` and `content`, as in OpenAI's API
-Input = str | tuple[str, str] | list[Message]
-Kind = Literal["text", "pair", "chat"]
+Input = str | tuple[str, str] | list[Message] | Path
+Medium = Literal["image", "audio"]
+Kind = Literal["text", "pair", "chat", "image", "audio"]
+MEDIA: tuple[Medium, ...] = ("image", "audio")
 
 ONE_MESSAGE_HINT = (
     "For one message of each, set data.column to its path: the column, and then .0.content or, in "
@@ -13,15 +16,22 @@ ONE_MESSAGE_HINT = (
 
 
 class Record(NamedTuple):
-    text: str  # of a pair, the first; of a chat, a transcript to show
+    text: str  # of a pair, the first; of a chat, a transcript to show; of a file, its name
     label: str | None = None
     pair: str | None = None
     messages: list[Message] | None = None
     references: list[str] | None = None
+    file: tuple[Medium, str] | None = None  # with its absolute path
 
     @property
     def input(self) -> Input:
+        if self.file:
+            return Path(self.file[1])
         return self.messages or (self.text if self.pair is None else (self.text, self.pair))
+
+    @property
+    def kind(self) -> Kind:
+        return self.file[0] if self.file else kind_of(self.input)
 
     @property
     def answers(self) -> list[str]:
@@ -30,8 +40,15 @@ class Record(NamedTuple):
 
     def cells(self) -> dict[str, str]:
         """For a table of outputs."""
+        if self.file:
+            return {"file": self.text}
         return {"prompt": self.text} | ({} if self.pair is None else {"pair": self.pair})
 
 
-def kind_of(value: Input) -> Kind:
+def noun(kind: str) -> str:
+    return "recording" if kind == "audio" else kind
+
+
+def kind_of(value: Any) -> Kind:
+    """Of an input that is no file."""
     return "text" if isinstance(value, str) else "pair" if isinstance(value[0], str) else "chat"

@@ -11,7 +11,7 @@ from typing import Any
 from runner.errors import RefusedError
 from runner.inputs import arrow, json_cells, json_rows, paths, source, spreadsheet, tables, values
 from runner.inputs.columns import Columns, Fields, Role
-from runner.inputs.records import Record, kind_of
+from runner.inputs.records import Medium, Record
 from runner.inputs.source import FileError
 from runner.job import Data
 
@@ -26,17 +26,21 @@ class Texts:
     """The records of `data.path`, or of a built-in file. Iterating raises RefusedError.
 
     Unless `pairs`, a file of pairs gives single texts. All attributes tell of the latest pass.
+    With a `medium`, the texts are the paths of such files.
     """
 
-    def __init__(self, data: Data, builtin: str, pairs: bool = False) -> None:
-        self.data, self.pairs = data, pairs
+    def __init__(
+        self, data: Data, builtin: str, pairs: bool = False, medium: Medium | None = None
+    ) -> None:
+        self.data, self.pairs, self.medium = data, pairs, medium
         self.path = paths.expanded(data.path) if data.path else Path(__file__).parent / builtin
         self._reset()
 
     def _reset(self) -> None:
         self.count = self.blank = self.short = self.files = 0
-        self.kind, self.columns = "text", Columns(self.data, self.pairs)
-        self._reading, self._guessed = self.path, set[str]()
+        self.kind, self.columns = "text", Columns(self.data, self.pairs, self.medium)
+        self._reads_paths = False
+        self.reading, self._guessed = self.path, set[str]()
 
     def __iter__(self) -> Iterator[Record]:
         self._reset()
@@ -54,7 +58,7 @@ class Texts:
             )
         except OSError as error:
             reason = f"{error.strerror or error}. Check data.path."
-        raise RefusedError(" ".join(f"Cannot read '{self._reading}': {reason}".splitlines()))
+        raise RefusedError(" ".join(f"Cannot read '{self.reading}': {reason}".splitlines()))
 
     def observe(self) -> dict[str, Any]:
         facts: dict[str, Any] = {
@@ -79,6 +83,11 @@ class Texts:
                 f"This job takes single texts, so the column {self.columns.unused!r} was not used. "
                 "To silence this, set data.pair_column=false and data.column."
             )
+        if self._reads_paths and not self.medium:
+            warnings.append(
+                "The texts look like the paths of images or recordings, and this job "
+                "read them as texts. Check data.path and model.name."
+            )
         rows = self.count + self.blank + self.short
         # Empty lines in a plain file only set its texts apart.
         if self.columns.chosen and self.blank > _MANY_BLANK * rows:
@@ -93,27 +102,30 @@ class Texts:
         files, min_chars = paths.files(self.path), self.data.min_chars or 0
         if self.data.limit is None and len(files) > 1:
             source.check_size(sum(file.stat().st_size for file in files))
-        for self._reading in files:
-            for number, fields in enumerate(self._rows(self._reading), 1):
+        for self.reading in files:
+            for number, fields in enumerate(self._rows(self.reading), 1):
                 if not (record := values.record(fields, number)):
                     self.blank += 1
                     # data.limit skips the size check, yet would never stop a huge blank file.
                     if self.blank == _BLANKS_BEFORE_SIZE_CHECK and not self.count:
-                        source.check_whole(self._reading)
+                        source.check_whole(self.reading)
                 elif len(record.text) + len(record.pair or "") < min_chars:
                     self.short += 1
                 else:
                     self._count(record, number)
                     yield record
             source.check_size(0, self.count + self.blank + self.short)
-        self._reading = self.path
+        self.reading = self.path
         if not self.count and self.short:
             raise FileError(f"it holds no texts of {min_chars:,} characters. Lower data.min_chars.")
         if not self.count:
             raise FileError("it holds no texts. Put one on each line, or check data.column.")
 
     def _count(self, record: Record, number: int) -> None:
-        kind = kind_of(record.input)
+        kind = record.kind
+        if not self.count and paths.medium_of(record.text):
+            self.columns.has_media = True
+            self._reads_paths = paths.is_file(self.reading.parent / record.text)
         if self.count and kind != self.kind:
             raise FileError(f"row {number} holds a {kind}, after a {self.kind}. Keep one kind.")
         self.count, self.kind = self.count + 1, kind
@@ -121,7 +133,7 @@ class Texts:
     def _rows(self, path: Path) -> Iterator[Fields]:
         """Every file must have the columns of the first."""
         self.files += 1
-        columns = Columns(self.data, self.pairs)
+        columns = Columns(self.data, self.pairs, self.medium)
         for fields in _read(path, columns, self._guessed):
             if fields and columns is not self.columns:
                 old, new = (", ".join(self._names(each)) for each in (self.columns, columns))
@@ -137,6 +149,11 @@ class Texts:
 
 def _read(path: Path, columns: Columns, guessed: set[str]) -> Iterator[Fields]:
     data, kind = columns.data, paths.format_of(path)
+    if medium := paths.medium_of(path.name):
+        what = "an image" if medium == "image" else "a recording"
+        raise FileError(
+            f"it is {what}, which this job does not take. Check data.path and model.name."
+        )
     with source.unpacked(path) as file:
         kind = "parquet" if file.read(5) == b"PAR1\x15" else kind
     if kind in ("parquet", "arrow"):

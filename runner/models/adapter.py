@@ -1,6 +1,7 @@
 """Merges a PEFT adapter into its base model's weights. Runs in a process of its own."""
 
 import copy
+import math
 import tempfile
 import time
 from pathlib import Path
@@ -75,6 +76,8 @@ def _load(checkpoint: Checkpoint, files: list[Path]) -> Any:
 
 def _untie(model: Any) -> None:
     """Merged into weights that the head and the embeddings share, an update would change both."""
+    if model.get_output_embeddings() is None:
+        return
     layers = (model.get_output_embeddings(), model.get_input_embeddings())
     head, embeddings = (getattr(layer, "base_layer", layer) for layer in layers)
     if (head, embeddings) != layers and head and head.weight is embeddings.weight:
@@ -93,11 +96,22 @@ def _check_keys(model: Any, saved: dict[str, Any], peft: Any, name: str) -> None
         )
 
 
+def _waves(*shape: int) -> torch.Tensor:
+    return torch.arange(math.prod(shape)).sin().reshape(1, *shape)
+
+
 @torch.no_grad()
 def _output(model: Any) -> torch.Tensor:
     ids = torch.tensor([[5, 9, 7, 11, 6]])
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    if model.config.is_encoder_decoder:
+    config, name = model.config, model.main_input_name
+    if name == "pixel_values":
+        side = getattr(config, "image_size", 224)
+        inputs = {name: _waves(getattr(config, "num_channels", 3), side, side)}
+    elif name == "input_features":
+        features = _waves(config.num_mel_bins, 2 * config.max_source_positions)
+        inputs = {name: features, "decoder_input_ids": ids}
+    elif model.config.is_encoder_decoder:
         ids[0, -1] = model.config.eos_token_id
         inputs["decoder_input_ids"] = ids
     return model(**inputs)[0]

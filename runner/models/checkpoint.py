@@ -122,6 +122,39 @@ class Checkpoint(Files):
         raise JobError(f"Found no tokenizer in '{name}'. Name one with model.tokenizer. ({reason})")
 
     @functools.cached_property
+    def image_processor(self) -> Any:
+        """Pillow's, whether torchvision is installed or not: the two resize differently."""
+        is_old = transformers.__version__.startswith("4.")
+        choice = {"use_fast": False} if is_old else {"backend": "pil"}
+        return self._processor("AutoImageProcessor", **choice)
+
+    @functools.cached_property
+    def audio_processor(self) -> Any:
+        return self._processor("AutoFeatureExtractor")
+
+    def _processor(self, auto: str, **options: Any) -> Any:
+        path = self.first_of("preprocessor_config.json", "processor_config.json")
+        path = path or self.find("/preprocessor_config.json")
+        if not path:
+            raise JobError(
+                f"'{self.name}' has no preprocessor_config.json. Save its processor beside it."
+            )
+        options["trust_remote_code"] = self.model.trust_remote_code
+        try:
+            return getattr(transformers, auto).from_pretrained(path.parent, **options)
+        except (ImportError, OSError, ValueError) as error:
+            reason = one_line(error, 200)
+            raise UnsupportedError(
+                f"Cannot open the processor of '{self.name}': {reason}"
+            ) from error
+
+    @functools.cached_property
+    def whisper_tokens(self) -> Any:
+        from runner.models.whisper import WhisperTokens
+
+        return WhisperTokens(self.read_json("generation_config.json"), self.config)
+
+    @functools.cached_property
     def takes_token_types(self) -> bool:
         """DistilBERT's tokenizer gives them, as BERT's does, but the model has no use for them."""
         if "token_type_ids" not in self.tokenizer.model_input_names:
@@ -130,6 +163,10 @@ class Checkpoint(Files):
         if not isinstance(classes, type):  # the model's own code, or a choice of classes
             return True
         return "token_type_ids" in inspect.signature(cast(Any, classes).forward).parameters
+
+    @property
+    def has_attention(self) -> bool:
+        return any(key.endswith(("attention_heads", "num_heads")) for key in self.config.to_dict())
 
     @property
     def saved_quantization(self) -> dict[str, Any]:

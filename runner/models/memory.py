@@ -1,5 +1,6 @@
 """A model's sizes, by arithmetic on its config."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +71,18 @@ def weights_bytes(checkpoint: Checkpoint, precision: Precision, dtype: torch.dty
     if is_tied and checkpoint.saved_config.get("tie_word_embeddings") is False:
         total += 0 if checkpoint.model.random_weights else head.weight.numel() * dtype.itemsize
     return total
+
+
+def activations(checkpoint: Checkpoint, image: tuple[int, ...]) -> int:
+    """The values alive at once for an image: its own, and a block's input, output and shortcut."""
+    sizes = [0]
+    with torch.device("meta"), torch.no_grad():
+        model = checkpoint.random_model(checkpoint.head).eval()
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):
+                layer.register_forward_hook(lambda _, __, output: sizes.append(output.numel()))
+        model(pixel_values=torch.empty(1, *image))
+    return math.prod(image) + 3 * max(sizes)
 
 
 def uses_autocast(job: Job) -> bool:

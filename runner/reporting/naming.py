@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
+from runner.inputs.records import noun
 from runner.metric import ABSENT
 from runner.result import Result, flatten
 
@@ -88,7 +89,7 @@ def what_was_read(result: Result) -> str | None:
         return None
     count, files, columns = facts["data_texts"], facts["data_files"], facts.get("data_columns")
     built_in = "built-in " * ("data_builtin" in facts)
-    line = f"read {count:,} {built_in}{plural(facts['data_kind'], count)}"
+    line = f"read {count:,} {built_in}{plural(noun(facts['data_kind']), count)}"
     line += f" in {files:,} files" * (files > 1)
     if not built_in:
         line += f" from {plural('column', columns.count(', ') + 1)} {columns}" if columns else ""
@@ -100,7 +101,13 @@ def what_was_read(result: Result) -> str | None:
     line += f"; dropped {' and '.join(dropped) or 'none'}"
     if "chat_template" in facts:
         line += "; applied the chat template" if facts["chat_template"] else "; no chat template"
-    return "".join(character if character.isprintable() else " " for character in line)
+    if facts.get("whole_transcripts"):
+        line += "; each is transcribed whole, whatever new_tokens and fixed_length say"
+    return printable(line)
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def labels_of(results: Sequence[Result]) -> list[str]:
@@ -111,5 +118,5 @@ def labels_of(results: Sequence[Result]) -> list[str]:
     return [f"{label} texts={texts_of(r)}" for label, r in zip(base, results, strict=True)]
 
 
-def plural(noun: str, count: int) -> str:
-    return f"{noun}s" if count > 1 else noun
+def plural(word: str, count: int) -> str:
+    return f"{word}s" if count > 1 else word

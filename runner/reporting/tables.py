@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from runner.inputs.records import MEDIA, noun
 from runner.job import Optimization
 from runner.metric import ABSENT, figure, lookup
 from runner.reporting.difference import Verdict
-from runner.reporting.naming import labels, model_label, plural, settings
+from runner.reporting.naming import labels, model_label, plural, printable, settings
 from runner.reporting.view import View
 from runner.result import Result, flatten
 
@@ -29,15 +30,11 @@ class Table:
     is_prose: bool = False  # whether its cells hold sentences, which a page wraps
 
     def as_text(self) -> str:
-        lines = [[_printable(cell) for cell in line] for line in (self.header, *self.rows)]
+        lines = [[printable(cell) for cell in line] for line in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         lines.insert(1, ["-" * width for width in widths])
         body = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-        return "\n".join([*body, "", *map(_printable, self.notes)]).rstrip() + "\n"
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
+        return "\n".join([*body, "", *map(printable, self.notes)]).rstrip() + "\n"
 
 
 def warnings(results: Sequence[Result]) -> list[str]:
@@ -152,7 +149,7 @@ def candidates(result: Result) -> Table:
         for trial in result.trials
     ]
     header = ["candidate", "got to", *(lookup(name).label for name in names), "outcome"]
-    note = "Only a validation is on held-out texts. A speedup with no interval is a rough one."
+    note = "Only a validation is on held-out inputs. A speedup with no interval is a rough one."
     return Table(header, rows, [note, *_conclusions([result])], is_prose=True)
 
 
@@ -208,7 +205,7 @@ def _side_by_side(result: Result) -> Table:
         ]
     inputs = result.observed.get("compared") or _inputs(result)
     if "timed_tokens" in result.observed:
-        inputs = f"prompts, up to {config['workload']['new_tokens']} new tokens"
+        inputs = f"{_prompt(result)}s, up to {config['workload']['new_tokens']} new tokens"
     count = f"{metrics['compared_items']:,}"
     count = f"{count} held-out" if "winner" in result.observed else f"all {count}"
     notes = [_speed_note(result), f"Fidelity: {count} {inputs}. {INTERVAL_NOTE}", AGREEMENT_NOTE]
@@ -227,7 +224,7 @@ def _speed_note(result: Result) -> str:
     rounds = len(result.samples.get("candidate.run_ms", ())) or rounds
     count, inputs = result.observed["timed_items"], _inputs(result)
     if tokens:
-        inputs = f"{plural('prompt', count)} at exactly {tokens} new tokens"
+        inputs = f"{plural(_prompt(result), count)} at exactly {tokens} new tokens"
     return (
         f"Speed: {count:,} {inputs}, "
         f"in {rounds} {plural('round', rounds)} of fresh processes, interleaved."
@@ -235,7 +232,12 @@ def _speed_note(result: Result) -> str:
 
 
 def _inputs(result: Result) -> str:
-    return "pairs" if result.observed.get("data_kind") == "pair" else "texts"
+    kind = result.observed.get("data_kind")
+    return f"{noun(kind)}s" if kind in ("pair", *MEDIA) else "texts"
+
+
+def _prompt(result: Result) -> str:
+    return "recording" if "whole_transcripts" in result.observed else "prompt"
 
 
 def _status(result: Result) -> str:

@@ -40,7 +40,7 @@ class View:
     @property
     def rate(self) -> Metric:
         """The job's headline throughput."""
-        names = (*self.columns[:2], "output_tokens_per_s")
+        names = (*self.columns[:2], "audio_s_per_s", "output_tokens_per_s")
         rates = (m for m in map(self.result.metric, names) if m.unit == "per_s")
         return next((m for m in rates if m.name in self.metrics), BUILT_IN["items_per_s"])
 

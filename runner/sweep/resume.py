@@ -12,6 +12,7 @@ from runner.channel import Channel
 from runner.errors import JobError, RefusedError
 from runner.execution import workers
 from runner.inputs import spool
+from runner.inputs.records import MEDIA
 from runner.job import Job
 from runner.reporting import ranking, stored
 from runner.result import Measurement, Result, flatten
@@ -94,9 +95,13 @@ class Matcher:
     def _has_same_texts(self, job: Job, result: Result) -> bool:
         if not job.data.path:  # built-in texts follow from the model and the version
             return not result.config["data"]["path"]
-        pairs = result.observed.get("data_kind") == "pair"
-        if (key := repr((job.data, pairs))) not in self._cache:
-            self._cache[key] = spool.digest(job.data, "", pairs)
+        kind = result.observed.get("data_kind")
+        if (key := repr((job.data, kind))) not in self._cache:
+            try:
+                medium = kind if kind in MEDIA else None
+                self._cache[key] = spool.digest(job.data, "", kind == "pair", medium)
+            except (JobError, RefusedError):  # the job itself will name the file
+                return False
         return bool(result.observed.get("data_sha256") == self._cache[key])
 
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from runner import stats
 from runner.errors import UnsupportedError
-from runner.inputs.records import ONE_MESSAGE_HINT, Input, Kind, Record
+from runner.inputs.records import MEDIA, ONE_MESSAGE_HINT, Input, Kind, Medium, Record, noun
 from runner.inputs.texts import CALIBRATION_PAIRS, CALIBRATION_TEXTS, Texts
 from runner.inputs.tokens import Row
 from runner.job import Data, Job
@@ -19,6 +21,8 @@ from runner.result import Measurement
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
     from runner.models.files import Files
+
+_USUAL_LENGTH = 512
 
 
 class Match(enum.IntEnum):
@@ -54,7 +58,16 @@ class Task(ABC):
         """Like `match`, for a task whose choice also depends on the job."""
         return self.match(files)
 
+    @property
+    def medium(self) -> Medium | None:
+        return next((medium for medium in MEDIA if medium in self.takes), None)
+
     def check_kind(self, kind: Kind) -> None:
+        if self.medium and kind != self.medium:
+            raise UnsupportedError(
+                f"{self.name} takes {noun(self.medium)}s, and these are {noun(kind)}s. Set "
+                "data.path to a folder of them, or to a table of their paths."
+            )
         if kind not in self.takes:
             fix = ONE_MESSAGE_HINT if kind == "chat" else "Name both columns with data.column and "
             fix += "" if kind == "chat" else "data.pair_column, or choose another task."
@@ -128,7 +141,12 @@ class EncoderTask(Task):
         return []
 
     def default_max_length(self) -> int:
-        return 512
+        return _USUAL_LENGTH
+
+    @property
+    def longest_input(self) -> int:
+        """Where transformers' pipelines cut a text."""
+        return self.stated_max_length or self.checkpoint.positions or _USUAL_LENGTH
 
     def tokenize(self, texts: list[str], max_length: int) -> list[list[int]]:
         return list(self.tokenizer(texts, truncation=True, max_length=max_length)["input_ids"])
@@ -137,26 +155,26 @@ class EncoderTask(Task):
         """Returns each input's rows. All the inputs are of one kind."""
         if not isinstance(inputs[0], str):
             return [[row] for row in self.encode_pairs(inputs)]
-        rows = self.tokenize(inputs, self.max_length)
-        # A text of exactly `max_length` tokens is not truncated, so encode those with one more.
-        full = [i for i, row in enumerate(rows) if len(row) == self.max_length]
-        longer = self.tokenize([inputs[i] for i in full], self.max_length + 1) if full else []
-        cut = {i for i, row in zip(full, longer, strict=True) if len(row) > self.max_length}
-        return [[Row(row, None, index in cut)] for index, row in enumerate(rows)]
+        rows = self._marked(inputs, lambda some, limit: list(map(Row, self.tokenize(some, limit))))
+        return [[row] for row in rows]
 
     def encode_pairs(self, pairs: list[Any], truncation: str = "longest_first") -> list[Row]:
         if self.max_length < self.tokenizer.num_special_tokens_to_add(pair=True) + 2:
             raise UnsupportedError(f"max_length={self.max_length} holds no pair. Raise it.")
 
-        def tokenize(some: list[Any], max_length: int) -> Any:
+        def encode(some: list[Any], limit: int) -> list[Row]:
             texts = ([pair[0] for pair in some], [pair[1] for pair in some])
-            return self.tokenizer(*texts, truncation=truncation, max_length=max_length)
+            return self.rows_of(self.tokenizer(*texts, truncation=truncation, max_length=limit))
 
-        rows = self.rows_of(tokenize(pairs, self.max_length))
+        return self._marked(pairs, encode)
+
+    def _marked(self, inputs: list[Any], encode: Callable[..., list[Row]]) -> list[Row]:
+        """An input of exactly `max_length` tokens is not truncated, so try those with one more."""
+        rows = encode(inputs, self.max_length)
         if full := [i for i, row in enumerate(rows) if len(row.ids) == self.max_length]:
-            longer = tokenize([pairs[i] for i in full], self.max_length + 1)["input_ids"]
-            for index, ids in zip(full, longer, strict=True):
-                rows[index] = rows[index]._replace(is_truncated=len(ids) > self.max_length)
+            longer = encode([inputs[i] for i in full], self.max_length + 1)
+            for index, row in zip(full, longer, strict=True):
+                rows[index] = rows[index]._replace(is_truncated=len(row.ids) > self.max_length)
         return rows
 
     def rows_of(self, encoded: Any) -> list[Row]:
@@ -207,8 +225,38 @@ class EncoderTask(Task):
         return Measurement()
 
 
+class ImageTask(EncoderTask):
+    """One forward pass on the pixels that `preprocess` gives, in place of `encode`."""
+
+    takes: ClassVar[tuple[Kind, ...]] = ("image",)
+
+    def load(self, checkpoint: Checkpoint, workload: Any) -> None:
+        if getattr(workload, "max_length", None):
+            raise UnsupportedError("workload.max_length is for texts. Unset it.")
+        self.checkpoint, self.processor = checkpoint, checkpoint.image_processor
+
+    def preprocess(self, image: Any) -> np.ndarray:
+        """Takes an upright RGB image of Pillow's, and returns channels x height x width."""
+        encoded = self.processor(image, return_tensors="np")
+        if others := encoded.keys() - {"pixel_values"}:
+            raise UnsupportedError(f"This model also takes {min(others)}. Use one of pixels alone.")
+        return np.asarray(encoded["pixel_values"][0], np.float32)
+
+    @staticmethod
+    def tokens_of(pixels: np.ndarray) -> int:
+        """What an image counts as where tokens are asked for: its patches of 16 x 16 pixels."""
+        return max(1, pixels[0].size // 16**2)
+
+    @staticmethod
+    def size_of(pixels: np.ndarray) -> str:
+        return f"{pixels.shape[2]}x{pixels.shape[1]}"
+
+
 class GenerativeTask(Task):
     """A decode loop: tokenize, generate, and `detokenize`."""
+
+    def prompt_of(self, record: Record, is_builtin: bool) -> Input:
+        return self.built_in(record.text) if is_builtin else record.input
 
     def built_in(self, prompt: str) -> Input:
         """How the model is asked a built-in prompt."""
@@ -241,3 +289,33 @@ class GenerativeTask(Task):
     @abstractmethod
     def compare(self, pairs: list[dict[str, Any]]) -> Comparison:
         """Runs in the parent, on the rows that `teacher_forcing.answer` returns."""
+
+
+class SpeechTask(GenerativeTask):
+    """A decode loop over each window of a recording's features, one window after another."""
+
+    takes: ClassVar[tuple[Kind, ...]] = ("audio",)
+
+    def load(self, checkpoint: Checkpoint, workload: Any) -> None:
+        super().load(checkpoint, workload)
+        self.rate: int = checkpoint.audio_processor.sampling_rate
+        self.window_frames: int = checkpoint.audio_processor.nb_max_frames
+
+    def tokenize(self, texts: list[Any], new_tokens: int | None = None) -> list[list[int]]:
+        raise UnsupportedError(f"{self.name} takes recordings. Use workload=generation.")
+
+    @property
+    @abstractmethod
+    def detects_language(self) -> bool: ...
+
+    @abstractmethod
+    def preprocess(self, samples: np.ndarray) -> np.ndarray:
+        """Takes one channel at `rate`, and returns bins x frames: a window of them or more."""
+
+    @abstractmethod
+    def start(self, detected: int | None, is_long: bool) -> list[int]:
+        """The tokens that begin each window, given the language's token."""
+
+    @abstractmethod
+    def advance(self, tokens: list[int]) -> tuple[list[int], int]:
+        """Of a window's new tokens: those that count, and the frames to the next window."""

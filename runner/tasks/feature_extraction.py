@@ -11,6 +11,7 @@ import numpy as np
 
 from runner import stats
 from runner.errors import IncomparableError, UnsupportedError
+from runner.inputs import batches
 from runner.tasks.base import Comparison, EncoderTask, Match, Side
 
 if TYPE_CHECKING:
@@ -100,8 +101,7 @@ class FeatureExtraction(EncoderTask):
     def default_max_length(self) -> int:
         if self._settings is None:
             return super().default_max_length()
-        stated = self._settings.get("max_seq_length") or self.stated_max_length
-        return stated or self.checkpoint.positions or super().default_max_length()
+        return int(self._settings.get("max_seq_length") or self.longest_input)
 
     def _prefix_length(self) -> int:
         """In tokens, with any start token and without an end token."""
@@ -154,8 +154,7 @@ class FeatureExtraction(EncoderTask):
 
 def _sample(side: Side, total: int) -> np.ndarray:
     """Returns the unit vectors of texts that are spread evenly over the file."""
-    wanted = {index * total // _MAX_SAMPLE for index in range(_MAX_SAMPLE)}
-    vectors = [vector for index, vector in enumerate(side.predictions) if index in wanted]
+    vectors = list(batches.spread(side.predictions, total, _MAX_SAMPLE))
     return np.asarray(_unit_length(np.array(vectors, np.float64)))
 
 

@@ -10,7 +10,7 @@ from runner.errors import JobError
 _BOOLEANS = {"false": 0, "true": 1}
 
 
-def parse(cells: Sequence[str | None], names: Sequence[str], kind: str) -> np.ndarray:
+def parse(cells: Sequence[str | None], names: Sequence[str], kind: str) -> list[np.ndarray]:
     """Returns the labels as rows of flags. A name wins over an id; a blank cell sets none."""
     by_name = {name.casefold(): index for index, name in enumerate(names)}
     parts = {cell: _split(cell, by_name, kind) for cell in set(cells)}
@@ -28,10 +28,10 @@ def parse(cells: Sequence[str | None], names: Sequence[str], kind: str) -> np.nd
             if index is None:
                 raise JobError(
                     f"The label '{word[:40]}' is not one of the model's. Use the ids 0 to "
-                    f"{len(names) - 1}, or the names {', '.join(names[:30])}."
+                    f"{len(names) - 1}, or the names {', '.join(names[:30])[:400]}."
                 )
             rows[cell][index] = True
-    return np.array([rows[cell] for cell in cells])
+    return [rows[cell] for cell in cells]
 
 
 def _split(cell: str | None, by_name: dict[str, int], kind: str) -> list[str]:

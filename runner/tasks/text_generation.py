@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import difflib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from runner import stats
 from runner.errors import UnsupportedError, one_line
 from runner.inputs.records import ONE_MESSAGE_HINT, Input
 from runner.inputs.tokens import MAX_CHARS_PER_TOKEN
 from runner.result import Measurement
 from runner.schema import Text
-from runner.tasks import scoring
+from runner.tasks import generated, scoring
 from runner.tasks.base import Comparison, GenerativeTask, Match
 
 if TYPE_CHECKING:
@@ -120,7 +118,7 @@ class TextGeneration(GenerativeTask):
         review = scoring.answer_f1(outputs, references)
         empty = review.metrics["empty_outputs"] = sum(not text.strip() for text in outputs)
         notes = [f"{empty} of {len(outputs)} outputs are empty."] if empty else []
-        if self.tokenizer.chat_template and self.chat is None and any(map(self._is_bare, prompts)):
+        if self.tokenizer.chat_template and self.chat is None and self._any_is_bare(prompts):
             notes.append(
                 "This is a chat model, and its prompts got no template. Set task.chat=true, or "
                 "false to keep them so."
@@ -128,46 +126,14 @@ class TextGeneration(GenerativeTask):
         review.warnings = [" ".join(notes)] if notes else []
         return review
 
-    def _is_bare(self, prompt: Input) -> bool:
-        """Whether neither we nor the user have applied a template."""
+    def _any_is_bare(self, prompts: list[Input]) -> bool:
+        """Whether neither we nor the user have applied a template to one of them."""
         marks = self.tokenizer.get_added_vocab()
-        return not self.is_templated(prompt) and not any(mark in prompt for mark in marks)
+        plain = (str(prompt) for prompt in prompts if not self.is_templated(prompt))
+        return any(not any(mark in text for mark in marks) for text in plain)
 
     def detokenize(self, rows: list[list[int]]) -> list[str]:
         return [self.tokenizer.decode(row, skip_special_tokens=True) for row in rows]
 
     def compare(self, pairs: list[dict[str, Any]]) -> Comparison:
-        pairs = [p | {"similarity": similarity(p["baseline"], p["candidate"])} for p in pairs]
-        comparison = Comparison(counts="steps with the same next token", outputs=pairs)
-        # Two empty answers are equal whatever the candidate is like.
-        pairs = [pair for pair in pairs if (pair["baseline"] + pair["candidate"]).strip()]
-        if empty := len(comparison.outputs) - len(pairs):
-            comparison.warn(
-                f"Both sides answer {empty} of {len(comparison.outputs)} prompts with no text. "
-                "Those count for no agreement. For a chat model, set task.chat=true."
-            )
-        if not pairs:
-            comparison.is_vacuous = True
-            return comparison
-        matches = sum(pair["baseline"] == pair["candidate"] for pair in pairs)
-        comparison.metrics = {
-            "compared_items": len(pairs),
-            **stats.rate("exact_match_rate", matches, len(pairs)),
-            **stats.rate("text_similarity", sum(pair["similarity"] for pair in pairs), len(pairs)),
-        }
-        if "tokens" not in pairs[0]:
-            comparison.warn("The vocabularies differ, so there is no top-1 agreement or KL.")
-            return comparison
-        tokens, hits = ([pair[name] for pair in pairs] for name in ("tokens", "top1_matches"))
-        kl_sums = [pair["kl_mean"] * pair["tokens"] for pair in pairs]
-        comparison.metrics |= {
-            "compared_tokens": sum(tokens),
-            **stats.share_of_groups("top1_agreement", hits, tokens),
-            **stats.mean_of_groups("kl_mean", kl_sums, tokens),
-        }
-        return comparison
-
-
-def similarity(first: str, second: str) -> float:
-    # With autojunk, the ratio collapses on texts of 200 characters or more.
-    return difflib.SequenceMatcher(None, first, second, autojunk=False).ratio()
+        return generated.compare(pairs, "prompts", " For a chat model, set task.chat=true.")

@@ -15,7 +15,8 @@ from runner.job import Job
 from runner.result import Measurement
 from runner.tasks import scoring
 from runner.tasks.base import Comparison, Match, Side
-from runner.tasks.text_classification import SCORE_ERROR, TextClassification
+from runner.tasks.classification import SCORE_ERROR
+from runner.tasks.text_classification import TextClassification
 
 if TYPE_CHECKING:
     from runner.models.files import Files
@@ -41,7 +42,7 @@ class TextRanking(TextClassification):
         return Match.IMPLIED if is_implied else self.match(files)
 
     def default_max_length(self) -> int:
-        return self.stated_max_length or self.checkpoint.positions or super().default_max_length()
+        return self.longest_input
 
     def decode(self, text: Any, output: np.ndarray) -> Prediction:
         return hashlib.blake2b(text[0].encode(), digest_size=8).hexdigest(), float(output[0])

@@ -40,7 +40,7 @@ class TokenClassification(EncoderTask):
             )
 
     def default_max_length(self) -> int:
-        return self.stated_max_length or self.checkpoint.positions or super().default_max_length()
+        return self.longest_input
 
     def observe(self) -> dict[str, Any]:
         labels = self.checkpoint.config.id2label.values()

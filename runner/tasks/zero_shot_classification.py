@@ -72,7 +72,7 @@ class ZeroShotClassification(TextClassification):
             )
 
     def default_max_length(self) -> int:
-        return self.stated_max_length or self.checkpoint.positions or super().default_max_length()
+        return self.longest_input
 
     def doubts(self, kind: Kind) -> list[str]:
         return []

@@ -1,7 +1,7 @@
 """Whether a candidate gives its baseline's answers, and what it saves."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from runner import stats
@@ -26,7 +26,7 @@ class Agreement(GenerationKeys, EncoderKeys, Workload):
     timed_tokens: Count | None
 
     usual_model = "google/flan-t5-small"
-    uses_baseline = True
+    uses_baseline = takes_media = True
     columns: ClassVar[tuple[str, ...]] = (
         "speedup",
         "exact_match_rate",
@@ -56,6 +56,7 @@ class Agreement(GenerationKeys, EncoderKeys, Workload):
             raise UnsupportedError("input_tokens and resident are for generation. Unset them.")
         else:
             job = job.narrowed(Encoder)
+        job = replace(job, workload=inference.of(job).for_task(task))
         inference.read_inputs(job, task, session)
         inference.of(job).check_workers(session)
         return job
@@ -71,7 +72,7 @@ class Agreement(GenerationKeys, EncoderKeys, Workload):
         job = self.narrow(job, task, session)
         workload, jobs = inference.of(job), interleave.sides_of(job)
         alone = {side: answer(session, side, jobs[side], "fidelity") for side in jobs}
-        comparison = workload.compare(task, session.scratch, *alone.values())
+        comparison = workload.comparison(task, job, session.scratch, *alone.values())
         if self.min_agreement is not None:
             passed = not comparison.is_vacuous and top1_agreement(comparison) >= self.min_agreement
             comparison.metrics["gate_passed"] = int(passed)

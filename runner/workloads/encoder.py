@@ -1,10 +1,10 @@
-"""How fast a model gets through texts, for every task that is one forward pass."""
+"""How fast a model gets through its inputs, for every task that is one forward pass."""
 
 import functools
 import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from runner.backends.harness import Harness
 from runner.errors import JobError, UnsupportedError
@@ -17,8 +17,9 @@ from runner.session import Session
 from runner.system import machine
 from runner.tasks import selection
 from runner.tasks.base import Comparison, EncoderTask, Side
-from runner.workloads import inference, shard
+from runner.workloads import inference, text_shard
 from runner.workloads.predictions import Predictions
+from runner.workloads.shard import Shard
 
 MAX_LISTED = 10_000
 TIMED_TEXTS = 512
@@ -38,6 +39,7 @@ class EncoderKeys:
 @dataclass(frozen=True)
 class Encoder(EncoderKeys, inference.Inference):
     task_type = EncoderTask
+    for_media: ClassVar[dict[str, str]] = {"image": "runner.workloads.image_encoder.ImageEncoder"}
     usual_model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     columns = (
         *("items_per_s", "items_per_s_per_thread", "input_tokens_per_s", "latency_p50_ms"),
@@ -53,15 +55,10 @@ class Encoder(EncoderKeys, inference.Inference):
     def worker_count(self) -> int:
         return self.workers
 
-    def prepare(self, job: Job, session: Session) -> None:
-        if job.has_pairs or not job.data.path:
-            inference.read_inputs(job, inference.task_of(job, session), session)
-        self.check_workers(session)
-
     def check_workers(self, session: Session) -> None:
         """Each takes hundreds of megabytes just to import its libraries."""
         if self.workers > session.data["data_texts"]:
-            raise UnsupportedError("There are more workers than texts. Lower workload.workers.")
+            raise UnsupportedError("There are more workers than inputs. Lower workload.workers.")
         if self.workers * _LIBRARIES_BYTES > machine.available_bytes():
             raise JobError(f"{self.workers} workers do not fit in memory. Use fewer.", "oom")
 
@@ -73,16 +70,19 @@ class Encoder(EncoderKeys, inference.Inference):
             return batches.chunks(indices, self.batch_size)
         return batches.within_budget(indices, lengths, self.token_budget)
 
+    def open_shard(self, harness: Harness, max_items: int | None = None) -> Shard:
+        return text_shard.TextShard(harness, self, max_items)
+
     def measure(
         self, harness: Harness, max_items: int | None = None, fill: bool = False
     ) -> Measurement:
-        return shard.Shard(harness, self, max_items).measure()
+        return self.open_shard(harness, max_items).measure()
 
     def answer(self, harness: Harness, side: str) -> Measurement:
-        return shard.Shard(harness, self).answer(side)
+        return self.open_shard(harness).answer(side)
 
     def trial(self, harness: Harness, side: str | None) -> Measurement:
-        return shard.Shard(harness, self).measure(side)
+        return self.open_shard(harness).measure(side)
 
     def predict(self, harness: Harness, texts: list[Any]) -> dict[int, Any]:
         task: Any = harness.task
@@ -100,9 +100,9 @@ class Encoder(EncoderKeys, inference.Inference):
             inputs = [texts[index][:limit] for index in own]
             task = self._for_pairs(harness) if kind == "pair" else harness.task
             tokenized = tokens.tokenize(functools.partial(encode, task), inputs)
-            placed = shard.place(harness, self, tokenized, range(len(own)))
+            placed = text_shard.place(harness, self, tokenized, range(len(own)))
             rows = (row for batch in placed for row in batch.split(harness, batch.run(harness)))
-            for index, output in shard.by_input(task, tokenized, rows):
+            for index, output in text_shard.by_input(task, tokenized, rows):
                 answers[own[index]] = task.answer(task.decode(inputs[index], output))
         return answers
 
@@ -133,7 +133,10 @@ class Encoder(EncoderKeys, inference.Inference):
             comparison.outputs.append({key: cell for key, cell in row.items() if cell is not None})
         if changed > MAX_LISTED:
             comparison.warn(f"Only the first {MAX_LISTED:,} texts that changed are listed.")
-        if len(limits := {side.observed["max_length"] for side in (baseline, candidate)}) > 1:
+        if (
+            len(limits := {side.observed.get("max_length", 0) for side in (baseline, candidate)})
+            > 1
+        ):
             comparison.warn(
                 f"One side cuts texts at {min(limits)} tokens, and the other at {max(limits)}. "
                 "Set workload.max_length for both."

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 from runner.backends import resident
 from runner.backends.harness import Harness
@@ -25,6 +25,7 @@ from runner.workloads import inference, teacher_forcing
 from runner.workloads.teacher_forcing import Prompts
 
 TIMED_PROMPTS = 4
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class Generation(GenerationKeys, inference.Inference):
     task_type = GenerativeTask
     usual_model = "distilbert/distilgpt2"
     mode = "generate"
-    columns = (
+    for_media: ClassVar[dict[str, str]] = {"audio": "runner.workloads.transcription.Transcription"}
+    columns: ClassVar[tuple[str, ...]] = (
         *("output_tokens_per_s", "ms_per_token", "latency_p50_ms", "ttft_ms", "inter_token_ms"),
         *("bandwidth_share", "load_s"),
     )
@@ -111,7 +113,7 @@ class Generation(GenerationKeys, inference.Inference):
     def prompts(self, harness: Harness, task: GenerativeTask) -> Prompts:
         if not self.input_tokens:
             records = list(spool.read(harness.channel.scratch))
-            inputs = [r.input if harness.job.data.path else task.built_in(r.text) for r in records]
+            inputs = [task.prompt_of(record, not harness.job.data.path) for record in records]
             task.check_kind(kind_of(inputs[0]))
             harness.measurement.observed["chat_template"] = task.is_templated(inputs[0])
             texts, references = [r.text for r in records], [r.answers for r in records]
@@ -128,6 +130,17 @@ class Generation(GenerationKeys, inference.Inference):
         return lambda rows: functools.partial(
             model.generate, model.place_prompts(rows), self, on_step, False
         )
+
+    def groups(self, harness: Harness, inputs: list[T], name: str = "prompts") -> list[list[T]]:
+        size = self.batch_size
+        if len(inputs) < size:
+            harness.warn(f"The {len(inputs)} {name} were repeated to fill one batch of {size}.")
+            inputs = list(itertools.islice(itertools.cycle(inputs), size))
+        elif rest := len(inputs) % size:
+            harness.warn(
+                f"The last batch holds {rest} of {size} {name}, and counts like the others."
+            )
+        return batches.chunks(inputs, size)
 
     def _load(self, harness: Harness) -> Prompts:
         prompts, checkpoint = self.prompts(harness, self.load_task(harness)), harness.checkpoint
@@ -148,15 +161,7 @@ class Generation(GenerationKeys, inference.Inference):
     def _time(
         self, harness: Harness, prompts: Prompts, probes_bandwidth: bool = False
     ) -> Measurement:
-        rows, size = prompts.rows, self.batch_size
-        if len(rows) < size:
-            harness.warn(f"The {len(rows)} prompts were repeated to fill one batch of {size}.")
-            rows = list(itertools.islice(itertools.cycle(rows), size))
-        elif rest := len(rows) % size:
-            harness.warn(
-                f"The last batch holds {rest} of {size} prompts, and counts like the others."
-            )
-        groups = batches.chunks(rows, size)
+        groups, size = self.groups(harness, prompts.rows), self.batch_size
         new_tokens: list[list[list[int]]] = [[] for _ in groups]
 
         def count(index: int, generated: Generated) -> dict[str, float]:

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 from runner.backends.harness import Harness, open_backend
 from runner.channel import Channel
 from runner.errors import UnsupportedError
+from runner.inputs.records import noun
 from runner.job import Job, Workload
 from runner.result import Measurement
-from runner.schema import build
+from runner.schema import build, locate
 from runner.session import Session
 from runner.tasks import selection
 from runner.tasks.base import Comparison, Task
@@ -21,6 +22,13 @@ class Inference(Workload):
     """A workload that runs every task of one type. A method that takes a harness is a worker's."""
 
     task_type: ClassVar[type]
+    # For each medium, the path of the subclass that runs it, with the same keys.
+    for_media: ClassVar[dict[str, str]] = {}
+    takes_media = True
+
+    def for_task(self, task: Task) -> "Inference":
+        path = self.for_media.get(task.medium or "")
+        return locate(path)(**vars(self)) if path else self
 
     def plan(self, job: Job, session: Session) -> Measurement:
         self.prepare(job, session)
@@ -32,6 +40,9 @@ class Inference(Workload):
 
     def prepare(self, job: Job, session: Session) -> None:
         """Runs in the parent, before any worker starts."""
+        if task := settle_inputs(job, session):
+            session.result.layout = self.for_task(task).layout()
+        self.check_workers(session)
 
     def check_workers(self, session: Session) -> None:
         """Raises JobError where the texts or the memory do not suffice for the workers."""
@@ -42,6 +53,10 @@ class Inference(Workload):
             raise UnsupportedError(
                 f"This model's task is {harness.task.name}, which workload={self.name} cannot "
                 f"run. Use workload={other}, or set task."
+            )
+        if (medium := harness.task.medium) and medium not in self.for_media:
+            raise UnsupportedError(
+                f"workload={self.name} takes no {noun(medium)}s. Use workload=generation."
             )
         task: Any = harness.task
         task.load(harness.checkpoint, self)
@@ -72,6 +87,20 @@ class Inference(Workload):
     ) -> Comparison:
         """Compares what the two sides' `answer` or `trial` returned."""
 
+    def comparison(
+        self, task: Task, job: Job, scratch: Path, baseline: Measurement, candidate: Measurement
+    ) -> Comparison:
+        """`compare`, with what it should be known to count."""
+        comparison = self.compare(task, scratch, baseline, candidate)
+        if task.medium:
+            inputs = comparison.observed["compared"] = f"{noun(task.medium)}s"
+            if not job.data.path:
+                comparison.warn(
+                    f"The built-in {inputs} are made by code, and serve for speed. Agreement on "
+                    "them says little of real ones: set data.path."
+                )
+        return comparison
+
     @abstractmethod
     def for_timing(
         self, jobs: dict[str, Job], items: int | None, tokens: int | None
@@ -80,11 +109,18 @@ class Inference(Workload):
 
 
 def measure(job: Job, channel: Channel, **options: Any) -> Measurement:
-    return of(job).measure(open_backend(job, channel), **options)
+    harness = open_backend(job, channel)
+    return running(harness).measure(harness, **options)
 
 
 def answer(job: Job, channel: Channel, side: str) -> Measurement:
-    return of(job).answer(open_backend(job, channel), side)
+    harness = open_backend(job, channel)
+    return running(harness).answer(harness, side)
+
+
+def running(harness: Harness) -> Inference:
+    """A worker's workload, as it runs that worker's task."""
+    return of(harness.job).for_task(harness.task)
 
 
 def of(job: Job) -> Inference:
@@ -94,7 +130,18 @@ def of(job: Job) -> Inference:
 
 def read_inputs(job: Job, task: Task, session: Session) -> None:
     """Reads the task's own built-in inputs, or the user's as the task takes them."""
-    session.read_texts(job, task.builtin_texts, pairs="pair" in task.takes)
+    session.read_texts(job, task.builtin_texts, "pair" in task.takes, task.medium)
+
+
+def settle_inputs(job: Job, session: Session) -> Task | None:
+    """Reads the inputs again where they depend on the task, and then returns that."""
+    may_depend = job.has_pairs or session.reading.has_media
+    if job.data.path and not may_depend:
+        return None
+    task = task_of(job, session)
+    if may_depend or task.medium or task.builtin_texts or "text" not in task.takes:
+        read_inputs(job, task, session)
+    return task
 
 
 def task_of(job: Job, session: Session) -> Task:

@@ -93,7 +93,8 @@ def compare_speed(
         "turns": "run by run" if together else "process by process",
         "baseline": parts["baseline"][0].observed,
     }
-    if tokens := jobs["candidate"].get("workload.new_tokens"):
+    tokens = jobs["candidate"].get("workload.new_tokens")
+    if tokens and not both.observed.get("whole_transcripts"):
         both.observed["timed_tokens"] = tokens
     both.metrics |= speedup(both.samples["baseline.run_ms"], both.samples["candidate.run_ms"])
     if rounds.limit == 1:

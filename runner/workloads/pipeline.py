@@ -4,7 +4,7 @@ import functools
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from runner.backends.harness import Harness
 from runner.backends.interface import Generated
@@ -16,6 +16,8 @@ from runner.workloads.teacher_forcing import Prompts
 
 @dataclass(frozen=True)
 class Pipeline(Generation):
+    for_media: ClassVar[dict[str, str]] = {}
+
     def prompts(self, harness: Harness, task: GenerativeTask) -> Prompts:
         """Synthetic ones are words of one token each, since random ids do not survive decoding."""
         if not harness.checkpoint.is_causal:

@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,9 +47,11 @@ class Predictions:
         self._paths = [scratch / f"predictions-{side}-{rank}.jsonl" for rank in range(workers)]
         self._places: dict[int, tuple[Path, int]] = {}
 
-    def write(self, rank: int, entries: Iterable[tuple[int, Entry]]) -> None:
+    @contextlib.contextmanager
+    def writer(self, rank: int) -> Iterator[Callable[[int, Entry], Any]]:
+        """Gives a function that adds the entry of the input with an index."""
         with self._paths[rank].open("w") as file:
-            file.writelines(f"{index} {dumps(entry)}\n" for index, entry in entries)
+            yield lambda index, entry: file.write(f"{index} {dumps(entry)}\n")
 
     def entries(self) -> Iterator[Entry]:
         """Yields them in the order of the texts."""

@@ -3,7 +3,7 @@
 It keeps the likeliest tokens exactly, and of the rest, their total mass and a sample.
 """
 
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,14 @@ class Sketch(NamedTuple):
         rest = _outside(logits, ids)
         ids = np.concatenate([ids, [_sample(row, step) for step, row in enumerate(rest)]], axis=1)
         return cls(ids.astype(np.int32), _at(logits, ids), _log_sum_exp(rest), width)
+
+    def save(self, file: IO[bytes]) -> None:
+        for array in self:
+            np.save(file, array)
+
+    @classmethod
+    def load(cls, file: IO[bytes]) -> "Sketch":
+        return cls(*(np.load(file) for _ in cls._fields))
 
     def divergence(self, candidate: np.ndarray) -> dict[str, float]:
         """Takes the candidate's logits at the same steps. KL is from the baseline, in nats.

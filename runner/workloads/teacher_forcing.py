@@ -44,12 +44,13 @@ def answer(
     for index, (placed, generated) in enumerate(_generate(harness, prompts, decoding, batch_size)):
         tables = _logits(harness, placed, generated, generated.tokens)
         with (scratch / f"sketches-{index}").open("wb") as file:
-            for array in (array for table in tables for array in Sketch.of(table)):
-                np.save(file, array)
+            for table in tables:
+                Sketch.of(table).save(file)
         rows += generated.tokens
-    notes = {"rows": rows, "texts": _texts(harness, rows), "prompts": vars(prompts)}
-    (scratch / "baseline.json").write_text(json.dumps(notes | {"ids": _vocabulary_id(harness)}))
-    score(harness, prompts, _texts(harness, rows), decoding, batch_size)
+    texts = _texts(harness, rows)
+    notes = {"rows": rows, "texts": texts, "prompts": vars(prompts)}
+    (scratch / "baseline.json").write_text(json.dumps(notes | {"ids": vocabulary_id(harness)}))
+    score(harness, prompts, texts, decoding, batch_size)
     return []
 
 
@@ -104,7 +105,7 @@ def _compare(
 ) -> list[dict[str, Any]]:
     scratch = harness.channel.scratch
     baseline = json.loads((scratch / "baseline.json").read_text())
-    shares_ids = baseline["ids"] == _vocabulary_id(harness)
+    shares_ids = baseline["ids"] == vocabulary_id(harness)
     if shares_ids:
         prompts = Prompts(**baseline["prompts"])
     elif harness.job.get("workload.input_tokens"):
@@ -119,7 +120,7 @@ def _compare(
             continue
         with (scratch / f"sketches-{index}").open("rb") as file:
             for table in _logits(harness, placed, generated, targets[index]):
-                figures.append(Sketch(*(np.load(file) for _ in Sketch._fields)).divergence(table))
+                figures.append(Sketch.load(file).divergence(table))
     columns = zip(prompts.texts, baseline["texts"], _texts(harness, rows), figures, strict=True)
     return [{"prompt": p, "baseline": b, "candidate": c, **more} for p, b, c, more in columns]
 
@@ -152,7 +153,7 @@ def _texts(harness: Harness, rows: Rows) -> list[str]:
     return list(task.detokenize(rows))
 
 
-def _vocabulary_id(harness: Harness) -> str:
+def vocabulary_id(harness: Harness) -> str:
     """The same for two models whose ids mean the same."""
     vocabulary = sorted(harness.tokenizer.get_vocab().items())
     return hashlib.sha256(json.dumps([harness.checkpoint.head, vocabulary]).encode()).hexdigest()

@@ -14,6 +14,7 @@ _MAX_FORWARD_GAIN = 1.8
 class Compiled(Backend):
     modes = ("forward", "generate", "train")
     precisions = ("fp32", "tf32", "fp16", "bf16", "int8")
+    media = ("image",)
     is_pytorch = specializes = True
 
     def load(self, harness: Harness, head: str) -> LoadedModel:

@@ -11,6 +11,7 @@ from runner.backends.harness import Harness
 from runner.backends.ort import export
 from runner.backends.ort.model import OrtModel
 from runner.errors import UnsupportedError
+from runner.inputs import synthetic
 from runner.models.checkpoint import BASE_MODELS
 from runner.system import machine
 
@@ -25,7 +26,7 @@ _TYPES = {
 class OnnxEncoder(OrtModel):
     def __init__(self, harness: Harness, head: str) -> None:
         super().__init__(harness)
-        file = self.job.model.file
+        file, self._takes_images = self.job.model.file, harness.task.medium == "image"
         path = self.ready_made(file) if file else self._export(head)
         self.check_precision([path])
         self.channel.stage("loading the model")
@@ -54,34 +55,60 @@ class OnnxEncoder(OrtModel):
         if precision not in ("fp32", "tf32", "fp16", "int8"):
             raise UnsupportedError(f"ONNX Runtime has no {precision} here. Use fp32, fp16 or int8.")
         if precision == "int8":
-            default = "weight_only" if self.device.is_cuda else "smooth"
+            # The other recipes convert matrix products, and no convolution.
+            is_cnn = self._takes_images and not self.checkpoint.has_attention
+            default = "weight_only" if self.device.is_cuda else "static" if is_cnn else "smooth"
             recipe = self.job.precision.recipe or default
             if recipe == "bitsandbytes" or (self.device.is_cuda and recipe != "weight_only"):
                 raise UnsupportedError(f"ONNX Runtime cannot run {recipe} here. Unset the recipe.")
+            if recipe == "static" and not self._takes_images:
+                raise UnsupportedError("The recipe static is for images. Unset precision.recipe.")
+            if is_cnn and recipe != "static":
+                raise UnsupportedError(
+                    f"The recipe {recipe} converts no convolution. Use precision.recipe=static, "
+                    "on the CPU."
+                )
             self.harness.measurement.observed["recipe"] = recipe
         # Without VNNI, x86 sums pairs of products in 16 bits, which full int8 weights overflow.
         flags = machine.instruction_sets()
         overflows = "avx2" in flags and not any("vnni" in flag for flag in flags)
         settings: dict[str, Any] = {"head": head, "half": precision == "fp16", "recipe": recipe}
         settings["reduce_range"] = bool(recipe) and overflows
-        # Zeros stand for no token types only where the model has a table of them.
-        has_types = hasattr(self.checkpoint.config, "type_vocab_size")
-        settings["token_types"] = has_types and self.checkpoint.takes_token_types
-        settings["calibration"] = self.harness.calibration() if recipe == "smooth" else []
         sources = sorted(Path(__file__).parent.glob("*.py"))
+        if self._takes_images:
+            settings["processor"] = self.checkpoint.image_processor.to_json_string()
+            sources.append(Path(synthetic.__file__))
+        else:
+            # Zeros stand for no token types only where the model has a table of them.
+            has_types = hasattr(self.checkpoint.config, "type_vocab_size")
+            settings["token_types"] = has_types and self.checkpoint.takes_token_types
+            settings["calibration"] = self.harness.calibration() if recipe == "smooth" else []
         return self.harness.export(export.export, *sources, **settings) / export.FILE
 
     def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
         placed = super().place(inputs)
         if unknown := set(self._types) - set(placed):
-            raise UnsupportedError(f"The graph needs {', '.join(unknown)}: it is no text encoder.")
-        if "attention_mask" not in self._types and not placed["attention_mask"].all():
+            task = self.harness.task.name
+            raise UnsupportedError(
+                f"The graph needs {', '.join(unknown)}, which {task} lacks. Check model.file."
+            )
+        if self._takes_images:
+            self._check_size(list(placed["pixel_values"].shape))
+        elif "attention_mask" not in self._types and not placed["attention_mask"].all():
             raise UnsupportedError("The graph takes no mask for padding. Use batch_size=1.")
         return placed | {name: placed[name].to(types[0]) for name, types in self._types.items()}
 
+    def _check_size(self, shape: list[int]) -> None:
+        fixed = self.sessions[0].get_inputs()[0].shape
+        if any(isinstance(n, int) and n != given for n, given in zip(fixed, shape, strict=True)):
+            raise UnsupportedError(
+                f"The graph takes pixels of the shape {fixed}, and these are {shape}. "
+                "Use optimization=eager."
+            )
+
     def forward(self, inputs: dict[str, Any]) -> torch.Tensor:
         """Binds torch's buffers, so that on a GPU nothing is copied through the host."""
-        ids, binding = inputs["input_ids"], self.sessions[0].io_binding()
+        ids, binding = next(iter(inputs.values())), self.sessions[0].io_binding()
         where = (ids.device.type, ids.device.index or 0)
         for name, (_, kind) in self._types.items():
             binding.bind_input(name, *where, kind, inputs[name].shape, inputs[name].data_ptr())

@@ -9,16 +9,18 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from runner.inputs.tokens import Row
+Feed = dict[str, np.ndarray]
 
 
-def quantize(path: Path, recipe: str, reduce_range: bool, rows: list[Row]) -> Any:
-    """With `reduce_range`, weights use only 7 bits. `rows` are for calibration."""
+def quantize(path: Path, recipe: str, reduce_range: bool, samples: list[Feed]) -> Any:
+    """With `reduce_range`, weights use only 7 bits. `samples` are for calibration."""
     if recipe == "dynamic":
         return _dynamic(path, reduce_range)
     if recipe == "weight_only":
         return _weight_only(path)
-    return _smooth(path, 63 if reduce_range else 127, rows)
+    if recipe == "static":
+        return _static(path, reduce_range, samples)
+    return _smooth(path, 63 if reduce_range else 127, samples)
 
 
 def _dynamic(path: Path, reduce_range: bool) -> Any:
@@ -37,6 +39,31 @@ def _dynamic(path: Path, reduce_range: bool) -> Any:
     return onnx.load(target)
 
 
+def _static(path: Path, reduce_range: bool, samples: list[Feed]) -> Any:
+    """Each activation has one calibrated scale, so that it stays in int8 from layer to layer."""
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        left = iter(samples)
+
+        def get_next(self) -> Feed | None:
+            return next(self.left, None)
+
+    target = path.with_name("int8.onnx")
+    quantization.quantize_static(
+        path,
+        target,
+        Reader(),
+        op_types_to_quantize=["Conv", "MatMul", "Add", "Relu", "Clip", "MaxPool"],
+        per_channel=True,
+        reduce_range=reduce_range,
+        activation_type=quantization.QuantType.QUInt8,
+        use_external_data_format=True,
+        extra_options={"QDQOpTypePerChannelSupportToAxis": {"MatMul": 1}},
+    )
+    return onnx.load(target)
+
+
 def _weight_only(path: Path) -> Any:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
@@ -45,7 +72,7 @@ def _weight_only(path: Path) -> Any:
     return quantizer.model.model
 
 
-def _smooth(path: Path, max_level: int, rows: list[Row]) -> Any:
+def _smooth(path: Path, max_level: int, samples: list[Feed]) -> Any:
     """int8 arithmetic with a scale for each token and each weight column.
 
     A few channels of an activation are far larger than the rest, and would take up its whole
@@ -64,7 +91,7 @@ def _smooth(path: Path, max_level: int, rows: list[Row]) -> Any:
 
     step, zero = constant("int8.step", np.float32(1 / 127)), constant("int8.zero", np.uint8(128))
     replaced: dict[str, list[Any]] = {}
-    for x, largest in _largest_by_channel(path, list(readers), rows).items():
+    for x, largest in _largest_by_channel(path, list(readers), samples).items():
         weights = [numpy_helper.to_array(stored[node.input[1]]) for node in readers[x]]
         largest_weights = np.max([np.abs(weight).max(1) for weight in weights], axis=0)
         factor = np.sqrt(_floored(largest) / _floored(largest_weights))
@@ -101,18 +128,14 @@ def _floored(sizes: np.ndarray) -> np.ndarray:
     return np.maximum(sizes, max(np.median(sizes), 1e-6)).astype(np.float32)
 
 
-def _largest_by_channel(path: Path, names: list[str], rows: list[Row]) -> dict[str, Any]:
+def _largest_by_channel(path: Path, names: list[str], samples: list[Feed]) -> dict[str, Any]:
     probe, copy = onnx.load(path, load_external_data=False), path.with_name("probe.onnx")
     probe.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
     onnx.save(probe, copy)
     session = onnxruntime.InferenceSession(copy, providers=["CPUExecutionProvider"])
     largest: dict[str, Any] = dict.fromkeys(names, 0)
-    for row in rows:
-        inputs = {"input_ids": row.ids, "attention_mask": [1] * len(row.ids)}
-        inputs["token_type_ids"] = row.types or [0] * len(row.ids)
-        values = session.run(
-            names, {i.name: np.array([inputs[i.name]]) for i in session.get_inputs()}
-        )
+    for sample in samples:
+        values = session.run(names, {i.name: sample[i.name] for i in session.get_inputs()})
         for name, value in zip(names, values, strict=False):
             by_channel = np.abs(value).reshape(-1, value.shape[-1]).max(0)
             largest[name] = np.maximum(largest[name], by_channel)

@@ -10,6 +10,7 @@ from runner.errors import UnsupportedError
 @dataclass(frozen=True)
 class Onnx(Backend):
     modes = ("forward",)
+    media = ("image",)
 
     def load(self, harness: Harness, head: str) -> LoadedModel:
         if head in ("CausalLM", "Seq2SeqLM"):
@@ -22,4 +23,5 @@ class Onnx(Backend):
         weight_only = Setting("int8", "weight_only", Setting.SAVES_MEMORY)
         if target.is_cuda:
             return [*target.settings("fp16", "tf32", "fp32"), weight_only]
-        return [Setting("int8", "smooth"), Setting("fp32"), Setting("int8", "dynamic"), weight_only]
+        other = Setting("int8", "static" if target.medium else "dynamic")
+        return [Setting("int8", "smooth"), Setting("fp32"), other, weight_only]

@@ -12,12 +12,14 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Eager(Backend):
     modes = ("forward", "generate", "train")
+    media = ("image", "audio")
     is_pytorch = True
 
     def load(self, harness: "Harness", head: str) -> LoadedModel:
         from runner.backends.pytorch.model import EagerModel
+        from runner.backends.pytorch.whisper import EagerWhisper
 
-        return EagerModel(harness, head)
+        return (EagerWhisper if harness.task.medium == "audio" else EagerModel)(harness, head)
 
     def candidates(self, target: Target) -> list[Setting]:
         floats = ("bf16", "fp16", "tf32", "fp32") if target.is_cuda else ("fp32", "bf16", "fp16")

@@ -19,7 +19,9 @@ def install(model: Any) -> None:
             inputs["decoder_input_ids"] = model._shift_right(input_ids)
         states = model.base_model(**inputs)[0]
         is_end = (input_ids == model.config.eos_token_id) * attention_mask
-        last = (is_end * attention_mask.cumsum(1)).argmax(1).to(states.device)
+        # A text with no end token is read at its last one.
+        rank = attention_mask.cumsum(1) * (attention_mask + is_end * attention_mask.sum(1, True))
+        last = rank.argmax(1).to(states.device)
         chosen = states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2]))[:, 0]
         return SequenceClassifierOutput(logits=model.classification_head(chosen))
 

@@ -49,7 +49,9 @@ class EagerModel(TransformersModel):
             quantized, total, embeddings = quantization.count_parameters(self.model)
             if not quantized:
                 name = self.job.precision.format
-                raise JobError(f"{name} converted no layer of this model. Use fp16 or bf16.")
+                is_cnn = harness.task.medium == "image"
+                other = " For convolutions, use optimization=onnx precision=int8." * is_cnn
+                raise JobError(f"{name} converted no layer of this model. Use fp16 or bf16.{other}")
             harness.record_quantized(quantized, total, embeddings)
         if self.uses_bitsandbytes:
             quantization.bind(self.model, self.job.precision, self.dtype)
@@ -81,6 +83,10 @@ class EagerModel(TransformersModel):
     def autocast_dtype(self) -> torch.dtype | None:
         return DTYPES[self.job.precision.format] if memory.uses_autocast(self.job) else None
 
+    def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        placed = super().place(inputs).items()
+        return {name: x.to(self.dtype) if x.is_floating_point() else x for name, x in placed}
+
     @contextlib.contextmanager
     def arithmetic(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
@@ -100,7 +106,7 @@ class EagerModel(TransformersModel):
         precision, saved = self.job.precision, self.checkpoint.saved_quantization
         if self.job.model.file:
             raise UnsupportedError("model.file is an ONNX file. Use optimization=onnx.")
-        if self.recipe in ("smooth", "dynamic"):
+        if self.recipe in ("smooth", "dynamic", "static"):
             raise UnsupportedError(f"The recipe {precision.recipe} needs optimization=onnx.")
         quantization.check_saved(precision, saved)
         if self.recipe == "weight_only" and (saved or self.is_sharded):

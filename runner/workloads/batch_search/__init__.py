@@ -9,7 +9,7 @@ from runner.backends.interface import backend_of
 from runner.channel import Channel
 from runner.errors import JobError, RefusedError
 from runner.execution import summary
-from runner.job import Job, Workload
+from runner.job import Data, Job, Workload
 from runner.result import Measurement
 from runner.schema import Count, Positive, Rule
 from runner.session import Session
@@ -35,6 +35,7 @@ class BatchSearch(GenerationKeys, Workload):
     max_latency_ms: Positive | None
 
     usual_model = Generation.usual_model
+    takes_media = True
     columns = (
         *("max_batch_size", "safe_batch_size", "estimated_batch_size", "trials"),
         "memory_limit_bytes",
@@ -57,8 +58,8 @@ class BatchSearch(GenerationKeys, Workload):
             )
 
     def plan(self, job: Job, session: Session) -> Measurement:
-        if job.has_pairs:
-            inference.read_inputs(job, inference.task_of(job, session), session)
+        if job.workload.builtin_texts:
+            inference.settle_inputs(job, session)
         measurement = session.call(job, measure_estimate, "estimating")
         if not backend_of(job).is_pytorch:
             measurement.warn("The estimate is for PyTorch. Only the trials show this back end.")
@@ -169,6 +170,7 @@ class _Trials:
         processes = job.timing.processes if confirming else 1
         return dataclasses.replace(
             job,
+            data=Data(),
             profile=job.profile and confirming,
             timing=dataclasses.replace(job.timing, warmup=warmup, runs=runs, processes=processes),
             # The heap behaves as it will in the user's own jobs, with or without their limit.

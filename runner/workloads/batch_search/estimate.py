@@ -8,7 +8,7 @@ import torch
 from runner.backends import resident
 from runner.channel import Channel
 from runner.errors import UnsupportedError
-from runner.inputs import spool
+from runner.inputs import spool, synthetic
 from runner.job import Job
 from runner.models import memory
 from runner.models.checkpoint import Checkpoint
@@ -16,7 +16,7 @@ from runner.result import Measurement
 from runner.system import machine
 from runner.system.device import open_device
 from runner.tasks import selection
-from runner.tasks.base import GenerativeTask, Task
+from runner.tasks.base import GenerativeTask, ImageTask, Task
 from runner.workloads.generation import GenerationKeys
 
 # Tensors as wide as the model that are alive inside a block: embeddings, residuals, norms.
@@ -43,27 +43,38 @@ def estimate(job: Job, channel: Channel) -> Measurement:
         measurement.metrics["free_bytes"] = free
 
     length = search.input_tokens or 0
-    if on_cpu or not length:
+    dtype = memory.weights_dtype(job, compute_dtype)
+    if isinstance(task, ImageTask):
+        task.load(checkpoint, search)
+        pixels = task.preprocess(synthetic.image(0))
+        length = task.tokens_of(pixels)
+    elif task.medium:
+        task.load(checkpoint, search)
+        length = checkpoint.config.max_source_positions
+    elif on_cpu or not length:
         # It stays loaded: on the CPU, the limit counts it too.
         tokenizer, records = checkpoint.tokenizer, spool.read(channel.scratch)
         if isinstance(task, GenerativeTask) and not length:
             task.load(checkpoint, search)
-            prompts = (r.input if job.data.path else task.built_in(r.text) for r in records)
+            prompts = (task.prompt_of(record, not job.data.path) for record in records)
             length = max(len(task.tokenize([prompt])[0]) for prompt in prompts)
         elif not length:
             length = max(len(tokenizer.encode(record.text, record.pair)) for record in records)
     new = search.new_tokens if checkpoint.is_causal else 0
     description = f"{length:,} tokens and {new:,} new ones" if new else f"{length:,} tokens"
-    checkpoint.need_positions(length + new, description)
+    if not task.medium:
+        checkpoint.need_positions(length + new, description)
 
-    dtype = memory.weights_dtype(job, compute_dtype)
     others = [_open(resident.job_of(job, other))[0] for other in search.resident]
     weights = [memory.weights_bytes(model, job.precision, dtype) for model in (checkpoint, *others)]
-    shape = memory.shape_of(checkpoint.config)
-    if not shape.heads:
-        measurement.warn("This model has no attention, so the estimate leaves out its state.")
-    generation = search if generates else None
-    per_row = per_item(shape, length, dtype.itemsize, checkpoint.head, generation)
+    if isinstance(task, ImageTask):
+        per_row = {"activations": memory.activations(checkpoint, pixels.shape) * dtype.itemsize}
+    else:
+        shape = memory.shape_of(checkpoint.config)
+        if not shape.heads:
+            measurement.warn("This model has no attention, so the estimate leaves out its state.")
+        generation = search if generates else None
+        per_row = per_item(shape, length, dtype.itemsize, checkpoint.head, generation)
     parts = {"weights": weights[0]} | ({"resident": sum(weights[1:])} if others else {})
     parts |= {"runtime": machine.data_bytes() + _FIRST_CALL_BYTES} if on_cpu else {}
     parts |= {f"{part}_per_item": size for part, size in per_row.items()}

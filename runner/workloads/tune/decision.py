@@ -8,6 +8,7 @@ from runner.backends.interface import Target
 from runner.errors import IncomparableError, JobError
 from runner.execution import workers
 from runner.inputs import spool
+from runner.inputs.records import noun
 from runner.job import Job, Optimization
 from runner.metric import figure
 from runner.result import Measurement
@@ -24,7 +25,6 @@ from runner.workloads.tune.validation import Validation
 if TYPE_CHECKING:
     from runner.workloads.tune import Tune
 
-_SAMPLE_TEXTS = 24
 # Of the budget, what one pass of the baseline over the search's texts may take.
 _PASS_SHARE = 0.015
 # A speedup whose interval still holds 1 wins only from this size on.
@@ -47,7 +47,9 @@ def decide(job: Job, tune: Tune, session: Session) -> Measurement:
             # A trial of the baseline would report its model as the job's.
             versions = {k: v for k, v in session.result.environment.items() if "model_" in k}
             plain = tune.narrow(job, task, session)
-            space = Space.of(tune, plain, Target(plain.workload.mode, **device), backends)
+            space = Space.of(
+                tune, plain, Target(plain.workload.mode, **device, medium=task.medium), backends
+            )
             search, held_out = _begin(trials := Trials(session, space, task))
             decision = _Decision(search, Validation(trials, held_out, start_s))
             return decision.conclude(*decision.reach())
@@ -69,7 +71,7 @@ def _begin(trials: Trials) -> tuple[Search, list[samples.Drawn]]:
     if builtin := plain.workload.builtin_texts:
         seen, held_out = samples.split(spool.read(trials.session.scratch), plain.seed, builtin)
     trials.ends_at = 0.6 * space.tune.budget_s
-    trials.write_texts(SAMPLE, seen[:_SAMPLE_TEXTS])
+    trials.write_texts(SAMPLE, seen[: space.sample_items])
     search.require(trials.baseline, SAMPLE, None)
     items_per_s = trials.baseline.rate(SAMPLE) / space.work_per_item(space.for_trial(plain, False))
     seen = seen[: max(space.min_search_items, int(_PASS_SHARE * space.tune.budget_s * items_per_s))]
@@ -151,7 +153,11 @@ class _Decision:
         observed["conclusion"] = self._conclusion(winner, measurement.metrics)
         bound = self.tune.min_agreement or 0
         if winner is not self.baseline and (doubt := agreement.gate_doubt(measurement, bound)):
-            hint = "Raise workload.budget_s" if self.validation.is_cut_short else "Give more texts"
+            hint = (
+                "Raise workload.budget_s"
+                if self.validation.is_cut_short
+                else f"Give more {noun(self.trials.task.medium or 'text')}s"
+            )
             measurement.warn(f"{doubt} {hint}." if bound < 1 else doubt)
         job, session = winner.job, self.trials.session
         if job.data.path and job.data.pair_column is None:

@@ -14,6 +14,8 @@ from runner.schema import hints
 from runner.system import machine
 from runner.workloads.encoder import Encoder
 from runner.workloads.generation import Generation
+from runner.workloads.image_encoder import ImageEncoder
+from runner.workloads.transcription import Transcription
 
 if TYPE_CHECKING:
     from runner.workloads.tune import Tune
@@ -62,8 +64,10 @@ class Space(ABC):
     backends: list[Backend]
     max_rows: int = _BATCH_SIZES[-1]
 
+    rate: ClassVar[str]  # the metric that is tuned
     # Whether a timed pass yields the answers too. If not, only an engine's first trial has any.
     timing_gives_answers: ClassVar[bool]
+    sample_items: ClassVar[int] = 24  # for a first look at each engine
     min_search_items: ClassVar[int]
     min_timed_items: ClassVar[int]
     timed_share: ClassVar[float]  # of the budget, for the baseline's timed run in the validation
@@ -76,6 +80,7 @@ class Space(ABC):
     @staticmethod
     def of(tune: Tune, plain: Job, target: Target, backends: list[Backend]) -> Space:
         kinds: dict[type, Any] = {Encoder: EncoderSpace, Generation: GenerationSpace}
+        kinds |= {ImageEncoder: ImageSpace, Transcription: SpeechSpace}
         return kinds[type(plain.workload)](tune, plain, target, backends)
 
     def holds(self, key: str) -> bool:
@@ -121,6 +126,7 @@ class Space(ABC):
         if self.holds("optimization"):
             return [backend_of(self.plain)]
         able = [backend for backend in self.backends if self.target.mode in backend.modes]
+        able = [b for b in able if self.target.medium in (None, *b.media)]
         able.sort(key=lambda backend: backend.setup_cost)
         return [dataclasses.replace(b, attention=self.plain.optimization.attention) for b in able]
 
@@ -139,7 +145,7 @@ class Space(ABC):
         return job
 
     def work_per_item(self, job: Job) -> int:
-        """In the unit of the workload's first column, which is the rate that is tuned."""
+        """In the unit of `rate`."""
         return 1
 
     @abstractmethod
@@ -158,6 +164,7 @@ class Space(ABC):
 
 
 class EncoderSpace(Space):
+    rate = "items_per_s"
     timing_gives_answers = True
     min_search_items, min_timed_items = 24, 64
     timed_share = 0.025  # long, since few texts sort into batches full of padding
@@ -198,6 +205,7 @@ class EncoderSpace(Space):
 
 
 class GenerationSpace(Space):
+    rate = "output_tokens_per_s"
     timing_gives_answers = False
     min_search_items, min_timed_items = 2, 2
     timed_share = 0.007
@@ -228,6 +236,40 @@ class GenerationSpace(Space):
 
     def _own_axes(self, job: Job) -> list[Axis]:
         return _up_and_down(job, BATCH_SIZE, [n for n in _BATCH_SIZES if n <= self.max_rows])
+
+
+class ImageSpace(EncoderSpace):
+    """Images have one size, so nothing is sorted or padded."""
+
+    sample_items = 8
+    min_search_items, min_timed_items = 16, 16
+
+    def _start(self, batch_size: int) -> Job:
+        is_free = not (self.holds(BATCH_SIZE) or self.holds(TOKEN_BUDGET))
+        return self.step(self.plain, {BATCH_SIZE: batch_size} if is_free else {})
+
+    def _own_axes(self, job: Job) -> list[Axis]:
+        workers = [axis for axis in super()._own_axes(job) if axis[0] == WORKERS]
+        sizes = [n for n in _BATCH_SIZES if n <= self.max_rows]
+        return workers + (_up_and_down(job, BATCH_SIZE, sizes) if job.get(BATCH_SIZE) else [])
+
+
+class SpeechSpace(GenerationSpace):
+    """Every trial of a stage transcribes the same recordings, with any number of tokens."""
+
+    rate = "items_per_s"
+    sample_items = 2
+    min_search_items, min_timed_items = 4, 4
+    answer_cost = 1.5
+
+    def for_trial(self, job: Job, is_sample: bool) -> Job:
+        return job
+
+    def work_per_item(self, job: Job) -> int:
+        return 1
+
+    def limit_rows(self, search_items: int, held_out_items: int) -> None:
+        self.max_rows = min(search_items, held_out_items)
 
 
 def _up_and_down(job: Job, key: str, values: list[int]) -> list[Axis]:

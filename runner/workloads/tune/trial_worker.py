@@ -43,6 +43,6 @@ def run(job: Job, channel: Channel, side: str | None) -> Measurement:
         torch.compiler.reset()
         gc.collect()
         harness = open_backend(job, channel)
-    measurement = inference.of(job).trial(harness, side)
+    measurement = inference.running(harness).trial(harness, side)
     _kept[key] = harness
     return measurement

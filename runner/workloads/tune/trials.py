@@ -94,7 +94,7 @@ class Trials:
         """
         padding = metrics.get("padding_share", 0) if job.get("workload.sort_by_length") else 0
         share = metrics["items"] / self.session.data["data_texts"] if padding else 1
-        return metrics[job.workload.columns[0]] * (1 - padding * share) / (1 - padding)
+        return metrics[self.space.rate] * (1 - padding * share) / (1 - padding)
 
     def _job(self, job: Job, stage: str) -> Job:
         seconds = min(2.0, self.space.tune.budget_s / 400) / (3 if stage == SAMPLE else 1)

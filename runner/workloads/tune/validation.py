@@ -118,7 +118,8 @@ class Validation:
             self._reference = baseline, agreement.answer(self.session, "baseline", baseline, stage)
         alone = {"baseline": self._reference[1]}
         alone["candidate"] = agreement.answer(self.session, "candidate", jobs["candidate"], stage)
-        return alone, self.workload.compare(self.trials.task, self.session.scratch, *alone.values())
+        task, scratch = self.trials.task, self.session.scratch
+        return alone, self.workload.comparison(task, baseline, scratch, *alone.values())
 
     def _rounds(self, jobs: dict[str, Job]) -> tuple[interleave.Rounds, dict[str, Any]]:
         """Also returns the options of `measure`, with which all sides get the same inputs."""

@@ -1,67 +1,20 @@
-"""optimization=ctranslate2: causal and encoder-decoder models, converted for CTranslate2."""
+"""A converted model in CTranslate2's decode loop."""
 
 import itertools
 import json
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import ctranslate2
 import numpy as np
 
 from runner.backends.harness import Harness
-from runner.backends.interface import Backend, Decoding, Generated, LoadedModel, Setting, Target
-from runner.errors import UnsupportedError, one_line
-from runner.job import Job
+from runner.backends.interface import Decoding, Generated, LoadedModel
+from runner.errors import UnsupportedError
 
-_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-_CONTENTS = "contents.json"
-
-
-@dataclass(frozen=True)
-class CTranslate2(Backend):
-    modes = ("generate",)
-    precisions = ("fp32", "fp16", "bf16", "int8")
-
-    def check(self, job: Job) -> None:
-        super().check(job)
-        if job.model.file or (job.precision.format == "int8" and job.precision.recipe):
-            raise UnsupportedError(
-                "CTranslate2 converts and quantizes the PyTorch weights itself. "
-                "Unset model.file and precision.recipe."
-            )
-        if not find_spec("ctranslate2"):
-            raise UnsupportedError("CTranslate2 is missing. Install runner's extra 'ctranslate2'.")
-
-    def load(self, harness: Harness, head: str) -> LoadedModel:
-        import ctranslate2
-
-        device, hardware, precision = harness.device, harness.job.hardware, harness.job.precision
-        if device.is_cuda and (hardware.device_map or hardware.memory_limit):
-            raise UnsupportedError(
-                "CTranslate2 takes one GPU, with no limit. Unset device_map and memory_limit."
-            )
-        dtype: str = precision.format
-        if precision.quantized:
-            dtype = precision.compute_dtype or str(device.compute_dtype).removeprefix("torch.")
-        compute_type = ("int8_" if precision.quantized else "") + _DTYPES.get(dtype, dtype)
-        if compute_type not in ctranslate2.get_supported_compute_types(*_location(harness)):
-            raise UnsupportedError(
-                f"CTranslate2 has no {compute_type} on {device.name}. Use fp32 or int8."
-            )
-        folder = harness.export(convert)
-        harness.channel.stage("loading the model")
-        with harness.timed("load_s"):
-            model = CTranslate2Model(harness, folder, compute_type)
-        model.record_sizes()
-        return model
-
-    def candidates(self, target: Target) -> list[Setting]:
-        halves = ("bf16", "fp16") if target.is_cuda else ()
-        return target.settings(*halves, "fp32", "int8")
+CONTENTS = "contents.json"
 
 
 class CTranslate2Model(LoadedModel):
@@ -70,22 +23,22 @@ class CTranslate2Model(LoadedModel):
     _checks_scores = False
 
     def __init__(self, harness: Harness, folder: Path, compute_type: str) -> None:
-        import ctranslate2
-
         super().__init__(harness)
-        contents = json.loads((folder / _CONTENTS).read_bytes())
+        contents = json.loads((folder / CONTENTS).read_bytes())
         self._sizes, self._tokens = contents["sizes"], contents["tokens"]
         self._ids = {token: index for index, token in enumerate(self._tokens)}
         self._special = self.checkpoint.special_tokens
-        engine = ctranslate2.Generator if self.checkpoint.is_causal else ctranslate2.Translator
-        device, index = _location(harness)
+        device, index = location(harness)
         options = {"compute_type": compute_type, "intra_threads": harness.device.threads}
-        self._engine = engine(str(folder), device, device_index=index, **options)
+        self._engine = self.engine_class()(str(folder), device, device_index=index, **options)
         if self._engine.compute_type != compute_type:  # it falls back without an error
             raise UnsupportedError(
                 f"CTranslate2 would compute in {self._engine.compute_type}, not {compute_type}. "
                 "Use precision=fp32."
             )
+
+    def engine_class(self) -> Any:
+        return ctranslate2.Generator if self.checkpoint.is_causal else ctranslate2.Translator
 
     def record_sizes(self) -> None:
         """CTranslate2 does not tell them, so they follow from the shapes and the compute type."""
@@ -109,8 +62,6 @@ class CTranslate2Model(LoadedModel):
         } | ({"quantization": "int8"} if is_int8 else {})
 
     def seed(self, seed: int) -> None:
-        import ctranslate2
-
         ctranslate2.set_random_seed(seed)
 
     def prime(self, calls: Iterable[Callable[[], Any]]) -> None:
@@ -143,9 +94,12 @@ class CTranslate2Model(LoadedModel):
             options["callback"] = hook and _once_a_step(hook, first_step=0)
             results = self._translate(prompts, starts, shortest, longest, **options)
             rows = [[self._ids[token] for token in result.hypotheses[0]] for result in results]
+        self.check_scores(results)
+        return Generated(rows)
+
+    def check_scores(self, results: list[Any]) -> None:
         if not all(math.isfinite(score) for result in results for score in result.scores):
             raise self.harness.not_finite()
-        return Generated(rows)
 
     def teacher_force(self, prompts: Any, targets: list[list[int]]) -> list[np.ndarray]:
         """Runs the decode loop on a forced prefix. `forward_batch` would be another code path."""
@@ -165,7 +119,7 @@ class CTranslate2Model(LoadedModel):
             results = self._translate(prompts, fed, 0, max(map(len, targets)), **options)
             starts = [0] * len(prompts)
         tables = [
-            np.stack([_to_numpy(step) for step in result.logits[0][start : start + len(target)]])
+            np.stack([to_numpy(step) for step in result.logits[0][start : start + len(target)]])
             for result, start, target in zip(results, starts, targets, strict=False)
         ]
         for table, token in itertools.product(tables, self._forced_start):
@@ -205,7 +159,7 @@ class CTranslate2Model(LoadedModel):
         return list(self._engine.translate_batch(prompts, prefixes, max_input_length=0, **options))
 
 
-def _location(harness: Harness) -> tuple[str, int]:
+def location(harness: Harness) -> tuple[str, int]:
     kind, _, index = harness.device.name.partition(":")
     return kind, int(index or 0)
 
@@ -223,80 +177,6 @@ def _once_a_step(on_step: Callable[[], None], first_step: int) -> Callable[[Any]
     return callback
 
 
-def _to_numpy(logits: Any) -> np.ndarray:
-    import ctranslate2
-
+def to_numpy(logits: Any) -> np.ndarray:
     on_cpu = logits.to(ctranslate2.DataType.float32).to_device(ctranslate2.Device.cpu)
     return np.array(on_cpu).reshape(-1)
-
-
-class _Vocabulary:
-    """The tokenizer as the converter needs it, with a token for each of the model's ids."""
-
-    def __init__(self, tokenizer: Any, size: int) -> None:
-        self._tokenizer, known = tokenizer, {i: t for t, i in tokenizer.get_vocab().items()}
-        self.tokens = [known.get(index, f"<unused id {index}>") for index in range(size)]
-        for name in ("bos_token", "eos_token", "unk_token", "pad_token"):
-            token = getattr(tokenizer, name)
-            setattr(self, name, token if token in self.tokens else self.tokens[0])
-
-    def get_vocab(self) -> dict[str, int]:
-        return {token: index for index, token in enumerate(self.tokens)}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._tokenizer, name)
-
-
-def convert(source: Harness, folder: Path) -> None:
-    # The public converter would load the weights again, without the job's changes to the model.
-    from ctranslate2.converters.transformers import _MODEL_LOADERS
-
-    checkpoint = source.checkpoint
-    if not (loader := _MODEL_LOADERS.get(type(checkpoint.config).__name__)):
-        kind = checkpoint.config.model_type
-        raise UnsupportedError(f"CTranslate2 has no {kind} models. Use optimization=eager.")
-    source.load()
-    prompts, targets = [[5, 9, 14, 7, 11, 6, 13]], [[8, 12, 10, 15]]
-    (expected,) = source.loaded.teacher_force(source.loaded.place_prompts(prompts), targets)
-    source.channel.stage("converting for CTranslate2")
-    config = source.model.config
-    config.decoder_start_token_id = checkpoint.special_tokens.decoder_start_id
-    if config.model_type in ("bart", "mbart"):  # newer saves lack this key
-        config.normalize_before = config.model_type == "mbart"
-    vocabulary = _Vocabulary(checkpoint.tokenizer, checkpoint.vocabulary)
-    try:
-        with source.loaded.xp.no_grad():
-            spec = loader(source.model, vocabulary)
-            spec.validate()
-            spec.optimize(quantization="float32")
-            spec.save(str(folder))
-    except (AttributeError, KeyError, NotImplementedError, TypeError, ValueError) as error:
-        raise UnsupportedError(
-            f"CTranslate2 cannot convert this model. Use optimization=eager. ({one_line(error)})"
-        ) from error
-    contents = {"tokens": vocabulary.tokens, "sizes": _sizes(spec.variables())}
-    (folder / _CONTENTS).write_text(json.dumps(contents))
-    del spec, source.loaded
-
-    # The converter ignores the settings of a model that it does not know, so check its work.
-    converted = CTranslate2Model(source, folder, "float32")
-    (actual,) = converted.teacher_force(converted.place_prompts(prompts), targets)
-    expected = expected[:, : actual.shape[1]]  # Marian's converter drops the pad token
-    tolerance = 1e-3 * np.abs(expected[np.isfinite(expected)]).max()
-    if not np.allclose(actual, expected, atol=tolerance):
-        raise UnsupportedError(
-            "CTranslate2's conversion gives other logits than the model. Use optimization=eager."
-        )
-
-
-def _sizes(variables: dict[str, Any]) -> dict[str, int]:
-    """Counts parameters. CTranslate2 quantizes every `weight`, the embeddings' too."""
-    sizes: Counter[str] = Counter()
-    for name, variable in variables.items():
-        if isinstance(variable, str) or not variable.shape:  # an alias or a scalar
-            continue
-        if name.endswith("weight") and len(variable.shape) == 2:
-            sizes.update(matrices=math.prod(variable.shape), rows=variable.shape[0], layers=1)
-        else:
-            sizes.update(others=math.prod(variable.shape))
-    return dict(sizes)

@@ -1,0 +1,2 @@
+defaults: [auto, _self_]
+name: microsoft/resnet-50

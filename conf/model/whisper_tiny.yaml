@@ -1,0 +1,2 @@
+defaults: [auto, _self_]
+name: openai/whisper-tiny

@@ -1,0 +1,3 @@
+_target_: runner.tasks.speech_recognition.SpeechRecognition
+name: automatic-speech-recognition
+language: null

@@ -1,0 +1,2 @@
+_target_: runner.tasks.image_classification.ImageClassification
+name: image-classification

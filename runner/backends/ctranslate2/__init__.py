@@ -1,0 +1,58 @@
+"""optimization=ctranslate2: causal and encoder-decoder models, and Whisper."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from runner.backends.harness import Harness
+from runner.backends.interface import Backend, LoadedModel, Setting, Target
+from runner.errors import UnsupportedError
+from runner.job import Job
+
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class CTranslate2(Backend):
+    modes = ("generate",)
+    media = ("audio",)
+    precisions = ("fp32", "fp16", "bf16", "int8")
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        if job.model.file or (job.precision.format == "int8" and job.precision.recipe):
+            raise UnsupportedError(
+                "CTranslate2 converts and quantizes the PyTorch weights itself. "
+                "Unset model.file and precision.recipe."
+            )
+        if not find_spec("ctranslate2"):
+            raise UnsupportedError("CTranslate2 is missing. Install runner's extra 'ctranslate2'.")
+
+    def load(self, harness: Harness, head: str) -> LoadedModel:
+        import ctranslate2
+
+        from runner.backends.ctranslate2 import conversion
+        from runner.backends.ctranslate2.model import location
+
+        device, hardware, precision = harness.device, harness.job.hardware, harness.job.precision
+        if device.is_cuda and (hardware.device_map or hardware.memory_limit):
+            raise UnsupportedError(
+                "CTranslate2 takes one GPU, with no limit. Unset device_map and memory_limit."
+            )
+        dtype: str = precision.format
+        if precision.quantized:
+            dtype = precision.compute_dtype or str(device.compute_dtype).removeprefix("torch.")
+        compute_type = ("int8_" if precision.quantized else "") + _DTYPES.get(dtype, dtype)
+        if compute_type not in ctranslate2.get_supported_compute_types(*location(harness)):
+            raise UnsupportedError(
+                f"CTranslate2 has no {compute_type} on {device.name}. Use fp32 or int8."
+            )
+        folder = harness.export(conversion.convert, *conversion.SOURCES)
+        harness.channel.stage("loading the model")
+        with harness.timed("load_s"):
+            model = conversion.model_class(harness)(harness, folder, compute_type)
+        model.record_sizes()
+        return model
+
+    def candidates(self, target: Target) -> list[Setting]:
+        halves = ("bf16", "fp16") if target.is_cuda else ()
+        return target.settings(*halves, "fp32", "int8")

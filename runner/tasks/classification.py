@@ -1,0 +1,188 @@
+"""What the classifiers of texts and of images share: labels, scores and their agreement."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from runner import stats
+from runner.errors import IncomparableError
+from runner.metric import Metric
+from runner.result import Measurement
+from runner.tasks import labels, scoring
+from runner.tasks.base import Comparison, EncoderTask, Side
+
+if TYPE_CHECKING:
+    from runner.models.checkpoint import Checkpoint
+
+SCORE_ERROR = Metric("score_error_mean", "score difference", better="lower", section="fidelity")
+
+# Two scores are nearly tied within this share of the standard deviation of their side.
+_NEAR_TIE = 0.05
+_LARGE_ERROR = 0.25  # of that standard deviation
+_BLOCK_ROWS = 256
+_MAX_PARTNERS = 2000  # that a text's score is compared with
+_REORDERED = 0.05  # a text is listed as changed once this share of its pairs has
+
+
+class Classification(EncoderTask):
+    """A prediction is a row of logits. Only a scorer's are ever all in memory."""
+
+    inputs_name: ClassVar[str] = "texts"
+
+    def load(self, checkpoint: Checkpoint, workload: Any) -> None:
+        super().load(checkpoint, workload)
+        config = checkpoint.config
+        self.labels = [str(config.id2label[index]) for index in range(config.num_labels)]
+        # With one logit, the largest is always the same one: its sign is the label.
+        is_multi = config.problem_type == "multi_label_classification" or config.num_labels == 1
+        self.kind = "multi_label" if is_multi else "single_label"
+        if config.problem_type == "regression":
+            self.kind = "regression"
+
+    def observe(self) -> dict[str, Any]:
+        return {"head": self.kind, "labels": self.labels}
+
+    def scores(self, logits: np.ndarray) -> list[float]:
+        if self.kind != "regression":
+            logits = np.exp(_log_probabilities(logits[None], self.kind))[0, : len(self.labels)]
+        return list(logits.tolist())
+
+    def answer(self, prediction: np.ndarray) -> dict[str, Any]:
+        scores = self.scores(prediction)
+        answer = {"label": self.labels[prediction.argmax()], "score": max(scores)}
+        if self.kind == "single_label":
+            return answer
+        return answer | {"scores": dict(zip(self.labels, scores, strict=True))}
+
+    def describe(self, prediction: np.ndarray) -> str:
+        if self.kind == "regression":
+            return ", ".join(f"{value:.4g}" for value in prediction)
+        chosen = np.flatnonzero(_chosen(prediction[None], self.kind))
+        return ", ".join(self.labels[index] for index in chosen)
+
+    def parse_labels(self, cells: Sequence[str | None]) -> Any:
+        return None if self.kind == "regression" else labels.parse(cells, self.labels, self.kind)
+
+    def quality(self, labels: Any, predictions: Iterable[np.ndarray]) -> Measurement:
+        # With one label an input, a blank cell is unknown. With several, it means that none holds.
+        right = [
+            (_chosen(logits[None], self.kind) == flags).all()
+            for flags, logits in zip(labels, predictions, strict=True)
+            if self.kind == "multi_label" or flags.any()
+        ]
+        if not right:
+            return Measurement(warnings=["Every label is blank, so there is no accuracy."])
+        accuracy = stats.rate("accuracy", int(sum(right)), len(right))
+        return Measurement(metrics={"labelled_items": len(right), **accuracy})
+
+    def compare(self, baseline: Side, candidate: Side) -> Comparison:
+        kind, other_kind = baseline.observed["head"], candidate.observed["head"]
+        ours, theirs = (
+            [name.casefold() for name in side.observed["labels"]] for side in (baseline, candidate)
+        )
+        if (kind, len(ours)) != (other_kind, len(theirs)):
+            raise IncomparableError(
+                f"The baseline gives {len(ours)} values ({kind}), and the candidate "
+                f"{len(theirs)} ({other_kind}). Compare models with the same head."
+            )
+        # Two checkpoints may list the same labels in another order.
+        by_name = ours == theirs or (sorted(ours) == sorted(theirs) and len(set(ours)) == len(ours))
+        order = [theirs.index(name) for name in ours] if by_name and ours != theirs else slice(None)
+        is_scorer = kind == "regression" or len(ours) == 1
+        same, kl, answers, scores = [], [], set[bytes](), []
+        for old, new in zip(_blocks(baseline), _blocks(candidate), strict=True):
+            chosen, new = _chosen(old, kind), new[:, order]
+            same += (chosen == _chosen(new, kind)).all(1).tolist()
+            answers |= set(map(bytes, np.packbits(chosen, 1))) if len(answers) < 2 else set()
+            scores += [(old, new)] if is_scorer else []
+            if kind != "regression":
+                p, q = _log_probabilities(old, kind), _log_probabilities(new, kind)
+                kl += np.maximum(0, (np.exp(p) * (p - q)).sum(1)).tolist()
+        inputs, what = self.inputs_name, "set of labels" if kind == "multi_label" else "label"
+        comparison = Comparison.of_texts(same, f"{inputs} with the same {what}")
+        if kl:
+            comparison.add_mean("kl_mean", kl, 0, np.inf)
+        if is_scorer:
+            _compare_order(comparison, inputs, *map(np.concatenate, zip(*scores, strict=True)))
+        elif len(same) > 1 and len(answers) == 1:
+            comparison.warn(
+                f"The baseline gives every {inputs[:-1]} the same label, so a constant model would "
+                f"agree too. Use more varied {inputs}."
+            )
+        if not by_name:
+            comparison.warn("The two models name their labels differently; ids were compared.")
+        return comparison
+
+
+def _blocks(side: Side) -> Iterator[np.ndarray]:
+    rows = iter(side.predictions)
+    while block := list(itertools.islice(rows, _BLOCK_ROWS)):
+        yield np.array(block)
+
+
+def _chosen(logits: np.ndarray, kind: str) -> np.ndarray:
+    """Returns a row of flags for each text: the top label, or each that is over one half."""
+    if kind == "multi_label":
+        return logits > 0
+    return np.asarray(np.arange(logits.shape[1]) == logits.argmax(1)[:, None])
+
+
+def _log_probabilities(logits: np.ndarray, kind: str) -> np.ndarray:
+    """Over all labels. Where several may hold: of yes for each label, and then of no for each."""
+    logits = logits.astype(np.float64)
+    if kind == "multi_label":
+        return -np.logaddexp(0, np.concatenate([-logits, logits], axis=1))
+    return np.asarray(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+
+
+def _compare_order(comparison: Comparison, inputs: str, old: np.ndarray, new: np.ndarray) -> None:
+    """A scorer's labels can all stay the same while its ranking is lost."""
+    comparison.counts = (
+        f"{inputs} with the same label or, if lower, pairs of {inputs} ordered alike"
+    )
+    comparison.details |= {
+        "baseline_logit": old[:, 0].tolist(),
+        "candidate_logit": new[:, 0].tolist(),
+    }
+    errors = np.abs(old.astype(np.float64) - new).mean(1).tolist()
+    comparison.record(SCORE_ERROR, float(np.mean(errors)))
+    comparison.metrics |= stats.mean_of_groups(SCORE_ERROR.name, errors, [1] * len(errors))
+    if (error := np.mean(errors)) > _LARGE_ERROR * (spread := old.std(0).mean()):
+        comparison.warn(
+            f"The scores differ by {error:.3g} on average, and the baseline's standard deviation "
+            f"is {spread:.3g}. Agreement counts labels and order, and not the scores' size."
+        )
+    correlations = [scoring.spearman(*scores) for scores in zip(old.T, new.T, strict=True)]
+    comparison.metrics |= scoring.correlation_metrics(min(correlations), len(old))
+    for old_scores, new_scores in zip(old.T, new.T, strict=True):
+        alike, pairs = _ordered_alike(old_scores, new_scores)
+        if not pairs.any():
+            raise IncomparableError(
+                f"Both sides give all the {inputs} the same score, so there is no order to "
+                f"compare. Use {inputs} that the model tells apart."
+            )
+        reordered = pairs - alike > _REORDERED * pairs
+        comparison.changed = (reordered | comparison.changed).tolist()
+        # n texts make n / 2 independent pairs, which bounds the variance over all pairs.
+        share = float(alike.sum() / pairs.sum())
+        low, high = stats.wilson(share, len(old) / 2)
+        for end, value in (("", share), ("_low", low), ("_high", high)):
+            name = f"top1_agreement{end}"
+            comparison.metrics[name] = min(comparison.metrics[name], value)
+
+
+def _ordered_alike(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each text: its pairs that both sides order alike, and those that are no near-tie."""
+    # The second term is rounding noise around a constant score.
+    old_tie, new_tie = (_NEAR_TIE * s.std() + 1e-5 * np.abs(s).max() for s in (old, new))
+    alike, pairs = np.zeros((2, len(old)), int)
+    for partner in range(0, len(old), -(-len(old) // _MAX_PARTNERS)):
+        old_gap, new_gap = old - old[partner], new - new[partner]
+        counted = (np.abs(old_gap) > old_tie) | (np.abs(new_gap) > new_tie)
+        alike += counted & (np.sign(old_gap) == np.sign(new_gap))
+        pairs += counted
+    return alike, pairs

@@ -1,0 +1,45 @@
+"""Compares the texts that two sides have generated, and their steps under teacher forcing."""
+
+import difflib
+from typing import Any
+
+from runner import stats
+from runner.tasks.base import Comparison
+
+
+def compare(pairs: list[dict[str, Any]], inputs: str, hint: str = "") -> Comparison:
+    """`inputs` names what was answered, and `hint` tells how to get answers that hold text."""
+    pairs = [p | {"similarity": similarity(p["baseline"], p["candidate"])} for p in pairs]
+    comparison = Comparison(counts="steps with the same next token", outputs=pairs)
+    # Two empty answers are equal whatever the candidate is like.
+    pairs = [pair for pair in pairs if (pair["baseline"] + pair["candidate"]).strip()]
+    if empty := len(comparison.outputs) - len(pairs):
+        comparison.warn(
+            f"Both sides answer {empty} of {len(comparison.outputs)} {inputs} with no text. "
+            f"Those count for no agreement.{hint}"
+        )
+    if not pairs:
+        comparison.is_vacuous = True
+        return comparison
+    matches = sum(pair["baseline"] == pair["candidate"] for pair in pairs)
+    comparison.metrics = {
+        "compared_items": len(pairs),
+        **stats.rate("exact_match_rate", matches, len(pairs)),
+        **stats.rate("text_similarity", sum(pair["similarity"] for pair in pairs), len(pairs)),
+    }
+    if "tokens" not in pairs[0]:
+        comparison.warn("The vocabularies differ, so there is no top-1 agreement or KL.")
+        return comparison
+    tokens, hits = ([pair[name] for pair in pairs] for name in ("tokens", "top1_matches"))
+    kl_sums = [pair["kl_mean"] * pair["tokens"] for pair in pairs]
+    comparison.metrics |= {
+        "compared_tokens": sum(tokens),
+        **stats.share_of_groups("top1_agreement", hits, tokens),
+        **stats.mean_of_groups("kl_mean", kl_sums, tokens),
+    }
+    return comparison
+
+
+def similarity(first: str, second: str) -> float:
+    # With autojunk, the ratio collapses on texts of 200 characters or more.
+    return difflib.SequenceMatcher(None, first, second, autojunk=False).ratio()

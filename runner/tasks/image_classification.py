@@ -1,0 +1,32 @@
+"""task=image-classification: an image in, and a label out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from runner.tasks.base import ImageTask
+from runner.tasks.classification import Classification
+
+
+class ImageClassification(Classification, ImageTask):
+    head = "ImageClassification"
+    inputs_name = "images"
+
+    def parse_labels(self, cells: Sequence[str | None]) -> Any:
+        """ImageNet's labels list synonyms, as in "tabby, tabby cat". A folder has one of them."""
+        owners: dict[str, set[int]] = {}
+        for index, label in enumerate(self.labels):
+            for name in (label, *label.split(",")):
+                owners.setdefault(_folded(name), set()).add(index)
+        exact = {label.casefold() for label in self.labels}
+
+        def whole(cell: Any) -> str | None:
+            found = owners.get(_folded(cell), ()) if cell and cell.casefold() not in exact else ()
+            return self.labels[min(found)] if len(found) == 1 else cell
+
+        return super().parse_labels(list(map(whole, cells)))
+
+
+def _folded(name: str) -> str:
+    return " ".join(name.casefold().replace("_", " ").split())
