@@ -1,6 +1,6 @@
 """How much faster is a tune's winner than the library's own default call, on the same inputs?
 
-python -m benchmarks.library_call reranker|embedder|ner [OVERRIDE...]
+python -m benchmarks.library_call reranker|embedder|ner|vit|resnet [OVERRIDE...]
 """
 
 import os
@@ -14,6 +14,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import runner
 from benchmarks.common import heading
+from runner.inputs.media_files import MediaFiles
 from runner.inputs.texts import Texts
 from runner.job import Data
 from runner.metric import figure
@@ -21,6 +22,13 @@ from runner.reporting import stored, tables
 from runner.workloads.interleave import speedup
 
 ROUNDS = 7
+MAX_IMAGES = 64  # that are timed beside the pipeline
+
+
+def image_pipeline(name):
+    return transformers.pipeline("image-classification", name, device="cpu")
+
+
 # The overrides, the built-in inputs, and what makes the library's call from a model's name.
 CASES = {
     "reranker": (
@@ -44,6 +52,8 @@ CASES = {
             "token-classification", name, device="cpu", aggregation_strategy="simple"
         ),
     ),
+    "vit": (["model=vit_base"], "", image_pipeline),
+    "resnet": (["model=resnet_50"], "", image_pipeline),
 }
 
 
@@ -64,8 +74,11 @@ if __name__ == "__main__":
         (result,) = stored.read([Path(folder, "out")]).results
         print(tables.candidates(result).as_text(), tables.detail(result).as_text(), sep="\n")
         print(f"The tune took {result.duration_s:.0f} s.")
-        pairs = result.observed["data_kind"] == "pair"
-        inputs = [record.input for record in Texts(Data(**result.config["data"]), builtin, pairs)]
+        data, kind = Data(**result.config["data"]), result.observed["data_kind"]
+        if kind == "image":
+            inputs = [str(record.input) for record in MediaFiles(data, kind)][:MAX_IMAGES]
+        else:
+            inputs = [record.input for record in Texts(data, builtin, kind == "pair")]
         with runner.load(next(Path(folder, "out").glob("2*/*/best.yaml"))) as winner:
             sides = {"library": make(result.config["model"]["name"]), "winner": winner}
             times = {name: [] for name in sides}

@@ -3,7 +3,21 @@
 from pathlib import Path
 
 import pytest
-from conftest import DEVICE, PROMPTS, QUICK, ROOT, command, require_backend, results
+from conftest import (
+    DEVICE,
+    PROMPTS,
+    QUICK,
+    ROOT,
+    agree,
+    command,
+    make_vit,
+    make_whisper,
+    require,
+    require_backend,
+    results,
+    save_image_model,
+    save_whisper,
+)
 
 import runner
 
@@ -69,3 +83,24 @@ def test_back_end(name, request):
     require_backend(name)
     model, overrides, metric = BACKENDS[name]
     run(request, f"optimization={name}", model, f"{overrides} data.limit=2 {RUNS}", metric)
+
+
+@pytest.mark.parametrize("backend", ["eager", "onnx"])
+def test_images(backend):
+    require("PIL")
+    require_backend(backend)
+    assert_agrees(save_image_model("vit", make_vit()), backend)
+
+
+@pytest.mark.parametrize("backend", ["eager", "ctranslate2"])
+def test_speech(backend):
+    require("soundfile", "soxr")
+    require_backend(backend)
+    assert_agrees(save_whisper("whisper", make_whisper()), backend, "workload.new_tokens=4")
+
+
+def assert_agrees(model, backend, *overrides):
+    given = (f"optimization={backend}", f"hardware={DEVICE}", "data.limit=2", *overrides)
+    result = agree(model, model, *given)
+    assert (result.error, result.metrics["top1_agreement"]) == (None, 1)
+    assert result.observed["device"].partition(":")[0] == DEVICE
