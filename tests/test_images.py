@@ -141,6 +141,12 @@ def test_tables_of_paths_and_globs_read_with_no_options(vit, name, text, given):
     assert ("accuracy" in result.metrics) == ("label" in text)
 
 
+def test_a_name_is_found_whether_its_accent_is_composed_or_not(vit):
+    write(["Zoe\u0308.png"])
+    Path("list.txt").write_text("Zo\u00eb.png\n")
+    assert run(vit, "data.path=list.txt").metrics["items"] == 1
+
+
 def test_the_digest_follows_the_images_and_not_their_place(vit):
     write(["one/a.png", "one/b.png"])
     shutil.copytree("one", "two")

@@ -174,10 +174,13 @@ def test_any_rate_and_channel_count_gives_the_same_tone(name, rate, channels):
 
 
 def test_a_text_file_beside_a_recording_is_its_reference(whisper):
-    Path("talks").mkdir()
-    soundfile.write("talks/a.flac", synthetic.sound(0), 16_000)
-    Path("talks/a.txt").write_text(by_transformers(whisper, ["talks/a.flac"])[0])
-    assert run(whisper, "data.path=talks").metrics["wer"] == 0
+    Path("talks/anna").mkdir(parents=True)
+    for name in "ab":
+        soundfile.write(f"talks/anna/{name}.flac", synthetic.sound(0), 16_000)
+    assert "each subfolder's name" in " ".join(run(whisper, "data.path=talks").warnings)
+    Path("talks/anna/a.txt").write_text(by_transformers(whisper, ["talks/anna/a.flac"])[0])
+    metrics = run(whisper, "data.path=talks").metrics
+    assert (metrics["wer"], metrics["labelled_items"]) == (0, 1)
 
 
 @pytest.mark.parametrize(("name", "content"), [("a.wav", b""), ("a.m4a", b"\0\0\0 ftypM4A " * 9)])

@@ -82,7 +82,8 @@ class Predictor:
             self._medium = next((medium for medium in MEDIA if medium in self._takes), None)
             example: Any = _EXAMPLE if "text" in self._takes else (_EXAMPLE, _EXAMPLE)
             if self._medium:
-                example = synthetic.files(self._medium)[0]
+                is_image = self._medium == "image"
+                example = synthetic.image(0) if is_image else synthetic.files("audio")[0]
             rows = getattr(job.workload, "batch_size", None) or 2
             for count in {rows, 1}:  # a single row compiles separately
                 self([example] * count * job.workload.worker_count)

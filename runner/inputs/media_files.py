@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from runner.errors import RefusedError
-from runner.inputs import paths, synthetic
+from runner.inputs import paths, source, synthetic
 from runner.inputs.records import Medium, Record, noun
 from runner.inputs.source import FileError
 from runner.inputs.texts import Texts
@@ -31,8 +32,8 @@ class MediaFiles:
                 self.count += 1
                 yield record
         except (FileError, OSError) as error:
-            source = self.data.path or f"the built-in {noun(self.medium)}s"
-            raise RefusedError(f"Cannot read '{source}': {error}") from None
+            name = self.data.path or f"the built-in {noun(self.medium)}s"
+            raise RefusedError(f"Cannot read '{name}': {error}") from None
 
     def observe(self) -> dict[str, Any]:
         usual = {"blank": 0, "short": 0, "files": 1}
@@ -61,14 +62,21 @@ class MediaFiles:
     def _listed(self, files: list[Path], folder: Path | None) -> Iterator[Record]:
         if any(getattr(self.data, key) is not None for key in ("column", "label_column")):
             raise FileError("it is no table. Unset data.column and data.label_column.")
+        is_audio = self.medium == "audio"
+        has_transcripts = is_audio and any(file.with_suffix(".txt").is_file() for file in files)
+        if has_transcripts:
+            self._facts["answers"] = "the .txt files"
+        elif folder and any(file.parent != folder for file in files):
+            self._facts["answers"] = "the subfolders"
+            if is_audio:
+                self.warnings.append(
+                    "WER takes each subfolder's name as what was said. If those are speakers or "
+                    "topics, set data.path to a glob, or to a table with the transcripts."
+                )
         for file in files:
-            label, answers = None, None
-            if self.medium == "audio" and (transcript := file.with_suffix(".txt")).is_file():
-                label = " ".join(_lines(transcript, self.data))
-                answers = "the .txt files"
-            elif folder and file.parent != folder:
-                label, answers = file.parent.name, "the subfolders"
-            self._facts["answers"] = self._facts.get("answers") or answers
+            label = file.parent.name if folder and file.parent != folder else None
+            if has_transcripts:
+                label = _transcript(file.with_suffix(".txt"), self.data)
             yield self._record(file, file.relative_to(folder) if folder else file, label)
 
     def _in_table(self, path: Path) -> Iterator[Record]:
@@ -76,8 +84,13 @@ class MediaFiles:
         try:
             for row in table:
                 file = paths.expanded(row.text)
-                beside = table.reading.parent / file
-                if not (found := next(filter(paths.is_file, (beside, file)), None)):
+                # macOS stores an accent apart from its letter, and a table seldom does.
+                names = [
+                    str(file),
+                    *(unicodedata.normalize(form, str(file)) for form in ("NFC", "NFD")),
+                ]
+                places = (base / name for base in (table.reading.parent, Path()) for name in names)
+                if not (found := next(filter(paths.is_file, places), None)):
                     raise FileError(
                         f"it names '{row.text[:200]}', which is no file. This model takes "
                         f"{noun(self.medium)}s: give a folder of them, or a table of their paths, "
@@ -92,7 +105,9 @@ class MediaFiles:
         return Record(shown, label or None, file=(self.medium, str(file.absolute())))
 
 
-def _lines(transcript: Path, data: Data) -> list[str]:
-    is_empty = transcript.stat().st_size <= len("\r\n")
-    file = Data(str(transcript), encoding=data.encoding)
-    return [] if is_empty else [line.text for line in Texts(file, "")]
+def _transcript(path: Path, data: Data) -> str | None:
+    try:
+        text = "".join(source.chunks(path, data.encoding, set())) if path.is_file() else ""
+    except (FileError, UnicodeError):
+        raise FileError(f"'{path}' is no text. Save it as UTF-8, or set data.encoding.") from None
+    return " ".join(text.split()) or None

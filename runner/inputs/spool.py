@@ -26,11 +26,10 @@ class Reading(NamedTuple):
 
 def check(jobs: Iterable[Job]) -> None:
     """Reads each distinct file once, so that a bad one is refused before any job starts."""
-    for data, builtin in dict.fromkeys(
-        (job.data, job.workload.builtin_texts) for job in jobs if not awaits_task(job)
-    ):
-        if builtin:
-            for _ in Texts(data, builtin):
+    distinct = {(j.data, j.workload.builtin_texts, j.workload.takes_media): j for j in jobs}
+    for (data, builtin, _), job in distinct.items():
+        if builtin and not awaits_task(job):
+            for _record in Texts(data, builtin):
                 pass
 
 
