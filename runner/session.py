@@ -66,6 +66,7 @@ class Session:
         medium: Medium | None = None,
     ) -> None:
         """Hands the job's inputs to its workers. Call it again for those that the task takes."""
+        self.reading = spool.Reading()  # a refusal must not stand beside an earlier reading
         self.reading = spool.write(job, self.scratch, builtin, pairs, medium)
 
     @property

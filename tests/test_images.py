@@ -1,5 +1,6 @@
 """Image classification: the pipeline's answers, on images and folders as people have them."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -87,6 +88,28 @@ def test_answers_are_the_pipelines_in_any_mode_size_and_rotation(request, name, 
     assert len({round(answer["score"], 4) for answer in answers}) > 5
 
 
+def test_a_distilled_deit_gives_the_mean_of_its_two_heads():
+    sizes = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1, "image_size": 32}
+    config = transformers.DeiTConfig(**sizes, initializer_range=0.3)
+    model = save_image_model("deit", transformers.DeiTForImageClassificationWithTeacher(config))
+    images = write(["a.png", "b.png"])
+    assert predict(one_job(f"model.name={model}", *QUICK), images) == by_pipeline(model, images)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "dinov2", "architectures": ["Dinov2Model"], "image_size": 518},
+        {"architectures": ["VisionEncoderDecoderModel"], "encoder": {"image_size": 384}},
+        {"architecture": "resnet18", "pretrained_cfg": {}},
+    ],
+)
+def test_another_image_model_is_not_taken_for_a_text_model(config):
+    Path("config.json").write_text(json.dumps(config))
+    result = run(".")
+    assert (result.status, "For images, use a classifier" in result.error) == ("unsupported", True)
+
+
 def test_sixteen_bit_greys_are_scaled():
     Image.fromarray(np.array([[0, 257, 32896, 65535]], np.uint16)).save("scan.png")
     assert np.asarray(media.read_image(Path("scan.png")))[0, :, 0].tolist() == [0, 1, 128, 255]
@@ -128,6 +151,7 @@ def test_subfolders_that_are_no_labels_and_other_files_give_warnings(vit):
         ),
         ("list.csv", "in/a.png,dog\nin/b.png,sea lion\n", "set/list.csv"),
         ("metadata.jsonl", '{"file_name": "in/a.png"}\n{"file_name": "in/b.png"}\n', "set"),
+        ("list.csv", "File\r\nin\\a.png\r\nin\\b.png\r\n", "set/list.csv"),
         ("other.txt", "", "'set/**/*.png'"),
     ],
 )
@@ -170,9 +194,11 @@ def test_inputs_of_another_kind_are_refused(vit, bert):
     write(["photos/a.jpg"])
     Path("texts.txt").write_text("A fine day.\n")
     assert "it holds images, which this job does not take" in run(bert, "data.path=photos").error
-    assert "This model takes images" in run(vit, "data.path=texts.txt").error.replace(
-        "image-classification", "This model"
-    )
+    assert "takes images, and these are texts" in run(vit, "data.path=texts.txt").error
+    Path("talks").mkdir()
+    for name in ("a.wav", "a.txt"):
+        Path("talks", name).write_text("Hello.")
+    assert "holds recordings, and this model takes images" in run(vit, "data.path=talks").error
     assert "is for texts" in run(vit, "workload.max_length=9", "data.path=photos").error
 
 

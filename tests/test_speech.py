@@ -179,8 +179,19 @@ def test_a_text_file_beside_a_recording_is_its_reference(whisper):
         soundfile.write(f"talks/anna/{name}.flac", synthetic.sound(0), 16_000)
     assert "each subfolder's name" in " ".join(run(whisper, "data.path=talks").warnings)
     Path("talks/anna/a.txt").write_text(by_transformers(whisper, ["talks/anna/a.flac"])[0])
-    metrics = run(whisper, "data.path=talks").metrics
-    assert (metrics["wer"], metrics["labelled_items"]) == (0, 1)
+    result = run(whisper, "data.path=talks")
+    assert result.metrics["wer"] == 0
+    assert "WER covers the 1 of 2 recordings that have a reference." in result.warnings
+
+
+def test_a_wav_that_is_cut_short_is_refused_and_a_streamed_one_is_not():
+    soundfile.write(path := Path("a.wav"), np.zeros(1000), 16_000)
+    whole = path.read_bytes()
+    path.write_bytes(whole[:40] + b"\xff" * 4 + whole[44:])
+    assert len(media.read_audio(path, 16_000)) == 1000
+    path.write_bytes(whole[:900])
+    with pytest.raises(runner.JobError, match="it is cut short"):
+        media.read_audio(path, 16_000)
 
 
 @pytest.mark.parametrize(("name", "content"), [("a.wav", b""), ("a.m4a", b"\0\0\0 ftypM4A " * 9)])

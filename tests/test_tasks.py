@@ -129,10 +129,10 @@ def test_a_shifted_regression_head_keeps_its_order_and_shows_its_error():
 
 
 def test_a_speech_model_is_refused_by_name():
-    transformers.WhisperConfig(architectures=["WhisperForConditionalGeneration"]).save_pretrained(
-        "m"
-    )
-    assert "No task runs the head of WhisperFor" in run("m").error
+    transformers.Speech2TextConfig(
+        architectures=["Speech2TextForConditionalGeneration"]
+    ).save_pretrained("m")
+    assert "No task runs the head of Speech2TextFor" in run("m").error
 
 
 @pytest.fixture

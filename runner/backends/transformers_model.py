@@ -162,7 +162,7 @@ def main_output(output: Any) -> torch.Tensor:
     named = output.items() if isinstance(output, Mapping) else ()
     logits = {name: value for name, value in named if name.endswith("logits")}
     logits.pop("router_logits", None)  # of a mixture of experts, and no head's
-    if len(logits) < 2:
+    if len(logits) < 2 or "distillation_logits" in logits:  # DeiT's first is the others' mean
         return output[0]
     if len({value.ndim for value in logits.values()}) > 1:
         raise UnsupportedError(f"A task gets one output, and this head has {', '.join(logits)}.")

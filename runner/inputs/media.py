@@ -1,6 +1,7 @@
 """Decodes image and audio files. A file that cannot be decoded is named."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from runner.inputs.records import Medium
 MAX_AUDIO_S = 2 * 3600
 # A processor scales the short side up, which makes a thin strip enormous.
 MAX_ASPECT_RATIO = 500
+_UNKNOWN_SIZE = 0x7F000000
 _BLOCK_FRAMES = 2**20
 _FIX = {
     "image": "Replace it, or save it as JPEG or PNG.",
@@ -32,7 +34,7 @@ def read_image(path: Path) -> Any:
 
 
 def upright_rgb(image: Any) -> Any:
-    """As transformers' pipeline converts it, except that 16-bit greys are scaled, not clipped."""
+    """As transformers' pipeline converts it, but 16-bit and float greys are scaled, not clipped."""
     from PIL import Image, ImageOps
 
     image = ImageOps.exif_transpose(image)
@@ -80,6 +82,10 @@ def _audio(path: Path) -> Iterator[Any]:
         with soundfile.SoundFile(raw.fileno(), closefd=False) as file:
             if not file.frames:
                 raise ValueError("it holds no sound")
+            # libsndfile reads what is left. A stream's header states no real size, but a huge one.
+            sizes = re.search(r"(?m)^ *(?:data|SSND) : (\d+) \(should be (\d+)", file.extra_info)
+            if sizes and int(sizes[2]) + 1 < int(sizes[1]) < _UNKNOWN_SIZE:
+                raise ValueError("it is cut short")
             if file.frames > MAX_AUDIO_S * file.samplerate:
                 hours = MAX_AUDIO_S / 3600
                 raise JobError(f"'{path}' is over the limit of {hours:g} hours. Split it.")

@@ -48,9 +48,14 @@ class MediaFiles:
             return self._listed(files, files[0].parent)
         path = paths.expanded(self.data.path)
         if table := next((path / name for name in _METADATA if (path / name).is_file()), None):
-            return self._in_table(table)
+            return self._in_table(table, len(paths.media(path, self.medium)[0]))
         files, others = paths.media(path, self.medium)
         if not files:
+            if other := paths.first_medium(path):
+                raise FileError(
+                    f"it holds {noun(other)}s, and this model takes {noun(self.medium)}s. "
+                    "Check data.path and model.name."
+                )
             return self._in_table(path)
         if others:
             self.warnings.append(
@@ -79,30 +84,37 @@ class MediaFiles:
                 label = _transcript(file.with_suffix(".txt"), self.data)
             yield self._record(file, file.relative_to(folder) if folder else file, label)
 
-    def _in_table(self, path: Path) -> Iterator[Record]:
+    def _in_table(self, path: Path, in_folder: int = 0) -> Iterator[Record]:
         table = Texts(dataclasses.replace(self.data, path=str(path)), "", medium=self.medium)
         try:
             for row in table:
-                file = paths.expanded(row.text)
-                # macOS stores an accent apart from its letter, and a table seldom does.
-                names = [
-                    str(file),
-                    *(unicodedata.normalize(form, str(file)) for form in ("NFC", "NFD")),
-                ]
-                places = (base / name for base in (table.reading.parent, Path()) for name in names)
-                if not (found := next(filter(paths.is_file, places), None)):
+                if not (found := _find(row.text, table.reading.parent)):
                     raise FileError(
                         f"it names '{row.text[:200]}', which is no file. This model takes "
                         f"{noun(self.medium)}s: give a folder of them, or a table of their paths, "
                         "absolute or from the table's folder."
                     )
-                yield self._record(found, file, next(iter(row.answers), None))
+                yield self._record(found, Path(row.text), next(iter(row.answers), None))
         finally:
             self._facts, self.warnings = table.observe(), table.warnings
+        if table.count < in_folder:
+            self.warnings.append(f"{path.name} lists {table.count:,} of the {in_folder:,} files.")
 
     def _record(self, file: Path, name: Path, label: str | None) -> Record:
         shown = str(name).encode(errors="replace").decode()
         return Record(shown, label or None, file=(self.medium, str(file.absolute())))
+
+
+def _find(name: str, folder: Path) -> Path | None:
+    """Also as Windows writes a path, as macOS stores an accent, and where Common Voice keeps it."""
+    names = [
+        name,
+        *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD")),
+    ]
+    places = (
+        base / paths.expanded(n) for base in (folder, folder / "clips", Path()) for n in names
+    )
+    return next(filter(paths.is_file, places), None)
 
 
 def _transcript(path: Path, data: Data) -> str | None:

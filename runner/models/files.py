@@ -23,6 +23,8 @@ _WEIGHTS = (
     "pytorch_model.bin.index.json",
 )
 ADAPTER_CONFIG = "adapter_config.json"
+_AUDIO_KEYS = {"num_mel_bins", "input_feat_per_channel", "conv_dim"}
+_IMAGE_KEYS = {"image_size", "num_channels", "pretrained_cfg"}
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -124,6 +126,15 @@ class Files:
         return not is_encoder or any(
             map(self.saved_config.get, ("is_decoder", "is_encoder_decoder"))
         )
+
+    @property
+    def medium(self) -> str | None:
+        """Is image or audio for a model whose config shows that it reads no text."""
+        saved = self.saved_config
+        encoder = saved["encoder"] if isinstance(saved.get("encoder"), dict) else saved
+        if encoder.keys() & _AUDIO_KEYS:
+            return "audio"
+        return "image" if encoder.keys() & _IMAGE_KEYS and "vocab_size" not in encoder else None
 
     def modules(self) -> list[dict[str, Any]]:
         """Returns sentence-transformers' modules, each `path` relative to the top folder."""

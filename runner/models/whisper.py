@@ -1,5 +1,6 @@
 """The tokens that steer Whisper, from its saved generation settings."""
 
+import re
 from typing import Any
 
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
@@ -40,5 +41,5 @@ class WhisperTokens:
         self.mode_id: int = modes.get(self.mode, self.no_timestamps_id - 4)
 
     def code_of(self, language: str) -> str:
-        name = language.lower().strip("<|>")
+        name = re.split("[-_]", language.lower().strip("<|>"))[0]  # en-US is en
         return self.language_names.get(name, name)

@@ -54,6 +54,8 @@ class FeatureExtraction(EncoderTask):
 
     @classmethod
     def match(cls, files: Files) -> Match:
+        if files.medium:
+            return Match.NO
         if files.has_modules or not (files.heads or files.generates):
             return Match.SAVED_FOR
         # A language model's head is how it was pretrained, and its states are worth having.

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from runner.tasks.base import ImageTask
+from runner.tasks.base import ImageTask, Match
 from runner.tasks.classification import Classification
+
+if TYPE_CHECKING:
+    from runner.models.files import Files
 
 
 class ImageClassification(Classification, ImageTask):
     head = "ImageClassification"
     inputs_name = "images"
+
+    @classmethod
+    def match(cls, files: Files) -> Match:
+        """Also takes DeiT's ...ForImageClassificationWithTeacher. timm needs torchvision."""
+        is_classifier = any(f"For{cls.head}" in name for name in files.heads)
+        is_timm = "pretrained_cfg" in files.saved_config
+        return Match.SAVED_FOR if is_classifier and not is_timm else Match.NO
 
     def parse_labels(self, cells: Sequence[str | None]) -> Any:
         """ImageNet's labels list synonyms, as in "tabby, tabby cat". A folder has one of them."""

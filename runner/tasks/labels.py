@@ -13,7 +13,7 @@ _BOOLEANS = {"false": 0, "true": 1}
 def parse(cells: Sequence[str | None], names: Sequence[str], kind: str) -> list[np.ndarray]:
     """Returns the labels as rows of flags. A name wins over an id; a blank cell sets none."""
     by_name = {name.casefold(): index for index, name in enumerate(names)}
-    parts = {cell: _split(cell, by_name, kind) for cell in set(cells)}
+    parts = {cell: _split(cell, by_name, kind) for cell in dict.fromkeys(cells)}
     words = {word for cell_words in parts.values() for word in cell_words}
     # A model may call its labels "1" to "5". Then 0 to 4 are all ids, and not four names.
     by_id = not words <= set(by_name) and all(_as_id(word, names) is not None for word in words)

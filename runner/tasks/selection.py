@@ -15,9 +15,16 @@ from runner.tasks.base import Match, Task
 if TYPE_CHECKING:
     from runner.models.files import Files
 
+_FIX = {
+    "image": "For images, use a classifier of transformers' own, such as microsoft/resnet-50.",
+    "audio": "For audio, use a Whisper that transcribes, such as openai/whisper-tiny.",
+}
+
 
 def task_for(job: Job, files: Files) -> Task:
     saved_as = ", ".join(files.architectures) or files.saved_config.get("model_type")
+    if "pretrained_cfg" in files.saved_config:
+        saved_as = f"{files.saved_config.get('architecture')} of timm"
     if "_target_" in job.task:
         task = build(Task, job.task, "task")
         if not (task.match(files) or job.model.random_weights):
@@ -31,10 +38,9 @@ def task_for(job: Job, files: Files) -> Task:
             files.warnings.append(f"task=auto did not consider {option['name']}. {error}")
     suited = [task for task in tasks if task.suits(job, files) >= Match.FALLBACK]
     if not suited:
-        raise UnsupportedError(
-            f"No task runs the head of {saved_as}. Use a model for one of: "
-            f"{', '.join(task.name for task in tasks)}."
-        )
+        usual = f"Use a model for one of: {', '.join(task.name for task in tasks)}."
+        fix = _FIX.get(files.medium or "", usual)
+        raise UnsupportedError(f"No task runs the head of {saved_as}. {fix}")
     # The workload's kind comes first. In a tie, a plug-in wins over a built-in task.
     kind = getattr(job.workload, "task_type", Task)
     task = max(reversed(suited), key=lambda task: (isinstance(task, kind), task.suits(job, files)))

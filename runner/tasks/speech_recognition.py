@@ -89,6 +89,10 @@ class SpeechRecognition(SpeechTask):
         review = word_error_rate(outputs, [next(iter(own), "") for own in references])
         if empty := sum(not text.strip() for text in outputs):
             review.warn(f"{empty} of {len(outputs)} transcripts are empty.")
+        if 0 < (scored := review.metrics.get("labelled_items", 0)) < len(outputs):
+            review.warn(
+                f"WER covers the {scored} of {len(outputs)} recordings that have a reference."
+            )
         review.metrics["empty_outputs"] = empty
         return review
 

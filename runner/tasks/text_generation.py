@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from runner.models.files import Files
 
 _USUAL_MAX_LENGTH = 2048
-_AUDIO_KEYS = {"num_mel_bins", "input_feat_per_channel"}
 
 
 @dataclass
@@ -31,7 +30,7 @@ class TextGeneration(GenerativeTask):
     @classmethod
     def match(cls, files: Files) -> Match:
         # A speech model generates too, but not from text.
-        if not files.generates or files.saved_config.keys() & _AUDIO_KEYS:
+        if not files.generates or files.medium:
             return Match.NO
         return Match.ON_REQUEST if files.has_modules else Match.SAVED_FOR
 

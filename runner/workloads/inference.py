@@ -52,7 +52,7 @@ class Inference(Workload):
             other = "encoder" if self.mode == "generate" else "generation"
             raise UnsupportedError(
                 f"This model's task is {harness.task.name}, which workload={self.name} cannot "
-                f"run. Use workload={other}, or set task."
+                f"run. Use workload={other}{'' if harness.task.medium else ', or set task'}."
             )
         if (medium := harness.task.medium) and medium not in self.for_media:
             raise UnsupportedError(

@@ -57,7 +57,7 @@ def decide(job: Job, tune: Tune, session: Session) -> Measurement:
             rows = Measurement(trials=[c.row() for c in trials.candidates] if trials else [])
             reason = str(error)
             if error.status == "timeout" and not session.is_overdue:
-                reason = "The time ran out before a validation. Raise workload.budget_s."
+                reason = "The time ran out before a validation ended. Raise workload.budget_s."
             raise JobError(reason, error.status, rows) from None
         finally:
             session.result.environment |= versions
