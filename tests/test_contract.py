@@ -183,7 +183,7 @@ BACKENDS = {
 }
 SLOW = ("compile", "optimum")
 PAIRS = [
-    pytest.param(name, backend, marks=[pytest.mark.slow] if backend in SLOW else [])
+    pytest.param(name, backend, marks=[pytest.mark.slow] if backend in (*SLOW, "torchscript") else [])
     for backend, names in BACKENDS.items()
     for name in names
 ]

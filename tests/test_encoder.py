@@ -117,11 +117,11 @@ def test_a_label_that_the_model_lacks_fails_and_lists_the_models(bert):
 
 def test_labels_that_look_like_ids_are_read_one_way_for_the_whole_file():
     def read(*cells):
-        return labels.parse(cells, ["1", "2", "3"], "single_label").argmax(1).tolist()
+        return [row.argmax() for row in labels.parse(cells, ["1", "2", "3"], "single_label")]
 
     assert read("1", "3") == read("0", "2") == [0, 2]
     several = labels.parse(["joy, 0", "['fear']", None], ["fear", "joy"], "multi_label")
-    assert several.tolist() == [[True, True], [True, False], [False, False]]
+    assert list(map(list, several)) == [[True, True], [True, False], [False, False]]
 
 
 def test_roberta_takes_512_tokens_and_not_513():

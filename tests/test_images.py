@@ -171,6 +171,7 @@ def test_a_name_is_found_whether_its_accent_is_composed_or_not(vit):
     assert run(vit, "data.path=list.txt").metrics["items"] == 1
 
 
+@pytest.mark.slow
 def test_the_digest_follows_the_images_and_not_their_place(vit):
     write(["one/a.png", "one/b.png"])
     shutil.copytree("one", "two")
@@ -237,6 +238,7 @@ def test_loading_a_part_is_not_timed():
     assert now[-1] == 610
 
 
+@pytest.mark.slow
 def test_built_in_images_say_so_and_are_not_the_calibration_images(vit):
     result = agree(vit, vit, "data.limit=6")
     assert (result.metrics["top1_agreement"], result.metrics["compared_items"]) == (1, 6)
@@ -249,6 +251,7 @@ def test_built_in_images_say_so_and_are_not_the_calibration_images(vit):
     assert min(np.abs(pixels - first).mean() for pixels in same_size) > 10
 
 
+@pytest.mark.slow
 def test_a_damaged_head_fails_the_gate(vit):
     (model := make_vit()).classifier.weight.data.neg_()
     write([f"photos/{n}.png" for n in range(8)])
@@ -273,6 +276,7 @@ def test_a_damaged_head_fails_the_gate(vit):
         ("resnet", "precision=int8 optimization=onnx", {"recipe": "static", "quantized_layers": 9}),
     ],
 )
+@pytest.mark.slow
 def test_every_precision_stays_near_fp32(request, name, setting, ran_as):
     model = request.getfixturevalue(name)
     result = agree(model, model, *setting.split(), "data.limit=8")
@@ -295,6 +299,7 @@ def test_an_adapter_is_merged(vit):
     assert expected != predict(one_job(f"model.name={vit}", *QUICK), images)
 
 
+@pytest.mark.slow
 def test_a_batch_search_runs_on_images(resnet):
     result = run(resnet, "workload=batch_search", "workload.max_batch_size=4")
     assert (result.metrics["max_batch_size"], result.observed["limited_by"]) == (4, "ceiling")

@@ -69,6 +69,7 @@ def test_short_and_long_recordings_in_one_batch_give_transformers_texts(
     assert len(texts[1].split()) > 13  # more than one window holds
 
 
+@pytest.mark.slow
 def test_beams_and_a_saved_language_are_followed(recordings):
     model = save_whisper("french", make_whisper(), language="fr", task="translate")
     job = one_job(f"model.name={model}", *QUICK, "workload.num_beams=3")
@@ -101,6 +102,7 @@ def test_wer_is_over_all_words_without_case_and_punctuation():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_a_model_agrees_with_itself_at_every_step(whisper, recordings, backend):
     given = (f"optimization={backend}", f"data.path={Path(recordings[0]).parent}")
     result = agree(whisper, whisper, *given, "workload.batch_size=2")
@@ -111,6 +113,7 @@ def test_a_model_agrees_with_itself_at_every_step(whisper, recordings, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_a_candidate_that_would_end_early_fails_the_gate(whisper, recordings, backend):
     (model := make_whisper()).proj_out.weight.data[50257] *= 5
     given = (f"optimization={backend}", f"data.path={recordings[2]}", "workload.min_agreement=0.99")
@@ -143,12 +146,14 @@ def test_kl_is_that_of_one_forward_pass_over_the_baselines_text(whisper, recordi
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_built_in_sounds_take_the_workloads_length(whisper, backend):
     result = run(whisper, f"optimization={backend}", "workload.new_tokens=2", "data.limit=3")
     assert (result.metrics["output_tokens"], result.metrics["audio_s"]) == (6, 30)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "int8", "nf4"])
+@pytest.mark.slow
 def test_every_precision_runs_and_built_in_sounds_say_so(whisper, precision):
     result = agree(
         whisper, whisper, f"precision={precision}", "workload.new_tokens=3", "data.limit=1"
@@ -173,6 +178,7 @@ def test_any_rate_and_channel_count_gives_the_same_tone(name, rate, channels):
     assert actual[800:-800] == pytest.approx(expected[800:-800], abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_text_file_beside_a_recording_is_its_reference(whisper):
     Path("talks/anna").mkdir(parents=True)
     for name in "ab":
@@ -220,6 +226,7 @@ def test_what_cannot_run_says_why(whisper, setting, reason):
     assert reason in result.error
 
 
+@pytest.mark.slow
 def test_a_batch_search_runs_on_sounds(whisper):
     result = run(whisper, "workload=batch_search", "workload.max_batch_size=2")
     assert (result.metrics["max_batch_size"], result.metrics["audio_s"]) == (2, 20)
