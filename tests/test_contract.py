@@ -183,7 +183,9 @@ BACKENDS = {
 }
 SLOW = ("compile", "optimum")
 PAIRS = [
-    pytest.param(name, backend, marks=[pytest.mark.slow] if backend in (*SLOW, "torchscript") else [])
+    pytest.param(
+        name, backend, marks=[pytest.mark.slow] if backend in (*SLOW, "torchscript") else []
+    )
     for backend, names in BACKENDS.items()
     for name in names
 ]

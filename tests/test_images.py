@@ -207,6 +207,8 @@ def test_a_folder_of_texts_with_a_picture_in_it_still_reads(bert):
     write(["set/logo.png"])
     Path("set/a.csv").write_text("text,image\nA fine day.,https://example.com/a.jpg\n")
     assert run(bert, "data.path=set").outputs[0]["prompt"] == "A fine day."
+    Path("b.csv").write_text("caption,image\nA fine day.,a.jpg\n")
+    assert "column 'image' were read as texts" in " ".join(run(bert, "data.path=b.csv").warnings)
 
 
 def test_only_a_part_of_the_images_is_in_memory_and_all_are_timed(vit, monkeypatch):

@@ -110,6 +110,11 @@ class Columns:
         if "text" not in chosen:
             single = None if usual and self.pairs else table.usual_text()
             chosen["text"] = single or (usual[0] if usual else table.only_column(files[:1]))
+            if not (single or usual) and len(names) > 1:  # a task that takes them reads it again
+                self.warnings.append(
+                    f"The paths in the column {chosen['text'].name!r} were read as texts. "
+                    "Set data.column."
+                )
         first, second = usual or (chosen["text"], chosen.get("pair"))
         chosen["text"] = table.first_turn(chosen["text"])
         self.has_pairs = second is not None

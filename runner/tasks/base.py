@@ -237,7 +237,9 @@ class ImageTask(EncoderTask):
 
     def preprocess(self, image: Any) -> np.ndarray:
         """Takes an upright RGB image of Pillow's, and returns channels x height x width."""
-        encoded = self.processor(image, return_tensors="np")
+        # transformers 4 would take one or three rows of pixels for the channels.
+        layout = {"input_data_format": "channels_last"} if image.height in (1, 3) else {}
+        encoded = self.processor(image, return_tensors="np", **layout)
         if others := encoded.keys() - {"pixel_values"}:
             raise UnsupportedError(f"This model also takes {min(others)}. Use one of pixels alone.")
         return np.asarray(encoded["pixel_values"][0], np.float32)
