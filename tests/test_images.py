@@ -305,6 +305,7 @@ def test_an_adapter_is_merged(vit):
 def test_a_batch_search_runs_on_images(resnet):
     result = run(resnet, "workload=batch_search", "workload.max_batch_size=4")
     assert (result.metrics["max_batch_size"], result.observed["limited_by"]) == (4, "ceiling")
+    assert "attention" not in result.observed
     # The pixels, and three of the stem's 16 x 16 x 16 outputs.
     assert result.metrics["estimate.activations_per_item_bytes"] == (3 * 32 * 32 + 3 * 16**3) * 4
 

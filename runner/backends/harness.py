@@ -154,6 +154,8 @@ class Harness(DeviceHarness):
             if unused := self.checkpoint.unused_head:
                 observed["unused_head"] = unused
         observed |= self.loaded.observe()
+        if self.task.medium and not self.checkpoint.has_attention:  # a convolutional network
+            observed.pop("attention", None)
         if kernels := hub_kernels.loaded():
             observed["hub_kernels"] = kernels
         elif hub_kernels.are_asked_for():
