@@ -102,9 +102,9 @@ class Machine(Session):
         if side:
             logits = np.tile([1.0, 0.0], (len(texts), 1))
             logits[: int(len(texts) * flips[self.scratch.name == "proof"])] = 0, 1
-            Predictions(self.scratch, side, 1).write(
-                0, enumerate(Entry(row, None) for row in logits)
-            )
+            with Predictions(self.scratch, side, 1).writer(0) as write:
+                for index, row in enumerate(logits):
+                    write(index, Entry(row, None))
         latency = (workload.batch_size or workload.token_budget / 40) * 50 / speed
         found = {"run_ms": [ms], "latency_ms": [latency], "items": [len(texts)]}
         return Measurement(

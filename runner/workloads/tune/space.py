@@ -74,6 +74,7 @@ class Space(ABC):
     # The time of a likely candidate's answers, and of both sides' timed runs, in baseline passes.
     answer_cost: ClassVar[float]
     timing_cost: ClassVar[float]
+    reference_cost: ClassVar[float] = 1  # of the baseline's own answers, in the same unit
     # The keys in which what suited one engine is the first guess for the next.
     shared_keys: ClassVar[tuple[str, ...]] = ()
 
@@ -260,7 +261,8 @@ class SpeechSpace(GenerationSpace):
     rate = "items_per_s"
     sample_items = 2
     min_search_items, min_timed_items = 4, 4
-    answer_cost = 1.5
+    # Teacher forcing encodes each window again, and sketches the logits of every step.
+    answer_cost, reference_cost = 1.5, 2.5
 
     def for_trial(self, job: Job, is_sample: bool) -> Job:
         return job

@@ -27,7 +27,8 @@ class Validation:
         self.tune, self.workload = self.space.tune, inference.of(self.space.plain)
         self._start_s = start_s
         self._item_s = self.space.work_per_item(self.space.plain) / trials.baseline.rate(SEARCH)
-        count = max(2, int(_FIDELITY_SHARE * self.tune.budget_s / self._item_s))
+        reference_s = self._item_s * self.space.reference_cost
+        count = max(2, int(_FIDELITY_SHARE * self.tune.budget_s / reference_s))
         self.texts, self.is_cut_short = held_out[:count], count < len(held_out)
         usual = int(self.space.timed_share * self.tune.budget_s / self._item_s)
         usual = min(max(usual, self.space.min_timed_items), len(self.texts) or 1)
@@ -38,7 +39,7 @@ class Validation:
     def needs_s(self, attempts: int) -> float:
         """A guess, for a candidate that is twice as fast as the baseline."""
         rows, pass_s = self.trials.baseline.job.get(BATCH_SIZE), len(self.texts) * self._item_s
-        answers = 0 if self._reference else self._start_s + pass_s
+        answers = 0 if self._reference else self._start_s + pass_s * self.space.reference_cost
         answers += attempts * (self._start_s + pass_s * self.space.answer_cost)
         timed = max(self._timed_items, rows) * self._item_s * self.space.timing_cost
         rounds = min(3, self.space.plain.timing.processes)
