@@ -19,6 +19,7 @@ class Metric:
     # Which tables show it. An `own` metric, such as a plug-in's, is in all of them.
     section: Literal["own", "memory", "setup", "quality", "fidelity", "detail", "hidden"] = "own"
     scale: float = 1  # what a value is divided by, for the unit in the label
+    hides_zero: bool = False  # a count of faults, which is shown only where there are any
 
     def format(self, value: float) -> str:
         if self.unit == "bytes":
@@ -98,7 +99,7 @@ _BUILT_IN = [
     Metric("answer_f1", "answer F1", "share", "higher", section="quality"),
     Metric("wer", "WER", "share", "lower", section="quality"),
     Metric("perplexity", "perplexity", "", "lower", section="quality"),
-    Metric("empty_outputs", "empty outputs", "", "lower", section="quality"),
+    Metric("empty_outputs", "empty outputs", "", "lower", section="quality", hides_zero=True),
     Metric("speedup", "speedup", "", "higher", section="detail"),
     Metric("exact_match_rate", "exact match", "share", "higher", section="fidelity"),
     Metric("text_similarity", "text similarity", "share", "higher", section="fidelity"),

@@ -141,6 +141,7 @@ def hub(folder, statuses):
             status = statuses.get(name) or (200 if path.is_file() else 404)
             body = path.read_bytes() if status == 200 else b""
             self.send_response(status)
+            self.send_header("Retry-After", "0")
             self.send_header("X-Repo-Commit", "a" * 40)
             self.send_header("ETag", hashlib.sha256(body).hexdigest())
             self.send_header("Content-Length", len(body))
@@ -160,7 +161,7 @@ def test_only_a_404_means_that_a_file_is_absent():
     model = embedder(pooling="cls").absolute()
     (model / "modules.json").unlink()
     given = ("workload=encoder", "model.name=a/b", "hardware=cpu", "timing.runs=1", "data.limit=2")
-    for status, offline in ((429, "0"), (503, "0"), (None, "1"), (404, "0"), (None, "1")):
+    for status, offline in ((429, "0"), (507, "0"), (None, "1"), (404, "0"), (None, "1")):
         with hub(model, {"1_Pooling/config.json": status}) as variables:
             command(*given, **variables, HF_HUB_OFFLINE=offline)
     *unknown, absent, remembered = results()

@@ -22,7 +22,7 @@ from runner.result import Measurement
 from runner.schema import locate, path_of
 from runner.system import cache, environment, hub_kernels
 from runner.tasks import selection
-from runner.tasks.base import EncoderTask
+from runner.tasks.base import EncoderTask, Task
 
 _WARNINGS = "warnings.json"
 
@@ -31,6 +31,7 @@ class Harness(DeviceHarness):
     """Made in two steps, so that a workload can refuse its inputs before any weights load."""
 
     loaded: LoadedModel
+    pair_task: Task | None = None  # that serves the pairs given to `runner.load`, once one came
 
     def __init__(self, job: Job, channel: Channel) -> None:
         from runner.models.checkpoint import Checkpoint  # imports transformers

@@ -52,9 +52,13 @@ def _shown(model: dict[str, Any]) -> dict[str, Any]:
 
 
 def labels(configs: Sequence[dict[str, Any]]) -> list[str]:
+    """A job with no model goes by its workload."""
+    found = settings(configs)
+    named = zip(found["model"], configs, strict=True)
+    found["model"] = [c["workload"]["name"] if name == ABSENT else name for name, c in named]
     columns = [
         values if heading in ("model", "precision") else [f"{heading}={value}" for value in values]
-        for heading, values in settings(configs).items()
+        for heading, values in found.items()
     ]
     return [" ".join(parts) for parts in zip(*columns, strict=True)]
 

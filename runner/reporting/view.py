@@ -25,10 +25,15 @@ class View:
             and not (name.endswith(("_low", "_high")) and name.rpartition("_")[0] in self.metrics)
         ]
         names = dict.fromkeys([*(name for name in BUILT_IN if name in self.metrics), *measured])
-        if not any(n for name, n in self.metrics.items() if name.endswith("empty_outputs")):
-            names.pop("empty_outputs", None)
-        metrics = [m for m in map(self.result.metric, names) if m.section != "hidden"]
+        metrics = [
+            metric
+            for metric in map(self.result.metric, names)
+            if metric.section != "hidden" and not (metric.hides_zero and self._is_zero(metric.name))
+        ]
         return [metric for metric in metrics if not sections or metric.section in sections]
+
+    def _is_zero(self, name: str) -> bool:
+        return not (self.metrics[name] or self.metrics.get(f"baseline.{name}"))
 
     def sweep_metrics(self) -> list[Metric]:
         """The workload's columns, any that are not built in, and then set-up and memory."""

@@ -13,7 +13,6 @@ from runner.config.options import job_yaml
 from runner.errors import one_line
 from runner.execution import workers
 from runner.job import Tracking
-from runner.metric import ABSENT
 from runner.reporting import frame, grids, markdown, naming, page, ranking, stored
 from runner.result import Result, write_whole
 from runner.session import run_job
@@ -33,10 +32,7 @@ class Sweep:
         self.jobs, self.launcher, self.folder = command.jobs, command.launcher, command.folder
         self._roots, configs = _roots(command), [redact(job.config()) for job in self.jobs]
         self._varied = entries.varied_settings(configs)
-        self._labels = [
-            label if job.model.name else label.replace(ABSENT, job.workload.name, 1)
-            for job, label in zip(self.jobs, naming.labels(configs), strict=True)
-        ]
+        self._labels = naming.labels(configs)
         destinations = dict.fromkeys(job.tracking.destination for job in self.jobs)
         self._trackers = {place: Tracker(place, self._roots[0]) for place in destinations}
         self._done: dict[int, Result] = {}

@@ -108,11 +108,12 @@ class Encoder(EncoderKeys, inference.Inference):
 
     def _for_pairs(self, harness: Harness) -> Any:
         """`runner.load` has no file by which task=auto could have known of them."""
-        task = selection.task_for(replace(harness.job, has_pairs=True), harness.checkpoint)
-        if task.name == harness.task.name:
-            return harness.task
-        task.load(harness.checkpoint, self)
-        return task
+        if not harness.pair_task:
+            task: Any = selection.task_for(replace(harness.job, has_pairs=True), harness.checkpoint)
+            if task.name != harness.task.name:
+                task.load(harness.checkpoint, self)
+            harness.pair_task = harness.task if task.name == harness.task.name else task
+        return harness.pair_task
 
     def compare(
         self, task: EncoderTask, scratch: Path, baseline: Measurement, candidate: Measurement
