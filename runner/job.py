@@ -19,7 +19,7 @@ from runner.schema import Count, Index, Positive, Rule, Size, Text, size_in_byte
 if TYPE_CHECKING:
     from runner.session import Session
 
-Format = Literal["fp32", "tf32", "fp16", "bf16", "int8", "nf4", "fp4"]
+Format = Literal["fp32", "tf32", "fp16", "bf16", "int8", "int4", "nf4", "fp4"]
 Attention = Literal["auto", "eager", "math", "flash", "efficient", "cudnn"]
 Mode = Literal["forward", "generate", "train"]
 DeviceKind = Literal["auto", "cpu", "cuda"]
@@ -88,10 +88,11 @@ class Precision:
     double_quant: bool | None = None
     autocast: bool | None = None
     recipe: Literal["bitsandbytes", "smooth", "dynamic", "weight_only", "static"] | None = None
+    block_size: Literal[32, 64, 128, 256] | None = None
 
     @property
     def quantized(self) -> bool:
-        return self.format in ("int8", "nf4", "fp4")
+        return self.format in ("int8", "int4", "nf4", "fp4")
 
     def check(self) -> None:
         if self.name in typing.get_args(Format) and self.name != self.format:

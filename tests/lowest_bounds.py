@@ -47,6 +47,7 @@ def test_the_main_job_runs_and_is_logged_in_a_folder_with_a_space():
         ("bert", "workload=encoder optimization=compile"),
         ("gpt", "workload.new_tokens=4 optimization=compile"),
         ("gpt", "workload.new_tokens=4 optimization=ctranslate2"),
+        ("gpt", "workload.new_tokens=4 optimization=onnx precision=int8"),
         ("gpt", "workload.new_tokens=4 precision=int8"),
         ("gpt", "workload=tokenizer workload.library=tiktoken"),
     ],

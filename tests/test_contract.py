@@ -177,7 +177,7 @@ BACKENDS = {
     "eager": list(TASKS),
     "compile": list(TASKS),
     "optimum": list(TASKS),
-    "onnx": ENCODERS,
+    "onnx": [*ENCODERS, "causal"],
     "torchscript": ENCODERS,
     "ctranslate2": DECODERS,
 }

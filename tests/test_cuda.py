@@ -137,6 +137,17 @@ def test_an_encoder_agrees_with_eager_fp32(bert, backend, precision, exports_her
     assert result.observed.get("provider") == provider
 
 
+@pytest.mark.parametrize(("precision", "limit"), [("fp16", 0.01), ("int8", 0.05), ("int4", 2)])
+def test_onnx_generation_agrees_with_eager_fp32(precision, limit, exports_here):
+    require_backend("onnx")
+    given = (HARDWARE, "optimization=onnx", f"precision={precision}", "workload.new_tokens=6")
+    model = save("model", make_llama())
+    result = agree(model, model, *given, "workload.batch_size=3", "data.limit=6")
+    assert (result.error, result.observed.get("device")) == (None, NAME)
+    assert 0 < result.metrics["kl_mean"] < limit
+    assert result.observed["provider"] == f"{DEVICE.upper()}ExecutionProvider"
+
+
 @gpu_only
 def test_a_search_stays_within_its_limit(gpt):
     command(

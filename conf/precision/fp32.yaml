@@ -4,3 +4,4 @@ compute_dtype: null
 double_quant: null
 autocast: null
 recipe: null
+block_size: null

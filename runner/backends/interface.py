@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import typing
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from runner.errors import UnsupportedError
-from runner.job import Format, Job, Mode, Optimization
+from runner.job import Job, Mode, Optimization
 from runner.schema import Count, Index, Positive, TopP, build
 
 if TYPE_CHECKING:
@@ -33,6 +32,7 @@ class Setting:
     recipe: str | None = None
     # Why it is unlikely to be the fastest. The tuner then tries it only if nothing else helps.
     doubt: str | None = None
+    block_size: int | None = None
 
     SAVES_MEMORY: ClassVar[str] = "it saves memory, and costs time"
 
@@ -65,7 +65,7 @@ class Backend(Optimization, ABC):
     """A subclass's fields are the keys of its YAML file. Its module imports no heavy library."""
 
     modes: ClassVar[tuple[Mode, ...]] = ("forward",)
-    precisions: ClassVar[tuple[str, ...]] = typing.get_args(Format)
+    precisions: ClassVar[tuple[str, ...]] = ("fp32", "tf32", "fp16", "bf16", "int8", "nf4", "fp4")
     media: ClassVar[tuple[str, ...]] = ()  # what it takes besides text: "image", "audio"
     is_pytorch: ClassVar[bool] = False  # whether attention kernels and autocast apply
     # Whether a new batch size or thread count costs a new set-up, as a compile does.
@@ -83,15 +83,25 @@ class Backend(Optimization, ABC):
                 "Use optimization=eager."
             )
         if job.precision.format not in self.precisions:
+            other = "onnx" if job.precision.format == "int4" else "eager"
             raise UnsupportedError(
                 f"optimization={self.name} has no {job.precision.format}. "
-                f"Use {', '.join(self.precisions)}, or optimization=eager."
+                f"Use {', '.join(self.precisions)}, or optimization={other}."
+            )
+        if job.precision.block_size and not self.has_blocks(job):
+            raise UnsupportedError(
+                "precision.block_size is for generation with optimization=onnx, in int8 or int4. "
+                "Unset it."
             )
         if not self.is_pytorch and (self.attention != "auto" or job.precision.autocast):
             raise UnsupportedError(
                 f"optimization={self.name} chooses its own attention, and has no autocast. "
                 "Use optimization.attention=auto, and unset precision.autocast."
             )
+
+    def has_blocks(self, job: Job) -> bool:
+        """Whether `precision.block_size` applies."""
+        return False
 
     def candidates(self, target: Target) -> list[Setting]:
         """What the tuner should try, the likeliest first."""

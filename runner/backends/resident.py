@@ -13,7 +13,7 @@ def job_of(job: Job, name: str) -> Job:
         Model(name, trust_remote_code=job.model.trust_remote_code),
         random_weights=job.model.random_weights,
     )
-    job = job.updated({"precision.recipe": None})
+    job = job.updated({"precision.recipe": None, "precision.block_size": None})
     return dataclasses.replace(job, model=model, optimization=Optimization(), task={"name": "auto"})
 
 

@@ -13,7 +13,7 @@ from runner.system.device import DTYPES
 # Activations that transformers spells out in several steps, each with a result of its own.
 _SPELLED_OUT = ("gelu_new", "gelu_fast", "gelu_python", "gelu_accurate", "quick_gelu")
 # Bytes a weight, with its scale: 4 bytes for each 64 values, or about 1 under double quantization.
-_QUANTIZED = {"int8": 1.0, "nf4": 0.5625, "fp4": 0.5625, "double": 0.516}
+_QUANTIZED = {"int8": 1.0, "int4": 0.625, "nf4": 0.5625, "fp4": 0.5625, "double": 0.516}
 
 
 @dataclass

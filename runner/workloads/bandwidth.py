@@ -41,11 +41,13 @@ def read_bytes_per_s(harness: Harness) -> float | None:
     table = torch.ones(size // 4096, 1024, device=device.name)
     # Which of the two is faster depends on the processor and its BLAS.
     passes = (table.sum, lambda: table @ table[0])
-    best = float("inf")
+    best, threads = float("inf"), torch.get_num_threads()
+    torch.set_num_threads(device.threads)  # a back end with threads of its own leaves torch one
     for read in passes * 4:
         device.synchronize()
         start = time.perf_counter()
         read()
         device.synchronize()
         best = min(best, time.perf_counter() - start)
+    torch.set_num_threads(threads)
     return table.nbytes / best

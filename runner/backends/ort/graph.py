@@ -24,6 +24,7 @@ class Contents:
     fused_attention_layers: int
     data_files: set[str]
     parameters: tuple[int, int, int]  # quantized, in all, and in float embeddings
+    block_size: int | None
 
 
 def inspect(paths: Sequence[Path]) -> Contents:
@@ -43,6 +44,10 @@ def inspect(paths: Sequence[Path]) -> Contents:
     quantized = [
         n for n in nodes if n.op_type != "Gather" and integer_weights.intersection(n.input)
     ]
+    for node in (node for node in quantized if node.op_type == "MatMulNBits"):
+        # Its weights are padded and packed, and its scales and zero points are no parameters.
+        counts.subtract({name: counts[name] for name in node.input[2:4]})
+        counts[node.input[1]] = math.prod(a.i for a in node.attribute if a.name in ("K", "N"))
     tables = {node.input[0] for node in nodes if node.op_type == "Gather"} - integer_weights
     parameters = [sum(counts[name] for name in names) for names in (integer_weights, tables)]
     dtype_name = max(_FORMATS, key=lambda name: sizes[name])
@@ -56,6 +61,9 @@ def inspect(paths: Sequence[Path]) -> Contents:
         fused_attention_layers=sum(node.op_type in _ATTENTION for node in nodes),
         data_files=data_files,
         parameters=(parameters[0], counts.total(), parameters[1]),
+        block_size=next(
+            (a.i for n in quantized for a in n.attribute if a.name == "block_size"), None
+        ),
     )
 
 

@@ -17,6 +17,7 @@ from runner.system import profiling
 class OrtModel(TensorModel):
     sessions: list[Any]
     input_names: Collection[str] = ()  # of the graph that `place` feeds
+    spin_us = 0  # how long its threads stay awake for the next call
 
     def __init__(self, harness: Harness) -> None:
         super().__init__(harness)
@@ -32,7 +33,10 @@ class OrtModel(TensorModel):
         self.options.intra_op_num_threads = self.device.threads
         self.options.inter_op_num_threads = 1
         # Between calls, its threads would spin on the cores that other work needs.
-        self.options.add_session_config_entry("session.force_spinning_stop", "1")
+        spinning = "session.force_spinning_stop", "1"
+        if self.spin_us and tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 26):
+            spinning = "session.intra_op.spin_duration_us", str(self.spin_us)
+        self.options.add_session_config_entry(*spinning)
         self.options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         # And torch's threads would spin on those that it needs.
         torch.set_num_threads(1)
@@ -103,10 +107,11 @@ class OrtModel(TensorModel):
             self.check_provider(session.get_providers())
             # Single nodes fall back too, where the provider has no kernel for them.
             for subgraph in getattr(session, "get_provider_graph_assignment_info", list)():
-                matmuls = [n.op_type for n in subgraph.get_nodes() if "MatMul" in n.op_type]
-                if matmuls and subgraph.ep_name != self.provider:
+                kinds = (node.op_type for node in subgraph.get_nodes())
+                heavy = [kind for kind in kinds if "MatMul" in kind or "GroupQuery" in kind]
+                if heavy and subgraph.ep_name != self.provider:
                     raise UnsupportedError(
-                        f"{matmuls[0]} would run on {subgraph.ep_name}. Use fp16, or hardware=cpu."
+                        f"{heavy[0]} would run on {subgraph.ep_name}. Use fp16, or hardware=cpu."
                     )
 
     def _profile(self, calls: Callable[[], None], folder: Path) -> None:

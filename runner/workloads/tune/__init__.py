@@ -17,6 +17,7 @@ from runner.workloads.tune.decision import decide
 SEARCHED = {
     "precision": "fp32",
     "precision.recipe": None,
+    "precision.block_size": None,
     "optimization": Optimization.name,
     "optimization.attention": "auto",
     "hardware.threads": None,

@@ -31,8 +31,9 @@ Axis = tuple[str, list[Any]]
 
 def engine_of(job: Job) -> tuple[str, ...]:
     """What decides the arithmetic, and so the answers."""
-    recipe = job.precision.recipe if job.precision.format == "int8" else None
-    return (job.optimization.name, job.precision.name, *filter(None, [recipe]))
+    recipe = job.precision.recipe if job.precision.format in ("int8", "int4") else None
+    blocks = job.precision.block_size and f"in blocks of {job.precision.block_size}"
+    return (job.optimization.name, job.precision.name, *filter(None, [recipe, blocks]))
 
 
 def describe(job: Job) -> str:
@@ -111,9 +112,8 @@ class Space(ABC):
                 if not settings and (own in backend.precisions or self.holds("optimization")):
                     settings = [Setting(own)]
             for setting in settings:
-                values = {"precision.recipe": setting.recipe}
-                if self.holds("precision.recipe"):
-                    values = {}
+                offered = {f"precision.{k}": getattr(setting, k) for k in ("recipe", "block_size")}
+                values = {key: value for key, value in offered.items() if not self.holds(key)}
                 if not self.holds("precision"):
                     values |= dict.fromkeys(
                         ("precision.name", "precision.format"), setting.precision

@@ -1,0 +1,1 @@
+"""Causal models as a graph of ONNX Runtime's fused operators, built from their weights."""

@@ -1,0 +1,188 @@
+"""Writes the graph of a decoder. One graph does the prefill and each step.
+
+Rows are padded on the right, and `lengths` holds each row's cached tokens after this call. The
+cache is written in place, and only each row's last token reaches the head.
+"""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import TensorProto, helper
+
+from runner.backends.ort.decoder.parts import Decoder, Layer, Linear, Norm
+from runner.backends.ort.decoder.quantization import Blocks
+
+_MICROSOFT = "com.microsoft"
+_ALIGNMENT = 4096  # so that ONNX Runtime can map a weight from the file
+
+Quantize = Callable[[Linear], Blocks | None]
+
+
+def write(decoder: Decoder, path: Path, half: bool, quantize: Quantize = lambda _: None) -> int:
+    """Returns the bytes of weights that a step reads."""
+    with path.with_name(f"{path.name}.data").open("wb") as data:
+        builder = _Builder(decoder, data, np.dtype("f2" if half else "f4"), quantize)
+        graph = builder.graph()
+    versions = [helper.make_opsetid("", 21), helper.make_opsetid(_MICROSOFT, 1)]
+    onnx.save(helper.make_model(graph, opset_imports=versions, ir_version=10), path)
+    return builder.step_bytes
+
+
+def cache_names(layers: int) -> list[str]:
+    return [f"{part}.{index}" for index in range(layers) for part in ("key", "value")]
+
+
+class _Builder:
+    def __init__(self, decoder: Decoder, data: IO[bytes], dtype: Any, quantize: Quantize) -> None:
+        self.decoder, self.data, self.dtype, self.quantize = decoder, data, dtype, quantize
+        self.nodes: list[Any] = []
+        self.tensors: list[Any] = []
+        self.step_bytes, self._numbers = 0, itertools.count()
+
+    def graph(self) -> Any:
+        decoder, kind = self.decoder, helper.np_dtype_to_tensor_dtype(self.dtype)
+        table = self.weight(decoder.embeddings, is_read_whole=False)
+        residual = self.op("Gather", table, "input_ids")
+        if decoder.embedding_scale != 1:
+            residual = self.op("Mul", residual, self.constant(decoder.embedding_scale, self.dtype))
+        inputs = {
+            "input_ids": (TensorProto.INT64, ["rows", "tokens"]),
+            "last_token": (TensorProto.INT64, ["rows", 1]),  # its index in `input_ids`
+            "lengths": (TensorProto.INT32, ["rows"]),  # less one, as GroupQueryAttention has it
+            "longest": (TensorProto.INT32, []),
+        }
+        if decoder.positions is not None:
+            inputs["position_ids"] = inputs["input_ids"]
+            learned = self.weight(decoder.positions, is_read_whole=False)
+            residual = self.op("Add", residual, self.op("Gather", learned, "position_ids"))
+        if decoder.frequencies is not None:
+            inputs |= dict.fromkeys(("cos", "sin"), (kind, ["slots", len(decoder.frequencies)]))
+
+        added = None
+        for index, layer in enumerate(decoder.layers):
+            normed, residual = self.norm(layer.attention_norm, residual, added)
+            attended = self.attention(layer, index, normed)
+            if layer is decoder.layers[-1]:  # no later layer reads the other tokens
+                attended, residual = map(self.last_token, (attended, residual))
+            normed, residual = self.norm(layer.mlp_norm, residual, self.linear(layer.out, attended))
+            added = self.mlp(layer, normed)
+        logits = self.head(self.norm(decoder.norm, residual, added)[0], table)
+        self.nodes.append(helper.make_node("Cast", [logits], ["logits"], to=TensorProto.FLOAT))
+
+        names = cache_names(len(decoder.layers))
+        cache = (kind, ["rows", decoder.kv_heads, "slots", decoder.head_size])
+        inputs |= {f"past.{name}": cache for name in names}
+        outputs = {"logits": (TensorProto.FLOAT, ["rows", len(decoder.head.weight)])}
+        outputs |= {f"present.{name}": cache for name in names}
+        ends = (
+            [helper.make_tensor_value_info(name, *typed) for name, typed in end.items()]
+            for end in (inputs, outputs)
+        )
+        return helper.make_graph(self.nodes, "decoder", *ends, self.tensors)
+
+    def attention(self, layer: Layer, index: int, x: str) -> str:
+        decoder, qkv = self.decoder, [self.linear(layer.qkv, x), "", ""]
+        if layer.head_norms:
+            heads = (decoder.heads, decoder.kv_heads, decoder.kv_heads)
+            sizes = self.constant([count * decoder.head_size for count in heads])
+            qkv = self.ops("Split", [qkv[0], sizes], 3, axis=-1)
+            for part, norm in enumerate(layer.head_norms):
+                apart = self.op("Reshape", qkv[part], self.constant([0, 0, -1, decoder.head_size]))
+                qkv[part] = self.op("Reshape", self.norm(norm, apart)[0], self.constant([0, 0, -1]))
+        cache = [f"{part}.{index}" for part in ("key", "value")]
+        inputs = [*qkv, *(f"past.{name}" for name in cache), "lengths", "longest"]
+        self.nodes.append(
+            helper.make_node(
+                "GroupQueryAttention",
+                inputs + ["cos", "sin"] * layer.rotates,
+                [output := f"attended.{index}", *(f"present.{name}" for name in cache)],
+                name=output,
+                domain=_MICROSOFT,
+                num_heads=decoder.heads,
+                kv_num_heads=decoder.kv_heads,
+                scale=float(decoder.attention_scale),
+                do_rotary=int(layer.rotates),
+                local_window_size=layer.window or -1,
+            )
+        )
+        return output
+
+    def mlp(self, layer: Layer, x: str) -> str:
+        parts = [self.linear(layer.up, x)]
+        if self.decoder.is_gated:
+            parts = self.ops("Split", parts, 2, axis=-1, num_outputs=2)
+        if self.decoder.activation == "silu":
+            active = self.op("QuickGelu", parts[0], domain=_MICROSOFT, alpha=1.0)
+        else:
+            active = self.op("FastGelu", parts[0], domain=_MICROSOFT)
+        return self.linear(layer.down, self.op("Mul", active, parts[1]) if parts[1:] else active)
+
+    def head(self, x: str, table: str) -> str:
+        head, x = self.decoder.head, self.op("Flatten", x)
+        is_tied = head.weight.data_ptr() == self.decoder.embeddings.data_ptr()
+        if (blocks := self.quantize(head)) or not is_tied:
+            return self.product(head, blocks, x)
+        self.step_bytes += head.weight.numel() * self.dtype.itemsize
+        return self.op("Gemm", x, table, transB=1)
+
+    def linear(self, linear: Linear, x: str) -> str:
+        return self.product(linear, self.quantize(linear), x)
+
+    def product(self, linear: Linear, blocks: Blocks | None, x: str) -> str:
+        if blocks:
+            stored = [self.weight(blocks.packed), self.weight(blocks.scales)]
+            outputs, inputs = linear.weight.shape
+            shape = {"N": outputs, "K": inputs, "bits": blocks.bits, "block_size": blocks.size}
+            level = {"accuracy_level": 4} if blocks.int8_activations else {}
+            y = self.op("MatMulNBits", x, *stored, domain=_MICROSOFT, **shape, **level)
+        else:
+            y = self.op("MatMul", x, self.weight(linear.weight.T))
+        return y if linear.bias is None else self.op("Add", y, self.weight(linear.bias))
+
+    def norm(self, norm: Norm, x: str, added: str | None = None) -> tuple[str, str]:
+        """Returns the norm of `x` plus `added`, and that sum."""
+        weights = [self.weight(w) for w in (norm.weight, norm.bias) if w is not None]
+        name = "SimplifiedLayerNormalization" if norm.bias is None else "LayerNormalization"
+        if added is None:
+            return self.op(name, x, *weights, epsilon=norm.epsilon, axis=-1, stash_type=1), x
+        options: dict[str, Any] = {"domain": _MICROSOFT, "epsilon": norm.epsilon}
+        normed, total = self.ops(f"Skip{name}", [x, added, *weights], 2, **options)
+        self.nodes[-1].output[:] = [normed, "", "", total]
+        return normed, total
+
+    def last_token(self, x: str) -> str:
+        picked = self.op("GatherND", x, "last_token", batch_dims=1)
+        return self.op("Unsqueeze", picked, self.constant([1]))
+
+    def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        return self.ops(kind, list(inputs), 1, **attributes)[0]
+
+    def ops(self, kind: str, inputs: list[str], count: int, **attributes: Any) -> list[str]:
+        outputs = [f"{kind}.{next(self._numbers)}" for _ in range(count)]
+        self.nodes.append(helper.make_node(kind, inputs, outputs, outputs[0], **attributes))
+        return outputs
+
+    def constant(self, value: Any, dtype: Any = np.int64) -> str:
+        tensor = onnx.numpy_helper.from_array(np.array(value, dtype))
+        return self.op("Constant", value=tensor)
+
+    def weight(self, values: torch.Tensor, is_read_whole: bool = True) -> str:
+        """Goes to the data file at once, so that the graph never holds a copy of the model."""
+        array = values.numpy()
+        array = np.ascontiguousarray(array, self.dtype if values.is_floating_point() else None)
+        self.data.seek(offset := -(-self.data.tell() // _ALIGNMENT) * _ALIGNMENT)
+        self.data.write(array.data)
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = TensorProto(name=f"weight.{len(self.tensors)}", data_type=kind, dims=array.shape)
+        tensor.data_location = TensorProto.EXTERNAL
+        place = {"location": Path(self.data.name).name, "offset": offset, "length": array.nbytes}
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+        self.tensors.append(tensor)
+        self.step_bytes += array.nbytes * is_read_whole
+        return tensor.name

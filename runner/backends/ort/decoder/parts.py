@@ -1,0 +1,181 @@
+"""Reads a transformers causal model into the parts that a graph is built from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from runner.errors import UnsupportedError
+
+_LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "gemma")
+_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), "gelu_tanh"),
+}
+
+
+@dataclass(eq=False)
+class Linear:
+    """One matrix product. Layers that read the same input are stacked into one."""
+
+    weight: torch.Tensor  # outputs x inputs
+    bias: torch.Tensor | None
+    source: torch.nn.Module  # whose input it reads, for calibration
+
+
+@dataclass
+class Norm:
+    weight: torch.Tensor
+    bias: torch.Tensor | None  # a layer norm has one, and an RMS norm none
+    epsilon: float
+
+
+@dataclass
+class Layer:
+    attention_norm: Norm
+    qkv: Linear
+    out: Linear
+    mlp_norm: Norm
+    up: Linear  # a gated MLP's gate comes first
+    down: Linear
+    head_norms: list[Norm] = field(default_factory=list)  # of the queries and the keys
+    rotates: bool = False
+    window: int | None = None
+
+
+@dataclass
+class Decoder:
+    embeddings: torch.Tensor
+    layers: list[Layer]
+    norm: Norm
+    head: Linear
+    heads: int
+    kv_heads: int
+    head_size: int
+    attention_scale: float
+    activation: str
+    embedding_scale: float = 1
+    positions: torch.Tensor | None = None  # learned ones
+    frequencies: torch.Tensor | None = None  # of rotary ones
+    rotary_scale: float = 1
+
+    @property
+    def is_gated(self) -> bool:
+        return len(self.layers[0].up.weight) == 2 * self.layers[0].down.weight.shape[1]
+
+
+def check(config: Any) -> None:
+    """Refuses what the config alone rules out, and what a short comparison would not show."""
+    kinds = (*_LIKE_LLAMA, "gpt2")
+    if config.model_type not in kinds:
+        raise UnsupportedError(
+            f"optimization=onnx generates with {', '.join(kinds)}, and this model is "
+            f"{config.model_type}. Use optimization=ctranslate2, compile or optimum."
+        )
+    rope = str(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", ""))
+    if "dynamic" in rope or "longrope" in rope:
+        raise _lacks("rotary positions that change with the length")
+    if _activation_name(config) not in _ACTIVATIONS:
+        raise _lacks(f"{_activation_name(config)} activation")
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if size % (unit := 8 if config.model_type == "gpt2" else 16):
+        raise _lacks(f"attention heads of size {size}, which is no multiple of {unit}")
+
+
+def read(model: Any) -> Decoder:
+    return _read_gpt2(model) if model.config.model_type == "gpt2" else _read_llama(model)
+
+
+def _read_llama(model: Any) -> Decoder:
+    config, body = model.config, model.model
+    is_gemma = config.model_type == "gemma"
+
+    def norm(module: Any) -> Norm:
+        return Norm(module.weight.data + is_gemma, None, config.rms_norm_eps)
+
+    layers = []
+    for block, window in zip(body.layers, _windows(config), strict=True):
+        attention, mlp = block.self_attn, block.mlp
+        layers.append(
+            Layer(
+                norm(block.input_layernorm),
+                _stacked(*_present(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")),
+                _stacked(attention.o_proj),
+                norm(block.post_attention_layernorm),
+                _stacked(*_present(mlp, "gate_up_proj", "gate_proj", "up_proj")),
+                _stacked(mlp.down_proj),
+                list(map(norm, _present(attention, "q_norm", "k_norm"))),
+                bool(getattr(attention, "use_rope", True)),
+                window,
+            )
+        )
+    return Decoder(
+        body.embed_tokens.weight.data,
+        layers,
+        norm(body.norm),
+        _stacked(model.lm_head),
+        config.num_attention_heads,
+        config.num_key_value_heads,
+        attention.head_dim,
+        attention.scaling,
+        _ACTIVATIONS[_activation_name(config)],
+        embedding_scale=config.hidden_size**0.5 if is_gemma else 1,
+        frequencies=body.rotary_emb.inv_freq,
+        rotary_scale=body.rotary_emb.attention_scaling,
+    )
+
+
+def _read_gpt2(model: Any) -> Decoder:
+    config, body = model.config, model.transformer
+
+    def norm(module: Any) -> Norm:
+        return Norm(module.weight.data, module.bias.data, module.eps)
+
+    def linear(module: Any) -> Linear:
+        return Linear(module.weight.data.T, module.bias.data, module)
+
+    layers = [
+        Layer(
+            *(norm(block.ln_1), linear(block.attn.c_attn), linear(block.attn.c_proj)),
+            *(norm(block.ln_2), linear(block.mlp.c_fc), linear(block.mlp.c_proj)),
+        )
+        for block in body.h
+    ]
+    size = config.n_embd // config.n_head
+    return Decoder(
+        body.wte.weight.data,
+        layers,
+        norm(body.ln_f),
+        _stacked(model.lm_head),
+        config.n_head,
+        config.n_head,
+        size,
+        size**-0.5 if config.scale_attn_weights else 1.0,
+        _ACTIVATIONS[_activation_name(config)],
+        positions=body.wpe.weight.data,
+    )
+
+
+def _windows(config: Any) -> list[int | None]:
+    window = None if config.model_type == "llama" else getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding"] * config.num_hidden_layers
+    return [window if kind.startswith("sliding") else None for kind in kinds]
+
+
+def _present(parent: Any, *names: str) -> list[Any]:
+    return [getattr(parent, name) for name in names if hasattr(parent, name)]
+
+
+def _stacked(*modules: Any) -> Linear:
+    first = modules[0]
+    weight = torch.cat([m.weight.data for m in modules]) if modules[1:] else first.weight.data
+    bias = None if first.bias is None else torch.cat([m.bias.data for m in modules])
+    return Linear(weight, bias, first)
+
+
+def _activation_name(config: Any) -> str:
+    return str(getattr(config, "hidden_act", None) or config.activation_function)
+
+
+def _lacks(what: str) -> UnsupportedError:
+    return UnsupportedError(f"optimization=onnx has no {what}. Use optimization=eager.")

@@ -1,0 +1,200 @@
+"""What is particular to generation in ONNX Runtime. test_contract.py holds the shared rules."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import (
+    PROMPTS,
+    QUICK,
+    agree,
+    channel_for,
+    edit_json,
+    make_gpt,
+    make_llama,
+    one_job,
+    run_here,
+    save,
+)
+
+from runner.backends.base import open_backend
+from runner.backends.interface import Decoding
+from runner.errors import JobError
+from runner.workloads import inference
+
+pytestmark = pytest.mark.usefixtures("exports_here")
+ONNX = "optimization=onnx"
+ROWS = [[7, 30, 200, 41, 9, 9, 120, 66, 15, 301, 77], [5], [250, 8, 19]]
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 100.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}
+MODELS = {
+    "gpt2": make_gpt,
+    "llama3": lambda: make_llama(rope_parameters=LLAMA3, mlp_bias=True, attention_bias=True),
+    "mistral": lambda: make_llama("Mistral", sliding_window=4, rope_parameters=YARN),
+    "qwen2": lambda: make_llama(
+        "Qwen2", use_sliding_window=True, sliding_window=5, max_window_layers=1
+    ),
+    "qwen3": lambda: make_llama("Qwen3", head_dim=32, tie_word_embeddings=True),
+    "smollm3": lambda: make_llama("SmolLM3", no_rope_layer_interval=2, pad_token_id=0),
+    "phi3": lambda: make_llama("Phi3", pad_token_id=0),
+    "gemma": lambda: make_llama("Gemma", head_dim=16),
+}
+
+
+def trained(model):
+    """A fresh model's biases are zeros and its norms ones, which would hide their loss."""
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.3 * torch.randn(parameter.shape)
+    return model.eval()
+
+
+def job_for(model, *overrides):
+    return one_job(f"model.name={model}", "hardware=cpu", ONNX, *QUICK, *overrides)
+
+
+def loaded(model, *overrides):
+    job = job_for(model, *overrides)
+    inference.running(harness := open_backend(job, channel_for(job))).load_task(harness)
+    harness.load()
+    return harness.loaded
+
+
+def decoding(**changes):
+    usual = {"new_tokens": 9, "fixed_length": False, "num_beams": 1, "do_sample": False}
+    return Decoding(**usual | dict.fromkeys(("top_k", "top_p", "temperature")) | changes)
+
+
+@torch.no_grad()
+def logits_of(model, row, target):
+    return model(torch.tensor([row + target[:-1]])).logits[0, len(row) - 1 :].numpy()
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_each_row_of_a_padded_batch_gets_its_own_logits_and_text(kind):
+    folder = save("model", model := trained(MODELS[kind]()))
+    engine = loaded(folder, f"model.tokenizer={save('gpt', make_gpt())}")
+    generated = engine.generate(ROWS, decoding(), lambda: None, True)
+    targets = [[40, 41, 42, 43, 44, 45, 46], [9, 1, 10], [300]]
+    forced = engine.teacher_force(ROWS, targets)
+    for index, row in enumerate(ROWS):
+        (text,) = model.generate(torch.tensor([row]), max_new_tokens=9)[:, len(row) :].tolist()
+        assert generated.tokens[index] == text
+        own = generated.logits[index][: len(text)]
+        np.testing.assert_allclose(own, logits_of(model, row, text), atol=1e-3)
+        np.testing.assert_allclose(forced[index], logits_of(model, row, targets[index]), atol=1e-3)
+
+
+@pytest.mark.parametrize("fixed", ["true", "false"])
+def test_tokens_are_counted_as_eager_counts_them(fixed):
+    model = save("model", make_llama())
+    edit_json(Path("model/generation_config.json"), eos_token_id=list(range(1, 50)))
+    given = (f"workload.fixed_length={fixed}", "workload.batch_size=3", "data.limit=6")
+    given += ("workload.new_tokens=12",)
+    ours, eager = (run_here(job_for(model, *given, *more)) for more in ((), ["optimization=eager"]))
+    assert ours.outputs == eager.outputs
+    for name in ("output_tokens", "input_tokens", "weights_bytes", "step_bytes"):
+        assert ours.metrics[name] == pytest.approx(eager.metrics[name], abs=64 * ("bytes" in name))
+    assert (ours.metrics["output_tokens"] == 72) == (fixed == "true")
+    assert 0 < ours.metrics["ttft_ms"] < ours.metrics["latency_mean_ms"]
+
+
+@pytest.mark.parametrize("keys", ["", "top_k=5 temperature=2.0", "top_p=0.7"])
+def test_a_seed_samples_eagers_text(gpt, keys):
+    given = [f"workload.{key}" for key in ("do_sample=true", *keys.split())]
+    engines = [loaded(gpt, backend) for backend in (ONNX, "optimization=eager")]
+    texts = []
+    for engine, seed in zip([*engines, engines[0]], (3, 3, 4), strict=True):
+        engine.seed(seed)
+        settings = job_for(gpt, *given).workload
+        texts.append(engine.generate(engine.place_prompts(ROWS), settings, list, False).tokens)
+    assert texts[0] == texts[1] != texts[2]
+
+
+def rounded(weight, bits, size):
+    """Each block of weights, on a grid whose lowest level is the largest of them."""
+    for block in weight.data.view(-1, min(size, weight.shape[1])):
+        step = -block[block.abs().argmax()] / 2 ** (bits - 1)
+        block.copy_((block / step).round().clamp(max=2 ** (bits - 1) - 1) * step)
+
+
+@pytest.mark.parametrize(("bits", "size"), [(8, 32), (4, 64), (4, 128)])
+def test_weight_only_is_the_model_with_rounded_weights_and_an_int8_head(bits, size):
+    folder = save("model", model := trained(make_llama()))
+    given = (f"precision=int{bits}", "precision.recipe=weight_only", f"precision.block_size={size}")
+    engine = loaded(folder, *given)
+    layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
+    for layer in layers:
+        rounded(layer.weight, 8 if layer is model.lm_head else bits, size)
+    (actual,) = engine.teacher_force(ROWS[:1], [ROWS[2]])
+    np.testing.assert_allclose(actual, logits_of(model, ROWS[0], ROWS[2]), atol=2e-3)
+    share = sum(layer.weight.numel() for layer in layers) / model.num_parameters()
+    assert engine.harness.measurement.metrics["quantized_share"] == pytest.approx(share)
+    assert engine.observe().items() >= {"quantization": f"int{bits}", "block_size": size}.items()
+
+
+@pytest.mark.parametrize("kind", ["llama3", "gpt2"])
+def test_smoothing_saves_a_model_with_outlying_channels(kind):
+    model = trained(MODELS[kind]())
+    for name, weight in model.named_parameters():  # the same function, with two channels enlarged
+        if "input_layernorm" in name or "ln_1" in name:
+            weight.data[[3, 40]] *= 100
+        elif name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
+            weight.data[:, [3, 40]] /= 100
+        elif name.endswith("c_attn.weight"):
+            weight.data[[3, 40]] /= 100
+    given = (save("model", model), "model", ONNX, "precision=int8", "workload.new_tokens=4")
+    smooth, plain = (
+        agree(*given, "data.limit=8", *more) for more in ((), ["precision.recipe=dynamic"])
+    )
+    assert (smooth.observed["recipe"], plain.observed["recipe"]) == ("smooth", "dynamic")
+    assert 20 * smooth.metrics["kl_mean"] < plain.metrics["kl_mean"]
+    assert 0 < smooth.metrics["kl_mean"] < 0.05
+
+
+def test_calibration_sees_none_of_the_built_in_prompts(gpt):
+    engine = loaded(gpt, "precision=int8")
+    texts = engine.harness.tokenizer.batch_decode(engine._calibration())
+    assert len(set(texts)) == 16
+    assert not set(texts) & set(PROMPTS)
+
+
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+
+
+@pytest.mark.parametrize(
+    ("make", "overrides", "reason"),
+    [
+        (lambda: make_llama("Olmo"), "", "this model is olmo"),
+        (lambda: make_llama(rope_parameters=DYNAMIC), "", "change with the length"),
+        (lambda: make_llama(head_dim=24), "", "no multiple of 16"),
+        (lambda: make_llama(hidden_act="relu"), "", "no relu activation"),
+        (lambda: make_gpt(scale_attn_by_inverse_layer_idx=True), "", "gives other logits"),
+        (make_gpt, "workload.num_beams=2", "no beam search"),
+        (make_gpt, "precision=bf16", "cannot generate in bf16"),
+        (make_gpt, "precision=int8 precision.compute_dtype=bf16", "Unset precision.compute_dtype"),
+        (make_gpt, "precision=int4 precision.recipe=static", "smooth or dynamic or weight_only"),
+        (make_gpt, "precision.block_size=64", "in int8 or int4"),
+        (make_gpt, "precision=int8 precision.block_size=64 optimization=eager", "Unset it"),
+        (make_gpt, "model.file=model.onnx", "Unset model.file"),
+        (make_gpt, "precision=int4 optimization=eager", "or optimization=onnx"),
+    ],
+)
+def test_what_it_lacks_is_unsupported_with_the_reason(make, overrides, reason):
+    result = run_here(job_for(save("model", make()), "data.limit=1", *overrides.split()))
+    assert (result.status, reason in result.error) == ("unsupported", True), result.error
+
+
+def test_an_encoder_decoder_is_sent_to_another_back_end(t5):
+    assert "causal models only" in run_here(job_for(t5)).error
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_logits_that_are_not_finite_fail_and_name_the_precision(sampled):
+    model = make_gpt()
+    model.transformer.wpe.weight.data[12] = torch.nan  # past what the export's check reaches
+    engine = loaded(save("model", model))
+    with pytest.raises(JobError, match="NaN or infinity in fp32"):
+        engine.generate(ROWS, decoding(do_sample=sampled, fixed_length=True), list, False)
