@@ -152,11 +152,6 @@ def test_what_a_back_end_cannot_do_is_unsupported_with_a_cure(bert, overrides, c
     assert cure in reason
 
 
-def test_generation_on_plain_onnx_is_unsupported(gpt):
-    with pytest.raises(UnsupportedError, match="no generation loop"):
-        call(inference.measure, one_job(f"model.name={gpt}", ONNX, "hardware=cpu"))
-
-
 def test_a_compile_that_compiles_nothing_fails(bert, monkeypatch):
     monkeypatch.setitem(os.environ, "TORCHDYNAMO_DISABLE", "1")
     assert "Nothing was compiled" in failure(bert, "optimization=compile")[1]

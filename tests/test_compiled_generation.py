@@ -117,6 +117,14 @@ def test_int8_keeps_a_product_to_a_percent_whatever_one_columns_size(outputs, in
     assert (error.abs() <= 0.01 * (x.abs() @ weight.abs().T) + 0.02 * inputs**0.5).all()
 
 
+@given(st.integers(1, 12), st.integers(1, 40))
+def test_the_sums_for_one_row_of_int8_are_its_matrix_product(outputs, inputs):
+    torch.manual_seed(0)
+    layer, x = linear.Int8(torch.randn(outputs, inputs), None), torch.randn(inputs)
+    weight = layer.weight.double() * layer.rows[:, None] * layer.columns
+    torch.testing.assert_close(layer._sums(x), (weight @ x.double()).float())
+
+
 @pytest.mark.parametrize("is_float", [False, True])
 def test_the_math_kernel_as_sums_is_the_math_kernel(is_float):
     query, key, value = torch.randn(2, 3, 1, 8), *torch.randn(2, 2, 3, 5, 8)
@@ -128,7 +136,8 @@ def test_the_math_kernel_as_sums_is_the_math_kernel(is_float):
 
 
 @pytest.mark.slow
-def test_compiled_int8_says_what_eager_int8_does_and_a_second_job_compiles_nothing():
+def test_compiled_int8_says_what_eager_int8_does_and_a_second_job_compiles_nothing(monkeypatch):
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
     given = (f"model.name={save('model', make_llama())}", "hardware=cpu", "data.limit=4", *QUICK)
     given += ("precision=int8", "precision.recipe=weight_only", "optimization.attention=math")
     eager = call(inference.measure, one_job(*given, "workload.new_tokens=20"))
@@ -141,7 +150,7 @@ def test_compiled_int8_says_what_eager_int8_does_and_a_second_job_compiles_nothi
         assert tokens == 40 or result.outputs == eager.outputs
     assert libraries[0] == libraries[1] != {}
     expected = {"decode_loop": "runner", "attention": "math", "quantized_layers": 15}
-    assert result.observed.items() >= expected.items()
+    assert result.observed.items() >= (expected | {"cpu_capability": "AVX2"}).items()
 
 
 @pytest.mark.slow

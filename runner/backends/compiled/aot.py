@@ -64,7 +64,7 @@ class Library:
             "model": _fingerprint(traced) if traced else identity,
             "weights": [[name, w.shape, w.stride(), w.dtype] for name, w in tensors.items()],
             "state": [state.token.shape[0] == 1, [tensor.dtype for tensor in state.tensors()]],
-            "kernels": [options, is_fused],
+            "kernels": [options, is_fused, torch.backends.cpu.get_cpu_capability()],
             "cpu": [machine.cpu_model(), machine.instruction_sets(), torch.get_num_threads()],
             "libraries": environment.library_versions(),
             "code": hashlib.sha256(code).hexdigest(),

@@ -27,7 +27,9 @@ def settings() -> Iterator[None]:
     """The context that compiled code must be called in."""
     previous = os.environ.get(_CACHE_VARIABLE)
     cache.claim(folder := cache.root() / "inductor")
-    os.environ[_CACHE_VARIABLE], before = str(folder), _compiles()
+    # Inductor's keys leave out the vector width, which its code is written for.
+    own = folder / torch.backends.cpu.get_cpu_capability().lower()
+    os.environ[_CACHE_VARIABLE], before = str(own), _compiles()
     try:
         # Past its limit on recompiles, PyTorch would silently fall back to eager mode.
         with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):

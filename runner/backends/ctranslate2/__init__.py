@@ -25,7 +25,7 @@ class CTranslate2(Backend):
                 "Unset model.file and precision.recipe."
             )
         if not find_spec("ctranslate2"):
-            raise UnsupportedError("CTranslate2 is missing. Install runner's extra 'ctranslate2'.")
+            raise UnsupportedError("CTranslate2 is missing. Run pip install ctranslate2.")
 
     def load(self, harness: Harness, head: str) -> LoadedModel:
         import ctranslate2

@@ -7,6 +7,7 @@ import torch
 
 # A core reads memory faster as several streams than as one.
 _STREAMS = 4
+_TOP_BYTE = 2**24
 
 
 class Streamed(torch.nn.Module):
@@ -29,11 +30,8 @@ class Streamed(torch.nn.Module):
 
     def _sums(self, x: torch.Tensor) -> torch.Tensor:
         """Inductor compiles this to a loop that reads weights as stored and sums in FP32."""
-        from torch._inductor.inductor_prims import force_stride_order
-
-        x = force_stride_order(x, (1,))  # otherwise x is recomputed for every weight
-        streams = self.weight.chunk(_STREAMS if self.out_features % _STREAMS == 0 else 1)
-        return torch.cat([(stream.float() * x).sum(-1) for stream in streams], -1)
+        x = _stored(x)
+        return torch.cat([(stream.float() * x).sum(-1) for stream in _streams(self.weight)], -1)
 
 
 class Int8(Streamed):
@@ -47,7 +45,7 @@ class Int8(Streamed):
         columns = weight.float().square().mean(0).sqrt().clamp(min=1e-12)
         normalized = weight / columns
         rows = normalized.abs().amax(1).clamp(min=1e-12) / 127
-        super().__init__(normalized.div_(rows[:, None]).round_().to(torch.int8), bias)
+        super().__init__(normalized.div_(rows[:, None]).round_().to(torch.int8).contiguous(), bias)
         self.register_buffer("rows", rows)
         self.register_buffer("columns", columns)
 
@@ -60,7 +58,19 @@ class Int8(Streamed):
         return (sums if self.bias is None else sums + self.bias).to(x.dtype)
 
     def _sums(self, x: torch.Tensor) -> torch.Tensor:
-        return super()._sums(x * self.columns) * self.rows
+        """Reads four weights as one int32, since Inductor is slow to load int8 on AVX2."""
+        x = x * self.columns
+        if self.in_features % 4:
+            return super()._sums(x) * self.rows
+        parts = [_stored(x[byte::4] / _TOP_BYTE) for byte in range(4)]
+
+        def sums(words: torch.Tensor) -> torch.Tensor:
+            # A weight that is moved to the top byte has its sign in the right place.
+            moved = (words << 8 * (3 - byte) & -_TOP_BYTE for byte in range(4))
+            a, b, c, d = (top.float() * part for top, part in zip(moved, parts, strict=True))
+            return (a + b + c + d).sum(-1)
+
+        return torch.cat(list(map(sums, _streams(self.weight.view(torch.int32))))) * self.rows
 
 
 def replace(model: torch.nn.Module, kind: Callable[[Any, Any], torch.nn.Module]) -> None:
@@ -72,6 +82,17 @@ def replace(model: torch.nn.Module, kind: Callable[[Any, Any], torch.nn.Module])
             elif type(layer).__name__ == "Conv1D":  # GPT-2's, which holds its weights transposed
                 weight = layer.get_parameter("weight").T.contiguous()
                 setattr(parent, name, kind(weight, layer.bias))
+
+
+def _streams(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return weight.chunk(_STREAMS if len(weight) % _STREAMS == 0 else 1)
+
+
+def _stored(x: torch.Tensor) -> torch.Tensor:
+    """Otherwise Inductor computes `x` again for every weight."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    return force_stride_order(x, (1,))
 
 
 def _parameter(weight: torch.Tensor) -> torch.nn.Parameter:

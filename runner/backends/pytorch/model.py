@@ -232,6 +232,8 @@ class EagerModel(TransformersModel):
         if self.device.is_cuda:
             observed["tf32"] = torch.backends.cuda.matmul.allow_tf32
             observed["offloaded"] = any(not name.startswith("cuda") for name in devices)
+        else:
+            observed["cpu_capability"] = torch.backends.cpu.get_cpu_capability()
         if observed.get("offloaded"):
             self.harness.warn(
                 "Part of the model was offloaded to the CPU or the disk, which slows it."
