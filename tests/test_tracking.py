@@ -15,10 +15,12 @@ from omegaconf import OmegaConf
 
 import runner
 from runner.__main__ import main
+from runner.errors import RefusedError
 from runner.job import Tracking
 from runner.result import Result
 from runner.tracking import store
 from runner.tracking.tracker import Tracker
+from runner.tracking.ui import _reserved
 
 pytestmark = pytest.mark.usefixtures("stunt")
 STUNT = ("workload=stunt", "timing.runs=3")
@@ -91,6 +93,15 @@ def test_a_server_that_is_down_costs_no_measurement_and_secrets_are_nowhere():
     assert done.stderr.count("is not available") == 1
     written = [path.read_text() for path in Path("outputs").rglob("*") if path.is_file()]
     assert "s3cret" not in "".join([done.stdout, done.stderr, *written])
+
+
+def test_two_uis_that_start_together_get_a_port_each():
+    with _reserved(None) as first, _reserved(None) as second:
+        assert first != second
+        with pytest.raises(RefusedError, match="is taken"), _reserved(second):
+            pass
+    with _reserved(second) as again:
+        assert again == second
 
 
 @pytest.mark.slow

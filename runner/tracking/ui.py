@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,12 @@ def serve(output_dir: Path, port: int | None, uri: str = "") -> int:
             f"There is no {database}. Run a job first, or pass --output-dir. "
             "Runs that went to a tracking server are in that server's UI."
         )
-    port, uri = _free_port(port), store.sqlite_uri(database)
+    with _reserved(port) as free:
+        return _serve(database, free)
+
+
+def _serve(database: Path, port: int) -> int:
+    uri = store.sqlite_uri(database)
     say("Starting MLflow...")
     page, log = _page(database), database.with_name("mlflow-ui.log")
     command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", uri]
@@ -123,10 +129,19 @@ def _charts(runs: list[Any]) -> dict[str, Any]:
     return (view if charts else {}) | {"runsHiddenMode": "SHOW_ALL"}
 
 
-def _free_port(requested: int | None) -> int:
-    for port in (_DEFAULT_PORT, 0) if requested is None else (requested,):
-        with contextlib.suppress(OSError, OverflowError), socket.create_server((_HOST, port)) as s:
-            return int(s.getsockname()[1])
+@contextlib.contextmanager
+def _reserved(requested: int | None) -> Iterator[int]:
+    """MLflow takes seconds to bind its port, in which another `runner ui` would choose it too."""
+    for wanted in (_DEFAULT_PORT, 0) if requested is None else (requested,):
+        with socket.socket(socket.AF_UNIX) as claim:
+            try:
+                with socket.create_server((_HOST, wanted)) as probe:
+                    port = probe.getsockname()[1]
+                    claim.bind(f"\0runner-ui-{port}")  # a name with no file, which ends with us
+            except (OSError, OverflowError):
+                continue
+            yield port
+            return
     raise RefusedError(f"Port {requested} is taken or not allowed. Choose another with --port.")
 
 
