@@ -33,7 +33,7 @@ install: $(VENV)/.installed ## Create .venv and install the tested versions
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(call create_venv,$(VENV))
 	$(BIN)/pip install -c constraints.txt torch
-	$(BIN)/pip install -c constraints.txt -e '.[ctranslate2,dev,ray,submitit]'
+	$(BIN)/pip install -c constraints.txt -e '.[ctranslate2,dev,openvino,ray,submitit]'
 	$(call use_gpu_runtime,$(BIN))
 	touch $@
 

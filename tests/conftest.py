@@ -73,16 +73,18 @@ def require_backend(name):
             pytest.skip("needs onnxruntime-gpu")
     elif name == "ctranslate2":
         require("ctranslate2")
+    elif name == "openvino":
+        require("openvino", "nncf")
     elif name == "optimum" and not (ROOT / ".venv-optimum/.installed").exists():
         require("optimum")
 
 
 def make_tokenizer(size=320, **special):
-    trained = tokenizers.ByteLevelBPETokenizer()
-    trained.train_from_iterator(
+    learned = tokenizers.ByteLevelBPETokenizer()
+    learned.train_from_iterator(
         PROMPTS, vocab_size=size, special_tokens=["<pad>", "</s>"], show_progress=False
     )
-    core = tokenizers.Tokenizer.from_str(trained.to_str())
+    core = tokenizers.Tokenizer.from_str(learned.to_str())
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", **special)
 
 
@@ -154,6 +156,14 @@ def make_resnet():
     sizes = {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [1, 1]}
     config = transformers.ResNetConfig(**sizes, id2label=dict(enumerate(ANIMALS)))
     return transformers.ResNetForImageClassification(config).eval()
+
+
+def trained(model):
+    """A fresh model's biases are zeros and its norms ones, which would hide their loss."""
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.3 * torch.randn(parameter.shape)
+    return model.eval()
 
 
 def save_image_model(folder, model):

@@ -178,6 +178,7 @@ BACKENDS = {
     "compile": list(TASKS),
     "optimum": list(TASKS),
     "onnx": [*ENCODERS, "causal"],
+    "openvino": [*ENCODERS, "causal"],
     "torchscript": ENCODERS,
     "ctranslate2": DECODERS,
 }

@@ -50,6 +50,7 @@ BACKENDS = {
     "ctranslate2": ("gpt", "workload.new_tokens=4", "weights_bytes"),
     "eager": ("gpt", "workload.new_tokens=4", "load_s"),
     "onnx": ("bert", "workload=encoder", "weights_bytes"),
+    "openvino": ("bert", "workload=encoder hardware=cpu", "weights_bytes"),
     "optimum": ("bert", "workload=encoder", "weights_bytes"),
 }
 

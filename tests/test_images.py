@@ -79,7 +79,7 @@ def run(model, *overrides):
 
 @pytest.mark.parametrize("name", ["vit", "resnet"])
 @pytest.mark.parametrize(
-    "backend", ["eager", "onnx", pytest.param("compile", marks=pytest.mark.slow)]
+    "backend", ["eager", "onnx", "openvino", pytest.param("compile", marks=pytest.mark.slow)]
 )
 def test_answers_are_the_pipelines_in_any_mode_size_and_rotation(request, name, backend):
     model, images = request.getfixturevalue(name), odd_images()

@@ -109,6 +109,7 @@ def test_another_interpreter_uses_its_own_libraries():
             "runner.sweep.sweep, runner.workloads.tune, runner.backends.ctranslate2",
             "torch transformers",
         ),
+        ("runner.backends.openvino", "torch openvino nncf"),
         (
             "runner.execution.worker_main, runner.workloads.tune",
             "hydra omegaconf mlflow pandas psutil",

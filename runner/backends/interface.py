@@ -33,6 +33,7 @@ class Setting:
     # Why it is unlikely to be the fastest. The tuner then tries it only if nothing else helps.
     doubt: str | None = None
     block_size: int | None = None
+    compute_dtype: str | None = None
 
     SAVES_MEMORY: ClassVar[str] = "it saves memory, and costs time"
 
@@ -90,8 +91,8 @@ class Backend(Optimization, ABC):
             )
         if job.precision.block_size and not self.has_blocks(job):
             raise UnsupportedError(
-                "precision.block_size is for generation with optimization=onnx, in int8 or int4. "
-                "Unset it."
+                "precision.block_size is for generation with optimization=onnx or openvino, "
+                "in int8 or int4. Unset it."
             )
         if not self.is_pytorch and (self.attention != "auto" or job.precision.autocast):
             raise UnsupportedError(
@@ -104,7 +105,7 @@ class Backend(Optimization, ABC):
         return False
 
     def candidates(self, target: Target) -> list[Setting]:
-        """What the tuner should try, the likeliest first."""
+        """What the tuner should try, the one that is likely the fastest first."""
         return [Setting("fp32")]
 
     def tuning_axes(self, target: Target) -> dict[str, list[Any]]:

@@ -100,6 +100,23 @@ def save_onnx(traces: list[Path], folder: Path) -> None:
     (folder / TRACE).write_text(json.dumps({"traceEvents": events}))
 
 
+def save_totals(times_us: dict[tuple[str, str], int], count: int, folder: Path) -> None:
+    """For an engine that tells only each node's time in `count` calls, by its name and operator.
+
+    The trace lays those times end to end.
+    """
+    times: Counter[str] = Counter()
+    calls: Counter[str] = Counter()
+    events = []
+    for (node, operator), us in times_us.items():
+        span = {"ph": "X", "pid": 0, "tid": 0, "ts": times.total(), "dur": us}
+        events.append(span | {"name": operator, "args": {"node": node}})
+        times[operator] += us
+        calls[operator] += count
+    _write_operators(folder, _ranked(times, calls))
+    (folder / TRACE).write_text(json.dumps({"traceEvents": events}))
+
+
 def add_to_job(job: Job, channel: Alone) -> None:
     """Profiles what this worker has just timed, unless an earlier process of the job has."""
     if not channel.timed:

@@ -38,10 +38,13 @@ class Compiled(Backend):
             for other, speedup in tried
             if other.optimization.is_default and other.precision == job.precision
         ]
+        is_leading = isinstance(leader.job.optimization, Compiled)
         if target.mode == "forward" and eager and _MAX_FORWARD_GAIN * eager[0] < leader.speedup:
             return "a compile would have to nearly double its speed"
+        if target.mode == "forward" and not (eager or is_leading or target.is_cuda):
+            return "eager mode has not shown that this precision is worth a compile"
         is_memory_bound = _decodes_on_cpu(target) and job.get("workload.batch_size") == 1
-        if is_memory_bound and isinstance(leader.job.optimization, Compiled):
+        if is_memory_bound and is_leading:
             return "it reads more bytes a token than the leader"
         return None
 

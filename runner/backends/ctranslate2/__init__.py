@@ -55,4 +55,4 @@ class CTranslate2(Backend):
 
     def candidates(self, target: Target) -> list[Setting]:
         halves = ("bf16", "fp16") if target.is_cuda else ()
-        return target.settings(*halves, "fp32", "int8")
+        return target.settings(*halves, "int8", "fp32")

@@ -7,11 +7,11 @@ import numpy as np
 import onnxruntime
 import torch
 
+from runner.backends import tracing
 from runner.backends.harness import Harness
 from runner.backends.ort import export
 from runner.backends.ort.model import OrtModel
 from runner.errors import UnsupportedError
-from runner.inputs import synthetic
 from runner.models.checkpoint import BASE_MODELS
 from runner.system import machine
 
@@ -72,17 +72,10 @@ class OnnxEncoder(OrtModel):
         # Without VNNI, x86 sums pairs of products in 16 bits, which full int8 weights overflow.
         flags = machine.instruction_sets()
         overflows = "avx2" in flags and not any("vnni" in flag for flag in flags)
-        settings: dict[str, Any] = {"head": head, "half": precision == "fp16", "recipe": recipe}
+        settings = tracing.settings(self.harness, head, calibrates=recipe in ("smooth", "static"))
+        settings |= {"half": precision == "fp16", "recipe": recipe}
         settings["reduce_range"] = bool(recipe) and overflows
-        sources = sorted(Path(__file__).parent.glob("*.py"))
-        if self._takes_images:
-            settings["processor"] = self.checkpoint.image_processor.to_json_string()
-            sources.append(Path(synthetic.__file__))
-        else:
-            # Zeros stand for no token types only where the model has a table of them.
-            has_types = hasattr(self.checkpoint.config, "type_vocab_size")
-            settings["token_types"] = has_types and self.checkpoint.takes_token_types
-            settings["calibration"] = self.harness.calibration() if recipe == "smooth" else []
+        sources = [*sorted(Path(__file__).parent.glob("*.py")), *tracing.SOURCES]
         return self.harness.export(export.export, *sources, **settings) / export.FILE
 
     def place(self, inputs: dict[str, Any]) -> dict[str, Any]:

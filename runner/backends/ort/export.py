@@ -1,87 +1,51 @@
 """Exports an encoder to ONNX, with its attention fused. Runs in a process of its own."""
 
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import onnx
 import onnxruntime
 import torch
 
 from runner.backends.harness import Harness
 from runner.backends.ort import first_token, int8
-from runner.backends.transformers_model import main_output
+from runner.backends.tracing import Tracing
 from runner.errors import UnsupportedError, one_line
-from runner.inputs import synthetic
-from runner.inputs.tokens import Row
 from runner.models.checkpoint import BASE_MODELS
 
 FILE = "model.onnx"
-_INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
-_CALIBRATION_IMAGES = 32
 _MASKED = -1e4  # within fp16's range
 _sdpa = torch.nn.functional.scaled_dot_product_attention
 
 
 def export(
-    source: Harness,
-    folder: Path,
-    head: str,
-    half: bool,
-    recipe: str | None,
-    reduce_range: bool,
-    token_types: bool = False,
-    calibration: Sequence[Any] = (),
-    processor: str | None = None,
+    source: Harness, folder: Path, half: bool, recipe: str | None, reduce_range: bool, **given: Any
 ) -> None:
-    """`calibration` holds rows of tokens. An image model has its `processor`'s settings instead."""
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    source.load(head)
+    tracing = Tracing(source, **given)
     source.channel.stage("exporting to ONNX")
-    raw = folder / "raw" / FILE
+    raw, expected = folder / "raw" / FILE, tracing.expected
     raw.parent.mkdir()
-    if processor:
-        samples = _images(source, is_needed=recipe in ("smooth", "static"))
-        pixels = [torch.tensor(sample["pixel_values"]) for sample in samples[:3]]
-        traced, other = ({"pixel_values": torch.cat(pixels[:rows])} for rows in (2, 3))
-    else:
-        names, end_id = _INPUTS[: 2 + token_types], source.tokenizer.eos_token_id
-        samples = [_feed(Row(*row), names) for row in calibration]
-        examples = (_example(*shape, end_id) for shape in ((2, 8), (3, 13)))
-        traced, other = (dict(zip(names, tensors, strict=False)) for tensors in examples)
-    encoder = _MainOutput(source.model, list(traced)).eval()
-    with torch.no_grad():
-        expected = encoder(*other.values()).numpy()
-    output = "last_hidden_state" if head in BASE_MODELS else "logits"
-    _trace(encoder, traced, raw, output, expected.ndim)
+    output = "last_hidden_state" if given["head"] in BASE_MODELS else "logits"
+    _trace(tracing.module, tracing.inputs, raw, output, expected.ndim)
     structure = onnx.load(raw, load_external_data=False)
     structure.graph.output[0].type.tensor_type.shape.dim[-1].dim_value = expected.shape[-1]
     if expected.ndim == 2:
         first_token.prune(structure.graph)
     onnx.save(structure, raw)
-    _check(expected, other, raw)
+    _check(tracing, raw)
     if recipe:
         source.channel.stage("quantizing to int8")
-        model = int8.quantize(raw, recipe, reduce_range, samples)
+        model = int8.quantize(raw, recipe, reduce_range, tracing.samples)
     else:
         model = onnx.load(raw)
     if half:
         model = convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=True)
     onnx.save(model, folder / FILE, save_as_external_data=True, location=f"{FILE}.data")
     shutil.rmtree(raw.parent)
-
-
-class _MainOutput(torch.nn.Module):
-    def __init__(self, model: Any, names: list[str]) -> None:
-        super().__init__()
-        self.model, self.names = model, names
-
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        return main_output(self.model(**dict(zip(self.names, inputs, strict=True))))
 
 
 class _FusedAttention(torch.autograd.Function):
@@ -115,34 +79,6 @@ def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, **option
     return output.reshape(output.shape[0], -1, heads, size).transpose(1, 2)
 
 
-def _images(source: Harness, is_needed: bool) -> list[int8.Feed]:
-    """Made by code, and none that is ever measured. The trace takes the first three."""
-    task: Any = source.task
-    task.load(source.checkpoint, None)
-    images = synthetic.calibration_images(_CALIBRATION_IMAGES if is_needed else 3)
-    rows = list(map(task.preprocess, images))
-    if len({row.shape for row in rows}) > 1:
-        raise UnsupportedError(
-            "This processor gives images of several sizes. Use optimization=eager."
-        )
-    return [{"pixel_values": row[None]} for row in rows]
-
-
-def _feed(row: Row, names: list[str]) -> int8.Feed:
-    values = (row.ids, [1] * len(row.ids), row.types or [0] * len(row.ids))
-    return {name: np.array([value]) for name, value in zip(names, values, strict=False)}
-
-
-def _example(rows: int, length: int, end_id: int | None) -> tuple[torch.Tensor, ...]:
-    """Makes inputs with padding, since otherwise the trace would drop the mask."""
-    ids = torch.randint(5, 20, (rows, length), generator=torch.Generator().manual_seed(0))
-    mask = torch.ones_like(ids)
-    mask[-1, length // 2 :] = 0
-    if end_id is not None:  # BART's head reads the state of this token
-        ids[torch.arange(rows), mask.sum(1) - 1] = end_id
-    return ids, mask, torch.zeros_like(ids)
-
-
 def _trace(encoder: torch.nn.Module, inputs: Any, path: Path, output: str, dimensions: int) -> None:
     axes = {name: {0: "batch", 1: "length"} for name in [*inputs, output]}
     if dimensions == 2:
@@ -168,12 +104,7 @@ def _trace(encoder: torch.nn.Module, inputs: Any, path: Path, output: str, dimen
         ) from error
 
 
-def _check(expected: np.ndarray, inputs: Any, path: Path) -> None:
-    """A trace can freeze a shape or a branch, so compare with PyTorch on another shape."""
-    arrays = {name: tensor.numpy() for name, tensor in inputs.items()}
+def _check(tracing: Tracing, path: Path) -> None:
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    (actual,) = session.run(None, arrays)
-    if expected.ndim == 3:
-        expected, actual = (x[arrays["attention_mask"] > 0] for x in (expected, actual))
-    if not np.allclose(actual, expected, atol=1e-3 * np.abs(expected).max()):
+    if not tracing.matches(*session.run(None, tracing.other)):
         raise UnsupportedError("The ONNX export gives other answers. Try optimization=optimum.")

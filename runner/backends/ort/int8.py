@@ -9,7 +9,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-Feed = dict[str, np.ndarray]
+from runner.backends.tracing import Feed
 
 
 def quantize(path: Path, recipe: str, reduce_range: bool, samples: list[Feed]) -> Any:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 BATCH_SIZE = "workload.batch_size"
 TOKEN_BUDGET = "workload.token_budget"
 WORKERS = "workload.workers"
+_SETTING_KEYS = ("recipe", "block_size", "compute_dtype")
 _BATCH_SIZES = [2**power for power in range(11)]
 
 # A key, and the values to try in order for as long as they help.
@@ -33,7 +34,9 @@ def engine_of(job: Job) -> tuple[str, ...]:
     """What decides the arithmetic, and so the answers."""
     recipe = job.precision.recipe if job.precision.format in ("int8", "int4") else None
     blocks = job.precision.block_size and f"in blocks of {job.precision.block_size}"
-    return (job.optimization.name, job.precision.name, *filter(None, [recipe, blocks]))
+    dtype = job.precision.compute_dtype if job.precision.quantized else None
+    details = [recipe, blocks, dtype and f"computed in {dtype}"]
+    return (job.optimization.name, job.precision.name, *filter(None, details))
 
 
 def describe(job: Job) -> str:
@@ -112,7 +115,7 @@ class Space(ABC):
                 if not settings and (own in backend.precisions or self.holds("optimization")):
                     settings = [Setting(own)]
             for setting in settings:
-                offered = {f"precision.{k}": getattr(setting, k) for k in ("recipe", "block_size")}
+                offered = {f"precision.{k}": getattr(setting, k) for k in _SETTING_KEYS}
                 values = {key: value for key, value in offered.items() if not self.holds(key)}
                 if not self.holds("precision"):
                     values |= dict.fromkeys(

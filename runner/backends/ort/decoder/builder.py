@@ -5,7 +5,6 @@ cache is written in place, and only each row's last token reaches the head.
 """
 
 import itertools
-from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,19 +13,25 @@ import onnx
 import torch
 from onnx import TensorProto, helper
 
-from runner.backends.ort.decoder.parts import Decoder, Layer, Linear, Norm
-from runner.backends.ort.decoder.quantization import Blocks
+from runner.backends.decoder.parts import Decoder, Layer, Linear, Norm
+from runner.backends.decoder.quantization import Blocks, Quantize
 
 _MICROSOFT = "com.microsoft"
 _ALIGNMENT = 4096  # so that ONNX Runtime can map a weight from the file
 
-Quantize = Callable[[Linear], Blocks | None]
 
-
-def write(decoder: Decoder, path: Path, half: bool, quantize: Quantize = lambda _: None) -> int:
+def write(
+    decoder: Decoder,
+    path: Path,
+    half: bool,
+    quantize: Quantize = lambda _: None,
+    int8_activations: bool = False,
+) -> int:
     """Returns the bytes of weights that a step reads."""
     with path.with_name(f"{path.name}.data").open("wb") as data:
-        builder = _Builder(decoder, data, np.dtype("f2" if half else "f4"), quantize)
+        builder = _Builder(
+            decoder, data, np.dtype("f2" if half else "f4"), quantize, int8_activations
+        )
         graph = builder.graph()
     versions = [helper.make_opsetid("", 21), helper.make_opsetid(_MICROSOFT, 1)]
     onnx.save(helper.make_model(graph, opset_imports=versions, ir_version=10), path)
@@ -38,8 +43,16 @@ def cache_names(layers: int) -> list[str]:
 
 
 class _Builder:
-    def __init__(self, decoder: Decoder, data: IO[bytes], dtype: Any, quantize: Quantize) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        data: IO[bytes],
+        dtype: Any,
+        quantize: Quantize,
+        int8_activations: bool,
+    ) -> None:
         self.decoder, self.data, self.dtype, self.quantize = decoder, data, dtype, quantize
+        self.int8_activations = int8_activations
         self.nodes: list[Any] = []
         self.tensors: list[Any] = []
         self.step_bytes, self._numbers = 0, itertools.count()
@@ -138,7 +151,7 @@ class _Builder:
             stored = [self.weight(blocks.packed), self.weight(blocks.scales)]
             outputs, inputs = linear.weight.shape
             shape = {"N": outputs, "K": inputs, "bits": blocks.bits, "block_size": blocks.size}
-            level = {"accuracy_level": 4} if blocks.int8_activations else {}
+            level = {"accuracy_level": 4} if self.int8_activations else {}
             y = self.op("MatMulNBits", x, *stored, domain=_MICROSOFT, **shape, **level)
         else:
             y = self.op("MatMul", x, self.weight(linear.weight.T))

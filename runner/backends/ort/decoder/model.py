@@ -1,41 +1,30 @@
 """A causal model that generates in ONNX Runtime."""
 
-import itertools
 import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
 
+from runner.backends.decoder import parts
+from runner.backends.decoder.model import DecoderModel
 from runner.backends.harness import Harness
-from runner.backends.ort.decoder import export, parts
+from runner.backends.ort.decoder import export
 from runner.backends.ort.decoder.engine import Engine, Rotary
 from runner.backends.ort.model import OrtModel
-from runner.backends.stepping import SteppedModel
 from runner.errors import UnsupportedError
-from runner.inputs.texts import Texts
-from runner.job import Data
-
-_BITS = {"int8": 8, "int4": 4}
-_BLOCK_SIZE = 32
-# Not the built-in prompts, on which an agreement is measured.
-_CALIBRATION_TEXTS, _CALIBRATION_COUNT = "comments.csv", 16
 
 
-class OnnxDecoder(SteppedModel, OrtModel):
+class OnnxDecoder(DecoderModel, OrtModel):
     spin_us = 1000  # longer than choosing a token takes
 
     def __init__(self, harness: Harness) -> None:
         super().__init__(harness)
-        if self.job.model.file:
-            raise UnsupportedError(
-                "optimization=onnx builds a decoder's graph itself. Unset model.file, or use "
-                "optimization=optimum."
-            )
-        parts.check(harness.config)
-        sources = sorted(Path(__file__).parent.glob("*.py"))
-        folder = harness.export(export.export, *sources, **self._settings())
+        self._check_heads()
+        on_cpu = [] if self.device.is_cuda else ["smooth", "dynamic"]
+        recipe = self.choose_recipe([*on_cpu, "weight_only"])
+        settings = {"half": self._is_half(), "int8_activations": recipe in on_cpu}
+        folder = self.export(export.export, recipe, **settings)
         self.check_precision([folder / export.FILE])
         notes = json.loads((folder / export.NOTES).read_bytes())
         self.channel.stage("loading the model")
@@ -45,45 +34,29 @@ class OnnxDecoder(SteppedModel, OrtModel):
         self.sessions, self._step_bytes = [session], notes["step_bytes"]
         self.check_sessions()
         rotary = notes["rotary"] and Rotary(*notes["rotary"])
-        self._engine = Engine(session, self.device.name, rotary)
+        self.engine = Engine(session, self.device.name, rotary)
 
-    def _settings(self) -> dict[str, Any]:
+    def _check_heads(self) -> None:
+        parts.check(config := self.harness.config, self.job.optimization.name)
+        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        if size % (unit := 8 if config.model_type == "gpt2" else 16):
+            raise UnsupportedError(
+                f"optimization=onnx has no attention heads of size {size}, which is no multiple "
+                f"of {unit}. Use optimization=eager."
+            )
+
+    def _is_half(self) -> bool:
         precision, is_cuda = self.job.precision, self.device.is_cuda
         dtype: str = precision.format
-        recipe = None
-        if bits := _BITS.get(precision.format):
+        if is_integer := dtype in ("int8", "int4"):
             dtype = precision.compute_dtype or ("fp16" if is_cuda else "fp32")
-            recipes = ["weight_only"] if is_cuda else ["smooth", "dynamic", "weight_only"]
-            if (recipe := precision.recipe or recipes[0]) not in recipes:
-                raise UnsupportedError(
-                    f"ONNX Runtime cannot generate with {recipe} here. "
-                    f"Set precision.recipe to {' or '.join(recipes)}."
-                )
-            self.harness.measurement.observed["recipe"] = recipe
         half = dtype in ("fp16", "float16")
         if not half and (is_cuda or dtype not in ("fp32", "float32")):
-            fix = "Unset precision.compute_dtype" if bits else "Use fp16, int8 or int4"
+            fix = "Unset precision.compute_dtype" if is_integer else "Use fp16, int8 or int4"
             raise UnsupportedError(
                 f"ONNX Runtime cannot generate in {dtype} on {self.device.name}. {fix}."
             )
-        return {
-            "half": half,
-            "bits": bits,
-            "block_size": precision.block_size or _BLOCK_SIZE,
-            "int8_activations": recipe in ("smooth", "dynamic"),
-            "calibration": self._calibration() if recipe == "smooth" else [],
-        }
-
-    def _calibration(self) -> list[list[int]]:
-        task: Any = self.harness.task
-        records = itertools.islice(Texts(Data(), _CALIBRATION_TEXTS), _CALIBRATION_COUNT)
-        return list(task.tokenize([task.built_in(record.text) for record in records], 1))
-
-    def prefill(self, prompts: list[list[int]], new_tokens: int) -> np.ndarray:
-        return self._engine.prefill(prompts, new_tokens)
-
-    def step(self, tokens: np.ndarray) -> np.ndarray:
-        return self._engine.step(tokens)
+        return half
 
     def observe(self) -> dict[str, Any]:
         size = self.contents.block_size

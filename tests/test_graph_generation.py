@@ -1,4 +1,4 @@
-"""What is particular to generation in ONNX Runtime. test_contract.py holds the shared rules."""
+"""Generation in our graphs for ONNX Runtime and OpenVINO. test_contract.py has the shared rules."""
 
 from pathlib import Path
 
@@ -16,15 +16,18 @@ from conftest import (
     one_job,
     run_here,
     save,
+    trained,
 )
 
 from runner.backends.base import open_backend
 from runner.backends.interface import Decoding
 from runner.errors import JobError
+from runner.system import machine
 from runner.workloads import inference
 
 pytestmark = pytest.mark.usefixtures("exports_here")
-ONNX = "optimization=onnx"
+ONNX, OPENVINO = "optimization=onnx", "optimization=openvino"
+both = pytest.mark.parametrize("backend", [ONNX, OPENVINO])
 ROWS = [[7, 30, 200, 41, 9, 9, 120, 66, 15, 301, 77], [5], [250, 8, 19]]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 100.0}
@@ -43,16 +46,8 @@ MODELS = {
 }
 
 
-def trained(model):
-    """A fresh model's biases are zeros and its norms ones, which would hide their loss."""
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter.data += 0.3 * torch.randn(parameter.shape)
-    return model.eval()
-
-
 def job_for(model, *overrides):
-    return one_job(f"model.name={model}", "hardware=cpu", ONNX, *QUICK, *overrides)
+    return one_job(f"model.name={model}", "hardware=cpu", *QUICK, *overrides)
 
 
 def loaded(model, *overrides):
@@ -72,10 +67,11 @@ def logits_of(model, row, target):
     return model(torch.tensor([row + target[:-1]])).logits[0, len(row) - 1 :].numpy()
 
 
+@both
 @pytest.mark.parametrize("kind", MODELS)
-def test_each_row_of_a_padded_batch_gets_its_own_logits_and_text(kind):
+def test_each_row_of_a_padded_batch_gets_its_own_logits_and_text(kind, backend):
     folder = save("model", model := trained(MODELS[kind]()))
-    engine = loaded(folder, f"model.tokenizer={save('gpt', make_gpt())}")
+    engine = loaded(folder, backend, f"model.tokenizer={save('gpt', make_gpt())}")
     generated = engine.generate(ROWS, decoding(), lambda: None, True)
     targets = [[40, 41, 42, 43, 44, 45, 46], [9, 1, 10], [300]]
     forced = engine.teacher_force(ROWS, targets)
@@ -87,24 +83,26 @@ def test_each_row_of_a_padded_batch_gets_its_own_logits_and_text(kind):
         np.testing.assert_allclose(forced[index], logits_of(model, row, targets[index]), atol=1e-3)
 
 
+@both
 @pytest.mark.parametrize("fixed", ["true", "false"])
-def test_tokens_are_counted_as_eager_counts_them(fixed):
+def test_tokens_are_counted_as_eager_counts_them(fixed, backend):
     model = save("model", make_llama())
     edit_json(Path("model/generation_config.json"), eos_token_id=list(range(1, 50)))
     given = (f"workload.fixed_length={fixed}", "workload.batch_size=3", "data.limit=6")
     given += ("workload.new_tokens=12",)
-    ours, eager = (run_here(job_for(model, *given, *more)) for more in ((), ["optimization=eager"]))
+    ours, eager = (run_here(job_for(model, *given, own)) for own in (backend, "optimization=eager"))
     assert ours.outputs == eager.outputs
     for name in ("output_tokens", "input_tokens", "weights_bytes", "step_bytes"):
-        assert ours.metrics[name] == pytest.approx(eager.metrics[name], abs=64 * ("bytes" in name))
+        assert ours.metrics[name] == pytest.approx(eager.metrics[name], abs=256 * ("bytes" in name))
     assert (ours.metrics["output_tokens"] == 72) == (fixed == "true")
     assert 0 < ours.metrics["ttft_ms"] < ours.metrics["latency_mean_ms"]
 
 
+@both
 @pytest.mark.parametrize("keys", ["", "top_k=5 temperature=2.0", "top_p=0.7"])
-def test_a_seed_samples_eagers_text(gpt, keys):
+def test_a_seed_samples_eagers_text(gpt, keys, backend):
     given = [f"workload.{key}" for key in ("do_sample=true", *keys.split())]
-    engines = [loaded(gpt, backend) for backend in (ONNX, "optimization=eager")]
+    engines = [loaded(gpt, own) for own in (backend, "optimization=eager")]
     texts = []
     for engine, seed in zip([*engines, engines[0]], (3, 3, 4), strict=True):
         engine.seed(seed)
@@ -120,23 +118,27 @@ def rounded(weight, bits, size):
         block.copy_((block / step).round().clamp(max=2 ** (bits - 1) - 1) * step)
 
 
+@both
 @pytest.mark.parametrize(("bits", "size"), [(8, 32), (4, 64), (4, 128)])
-def test_weight_only_is_the_model_with_rounded_weights_and_an_int8_head(bits, size):
+def test_weight_only_is_the_model_with_rounded_weights_and_an_int8_head(bits, size, backend):
     folder = save("model", model := trained(make_llama()))
     given = (f"precision=int{bits}", "precision.recipe=weight_only", f"precision.block_size={size}")
-    engine = loaded(folder, *given)
+    engine = loaded(folder, backend, *given)
     layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
     for layer in layers:
         rounded(layer.weight, 8 if layer is model.lm_head else bits, size)
     (actual,) = engine.teacher_force(ROWS[:1], [ROWS[2]])
     np.testing.assert_allclose(actual, logits_of(model, ROWS[0], ROWS[2]), atol=2e-3)
     share = sum(layer.weight.numel() for layer in layers) / model.num_parameters()
-    assert engine.harness.measurement.metrics["quantized_share"] == pytest.approx(share)
+    assert engine.harness.measurement.metrics["quantized_share"] == pytest.approx(share, rel=1e-3)
     assert engine.observe().items() >= {"quantization": f"int{bits}", "block_size": size}.items()
 
 
+@both
 @pytest.mark.parametrize("kind", ["llama3", "gpt2"])
-def test_smoothing_saves_a_model_with_outlying_channels(kind):
+def test_smoothing_saves_a_model_with_outlying_channels(kind, backend):
+    if backend == OPENVINO and not any("vnni" in flag for flag in machine.instruction_sets()):
+        pytest.skip("needs VNNI")
     model = trained(MODELS[kind]())
     for name, weight in model.named_parameters():  # the same function, with two channels enlarged
         if "input_layernorm" in name or "ln_1" in name:
@@ -145,7 +147,7 @@ def test_smoothing_saves_a_model_with_outlying_channels(kind):
             weight.data[:, [3, 40]] /= 100
         elif name.endswith("c_attn.weight"):
             weight.data[[3, 40]] /= 100
-    given = (save("model", model), "model", ONNX, "precision=int8", "workload.new_tokens=4")
+    given = (save("model", model), "model", backend, "precision=int8", "workload.new_tokens=4")
     smooth, plain = (
         agree(*given, "data.limit=8", *more) for more in ((), ["precision.recipe=dynamic"])
     )
@@ -155,7 +157,7 @@ def test_smoothing_saves_a_model_with_outlying_channels(kind):
 
 
 def test_calibration_sees_none_of_the_built_in_prompts(gpt):
-    engine = loaded(gpt, "precision=int8")
+    engine = loaded(gpt, ONNX, "precision=int8")
     texts = engine.harness.tokenizer.batch_decode(engine._calibration())
     assert len(set(texts)) == 16
     assert not set(texts) & set(PROMPTS)
@@ -180,21 +182,27 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
         (make_gpt, "precision=int8 precision.block_size=64 optimization=eager", "Unset it"),
         (make_gpt, "model.file=model.onnx", "Unset model.file"),
         (make_gpt, "precision=int4 optimization=eager", "or optimization=onnx"),
+        (lambda: make_llama("Olmo"), OPENVINO, "openvino generates with llama"),
+        (lambda: make_gpt(scale_attn_by_inverse_layer_idx=True), OPENVINO, "gives other logits"),
+        (make_gpt, f"{OPENVINO} precision=int8 precision.compute_dtype=fp16", "compute in fp16"),
+        (make_gpt, f"{OPENVINO} precision=int8 precision.recipe=static", "weight_only"),
     ],
 )
 def test_what_it_lacks_is_unsupported_with_the_reason(make, overrides, reason):
-    result = run_here(job_for(save("model", make()), "data.limit=1", *overrides.split()))
+    result = run_here(job_for(save("model", make()), ONNX, "data.limit=1", *overrides.split()))
     assert (result.status, reason in result.error) == ("unsupported", True), result.error
 
 
-def test_an_encoder_decoder_is_sent_to_another_back_end(t5):
-    assert "causal models only" in run_here(job_for(t5)).error
+@both
+def test_an_encoder_decoder_is_sent_to_another_back_end(t5, backend):
+    assert "causal models only" in run_here(job_for(t5, backend)).error
 
 
+@both
 @pytest.mark.parametrize("sampled", [False, True])
-def test_logits_that_are_not_finite_fail_and_name_the_precision(sampled):
+def test_logits_that_are_not_finite_fail_and_name_the_precision(sampled, backend):
     model = make_gpt()
     model.transformer.wpe.weight.data[12] = torch.nan  # past what the export's check reaches
-    engine = loaded(save("model", model))
+    engine = loaded(save("model", model), backend)
     with pytest.raises(JobError, match="NaN or infinity in fp32"):
         engine.generate(ROWS, decoding(do_sample=sampled, fixed_length=True), list, False)

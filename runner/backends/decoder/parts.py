@@ -64,22 +64,19 @@ class Decoder:
         return len(self.layers[0].up.weight) == 2 * self.layers[0].down.weight.shape[1]
 
 
-def check(config: Any) -> None:
+def check(config: Any, backend: str) -> None:
     """Refuses what the config alone rules out, and what a short comparison would not show."""
     kinds = (*_LIKE_LLAMA, "gpt2")
     if config.model_type not in kinds:
         raise UnsupportedError(
-            f"optimization=onnx generates with {', '.join(kinds)}, and this model is "
+            f"optimization={backend} generates with {', '.join(kinds)}, and this model is "
             f"{config.model_type}. Use optimization=ctranslate2, compile or optimum."
         )
     rope = str(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", ""))
     if "dynamic" in rope or "longrope" in rope:
-        raise _lacks("rotary positions that change with the length")
+        raise _lacks(backend, "rotary positions that change with the length")
     if _activation_name(config) not in _ACTIVATIONS:
-        raise _lacks(f"{_activation_name(config)} activation")
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if size % (unit := 8 if config.model_type == "gpt2" else 16):
-        raise _lacks(f"attention heads of size {size}, which is no multiple of {unit}")
+        raise _lacks(backend, f"{_activation_name(config)} activation")
 
 
 def read(model: Any) -> Decoder:
@@ -177,5 +174,5 @@ def _activation_name(config: Any) -> str:
     return str(getattr(config, "hidden_act", None) or config.activation_function)
 
 
-def _lacks(what: str) -> UnsupportedError:
-    return UnsupportedError(f"optimization=onnx has no {what}. Use optimization=eager.")
+def _lacks(backend: str, what: str) -> UnsupportedError:
+    return UnsupportedError(f"optimization={backend} has no {what}. Use optimization=eager.")

@@ -1,0 +1,4 @@
+_target_: runner.backends.openvino.OpenVino
+name: openvino
+python: null
+attention: auto

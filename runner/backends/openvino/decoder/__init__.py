@@ -1,0 +1,1 @@
+"""Causal generation in OpenVINO, with a graph and a loop of our own."""

@@ -1,0 +1,51 @@
+"""A causal model that generates in OpenVINO."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.backends.decoder.model import DecoderModel
+from runner.backends.decoder.quantization import to_blocks
+from runner.backends.harness import Harness
+from runner.backends.openvino import graph
+from runner.backends.openvino.decoder import builder, export
+from runner.backends.openvino.decoder.engine import Engine
+from runner.backends.openvino.library import Request, ops, ov
+from runner.backends.openvino.model import OpenVinoModel
+
+_GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
+
+
+class OpenVinoDecoder(DecoderModel, OpenVinoModel):
+    def __init__(self, harness: Harness) -> None:
+        super().__init__(harness)
+        in_int8 = self.job.precision.quantized and self._quantizes_activations()
+        recipes = ["smooth", "dynamic"] if in_int8 else []
+        recipe = self.choose_recipe([*recipes, "weight_only"])
+        bf16 = self.job.precision.format == "bf16"
+        folder = self.export(export.export, recipe, Path(graph.__file__), bf16=bf16)
+        properties = {_GROUP: self.block_size if recipe in recipes else 0}
+        self.open(folder, KV_CACHE_PRECISION=self.compute_type, **properties)
+        self.engine = Engine(self.request)
+
+    def _quantizes_activations(self) -> bool:
+        """Without VNNI, or in bf16, OpenVINO ignores the property. So see whether it rounds."""
+        size = self.block_size
+        x = ops.parameter([-1, -1, 4 * size], np.float32)
+        weight = builder.decompressed(to_blocks(torch.ones(64, 4 * size), 8, size))
+        model = ov.Model([ops.matmul(x, weight, False, True)], [x])
+        values = np.random.default_rng(0).random((1, 1, 4 * size), np.float32)
+        plain, asked = (
+            Request(model, INFERENCE_PRECISION_HINT=self.compute_type, **{_GROUP: group})([values])
+            for group in (0, size)
+        )
+        return not np.array_equal(plain, asked)
+
+    def observe(self) -> dict[str, Any]:
+        observed = super().observe() | {"cache_dtype": self.request.read("KV_CACHE_PRECISION")}
+        return observed | ({"block_size": self.block_size} if "quantization" in observed else {})
+
+    def decoder_bytes(self) -> tuple[int, int]:
+        return self.contents.step_bytes, 2 if self.compute_type == "bf16" else 4

@@ -1,0 +1,48 @@
+"""Converts an encoder to OpenVINO's format, and calibrates it. Runs in a process of its own."""
+
+from pathlib import Path
+from typing import Any
+
+from runner.backends.harness import Harness
+from runner.backends.openvino import first_token, graph
+from runner.backends.openvino.library import Request, import_nncf, ov
+from runner.backends.tracing import Tracing
+from runner.errors import UnsupportedError, one_line
+
+
+def export(source: Harness, folder: Path, bf16: bool, **given: Any) -> None:
+    tracing = Tracing(source, **given)
+    source.channel.stage("converting to OpenVINO")
+    try:
+        model = _convert(tracing)
+        actual = Request(model)(tracing.other)
+    except Exception as error:
+        raise UnsupportedError(
+            f"OpenVINO cannot convert this model. Try optimization=onnx. ({one_line(error, 200)})"
+        ) from error
+    if not tracing.matches(actual):
+        raise UnsupportedError("OpenVINO's graph gives other answers. Try optimization=onnx.")
+    if given["calibrates"]:
+        source.channel.stage("quantizing to int8")
+        nncf = import_nncf()
+        # For a transformer, it smooths the activations first, and leaves the attention in floats.
+        kind = nncf.ModelType.TRANSFORMER if source.checkpoint.has_attention else None
+        samples = tracing.samples
+        model = nncf.quantize(
+            model, nncf.Dataset(samples), subset_size=len(samples), model_type=kind
+        )
+    graph.save(model, folder, bf16)
+
+
+def _convert(tracing: Tracing) -> Any:
+    shapes = [
+        ov.PartialShape([-1, *tensor.shape[1:]] if name == "pixel_values" else [-1, -1])
+        for name, tensor in tracing.inputs.items()
+    ]
+    example = tuple(tracing.inputs.values())
+    model = ov.convert_model(tracing.module, example_input=example, input=shapes)
+    for port, name in zip(model.inputs, tracing.inputs, strict=True):
+        port.get_tensor().set_names({name})
+    if tracing.expected.ndim == 2:
+        first_token.prune(model)
+    return model
