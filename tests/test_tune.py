@@ -146,6 +146,18 @@ def test_a_leader_that_misses_in_the_proof_gives_way_to_the_next():
         assert is_fresh == (stage == "proof") == searched.isdisjoint(texts)
 
 
+def engines_in_order(machine):
+    return list(dict.fromkeys(" ".join(space.engine_of(call[2])) for call in machine.calls))
+
+
+@pytest.mark.parametrize(("speed", "next_one"), [(9, "openvino bf16"), (1.5, "onnx fp32")])
+def test_each_back_end_is_tried_once_and_then_the_fastest_goes_on(speed, next_one):
+    openvino = {"openvino int8 static": (speed, 0, 0), "openvino bf16": (1, 0, 0)}
+    _, machine = tuned(ENGINES | openvino)
+    expected = ["eager fp32", "onnx int8 smooth", "openvino int8 static", next_one]
+    assert engines_in_order(machine)[:4] == expected
+
+
 def test_a_given_value_binds_every_candidate():
     found, _ = tuned(ENGINES, "precision=fp32", "workload.batch_size=4")
     assert found.observed["winner"] == "onnx fp32, batch 4"

@@ -97,8 +97,11 @@ class _Decision:
 
     def reach(self) -> tuple[Candidate | None, Measurement]:
         attempts = 2
+        self.trials.ends_at = self.tune.budget_s - self.validation.needs_s(attempts)
+        self.search.survey()
         while True:
-            self.trials.ends_at = self.tune.budget_s - self.validation.needs_s(attempts)
+            fastest = max((candidate.speedup for candidate in self.search.ranked()), default=0)
+            self.trials.ends_at = self.tune.budget_s - self.validation.needs_s(attempts, fastest)
             self.search.advance()
             leader, attempts = next(iter(self.search.ranked()), None), 1
             if self._baseline_may_win and (not leader or leader.speedup < GAIN):

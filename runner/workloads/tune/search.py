@@ -1,8 +1,10 @@
-"""A tune's plan: the baseline's batch size, then each engine, then how to feed the best ones.
+"""A tune's plan: the baseline's batch size, each back end once, and then the best ones' settings.
 
 There are a dozen engines, and speed has one peak along each other key. So hill climbing needs
 fewer trials than a search library takes to leave its random start.
 """
+
+from statistics import median
 
 from runner.backends.interface import Tried, backend_of
 from runner.errors import JobError
@@ -16,6 +18,7 @@ GAIN = 1.03
 # On the small sample, this much slower than the leader is hopeless.
 _HOPELESS = 1.8
 _RUN_OFF, _CLOSE = 3, 1.12
+_COSTLY = 4  # in the unit of `Backend.setup_cost`
 
 
 class Search:
@@ -23,6 +26,7 @@ class Search:
         self.trials, self.space, self.tune = trials, trials.space, trials.space.tune
         self._waiting: list[tuple[Job, str | None]] = []
         self._firsts: list[Candidate] = []  # each engine's first try
+        self._first_s: dict[Candidate, float] = {}  # what its first trial took
         self._climbed: dict[Candidate, Candidate] = {}
 
     def settle_baseline(self) -> None:
@@ -62,8 +66,17 @@ class Search:
             (c for c in running if c is not self.trials.baseline), key=lambda c: -c.speedup
         )
 
+    def survey(self) -> None:
+        """Tries each back end once. A costly one that would take half of the time left waits."""
+        for job, doubt in list(self._waiting):
+            is_costly = backend_of(job).setup_cost > _COSTLY
+            waits = is_costly and 2 * self._cost_s(job, True) > self.trials.left_s
+            if not (waits or self._firsts_of(job)):
+                self._try_engine(job, doubt, skips_unlikely=True)
+
     def advance(self) -> None:
         """Tries what is likely to win now. After a failed validation, that may be more."""
+        self._climb_the_best()
         self._try_engines(skips_unlikely=True)
         self._climb_the_best()
         if not any(candidate.speedup > GAIN for candidate in self.ranked()):
@@ -78,26 +91,41 @@ class Search:
     def _if_free(self, side: str) -> str | None:
         return side if self.space.timing_gives_answers else None
 
+    def _firsts_of(self, job: Job) -> list[Candidate]:
+        return [c for c in self._firsts if c.job.optimization.name == job.optimization.name]
+
     def _try_engines(self, skips_unlikely: bool) -> None:
-        for job, doubt in list(self._waiting):
-            candidate = self.trials.candidate(job)
-            if candidate is self.trials.baseline:
-                self._firsts.append(candidate)
-            elif not candidate.rates:
-                if skips_unlikely and (reason := self._why_unlikely(job, doubt)):
-                    candidate.outcome = Outcome(f"Not tried: {reason}.")
-                    continue
-                if not self._has_time(job, needs_setup=True):
-                    candidate.outcome = Outcome("Too little time was left to try it.", "timeout")
-                    continue
-                candidate.outcome = None
-                self._screen(candidate)
-            self._waiting.remove((job, doubt))
+        """A back end gets its turns in proportion to the speed that it has shown here."""
+
+        def promise(entry: tuple[Job, str | None]) -> float:
+            speedups = [first.speedup for first in self._firsts_of(entry[0])]
+            return max(speedups) / len(speedups) if speedups else 0
+
+        left = list(self._waiting)
+        while left:
+            left.remove(entry := max(left, key=promise))
+            self._try_engine(*entry, skips_unlikely)
+
+    def _try_engine(self, job: Job, doubt: str | None, skips_unlikely: bool) -> None:
+        candidate = self.trials.candidate(job)
+        if candidate is self.trials.baseline:
+            self._firsts.append(candidate)
+        elif not candidate.rates:
+            if skips_unlikely and (reason := self._why_unlikely(job, doubt)):
+                candidate.outcome = Outcome(f"Not tried: {reason}.")
+                return
+            if not self._has_time(job, needs_setup=True):
+                candidate.outcome = Outcome("Too little time was left to try it.", "timeout")
+                return
+            candidate.outcome = None
+            self._screen(candidate)
+        self._waiting.remove((job, doubt))
 
     def _screen(self, candidate: Candidate) -> None:
         leader = max((other.speedup for other in self.ranked()), default=0)
         if self.trials.run(candidate, SAMPLE, self._if_free("candidate")):
             self._firsts.append(candidate)
+            self._first_s[candidate] = candidate.seconds
             if candidate.speedup * _HOPELESS > leader and candidate.agrees:
                 self.trials.run(candidate, SEARCH, "candidate")
 
@@ -109,15 +137,16 @@ class Search:
         return doubt or backend_of(job).outclassed(job, self.space.target, tried, leaders[0])
 
     def _has_time(self, job: Job, needs_setup: bool) -> bool:
-        """Goes by what the same back end has cost so far."""
-        baseline, cost = self.trials.baseline, backend_of(job).setup_cost
-        usual = baseline.seconds / sum(map(len, baseline.rates.values()))
-        like = [
-            first.seconds * cost / backend_of(first.job).setup_cost
-            for first in self._firsts
-            if needs_setup and first.job.optimization.name == job.optimization.name
-        ]
-        return self.trials.left_s > max(like, default=usual)
+        return self.trials.left_s > self._cost_s(job, needs_setup)
+
+    def _cost_s(self, job: Job, needs_setup: bool) -> float:
+        """Goes by what the same back end has cost so far, or else by what the others have."""
+        baseline = self.trials.baseline
+        known = self._firsts_of(job) or [first for first in self._firsts if first is not baseline]
+        if not (needs_setup and known):
+            return baseline.seconds / sum(map(len, baseline.rates.values()))
+        unit = median(self._first_s.get(c, c.seconds) / backend_of(c.job).setup_cost for c in known)
+        return unit * backend_of(job).setup_cost
 
     def _climb_the_best(self) -> None:
         firsts = (first for first in self._firsts if not first.outcome and first.agrees)

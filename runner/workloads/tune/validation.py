@@ -36,11 +36,12 @@ class Validation:
         self._reference: tuple[Job, Measurement] | None = None
         self._timed_baseline: Measurement | None = None
 
-    def needs_s(self, attempts: int) -> float:
-        """A guess, for a candidate that is twice as fast as the baseline."""
+    def needs_s(self, attempts: int, speedup: float = 0) -> float:
+        """A guess, for candidates that are twice as fast as the baseline, or first `speedup`."""
         rows, pass_s = self.trials.baseline.job.get(BATCH_SIZE), len(self.texts) * self._item_s
         answers = 0 if self._reference else self._start_s + pass_s * self.space.reference_cost
-        answers += attempts * (self._start_s + pass_s * self.space.answer_cost)
+        passes = 2 / max(2, speedup) + attempts - 1
+        answers += attempts * self._start_s + passes * pass_s * self.space.answer_cost
         timed = max(self._timed_items, rows) * self._item_s * self.space.timing_cost
         rounds = min(3, self.space.plain.timing.processes)
         guess = answers + rounds * (1.5 * self._start_s + 2 + timed)
