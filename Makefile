@@ -22,7 +22,7 @@ if nvidia-smi -L 2>/dev/null | grep -q GPU; then \
 endef
 
 .DEFAULT_GOAL := help
-.PHONY: help install optimum peer reference run ui test test-slow test-cuda test-lowest lint
+.PHONY: help install optimum peer engines reference run ui test test-slow test-cuda test-lowest lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -52,6 +52,17 @@ peer: .venv-peer/.installed ## Build the environment of optimum-benchmark, for b
 	$(call create_venv,.venv-peer)
 	.venv-peer/bin/pip install -c constraints.txt torch
 	.venv-peer/bin/pip install -c constraints-optimum.txt optimum-benchmark==0.6.0
+	touch $@
+
+engines: .venv-engines/.installed ## Build the environment of the engines in benchmarks/peers.py
+
+# OpenVINO GenAI needs exactly the openvino of its own version.
+.venv-engines/.installed: constraints.txt
+	$(call create_venv,.venv-engines)
+	grep -v ^openvino constraints.txt > .venv-engines/constraints.txt
+	.venv-engines/bin/pip install -c .venv-engines/constraints.txt torch
+	.venv-engines/bin/pip install -c .venv-engines/constraints.txt ctranslate2 gguf onnx-ir \
+		onnxruntime-genai openvino-genai sentencepiece transformers
 	touch $@
 
 reference: install ## Measure the results in reference/ again, on this machine

@@ -1,0 +1,163 @@
+"""Tune's winners beside other engines, each called directly, with every one's agreement.
+
+python -m benchmarks.peers PROMPTS [--model NAME] [--case NAME...] [--also OVERRIDES...]
+
+PROMPTS is a file of real chat prompts. It needs `make engines`, `llama-server` on the PATH, and
+the path of llama.cpp's convert_hf_to_gguf.py in LLAMA_CPP_CONVERTER.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import huggingface_hub
+import transformers
+
+from benchmarks.common import heading
+from runner import stats
+from runner.config.compose import compose_jobs
+from runner.inputs.texts import Texts
+from runner.job import Data
+from runner.metric import figure
+from runner.session import run_job
+from runner.workloads.interleave import speedup
+
+ROOT = Path(__file__).parents[1]
+CASES = {"short": (1, 32, 64), "long": (1, 512, 32), "batch": (8, 32, 32)}  # rows, in, out
+STOCK = "stock fp32"
+PEERS = (
+    *("onnxruntime-genai int8", "onnxruntime-genai int4"),
+    *("CTranslate2 int8", "CTranslate2 float32"),
+    *("openvino-genai q8_0", "llama.cpp q8_0"),
+)
+BOUND, PROMPTS, TOKENS, ROUNDS = 0.95, 32, 48, 7
+
+
+class Side:
+    """An engine in a process of its own."""
+
+    def __init__(self, stack, command, log):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.process = stack.enter_context(subprocess.Popen(command, stderr=log, **pipes))
+
+    def __call__(self, *request):
+        time.sleep(0.25)  # until the threads of the last side have stopped spinning
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        answer = self.process.stdout.readline()
+        assert answer, f"{self.process.args} has ended. See peers.log."
+        return json.loads(answer)
+
+
+def chat_prompts(path, tokenizer):
+    chats = ([{"role": "user", "content": record.text}] for record in Texts(Data(path=path), ""))
+    template = {"add_generation_prompt": True, "return_dict": False}
+    return [tokenizer.apply_chat_template(chat, **template) for chat in chats]
+
+
+def of_length(prompts, length):
+    """Each prompt's last tokens. A short one gets the prompts before it in front."""
+    whole = [token for prompt in prompts for token in prompt]
+    ends = (sum(map(len, prompts[:count])) for count in range(1, len(prompts) + 1))
+    return [(whole + whole[:end])[-length:] for end in ends]
+
+
+def tune(model, texts, case, bound, folder):
+    """From an empty cache. Returns the overrides that run the winner."""
+    os.environ["RUNNER_CACHE"] = tempfile.mkdtemp(dir=folder)
+    output = Path(tempfile.mkdtemp(dir=folder))
+    (path := output / "prompts.json").write_text(json.dumps([{"text": text} for text in texts]))
+    rows, _, new = CASES[case]
+    given = (f"model.name={model}", f"data.path={path}", "task.chat=false", "hardware=cpu")
+    given += (f"workload.batch_size={rows}", f"workload.new_tokens={new}")
+    (job,) = compose_jobs(["workload=tune", *given, f"workload.min_agreement={bound}"])
+    result = run_job(job, output / "job")
+    assert result.status == "ok", result.error
+    print(*result.trials, sep="\n", file=sys.stderr)
+    print(f"{case}, {bound:.0%}, {result.duration_s:.0f} s: {result.observed['winner']}.")
+    print(f"  {result.observed['conclusion']}", flush=True)
+    return [os.environ["RUNNER_CACHE"], f"+experiment={output / 'job/best.yaml'}"]
+
+
+def agreement(side, prompts, targets):
+    hits = [
+        sum(a == b for a, b in zip(side("force", prompt, target)[0], target, strict=True))
+        for prompt, target in zip(prompts, targets, strict=True)
+    ]
+    return stats.share_of_groups("top1_agreement", hits, list(map(len, targets)))
+
+
+def race(sides, prompts, case):
+    """Each round has new prompts, so that no engine gains by a cache. The first is a warm-up."""
+    rows, length, new = CASES[case]
+    prompts, times = of_length(prompts, length), {name: [] for name in sides}
+    for number in range(ROUNDS + 1):
+        batch = [prompts[(number * rows + row) % len(prompts)] for row in range(rows)]
+        for name in list(sides)[:: -1 if number % 2 else 1]:
+            tokens, ms = sides[name]("generate", batch, new)
+            assert list(map(len, tokens)) == [new] * rows, name
+            times[name] += [[ms]] if number else []
+    return times
+
+
+def show(case, times, kept):
+    ms = {name: median(run for (run,) in runs) for name, runs in times.items()}
+    faithful = (name for name in (STOCK, *PEERS) if kept[name]["top1_agreement"] >= BOUND)
+    best = min(faithful, key=ms.get)
+    print(f"\n{case} {CASES[case]} | ms | agreement | times {STOCK} | times {best}")
+    for name in sorted(ms, key=ms.get):
+        ratios = (figure(speedup(times[other], times[name]), "speedup") for other in (STOCK, best))
+        share = figure(kept[name], "top1_agreement")
+        print(name, f"{ms[name]:.0f}", share, *ratios, sep=" | ", flush=True)
+
+
+def compare(options, folder, stack):
+    files = ["*.json", "*.txt", "model.safetensors"]
+    source = huggingface_hub.snapshot_download(options.model, allow_patterns=files)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    prompts = chat_prompts(options.prompts, tokenizer)
+    # The tunes get every other prompt, so the table's agreement is on prompts that none has seen.
+    tuned, prompts = prompts[::2], prompts[1::2]
+    ours = {
+        given: [str(folder / "cache"), f"model.name={options.model}", *given.split()]
+        for given in options.also
+    }
+    for case, bound in ((case, bound) for case in options.case for bound in options.bound):
+        texts = tokenizer.batch_decode(of_length(tuned, CASES[case][1]))
+        ours[f"tune for {case} at {bound:.0%}"] = tune(options.model, texts, case, bound, folder)
+
+    python = ROOT / ".venv-engines/bin/python"
+    peer = [python, "-I", ROOT / "benchmarks/peer_engines.py", source]
+    commands = {n: [*peer, tempfile.mkdtemp(dir=folder), *n.split()] for n in (STOCK, *PEERS)}
+    commands |= {n: [sys.executable, "-m", "benchmarks.own_engine", *ours[n]] for n in ours}
+    log = stack.enter_context((ROOT / "outputs/peers.log").open("w"))
+    sides, kept, targets = {}, {}, []
+    for name, command in commands.items():
+        side = sides[name] = Side(stack, command, log)
+        if name == STOCK:
+            answers = (side("answer", prompt, TOKENS)[0] for prompt in prompts[:PROMPTS])
+            targets = list(answers)
+        kept[name] = agreement(side, prompts[:PROMPTS], targets)
+        print(name, figure(kept[name], "top1_agreement"), file=sys.stderr, flush=True)
+    print(f"Agreement is on {sum(map(len, targets))} tokens of {len(targets)} answers.")
+    for case in options.case:
+        own = {n: s for n, s in sides.items() if case in n or not n.startswith("tune for")}
+        show(case, race(own, prompts, case), kept)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompts")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--case", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--bound", nargs="*", type=float, default=[BOUND], help="a tune for each")
+    parser.add_argument("--also", nargs="+", default=[], help="settings of ours to add")
+    heading()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as processes:
+        compare(parser.parse_args(), Path(scratch), processes)
