@@ -137,7 +137,7 @@ def test_weight_only_is_the_model_with_rounded_weights_and_an_int8_head(bits, si
 @both
 @pytest.mark.parametrize("kind", ["llama3", "gpt2"])
 def test_smoothing_saves_a_model_with_outlying_channels(kind, backend):
-    if backend == OPENVINO and not any("vnni" in flag for flag in machine.instruction_sets()):
+    if backend == OPENVINO and not machine.has_vnni():
         pytest.skip("needs VNNI")
     model = trained(MODELS[kind]())
     for name, weight in model.named_parameters():  # the same function, with two channels enlarged

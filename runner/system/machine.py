@@ -52,6 +52,10 @@ def instruction_sets() -> list[str]:
     return sorted(flag for flag in flags if flag.startswith(prefixes))
 
 
+def has_vnni() -> bool:
+    return any("vnni" in flag for flag in instruction_sets())
+
+
 def cache_bytes() -> int:
     """The total size of the last-level caches."""
     caches = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index3")

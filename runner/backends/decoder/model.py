@@ -10,6 +10,7 @@ import numpy as np
 
 from runner.backends.decoder import parts
 from runner.backends.decoder.conversion import Steps
+from runner.backends.harness import Harness
 from runner.backends.stepping import SteppedModel
 from runner.errors import UnsupportedError
 from runner.inputs.texts import Texts
@@ -23,6 +24,16 @@ _CALIBRATION_TEXTS, _CALIBRATION_COUNT = "comments.csv", 16
 
 class DecoderModel(SteppedModel):
     engine: Steps
+
+    def __init__(self, harness: Harness) -> None:
+        super().__init__(harness)
+        name = self.job.optimization.name
+        if self.job.model.file:
+            raise UnsupportedError(
+                f"optimization={name} builds a decoder's graph itself. Unset model.file, or use "
+                "optimization=optimum."
+            )
+        parts.check(harness.config, name)
 
     @property
     def block_size(self) -> int:
@@ -44,13 +55,6 @@ class DecoderModel(SteppedModel):
         self, convert: Callable[..., None], recipe: str | None, *more: Path, **settings: Any
     ) -> Path:
         """`convert` gets `bits`, `block_size` and `calibration` too. See `Harness.export`."""
-        name = self.job.optimization.name
-        if self.job.model.file:
-            raise UnsupportedError(
-                f"optimization={name} builds a decoder's graph itself. Unset model.file, or use "
-                "optimization=optimum."
-            )
-        parts.check(self.harness.config, name)
         folders = (Path(__file__).parent, Path(inspect.getfile(convert)).parent)
         sources = [path for folder in folders for path in sorted(folder.glob("*.py"))]
         settings |= {"bits": _BITS.get(self.job.precision.format), "block_size": self.block_size}

@@ -20,7 +20,7 @@ _DECOMPRESSION = ("Convert", "Subtract", "Multiply", "Reshape", "FakeQuantize")
 
 def save(model: Any, folder: Path, bf16: bool) -> None:
     """With `bf16`, the matrices are stored so. OpenVINO would hold them in both types."""
-    for node in _weights(model) if bf16 else ():
+    for node in _weights(_paths(model)) if bf16 else ():
         if node.get_element_type() == ov.Type.f32:
             stored = ov.Tensor(ov.Type.bf16, node.get_output_shape(0))
             stored.data[:] = torch.tensor(node.data).bfloat16().view(torch.float16).numpy()
@@ -38,14 +38,15 @@ class Contents:
 
 def inspect(model: Any) -> Contents:
     names, sizes = DTYPES | _INTEGERS, Counter[str]()
-    weights = _weights(model)
+    paths = _paths(model)
+    weights = _weights(paths)
     constants = [
         n for n in model.get_ops() if n.get_type_name() == "Constant" and _type(n) in names
     ]
     for node in constants:
         sizes[names[_type(node)]] += node.get_byte_size()
     tables = [node for node, readers in weights.items() if readers == {"Gather"}]
-    scales = {node for path, _ in _paths(model) for step in path for node in _sources(step)[1:]}
+    scales = {node for path, _ in paths for step in path for node in _sources(step)[1:]}
     parameters = (
         [node for node in weights if _type(node) in _INTEGERS],
         [node for node in constants if node not in scales],
@@ -70,10 +71,10 @@ def kernels(compiled: Any) -> dict[str, int]:
     }
 
 
-def _weights(model: Any) -> dict[Any, set[str]]:
+def _weights(paths: list[tuple[list[Any], str]]) -> dict[Any, set[str]]:
     """Each constant matrix, and the kinds of layers that read it."""
     found: dict[Any, set[str]] = {}
-    for path, kind in _paths(model):
+    for path, kind in paths:
         found.setdefault(path[-1], set()).add(kind)
     return found
 

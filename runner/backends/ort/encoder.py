@@ -70,8 +70,7 @@ class OnnxEncoder(OrtModel):
                 )
             self.harness.measurement.observed["recipe"] = recipe
         # Without VNNI, x86 sums pairs of products in 16 bits, which full int8 weights overflow.
-        flags = machine.instruction_sets()
-        overflows = "avx2" in flags and not any("vnni" in flag for flag in flags)
+        overflows = "avx2" in machine.instruction_sets() and not machine.has_vnni()
         settings = tracing.settings(self.harness, head, calibrates=recipe in ("smooth", "static"))
         settings |= {"half": precision == "fp16", "recipe": recipe}
         settings["reduce_range"] = bool(recipe) and overflows

@@ -2,39 +2,24 @@
 
 from dataclasses import dataclass
 
+from runner.backends.converting import ConvertingBackend
 from runner.backends.harness import Harness
 from runner.backends.interface import Backend, LoadedModel, Setting, Target
-from runner.errors import UnsupportedError
-from runner.job import Job
 
 
 @dataclass(frozen=True)
-class Onnx(Backend):
-    modes = ("forward", "generate")
+class Onnx(ConvertingBackend):
     precisions = (*Backend.precisions, "int4")
-    media = ("image",)
 
-    def load(self, harness: Harness, head: str) -> LoadedModel:
-        generates = harness.job.workload.mode == "generate"
-        if head == "CausalLM" and generates:
-            from runner.backends.ort.decoder.model import OnnxDecoder
-
-            return OnnxDecoder(harness)
-        if generates:
-            raise UnsupportedError(
-                "optimization=onnx generates with causal models only. "
-                "Use optimization=ctranslate2, compile or optimum."
-            )
-        if head in ("CausalLM", "Seq2SeqLM"):
-            raise UnsupportedError(
-                "optimization=onnx runs a decoder only to generate. Use optimization=eager."
-            )
+    def load_encoder(self, harness: Harness, head: str) -> LoadedModel:
         from runner.backends.ort.encoder import OnnxEncoder
 
         return OnnxEncoder(harness, head)
 
-    def has_blocks(self, job: Job) -> bool:
-        return job.workload.mode == "generate" and job.precision.quantized
+    def load_decoder(self, harness: Harness) -> LoadedModel:
+        from runner.backends.ort.decoder.model import OnnxDecoder
+
+        return OnnxDecoder(harness)
 
     def candidates(self, target: Target) -> list[Setting]:
         weight_only = Setting("int8", "weight_only", Setting.SAVES_MEMORY)

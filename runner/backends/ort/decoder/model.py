@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from runner.backends.decoder import parts
 from runner.backends.decoder.model import DecoderModel
 from runner.backends.harness import Harness
 from runner.backends.ort.decoder import export
@@ -37,7 +36,7 @@ class OnnxDecoder(DecoderModel, OrtModel):
         self.engine = Engine(session, self.device.name, rotary)
 
     def _check_heads(self) -> None:
-        parts.check(config := self.harness.config, self.job.optimization.name)
+        config = self.harness.config
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         if size % (unit := 8 if config.model_type == "gpt2" else 16):
             raise UnsupportedError(

@@ -1,0 +1,39 @@
+"""A back end that converts a model to a graph: an encoder's by tracing, a decoder's by building."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+from runner.backends.harness import Harness
+from runner.backends.interface import Backend, LoadedModel
+from runner.errors import UnsupportedError
+from runner.job import Job
+
+
+@dataclass(frozen=True)
+class ConvertingBackend(Backend):
+    modes = ("forward", "generate")
+    media = ("image",)
+
+    @abstractmethod
+    def load_encoder(self, harness: Harness, head: str) -> LoadedModel: ...
+
+    @abstractmethod
+    def load_decoder(self, harness: Harness) -> LoadedModel: ...
+
+    def load(self, harness: Harness, head: str) -> LoadedModel:
+        generates = harness.job.workload.mode == "generate"
+        if head == "CausalLM" and generates:
+            return self.load_decoder(harness)
+        if generates:
+            raise UnsupportedError(
+                f"optimization={self.name} generates with causal models only. "
+                "Use optimization=ctranslate2, compile or optimum."
+            )
+        if head in ("CausalLM", "Seq2SeqLM"):
+            raise UnsupportedError(
+                f"optimization={self.name} runs a decoder only to generate. Use optimization=eager."
+            )
+        return self.load_encoder(harness, head)
+
+    def has_blocks(self, job: Job) -> bool:
+        return job.workload.mode == "generate" and job.precision.quantized
