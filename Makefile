@@ -29,12 +29,14 @@ help: ## List these targets
 
 install: $(VENV)/.installed ## Create .venv and install the tested versions
 
-# torch goes first, so that no other package chooses its build.
+# torch goes first, so that no other package chooses its build. pip makes no bytecode of an editable
+# package, and under PYTHONDONTWRITEBYTECODE every worker would compile it again.
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(call create_venv,$(VENV))
 	$(BIN)/pip install -c constraints.txt torch
 	$(BIN)/pip install -c constraints.txt -e '.[ctranslate2,dev,openvino,ray,submitit]'
 	$(call use_gpu_runtime,$(BIN))
+	$(BIN)/python -m compileall -q runner
 	touch $@
 
 optimum: .venv-optimum/.installed ## Build the second environment that optimization=optimum needs

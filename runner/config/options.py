@@ -98,8 +98,13 @@ def files(group: str, roots: list[Path] | None = None) -> dict[str, Path]:
 
 def load(group: str, name: str, loader: Loader | None = None) -> dict[str, Any]:
     """Loads one option as its file defines it, without any overrides."""
+    loader, path = loader or config_loader(), f"{group}/{name}"
     try:
-        config = (loader or config_loader()).load_configuration(f"{group}/{name}", [], RunMode.RUN)
+        own = loader.repository.load_config(path)
+        if own and not (own.defaults_list or own.header["package"]):  # nothing to compose
+            config = OmegaConf.create({group: own.config})
+        else:
+            config = loader.load_configuration(path, [], RunMode.RUN)
         return dict(cast(dict[str, Any], OmegaConf.to_container(config[group], resolve=True)))
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise RefusedError(f"Cannot read the {group} '{name}': {one_line(error)}") from None
@@ -133,9 +138,13 @@ def job_yaml(config: dict[str, Any]) -> str:
     return header + to_yaml(config | {"resume": False})
 
 
+_parsed = functools.lru_cache(maxsize=256)(OmegaConf.create)
+
+
 def read(path: Path, may_be_empty: bool = True) -> DictConfig:
+    """Files with the same text share what this returns, so do not change it."""
     try:
-        node = OmegaConf.create(path.read_text(encoding="utf-8-sig"))
+        node = _parsed(path.read_text(encoding="utf-8-sig"))
     except Exception as error:
         raise RefusedError(f"Cannot read {path} as UTF-8 YAML: {one_line(error)}") from None
     if not isinstance(node, DictConfig):
