@@ -1,5 +1,7 @@
 """Tiny real models, and two ways to run a job: in this process, and as a command."""
 
+import functools
+import gc
 import json
 import os
 import re
@@ -53,6 +55,12 @@ if find_spec("hypothesis"):  # the CUDA tests run without it
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and DEVICE == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+def pytest_runtest_teardown():
+    """A job collects garbage before it measures memory, and would go through all the libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 def require(*libraries):
@@ -268,11 +276,15 @@ def call(function, job, **arguments):
 class Here(Session):
     """Runs a job's workers in this process, one after another."""
 
+    @functools.cached_property
+    def channel(self):
+        """One for all calls, since a tune's trials keep their model, and it keeps its channel."""
+        return Alone()
+
     def call_sides(self, jobs, function, stage="", light=False, **arguments):
         torch.compiler.reset()  # a fresh process has compiled nothing
-        channel = Alone()
-        channel.scratch = self.scratch
-        return {name: function(job, channel, **arguments) for name, job in jobs.items()}
+        self.channel.scratch = self.scratch
+        return {name: function(job, self.channel, **arguments) for name, job in jobs.items()}
 
 
 def run_here(job):

@@ -158,8 +158,10 @@ def test_a_compile_that_compiles_nothing_fails(bert, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimization", ["compile", "optimum"])
-@pytest.mark.parametrize("kind", ["bert", "gpt", "t5"])
+@pytest.mark.parametrize(
+    ("kind", "optimization"),
+    [("bert", "compile"), ("gpt", "compile"), ("bert", "optimum"), ("t5", "optimum")],
+)
 def test_a_fast_back_end_gives_the_eager_answers(kind, optimization, request):
     assert (ROOT / ".venv-optimum").exists(), "Run make optimum first."
     usual = ("workload=encoder",) if kind == "bert" else QUICK

@@ -11,7 +11,6 @@ import transformers
 from conftest import (
     PROMPTS,
     agree,
-    command,
     make_bert,
     make_llama,
     make_t5,
@@ -19,13 +18,13 @@ from conftest import (
     make_wordpiece,
     one_job,
     predict,
-    results,
     run_here,
     save,
 )
 
 import runner
 from runner.config import options
+from runner.reporting import page
 from runner.session import run_job
 
 pytestmark = pytest.mark.usefixtures("plugin", "exports_here")
@@ -251,7 +250,12 @@ def test_answers_are_those_of_the_models_own_library(name, backend):
     assert len({repr(np.asarray(answer)) for answer in answers}) > 2
 
 
-@pytest.mark.parametrize(("name", "backend"), PAIRS)
+# An agreement asks of a back end only these kinds of output, and the test above has every task's.
+KINDS = ("labels", "entities", *DECODERS)
+AGREEING = [pair for pair in PAIRS if pair.values[1] not in SLOW or pair.values[0] in KINDS]
+
+
+@pytest.mark.parametrize(("name", "backend"), AGREEING)
 def test_a_model_agrees_fully_with_itself_and_says_what_ran(name, backend):
     given = (f"model.name={saved(name)}", f"optimization={backend}", "hardware=cpu", "data.limit=9")
     given += ("workload=agreement", "workload.min_agreement=1", "workload.batch_size=3")
@@ -302,10 +306,10 @@ def test_a_tune_hands_over_a_winner_that_gives_those_answers(name, backend):
     given = (f"model.name={(model := saved(name))}", f"optimization={backend}", "precision=fp32")
     given += ("hardware=cpu", "workload.workers=1", "workload.batch_size=2", "data.limit=32")
     given += ("workload.new_tokens=5", "workload.fixed_length=true", "timing.processes=2")
-    done = command("workload=tune", *given, *TASKS[name].keys, "timing.runs=2", "timing.warmup=0")
-    (result,) = results()
-    assert (done.returncode, result["error"]) == (0, None)
-    assert result["observed"]["winner"].startswith(f"{backend} fp32")
-    assert TASKS[name].task in next(Path("outputs").glob("*/report.html")).read_text()
-    with runner.load(next(Path("outputs").glob("2*/*/best.yaml"))) as loaded:
+    given += ("timing.runs=2", "timing.warmup=0", *TASKS[name].keys)
+    result = run_here(one_job("workload=tune", *given))
+    assert (result.error, result.metrics["gate_passed"]) == (None, 1)
+    assert result.observed["winner"].startswith(f"{backend} fp32")
+    assert TASKS[name].task in page.render([result], [])
+    with runner.load("job/best.yaml") as loaded:
         assert_same(loaded(TASKS[name].inputs), TASKS[name].oracle(model))

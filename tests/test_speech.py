@@ -7,7 +7,7 @@ import pytest
 import soundfile
 import torch
 import transformers
-from conftest import agree, command, make_whisper, one_job, predict, results, run_here, save_whisper
+from conftest import agree, make_whisper, one_job, predict, run_here, save_whisper
 
 import runner
 from runner.inputs import media, synthetic
@@ -236,7 +236,7 @@ def test_a_batch_search_runs_on_sounds(whisper):
 def test_a_tune_hands_over_a_predictor_of_paths(whisper, recordings):
     given = ("optimization=ctranslate2", "precision=fp32", "workload.batch_size=1", *QUICK)
     given += (f"data.path={Path(recordings[0]).parent}", "timing.processes=2")
-    done = command("workload=tune", f"model.name={whisper}", *given)
-    assert (done.returncode, results()[0]["metrics"]["top1_agreement"]) == (0, 1)
-    with runner.load(next(Path("outputs").glob("2*/*/best.yaml"))) as loaded:
+    result = run_here(one_job("workload=tune", f"model.name={whisper}", *given))
+    assert (result.error, result.metrics["top1_agreement"]) == (None, 1)
+    with runner.load("job/best.yaml") as loaded:
         assert loaded(recordings) == by_transformers(whisper, recordings)
