@@ -26,6 +26,7 @@ import runner
 from runner.bench import Bench
 from runner.inputs import media, synthetic
 from runner.job import Timing
+from runner.models.checkpoint import Checkpoint
 from runner.reporting import naming, tables
 from runner.workloads import image_encoder
 
@@ -108,6 +109,14 @@ def test_another_image_model_is_not_taken_for_a_text_model(config):
     Path("config.json").write_text(json.dumps(config))
     result = run(".")
     assert (result.status, "For images, use a classifier" in result.error) == ("unsupported", True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("Siglip", True), ("Swin", True), ("ViT", True), ("ConvNext", False)]
+)
+def test_a_transformer_is_not_taken_for_a_convolutional_network(kind, expected):
+    getattr(transformers, f"{kind}Config")().save_pretrained("model")
+    assert Checkpoint(one_job("model.name=model").model).has_attention == expected
 
 
 def test_sixteen_bit_greys_are_scaled():

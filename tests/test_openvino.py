@@ -71,6 +71,29 @@ def test_int8_quantizes_every_layer_of_a_transformer(bert):
     assert result.metrics["candidate.quantized_share"] == pytest.approx(share, abs=0.01)
 
 
+@pytest.mark.slow
+def test_int8_keeps_most_labels_of_distilbert():
+    """Quantized as a convolutional network, with no smoothing, it keeps three in four."""
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    result = agree(name, name, OPENVINO, "precision=int8", "data.limit=48")
+    assert result.metrics["top1_agreement"] > 0.88
+    assert result.metrics["kl_mean"] < 0.12
+
+
+@pytest.mark.parametrize(("flags", "largest"), [(["avx2"], 64), (["avx2", "avx_vnni"], 127)])
+def test_int8_weights_have_7_bits_where_8_would_overflow(flags, largest, monkeypatch):
+    from runner.backends.openvino import graph
+    from runner.backends.openvino.library import ov
+
+    monkeypatch.setattr(machine, "instruction_sets", lambda: flags)
+    monkeypatch.setenv("RUNNER_CACHE", "cache")
+    run(save("model", make_bert(num_hidden_layers=1)), "precision=int8")
+    (path,) = Path("cache").rglob(graph.FILE)
+    paths = graph._paths(ov.Core().read_model(path))
+    found = [abs(path[-1].data.astype(int)).max() for path, kind in paths if kind == "MatMul"]
+    assert found == pytest.approx([largest] * 8, abs=1)
+
+
 def test_int8_quantizes_every_convolution():
     folder = save_image_model("resnet", model := make_resnet())
     result = agree(folder, folder, OPENVINO, "precision=int8", "data.limit=8")

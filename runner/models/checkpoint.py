@@ -166,7 +166,9 @@ class Checkpoint(Files):
 
     @property
     def has_attention(self) -> bool:
-        return any(key.endswith(("attention_heads", "num_heads")) for key in self.config.to_dict())
+        own = self.config.to_dict()
+        keys = [*own, *(own.get("vision_config") or ())]
+        return any(key.endswith(("attention_heads", "num_heads", "n_heads")) for key in keys)
 
     @property
     def saved_quantization(self) -> dict[str, Any]:

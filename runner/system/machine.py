@@ -56,6 +56,11 @@ def has_vnni() -> bool:
     return any("vnni" in flag for flag in instruction_sets())
 
 
+def int8_overflows() -> bool:
+    """Without VNNI, x86 sums pairs of products in 16 bits, which full int8 weights overflow."""
+    return "avx2" in instruction_sets() and not has_vnni()
+
+
 def cache_bytes() -> int:
     """The total size of the last-level caches."""
     caches = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index3")

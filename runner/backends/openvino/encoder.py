@@ -10,6 +10,7 @@ from runner.backends.harness import Harness
 from runner.backends.openvino import export
 from runner.backends.openvino.model import OpenVinoModel
 from runner.errors import UnsupportedError
+from runner.system import machine
 
 
 class OpenVinoEncoder(OpenVinoModel):
@@ -27,8 +28,9 @@ class OpenVinoEncoder(OpenVinoModel):
             harness.measurement.observed["recipe"] = "static"
         settings = tracing.settings(harness, head, calibrates=precision.quantized)
         sources = [*sorted(Path(__file__).parent.glob("*.py")), *tracing.SOURCES]
-        bf16 = precision.format == "bf16"
-        self.open(harness.export(export.export, *sources, bf16=bf16, **settings))
+        settings["bf16"] = precision.format == "bf16"
+        settings["reduce_range"] = precision.quantized and machine.int8_overflows()
+        self.open(harness.export(export.export, *sources, **settings))
         self._inputs = {port.any_name: port for port in self.request.compiled.inputs}
 
     def place(self, inputs: dict[str, Any]) -> dict[str, Any]:

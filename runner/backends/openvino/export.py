@@ -10,7 +10,8 @@ from runner.backends.tracing import Tracing
 from runner.errors import UnsupportedError, one_line
 
 
-def export(source: Harness, folder: Path, bf16: bool, **given: Any) -> None:
+def export(source: Harness, folder: Path, bf16: bool, reduce_range: bool, **given: Any) -> None:
+    """With `reduce_range`, int8 weights use only 7 bits."""
     tracing = Tracing(source, **given)
     source.channel.stage("converting to OpenVINO")
     try:
@@ -26,10 +27,15 @@ def export(source: Harness, folder: Path, bf16: bool, **given: Any) -> None:
         source.channel.stage("quantizing to int8")
         nncf = import_nncf()
         # For a transformer, it smooths the activations first, and leaves the attention in floats.
-        kind = nncf.ModelType.TRANSFORMER if source.checkpoint.has_attention else None
-        samples = tracing.samples
+        is_cnn = "pixel_values" in tracing.inputs and not source.checkpoint.has_attention
+        kind = None if is_cnn else nncf.ModelType.TRANSFORMER
+        fix = nncf.OverflowFix.ENABLE if reduce_range else nncf.OverflowFix.DISABLE
         model = nncf.quantize(
-            model, nncf.Dataset(samples), subset_size=len(samples), model_type=kind
+            model,
+            nncf.Dataset(tracing.samples),
+            subset_size=len(tracing.samples),
+            model_type=kind,
+            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=fix),
         )
     graph.save(model, folder, bf16)
 

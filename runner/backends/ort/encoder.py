@@ -69,11 +69,9 @@ class OnnxEncoder(OrtModel):
                     "on the CPU."
                 )
             self.harness.measurement.observed["recipe"] = recipe
-        # Without VNNI, x86 sums pairs of products in 16 bits, which full int8 weights overflow.
-        overflows = "avx2" in machine.instruction_sets() and not machine.has_vnni()
         settings = tracing.settings(self.harness, head, calibrates=recipe in ("smooth", "static"))
         settings |= {"half": precision == "fp16", "recipe": recipe}
-        settings["reduce_range"] = bool(recipe) and overflows
+        settings["reduce_range"] = bool(recipe) and machine.int8_overflows()
         sources = [*sorted(Path(__file__).parent.glob("*.py")), *tracing.SOURCES]
         return self.harness.export(export.export, *sources, **settings) / export.FILE
 
