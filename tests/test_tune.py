@@ -22,6 +22,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import runner
+from runner.backends.interface import Target, Tried
 from runner.config import options
 from runner.errors import RefusedError, UnsupportedError
 from runner.inputs import spool
@@ -156,6 +157,34 @@ def test_each_back_end_is_tried_once_and_then_the_fastest_goes_on(speed, next_on
     _, machine = tuned(ENGINES | openvino)
     expected = ["eager fp32", "onnx int8 smooth", "openvino int8 static", next_one]
     assert engines_in_order(machine)[:4] == expected
+
+
+def test_one_slow_trial_does_not_cost_the_fastest_its_win(monkeypatch):
+    one, disturbed = Machine._one, []
+
+    def noisy(self, job, side, max_items):
+        found = one(self, job, side, max_items)
+        if (job.optimization.name, self.scratch.name, disturbed) == ("openvino", "search", []):
+            disturbed.append(job)
+            for name in ("run_ms", "latency_ms"):
+                found.samples[name][0][0] *= 1.4
+        return found
+
+    monkeypatch.setattr(Machine, "_one", noisy)
+    engines = {"eager fp32": (1, 0, 0), "onnx fp32": (4, 0, 0), "openvino fp32": (4.8, 0, 0)}
+    found, _ = tuned(engines, "workload.batch_size=2", "workload.sort_by_length=true")
+    assert disturbed
+    assert found.observed["winner"] == "openvino fp32, batch 2"
+
+
+@pytest.mark.parametrize(("rows", "tried"), [(1, ["int8", "bf16", "fp32"]), (8, ["fp32"])])
+def test_for_several_rows_only_a_compile_with_real_arithmetic_is_worth_its_time(rows, tried):
+    target = Target("generate", is_cuda=False, emulated=["bf16"])
+    leader = Tried(one_job("optimization=onnx"), 2.0)
+    given = ("optimization=compile", f"workload.batch_size={rows}")
+    jobs = [one_job(*given, f"precision={name}") for name in ("int8", "bf16", "fp32")]
+    likely = [job for job in jobs if not job.optimization.outclassed(job, target, [], leader)]
+    assert [job.precision.name for job in likely] == tried
 
 
 def test_a_given_value_binds_every_candidate():

@@ -44,6 +44,11 @@ class Compiled(Backend):
         if target.mode == "forward" and not (eager or is_leading or target.is_cuda):
             return "eager mode has not shown that this precision is worth a compile"
         is_memory_bound = _decodes_on_cpu(target) and job.get("workload.batch_size") == 1
+        if _decodes_on_cpu(target) and not is_memory_bound:
+            if job.precision.quantized:
+                return "for more than one row, it turns the weights into floats at every step"
+            if job.precision.format in target.emulated:
+                return f"for more than one row, this device only emulates {job.precision.format}"
         if is_memory_bound and is_leading:
             return "it reads more bytes a token than the leader"
         return None

@@ -17,7 +17,9 @@ from runner.workloads.tune.trials import Trials
 GAIN = 1.03
 # On the small sample, this much slower than the leader is hopeless.
 _HOPELESS = 1.8
-_RUN_OFF, _CLOSE = 3, 1.12
+_RUN_OFF = 3
+# For a second and a third trial, how near to the leader it must be. One trial can be 25% off.
+_CLOSE = {2: 1.35, 3: 1.12}
 _COSTLY = 4  # in the unit of `Backend.setup_cost`
 
 
@@ -82,11 +84,16 @@ class Search:
         if not any(candidate.speedup > GAIN for candidate in self.ranked()):
             self._try_engines(skips_unlikely=False)
             self._climb_the_best()
-        leaders = self.ranked()[:_RUN_OFF]
-        close = [c for c in leaders if c.speedup * _CLOSE > leaders[0].speedup]
-        for candidate in close if len(close) > 1 else ():
-            if len(candidate.rates.get(SEARCH, ())) < 2 and self._has_time(candidate.job, False):
-                self.trials.run(candidate, SEARCH, None)
+        self._run_off()
+
+    def _run_off(self) -> None:
+        """Times the leaders again, one after another, while they are too close to tell apart."""
+        for count, factor in _CLOSE.items():
+            leaders = self.ranked()[:_RUN_OFF]
+            close = [c for c in leaders if c.speedup * factor > leaders[0].speedup]
+            for one in close if len(close) > 1 else ():
+                if len(one.rates.get(SEARCH, ())) < count and self._has_time(one.job, False):
+                    self.trials.run(one, SEARCH, None)
 
     def _if_free(self, side: str) -> str | None:
         return side if self.space.timing_gives_answers else None
@@ -117,6 +124,8 @@ class Search:
             if not self._has_time(job, needs_setup=True):
                 candidate.outcome = Outcome("Too little time was left to try it.", "timeout")
                 return
+            if backend_of(job).setup_cost > _COSTLY:  # which may leave no time for it
+                self._run_off()
             candidate.outcome = None
             self._screen(candidate)
         self._waiting.remove((job, doubt))
