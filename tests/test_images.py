@@ -254,7 +254,7 @@ def test_built_in_images_say_so_and_are_not_the_calibration_images(vit):
     result = agree(vit, vit, "data.limit=6")
     assert (result.metrics["top1_agreement"], result.metrics["compared_items"]) == (1, 6)
     assert any("built-in images are made by code" in warning for warning in result.warnings)
-    assert "Fidelity: all 6 images" in tables.detail(result).as_text()
+    assert "Fidelity: 6 images" in tables.detail(result).as_text()
     first = np.asarray(synthetic.calibration_images(1)[0], float)
     same_size = (
         np.asarray(media.read_image(path), float) for path in synthetic.files("image")[::4]

@@ -109,7 +109,7 @@ def test_a_model_agrees_with_itself_at_every_step(whisper, recordings, backend):
     assert result.metrics["top1_agreement"] == result.metrics["exact_match_rate"] == 1
     assert result.metrics["kl_mean"] < 1e-5
     assert result.metrics["compared_tokens"] > 50
-    assert "Fidelity: all 5 recordings. " in tables.detail(result).as_text()
+    assert "Fidelity: 5 recordings. " in tables.detail(result).as_text()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -10,8 +10,8 @@ Kind = Literal["text", "pair", "chat", "image", "audio"]
 MEDIA: tuple[Medium, ...] = ("image", "audio")
 
 ONE_MESSAGE_HINT = (
-    "For one message of each, set data.column to its path: the column, and then .0.content or, in "
-    "ShareGPT's layout, .0.value."
+    "Give it plain texts. For one message of each chat in a file, set data.column to its path: the "
+    "column, and then .0.content or, in ShareGPT's layout, .0.value."
 )
 
 
