@@ -1,6 +1,6 @@
 """Tune's winners beside other engines, each called directly, with every one's agreement.
 
-python -m benchmarks.peers PROMPTS [--model NAME] [--case NAME...] [--also OVERRIDES...]
+python -m benchmarks.peers PROMPTS [OPTION...]
 
 PROMPTS is a file of real chat prompts. It needs `make engines`, `llama-server` on the PATH, and
 the path of llama.cpp's convert_hf_to_gguf.py in LLAMA_CPP_CONVERTER.
@@ -8,6 +8,8 @@ the path of llama.cpp's convert_hf_to_gguf.py in LLAMA_CPP_CONVERTER.
 
 import argparse
 import contextlib
+import functools
+import itertools
 import json
 import os
 import subprocess
@@ -20,13 +22,14 @@ from statistics import median
 import huggingface_hub
 import transformers
 
-from benchmarks.common import heading
+from benchmarks.common import heading, measure
 from runner import stats
 from runner.config.compose import compose_jobs
 from runner.inputs.texts import Texts
 from runner.job import Data
 from runner.metric import figure
 from runner.session import run_job
+from runner.system import machine
 from runner.workloads.interleave import speedup
 
 ROOT = Path(__file__).parents[1]
@@ -82,7 +85,39 @@ def tune(model, texts, case, bound, folder):
     print(*result.trials, sep="\n", file=sys.stderr)
     print(f"{case}, {bound:.0%}, {result.duration_s:.0f} s: {result.observed['winner']}.")
     print(f"  {result.observed['conclusion']}", flush=True)
-    return [os.environ["RUNNER_CACHE"], f"+experiment={output / 'job/best.yaml'}"]
+    winner = f"+experiment={output / 'job/best.yaml'}"
+    if rows == 1:
+        found = measure(winner, "data.limit=4", "workload.fixed_length=true", "timing.runs=2")
+        bandwidth = found["memory_bandwidth_bytes_per_s"] / 1e9
+        print(f"  A step reads at {found.get('bandwidth_share', 0):.0%} of {bandwidth:.1f} GB/s.")
+    return [os.environ["RUNNER_CACHE"], winner]
+
+
+def settings():
+    """All of ours that this CPU has, but for `dynamic`, which is `smooth` with no smoothing."""
+    has_bf16 = "avx512_bf16" in machine.instruction_sets()
+    floats = dict.fromkeys(("eager", "compile"), ("fp32", "bf16", "fp16", "int8"))
+    floats |= {"ctranslate2": ("fp32", "int8"), "onnx": ("fp32",)}
+    floats["openvino"] = ("fp32", "bf16")[: 1 + has_bf16]
+    found = [f"optimization={name} precision={one}" for name in floats for one in floats[name]]
+    recipes = [("onnx", "smooth"), ("onnx", "weight_only"), ("openvino", "weight_only")]
+    recipes += [("openvino", "smooth")] * machine.has_vnni()
+    recipes += [("openvino", "weight_only precision.compute_dtype=bf16")] * has_bf16
+    for (name, recipe), bits, size in itertools.product(recipes, (8, 4), (32, 64, 128)):
+        blocks = f"precision.recipe={recipe} precision.block_size={size}"
+        found.append(f"optimization={name} precision=int{bits} {blocks}")
+    return found
+
+
+def sweep(start, cases, prompts):
+    """Each setting's best time in each case, one setting after another."""
+    times = {}
+    for given in settings():
+        with contextlib.ExitStack() as stack:
+            side = {given: start(stack, given)}
+            times[given] = {case: min(race(side, prompts, case, 2)[given])[0] for case in cases}
+        print(given, {case: round(ms) for case, ms in times[given].items()}, flush=True)
+    return times
 
 
 def agreement(side, prompts, targets):
@@ -93,11 +128,11 @@ def agreement(side, prompts, targets):
     return stats.share_of_groups("top1_agreement", hits, list(map(len, targets)))
 
 
-def race(sides, prompts, case):
+def race(sides, prompts, case, rounds=ROUNDS):
     """Each round has new prompts, so that no engine gains by a cache. The first is a warm-up."""
     rows, length, new = CASES[case]
     prompts, times = of_length(prompts, length), {name: [] for name in sides}
-    for number in range(ROUNDS + 1):
+    for number in range(rounds + 1):
         batch = [prompts[(number * rows + row) % len(prompts)] for row in range(rows)]
         for name in list(sides)[:: -1 if number % 2 else 1]:
             tokens, ms = sides[name]("generate", batch, new)
@@ -115,6 +150,10 @@ def show(case, times, kept):
         ratios = (figure(speedup(times[other], times[name]), "speedup") for other in (STOCK, best))
         share = figure(kept[name], "top1_agreement")
         print(name, f"{ms[name]:.0f}", share, *ratios, sep=" | ", flush=True)
+    for tuned, other in itertools.product(ms, ms):
+        if tuned.startswith("tune for") and other.startswith("optimization="):
+            ratio = figure(speedup(times[other], times[tuned]), "speedup")
+            print(f"The {tuned} has {ratio} times the speed of {other}")
 
 
 def compare(options, folder, stack):
@@ -124,31 +163,35 @@ def compare(options, folder, stack):
     prompts = chat_prompts(options.prompts, tokenizer)
     # The tunes get every other prompt, so the table's agreement is on prompts that none has seen.
     tuned, prompts = prompts[::2], prompts[1::2]
-    ours = {
-        given: [str(folder / "cache"), f"model.name={options.model}", *given.split()]
-        for given in options.also
-    }
-    for case, bound in ((case, bound) for case in options.case for bound in options.bound):
+    bounds = list(itertools.product(options.case, options.bound))
+    winners = {}
+    for case, bound in bounds:
         texts = tokenizer.batch_decode(of_length(tuned, CASES[case][1]))
-        ours[f"tune for {case} at {bound:.0%}"] = tune(options.model, texts, case, bound, folder)
-
-    python = ROOT / ".venv-engines/bin/python"
-    peer = [python, "-I", ROOT / "benchmarks/peer_engines.py", source]
-    commands = {n: [*peer, tempfile.mkdtemp(dir=folder), *n.split()] for n in (STOCK, *PEERS)}
-    commands |= {n: [sys.executable, "-m", "benchmarks.own_engine", *ours[n]] for n in ours}
+        winners[f"tune for {case} at {bound:.0%}"] = tune(options.model, texts, case, bound, folder)
     log = stack.enter_context((ROOT / "outputs/peers.log").open("w"))
-    sides, kept, targets = {}, {}, []
-    for name, command in commands.items():
-        side = sides[name] = Side(stack, command, log)
-        if name == STOCK:
-            answers = (side("answer", prompt, TOKENS)[0] for prompt in prompts[:PROMPTS])
-            targets = list(answers)
-        kept[name] = agreement(side, prompts[:PROMPTS], targets)
-        print(name, figure(kept[name], "top1_agreement"), file=sys.stderr, flush=True)
+
+    def start(stack, name):
+        if name in (STOCK, *PEERS):
+            script = [ROOT / ".venv-engines/bin/python", "-I", ROOT / "benchmarks/peer_engines.py"]
+            return Side(stack, [*script, source, tempfile.mkdtemp(dir=folder), *name.split()], log)
+        given = winners.get(name, [folder / "cache", f"model.name={options.model}", *name.split()])
+        return Side(stack, [sys.executable, "-m", "benchmarks.own_engine", *given], log)
+
+    side = functools.cache(functools.partial(start, stack))
+    targets = [side(STOCK)("answer", prompt, TOKENS)[0] for prompt in prompts[:PROMPTS]]
     print(f"Agreement is on {sum(map(len, targets))} tokens of {len(targets)} answers.")
-    for case in options.case:
-        own = {n: s for n, s in sides.items() if case in n or not n.startswith("tune for")}
-        show(case, race(own, prompts, case), kept)
+    kept = functools.cache(lambda name: agreement(side(name), prompts[:PROMPTS], targets))
+    names = {case: [STOCK, *PEERS, *options.also] for case in options.case}
+    swept = sweep(start, options.case, prompts) if options.exhaustive else {}
+    for case, bound in bounds:
+        names[case].append(f"tune for {case} at {bound:.0%}")
+        fastest = sorted(swept, key=lambda given: swept[given][case])
+        if best := next((n for n in fastest if kept(n)["top1_agreement"] >= bound), None):
+            print(f"The sweep's best for {case} at {bound:.0%} is {best}")
+            names[case].append(best)
+    for case, own in names.items():
+        shares = {name: kept(name) for name in own}
+        show(case, race({name: side(name) for name in own}, prompts, case), shares)
 
 
 if __name__ == "__main__":
@@ -158,6 +201,7 @@ if __name__ == "__main__":
     parser.add_argument("--case", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--bound", nargs="*", type=float, default=[BOUND], help="a tune for each")
     parser.add_argument("--also", nargs="+", default=[], help="settings of ours to add")
+    parser.add_argument("--exhaustive", action="store_true", help="add the best of a sweep")
     heading()
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as processes:
         compare(parser.parse_args(), Path(scratch), processes)

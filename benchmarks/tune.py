@@ -18,11 +18,18 @@ from runner.metric import figure
 from runner.reporting import stored, tables
 from runner.reporting.view import View
 from runner.session import Session
+from runner.system import machine
 from runner.workloads import interleave
 from runner.workloads.tune.space import describe
 
+HAS_BF16 = "avx512_bf16" in machine.instruction_sets()
 ENGINES = (
-    *("optimization=eager", "optimization=compile", "optimization=onnx"),
+    *(f"optimization={name}" for name in ("eager", "compile", "onnx", "openvino")),
+    *(
+        f"optimization={name} precision=bf16"
+        for name in ("eager", "compile", "openvino") * HAS_BF16
+    ),
+    "optimization=openvino precision=int8",
     *(
         f"optimization=onnx precision=int8 precision.recipe={r}"
         for r in ("smooth", "dynamic", "weight_only")
