@@ -6,7 +6,9 @@ the model again, and a step is one call into C++.
 
 import contextlib
 import hashlib
+import os
 import re
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ _OPTIONS = {
     "aot_inductor.compile_wrapper_opt_level": "O0",
     "aot_inductor.precompile_headers": False,
 }
+_WIDE_COPIES = ("-mmove-max=256", "-mstore-max=256")
 
 
 class UntraceableError(Exception):
@@ -51,6 +54,7 @@ class Library:
                 raise UntraceableError from error
 
         traced = None if identity else trace()
+        options = options | _wide_copies()
 
         def make(folder: Path) -> None:
             known = torch._inductor.list_options()
@@ -88,6 +92,22 @@ class _FunctionalStep(torch.nn.Module):
 
     def forward(self, weights: list[torch.Tensor], tensors: list[torch.Tensor]) -> Any:
         return self._call(weights, tensors)
+
+
+def _wide_copies() -> dict[str, str]:
+    """On AVX2, ATen loads integers through a buffer, which GCC fills in two halves unless told.
+
+    Reading it back as one vector then stalls, and int8 weights are read at a third of the speed.
+    """
+    from torch._inductor import config
+
+    march = getattr(config.cpp, "march", "")  # None stands for native
+    if march is not None or torch.backends.cpu.get_cpu_capability() != "AVX2":
+        return {}
+    probe = [os.environ.get("CXX", "g++"), *_WIDE_COPIES, "-E", "-x", "c++", os.devnull]
+    if subprocess.run(probe, capture_output=True).returncode:  # only GCC has them, since 12
+        return {}
+    return {"cpp.march": " ".join(("native", *_WIDE_COPIES))}
 
 
 def _fingerprint(traced: Any) -> str:

@@ -45,6 +45,7 @@ class Candidate:
     observed: dict[str, Any] = field(default_factory=dict)
     outcome: Outcome | None = None
     seconds: float = 0.0
+    setup_s: float = 0.0  # what its first trial took, if that was its engine's first
 
     def rate(self, stage: str) -> float:
         return geometric_mean(self.rates[stage])

@@ -28,7 +28,6 @@ class Search:
         self.trials, self.space, self.tune = trials, trials.space, trials.space.tune
         self._waiting: list[tuple[Job, str | None]] = []
         self._firsts: list[Candidate] = []  # each engine's first try
-        self._first_s: dict[Candidate, float] = {}  # what its first trial took
         self._climbed: dict[Candidate, Candidate] = {}
 
     def settle_baseline(self) -> None:
@@ -71,8 +70,7 @@ class Search:
     def survey(self) -> None:
         """Tries each back end once. A costly one that would take half of the time left waits."""
         for job, doubt in list(self._waiting):
-            is_costly = backend_of(job).setup_cost > _COSTLY
-            waits = is_costly and 2 * self._cost_s(job, True) > self.trials.left_s
+            waits = _is_costly(job) and 2 * self._cost_s(job, True) > self.trials.left_s
             if not (waits or self._firsts_of(job)):
                 self._try_engine(job, doubt, skips_unlikely=True)
 
@@ -121,11 +119,11 @@ class Search:
             if skips_unlikely and (reason := self._why_unlikely(job, doubt)):
                 candidate.outcome = Outcome(f"Not tried: {reason}.")
                 return
+            if _is_costly(job):  # which may leave no time for a run-off
+                self._run_off()
             if not self._has_time(job, needs_setup=True):
                 candidate.outcome = Outcome("Too little time was left to try it.", "timeout")
                 return
-            if backend_of(job).setup_cost > _COSTLY:  # which may leave no time for it
-                self._run_off()
             candidate.outcome = None
             self._screen(candidate)
         self._waiting.remove((job, doubt))
@@ -134,7 +132,7 @@ class Search:
         leader = max((other.speedup for other in self.ranked()), default=0)
         if self.trials.run(candidate, SAMPLE, self._if_free("candidate")):
             self._firsts.append(candidate)
-            self._first_s[candidate] = candidate.seconds
+            candidate.setup_s = candidate.seconds
             if candidate.speedup * _HOPELESS > leader and candidate.agrees:
                 self.trials.run(candidate, SEARCH, "candidate")
 
@@ -154,7 +152,7 @@ class Search:
         known = self._firsts_of(job) or [first for first in self._firsts if first is not baseline]
         if not (needs_setup and known):
             return baseline.seconds / sum(map(len, baseline.rates.values()))
-        unit = median(self._first_s.get(c, c.seconds) / backend_of(c.job).setup_cost for c in known)
+        unit = median((c.setup_s or c.seconds) / backend_of(c.job).setup_cost for c in known)
         return unit * backend_of(job).setup_cost
 
     def _climb_the_best(self) -> None:
@@ -199,6 +197,10 @@ class Search:
         if other.stage != SEARCH or other.outcome or other is best:
             return None
         return other if _score(other) > _score(best, margin=GAIN) else None
+
+
+def _is_costly(job: Job) -> bool:
+    return backend_of(job).setup_cost > _COSTLY
 
 
 def _score(candidate: Candidate, margin: float = 1) -> tuple[float, float]:
