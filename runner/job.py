@@ -19,6 +19,7 @@ from runner.schema import Count, Index, Positive, Rule, Size, Text, size_in_byte
 if TYPE_CHECKING:
     from runner.session import Session
 
+Recipe = Literal["bitsandbytes", "smooth", "dynamic", "weight_only", "static", "rotated"]
 Format = Literal["fp32", "tf32", "fp16", "bf16", "int8", "int4", "nf4", "fp4"]
 Attention = Literal["auto", "eager", "math", "flash", "efficient", "cudnn"]
 Mode = Literal["forward", "generate", "train"]
@@ -87,7 +88,7 @@ class Precision:
     compute_dtype: Literal["fp32", "fp16", "bf16", "float32", "float16", "bfloat16"] | None = None
     double_quant: bool | None = None
     autocast: bool | None = None
-    recipe: Literal["bitsandbytes", "smooth", "dynamic", "weight_only", "static"] | None = None
+    recipe: Recipe | None = None
     block_size: Literal[32, 64, 128, 256] | None = None
 
     @property

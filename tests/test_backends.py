@@ -142,6 +142,7 @@ def test_a_fall_back_from_cuda_is_unsupported_and_names_the_provider(bert, expor
     [
         (f"{ONNX} precision=bf16", "fp32, fp16 or int8"),
         ("precision=int8 precision.recipe=smooth", ONNX),
+        (f"{ONNX} precision=int8 precision.recipe=rotated", "is for generation"),
         ("optimization=compile precision=nf4", "optimization=eager"),
         ("optimization=optimum", "make optimum"),
     ],

@@ -18,15 +18,18 @@ from conftest import (
     save,
     trained,
 )
+from scipy.linalg import hadamard
 
 from runner.backends.base import open_backend
 from runner.backends.interface import Decoding
+from runner.backends.ort.decoder import rotation
 from runner.errors import JobError
 from runner.system import machine
 from runner.workloads import inference
 
 pytestmark = pytest.mark.usefixtures("exports_here")
 ONNX, OPENVINO = "optimization=onnx", "optimization=openvino"
+ROTATED = "precision=int8 precision.recipe=rotated"
 both = pytest.mark.parametrize("backend", [ONNX, OPENVINO])
 ROWS = [[7, 30, 200, 41, 9, 9, 120, 66, 15, 301, 77], [5], [250, 8, 19]]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
@@ -156,6 +159,33 @@ def test_smoothing_saves_a_model_with_outlying_channels(kind, backend):
     assert 0 < smooth.metrics["kl_mean"] < 0.05
 
 
+@pytest.mark.parametrize("kind", MODELS)
+def test_rotated_int8_is_near_the_model_and_gives_a_row_the_same_logits_in_any_batch(kind):
+    folder = save("model", model := trained(MODELS[kind]()))
+    engine = loaded(folder, ONNX, *ROTATED.split(), f"model.tokenizer={save('gpt', make_gpt())}")
+    targets = [[40, 41, 42, 43], [9, 1, 10], [300]]
+    for row, target, actual in zip(ROWS, targets, engine.teacher_force(ROWS, targets), strict=True):
+        expected = logits_of(model, row, target)
+        assert 1e-3 < np.linalg.norm(actual - expected) / np.linalg.norm(expected) < 0.2
+        np.testing.assert_allclose(actual, engine.teacher_force([row], [target])[0], atol=1e-4)
+    observed = engine.observe()
+    assert (observed["quantization"], "block_size" in observed) == ("int8", False)
+    assert observed["quantized_layers"] == 4 * model.config.num_hidden_layers + 1
+
+
+@pytest.mark.parametrize("inputs", [64, 48, 7])
+@pytest.mark.parametrize("bits", [7, 8])
+def test_a_rotation_is_hadamards_and_its_levels_fill_their_bits(bits, inputs):
+    weight = torch.randn(5, inputs).index_fill(0, torch.tensor(2), 0)
+    found = rotation.quantize(weight, bits)
+    size = {64: 32, 48: 16, 7: 1}[inputs]
+    np.testing.assert_allclose(found.rotation, hadamard(size) / size**0.5, rtol=1e-5)
+    top = {7: 63, 8: 127}[bits]
+    assert found.levels.abs().amax(1).tolist() == [top, top, 0, top, top]
+    restored = (found.levels * found.scales[:, None]).view(-1, size) @ found.rotation.T
+    assert (restored.view(5, -1) - weight).norm() < 1.5 / top * weight.norm()
+
+
 def test_calibration_sees_none_of_the_built_in_prompts(gpt):
     engine = loaded(gpt, ONNX, "precision=int8")
     texts = engine.harness.tokenizer.batch_decode(engine._calibration())
@@ -177,7 +207,11 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
         (make_gpt, "workload.num_beams=2", "no beam search"),
         (make_gpt, "precision=bf16", "cannot generate in bf16"),
         (make_gpt, "precision=int8 precision.compute_dtype=bf16", "Unset precision.compute_dtype"),
-        (make_gpt, "precision=int4 precision.recipe=static", "smooth or dynamic or weight_only"),
+        (make_gpt, "precision=int4 precision.recipe=static", "dynamic or rotated or weight_only"),
+        (make_gpt, "precision=int4 precision.recipe=rotated", "int8 with no blocks"),
+        (make_gpt, f"{ROTATED} precision.block_size=32", "int8 with no blocks"),
+        (make_gpt, f"{ROTATED} optimization=compile", "needs optimization=onnx"),
+        (make_gpt, f"{ROTATED} {OPENVINO}", "cannot generate with rotated"),
         (make_gpt, "precision.block_size=64", "in int8 or int4"),
         (make_gpt, "precision=int8 precision.block_size=64 optimization=eager", "Unset it"),
         (make_gpt, "model.file=model.onnx", "Unset model.file"),

@@ -58,7 +58,7 @@ class DecoderModel(SteppedModel):
         folders = (Path(__file__).parent, Path(inspect.getfile(convert)).parent)
         sources = [path for folder in folders for path in sorted(folder.glob("*.py"))]
         settings |= {"bits": _BITS.get(self.job.precision.format), "block_size": self.block_size}
-        settings["calibration"] = self._calibration() if recipe == "smooth" else []
+        settings["calibration"] = self._calibration() if recipe in ("smooth", "rotated") else []
         return self.harness.export(convert, *sources, *more, **settings)
 
     def _calibration(self) -> list[list[int]]:

@@ -61,6 +61,8 @@ class OnnxEncoder(OrtModel):
             recipe = self.job.precision.recipe or default
             if recipe == "bitsandbytes" or (self.device.is_cuda and recipe != "weight_only"):
                 raise UnsupportedError(f"ONNX Runtime cannot run {recipe} here. Unset the recipe.")
+            if recipe == "rotated":
+                raise UnsupportedError("The recipe rotated is for generation. Unset the recipe.")
             if recipe == "static" and not self._takes_images:
                 raise UnsupportedError("The recipe static is for images. Unset precision.recipe.")
             if is_cnn and recipe != "static":

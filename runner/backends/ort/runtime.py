@@ -28,7 +28,8 @@ class Onnx(ConvertingBackend):
                 return [Setting("fp16"), *(Setting(n, "weight_only") for n in ("int8", "int4"))]
             # Larger blocks are faster, and smaller ones keep more of the answers.
             int8 = [Setting("int8", "smooth", block_size=size) for size in (64, 32)]
-            return [*int8, Setting("int4", "smooth", block_size=32), Setting("fp32")]
+            int4 = Setting("int4", "smooth", block_size=32)
+            return [Setting("int8", "rotated"), *int8, int4, Setting("fp32")]
         if target.is_cuda:
             return [*target.settings("fp16", "tf32", "fp32"), weight_only]
         other = Setting("int8", "static" if target.medium else "dynamic")

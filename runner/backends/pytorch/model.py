@@ -106,7 +106,7 @@ class EagerModel(TransformersModel):
         precision, saved = self.job.precision, self.checkpoint.saved_quantization
         if self.job.model.file:
             raise UnsupportedError("model.file is an ONNX file. Use optimization=onnx.")
-        if self.recipe in ("smooth", "dynamic", "static"):
+        if self.recipe not in (None, "bitsandbytes", "weight_only"):
             raise UnsupportedError(f"The recipe {precision.recipe} needs optimization=onnx.")
         quantization.check_saved(precision, saved)
         if self.recipe == "weight_only" and (saved or self.is_sharded):

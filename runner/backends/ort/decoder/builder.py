@@ -5,6 +5,7 @@ cache is written in place, and only each row's last token reaches the head.
 """
 
 import itertools
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,10 +15,13 @@ import torch
 from onnx import TensorProto, helper
 
 from runner.backends.decoder.parts import Decoder, Layer, Linear, Norm
-from runner.backends.decoder.quantization import Blocks, Quantize
+from runner.backends.decoder.quantization import Blocks
+from runner.backends.ort.decoder.rotation import Rotated
 
 _MICROSOFT = "com.microsoft"
 _ALIGNMENT = 4096  # so that ONNX Runtime can map a weight from the file
+
+Quantize = Callable[[Linear], Blocks | Rotated | None]  # None keeps a layer in floats
 
 
 def write(
@@ -138,24 +142,37 @@ class _Builder:
     def head(self, x: str, table: str) -> str:
         head, x = self.decoder.head, self.op("Flatten", x)
         is_tied = head.weight.data_ptr() == self.decoder.embeddings.data_ptr()
-        if (blocks := self.quantize(head)) or not is_tied:
-            return self.product(head, blocks, x)
+        if (integers := self.quantize(head)) or not is_tied:
+            return self.product(head, integers, x)
         self.step_bytes += head.weight.numel() * self.dtype.itemsize
         return self.op("Gemm", x, table, transB=1)
 
     def linear(self, linear: Linear, x: str) -> str:
         return self.product(linear, self.quantize(linear), x)
 
-    def product(self, linear: Linear, blocks: Blocks | None, x: str) -> str:
-        if blocks:
-            stored = [self.weight(blocks.packed), self.weight(blocks.scales)]
+    def product(self, linear: Linear, integers: Blocks | Rotated | None, x: str) -> str:
+        if isinstance(integers, Rotated):
+            y = self.rotated_product(integers, x, axes=1 if linear is self.decoder.head else 2)
+        elif integers:
+            stored = [self.weight(integers.packed), self.weight(integers.scales)]
             outputs, inputs = linear.weight.shape
-            shape = {"N": outputs, "K": inputs, "bits": blocks.bits, "block_size": blocks.size}
+            shape = {"N": outputs, "K": inputs, "bits": integers.bits, "block_size": integers.size}
             level = {"accuracy_level": 4} if self.int8_activations else {}
             y = self.op("MatMulNBits", x, *stored, domain=_MICROSOFT, **shape, **level)
         else:
             y = self.op("MatMul", x, self.weight(linear.weight.T))
         return y if linear.bias is None else self.op("Add", y, self.weight(linear.bias))
+
+    def rotated_product(self, weights: Rotated, x: str, axes: int) -> str:
+        """`x` has `axes` axes before its channels. Each token gets a scale of its own."""
+        groups = self.op("Reshape", x, self.constant([*[0] * axes, -1, len(weights.rotation)]))
+        mixed = self.op("MatMul", groups, self.constant(weights.rotation.numpy(), self.dtype))
+        x = self.op("Reshape", mixed, self.constant([*[0] * axes, -1]))
+        peak = self.op("ReduceMax", self.op("Abs", x), self.constant([-1]))
+        step, zero = self.constant(1 / 127, self.dtype), self.constant(128, np.uint8)
+        levels = self.op("QuantizeLinear", self.op("Div", x, peak), step, zero)
+        inputs = [levels, self.weight(weights.levels.T), step, self.weight(weights.scales), zero]
+        return self.op("Mul", self.op("MatMulIntegerToFloat", *inputs, domain=_MICROSOFT), peak)
 
     def norm(self, norm: Norm, x: str, added: str | None = None) -> tuple[str, str]:
         """Returns the norm of `x` plus `added`, and that sum."""

@@ -7,7 +7,7 @@ import onnxruntime
 
 from runner.backends.decoder.conversion import Conversion
 from runner.backends.harness import Harness
-from runner.backends.ort.decoder import builder
+from runner.backends.ort.decoder import builder, rotation
 from runner.backends.ort.decoder.engine import Engine, Rotary
 
 FILE, NOTES = "model.onnx", "notes.json"
@@ -20,6 +20,7 @@ def export(
     bits: int | None,
     block_size: int,
     int8_activations: bool,
+    rotated_bits: int | None,
     calibration: list[list[int]],
 ) -> None:
     conversion, path = Conversion(source, calibration), folder / FILE
@@ -28,7 +29,11 @@ def export(
     source.channel.stage("exporting to ONNX")
     step_bytes = builder.write(decoder, path, half=False)
     conversion.check(_engine(path, rotary), "ONNX")
-    if half or bits:
+    if rotated_bits:
+        step_bytes = builder.write(
+            decoder, path, half, lambda linear: rotation.quantize(linear.weight, rotated_bits)
+        )
+    elif half or bits:
         quantize = conversion.quantizer(bits, block_size)
         step_bytes = builder.write(decoder, path, half, quantize, int8_activations)
     (folder / NOTES).write_text(json.dumps({"step_bytes": step_bytes, "rotary": rotary}))
