@@ -88,8 +88,9 @@ def tune(model, texts, case, bound, folder):
     winner = f"+experiment={output / 'job/best.yaml'}"
     if rows == 1:
         found = measure(winner, "data.limit=4", "workload.fixed_length=true", "timing.runs=2")
-        bandwidth = found["memory_bandwidth_bytes_per_s"] / 1e9
-        print(f"  A step reads at {found.get('bandwidth_share', 0):.0%} of {bandwidth:.1f} GB/s.")
+        if share := found.get("bandwidth_share"):  # not every back end times its steps
+            bandwidth = found["memory_bandwidth_bytes_per_s"] / 1e9
+            print(f"  A step reads at {share:.0%} of {bandwidth:.1f} GB/s.")
     return [os.environ["RUNNER_CACHE"], winner]
 
 
@@ -100,13 +101,15 @@ def settings():
     floats |= {"ctranslate2": ("fp32", "int8"), "onnx": ("fp32",)}
     floats["openvino"] = ("fp32", "bf16")[: 1 + has_bf16]
     found = [f"optimization={name} precision={one}" for name in floats for one in floats[name]]
-    recipes = [("onnx", "smooth"), ("onnx", "weight_only"), ("openvino", "weight_only")]
+    recipes = [("onnx", recipe) for recipe in ("smooth", "rotated", "weight_only")]
+    recipes += [("openvino", "weight_only")]
     recipes += [("openvino", "smooth")] * machine.has_vnni()
     recipes += [("openvino", "weight_only precision.compute_dtype=bf16")] * has_bf16
     for (name, recipe), bits, size in itertools.product(recipes, (8, 4), (32, 64, 128)):
         blocks = f"precision.recipe={recipe} precision.block_size={size}"
         found.append(f"optimization={name} precision=int{bits} {blocks}")
-    return found
+    rotated = "optimization=onnx precision=int8 precision.recipe=rotated"
+    return [*found, rotated, f"{rotated} precision.block_size=32 precision.float_head=true"]
 
 
 def sweep(start, cases, prompts):

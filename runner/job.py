@@ -90,6 +90,7 @@ class Precision:
     autocast: bool | None = None
     recipe: Recipe | None = None
     block_size: Literal[32, 64, 128, 256] | None = None
+    float_head: bool | None = None
 
     @property
     def quantized(self) -> bool:

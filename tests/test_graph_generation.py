@@ -122,14 +122,15 @@ def rounded(weight, bits, size):
 
 
 @both
-@pytest.mark.parametrize(("bits", "size"), [(8, 32), (4, 64), (4, 128)])
-def test_weight_only_is_the_model_with_rounded_weights_and_an_int8_head(bits, size, backend):
+@pytest.mark.parametrize(("bits", "size", "head"), [(8, 32, 8), (4, 64, 8), (4, 128, None)])
+def test_weight_only_is_the_model_with_rounded_weights_and_a_wider_head(bits, size, head, backend):
     folder = save("model", model := trained(make_llama()))
     given = (f"precision=int{bits}", "precision.recipe=weight_only", f"precision.block_size={size}")
-    engine = loaded(folder, backend, *given)
+    engine = loaded(folder, backend, *given, f"precision.float_head={not head}")
     layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
+    layers = layers if head else layers[:-1]
     for layer in layers:
-        rounded(layer.weight, 8 if layer is model.lm_head else bits, size)
+        rounded(layer.weight, head if layer is model.lm_head else bits, size)
     (actual,) = engine.teacher_force(ROWS[:1], [ROWS[2]])
     np.testing.assert_allclose(actual, logits_of(model, ROWS[0], ROWS[2]), atol=2e-3)
     share = sum(layer.weight.numel() for layer in layers) / model.num_parameters()
@@ -159,31 +160,43 @@ def test_smoothing_saves_a_model_with_outlying_channels(kind, backend):
     assert 0 < smooth.metrics["kl_mean"] < 0.05
 
 
-@pytest.mark.parametrize("kind", MODELS)
-def test_rotated_int8_is_near_the_model_and_gives_a_row_the_same_logits_in_any_batch(kind):
+@pytest.mark.parametrize(("kind", "size"), [*((kind, None) for kind in MODELS), ("gpt2", 32)])
+def test_rotated_int8_is_near_the_model_and_gives_a_row_the_same_logits_in_any_batch(kind, size):
     folder = save("model", model := trained(MODELS[kind]()))
-    engine = loaded(folder, ONNX, *ROTATED.split(), f"model.tokenizer={save('gpt', make_gpt())}")
+    given = (*ROTATED.split(), f"precision.block_size={size or 'null'}")
+    engine = loaded(folder, ONNX, *given, f"model.tokenizer={save('gpt', make_gpt())}")
     targets = [[40, 41, 42, 43], [9, 1, 10], [300]]
     for row, target, actual in zip(ROWS, targets, engine.teacher_force(ROWS, targets), strict=True):
         expected = logits_of(model, row, target)
         assert 1e-3 < np.linalg.norm(actual - expected) / np.linalg.norm(expected) < 0.2
         np.testing.assert_allclose(actual, engine.teacher_force([row], [target])[0], atol=1e-4)
     observed = engine.observe()
-    assert (observed["quantization"], "block_size" in observed) == ("int8", False)
+    assert (observed["quantization"], observed.get("block_size")) == ("int8", size)
     assert observed["quantized_layers"] == 4 * model.config.num_hidden_layers + 1
 
 
 @pytest.mark.parametrize("inputs", [64, 48, 7])
-@pytest.mark.parametrize("bits", [7, 8])
-def test_a_rotation_is_hadamards_and_its_levels_fill_their_bits(bits, inputs):
-    weight = torch.randn(5, inputs).index_fill(0, torch.tensor(2), 0)
-    found = rotation.quantize(weight, bits)
-    size = {64: 32, 48: 16, 7: 1}[inputs]
+@pytest.mark.parametrize(("bits", "top"), [(7, 63), (8, 127)])
+def test_a_rotation_is_hadamards_and_its_levels_fill_their_bits(bits, top, inputs):
+    torch.manual_seed(0)
+    weight = torch.randn(5, inputs)
+    weight[2], weight[3] = 0, weight[3].abs()
+    found, size = rotation.quantize(weight, bits, None), {64: 32, 48: 16, 7: 1}[inputs]
     np.testing.assert_allclose(found.rotation, hadamard(size) / size**0.5, rtol=1e-5)
-    top = {7: 63, 8: 127}[bits]
-    assert found.levels.abs().amax(1).tolist() == [top, top, 0, top, top]
-    restored = (found.levels * found.scales[:, None]).view(-1, size) @ found.rotation.T
-    assert (restored.view(5, -1) - weight).norm() < 1.5 / top * weight.norm()
+    rows = found.integers
+    assert (rows.levels.min(), rows.levels.max()) == (-top - 1, top)
+    mixed = (rows.levels.float() - rows.zeros[:, None]) * rows.scales[:, None]
+    restored = mixed.view(-1, size) @ found.rotation.T
+    assert (restored.view(5, -1) - weight).norm() < weight.norm() / top
+
+
+@both
+def test_a_tied_float_head_takes_its_share_of_the_smoothing(backend):
+    folder = save("model", model := trained(make_llama(tie_word_embeddings=True)))
+    engine = loaded(folder, backend, "precision=int8", "precision.float_head=true")
+    (actual,), expected = engine.teacher_force(ROWS[:1], ROWS[2:]), logits_of(model, *ROWS[::2])
+    assert np.linalg.norm(actual - expected) < 0.1 * np.linalg.norm(expected)
+    assert engine.observe()["quantized_layers"] == 4 * model.config.num_hidden_layers
 
 
 def test_calibration_sees_none_of_the_built_in_prompts(gpt):
@@ -208,8 +221,7 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
         (make_gpt, "precision=bf16", "cannot generate in bf16"),
         (make_gpt, "precision=int8 precision.compute_dtype=bf16", "Unset precision.compute_dtype"),
         (make_gpt, "precision=int4 precision.recipe=static", "dynamic or rotated or weight_only"),
-        (make_gpt, "precision=int4 precision.recipe=rotated", "int8 with no blocks"),
-        (make_gpt, f"{ROTATED} precision.block_size=32", "int8 with no blocks"),
+        (make_gpt, "precision.float_head=true", "precision.float_head is for generation"),
         (make_gpt, f"{ROTATED} optimization=compile", "needs optimization=onnx"),
         (make_gpt, f"{ROTATED} {OPENVINO}", "cannot generate with rotated"),
         (make_gpt, "precision.block_size=64", "in int8 or int4"),

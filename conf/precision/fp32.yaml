@@ -5,3 +5,4 @@ double_quant: null
 autocast: null
 recipe: null
 block_size: null
+float_head: null

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from runner.backends.harness import Harness
 
 _WORK = {"forward": "forward pass", "generate": "generation loop", "train": "training step"}
+_DECODER_KEYS = ("block_size", "float_head")  # of `precision`
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Setting:
     doubt: str | None = None
     block_size: int | None = None
     compute_dtype: str | None = None
+    float_head: bool | None = None
 
     SAVES_MEMORY: ClassVar[str] = "it saves memory, and costs time"
 
@@ -89,11 +91,12 @@ class Backend(Optimization, ABC):
                 f"optimization={self.name} has no {job.precision.format}. "
                 f"Use {', '.join(self.precisions)}, or optimization={other}."
             )
-        if job.precision.block_size and not self.has_blocks(job):
-            raise UnsupportedError(
-                "precision.block_size is for generation with optimization=onnx or openvino, "
-                "in int8 or int4. Unset it."
-            )
+        for key in _DECODER_KEYS:
+            if getattr(job.precision, key) and not self.has_blocks(job):
+                raise UnsupportedError(
+                    f"precision.{key} is for generation with optimization=onnx or openvino, "
+                    "in int8 or int4. Unset it."
+                )
         if not self.is_pytorch and (self.attention != "auto" or job.precision.autocast):
             raise UnsupportedError(
                 f"optimization={self.name} chooses its own attention, and has no autocast. "
@@ -101,7 +104,7 @@ class Backend(Optimization, ABC):
             )
 
     def has_blocks(self, job: Job) -> bool:
-        """Whether `precision.block_size` applies."""
+        """Whether `precision.block_size` and `precision.float_head` apply."""
         return False
 
     def candidates(self, target: Target) -> list[Setting]:

@@ -13,7 +13,7 @@ def job_of(job: Job, name: str) -> Job:
         Model(name, trust_remote_code=job.model.trust_remote_code),
         random_weights=job.model.random_weights,
     )
-    job = job.updated({"precision.recipe": None, "precision.block_size": None})
+    job = job.updated({f"precision.{key}": None for key in ("recipe", "block_size", "float_head")})
     return dataclasses.replace(job, model=model, optimization=Optimization(), task={"name": "auto"})
 
 

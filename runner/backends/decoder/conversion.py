@@ -1,12 +1,16 @@
 """What every export of a decoder does around building its graph. Runs in a process of its own."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 import numpy as np
+import torch
 
 from runner.backends.decoder import parts, quantization
 from runner.backends.harness import Harness
 from runner.errors import UnsupportedError
+
+Integers = TypeVar("Integers")
 
 _PROMPTS, _TARGETS = [[5, 9, 14, 7, 11, 6, 13], [4, 16, 3]], [[8, 12, 10], [15, 5, 9]]
 
@@ -30,12 +34,16 @@ class Conversion:
             source.channel.stage("calibrating")
             quantization.smooth(self.decoder, source.model, calibration)
 
-    def quantizer(self, bits: int | None, block_size: int) -> quantization.Quantize:
-        def quantize(linear: parts.Linear) -> quantization.Blocks | None:
-            if not bits:
-                return None
+    def quantizer(
+        self, convert: Callable[[torch.Tensor, int], Integers], bits: int | None, float_head: bool
+    ) -> Callable[[parts.Linear], Integers | None]:
+        """`convert` gets a layer's weights and its bits."""
+
+        def quantize(linear: parts.Linear) -> Integers | None:
             is_head = linear is self.decoder.head  # whose errors reach the logits whole
-            return quantization.to_blocks(linear.weight, 8 if is_head else bits, block_size)
+            if not bits or (is_head and float_head):
+                return None
+            return convert(linear.weight, 8 if is_head else bits)
 
         return quantize
 

@@ -52,12 +52,13 @@ class DecoderModel(SteppedModel):
         return recipe
 
     def export(
-        self, convert: Callable[..., None], recipe: str | None, *more: Path, **settings: Any
+        self, convert: Callable[..., None], recipe: str | None, /, *more: Path, **settings: Any
     ) -> Path:
-        """`convert` gets `bits`, `block_size` and `calibration` too. See `Harness.export`."""
+        """`convert` gets `bits`, `block_size`, `float_head` and `calibration` too."""
         folders = (Path(__file__).parent, Path(inspect.getfile(convert)).parent)
         sources = [path for folder in folders for path in sorted(folder.glob("*.py"))]
         settings |= {"bits": _BITS.get(self.job.precision.format), "block_size": self.block_size}
+        settings["float_head"] = bool(self.job.precision.float_head)
         settings["calibration"] = self._calibration() if recipe in ("smooth", "rotated") else []
         return self.harness.export(convert, *sources, *more, **settings)
 

@@ -49,7 +49,7 @@ def inspect(paths: Sequence[Path]) -> Contents:
         counts.subtract({name: counts[name] for name in node.input[2:4]})
         counts[node.input[1]] = math.prod(a.i for a in node.attribute if a.name in ("K", "N"))
     for node in (node for node in quantized if node.op_type == "MatMulIntegerToFloat"):
-        counts[node.input[3]] = 0  # the weights' scales
+        counts.subtract({name: counts[name] for name in node.input[2:6]})  # likewise
     tables = {node.input[0] for node in nodes if node.op_type == "Gather"} - integer_weights
     parameters = [sum(counts[name] for name in names) for names in (integer_weights, tables)]
     dtype_name = max(_FORMATS, key=lambda name: sizes[name])

@@ -26,10 +26,15 @@ class Onnx(ConvertingBackend):
         if target.mode == "generate":
             if target.is_cuda:
                 return [Setting("fp16"), *(Setting(n, "weight_only") for n in ("int8", "int4"))]
-            # Larger blocks are faster, and smaller ones keep more of the answers.
-            int8 = [Setting("int8", "smooth", block_size=size) for size in (64, 32)]
-            int4 = Setting("int4", "smooth", block_size=32)
-            return [Setting("int8", "rotated"), *int8, int4, Setting("fp32")]
+            return [
+                Setting("int8", "rotated"),
+                # Each of these keeps more of the answers than the one before, and is slower.
+                Setting("int8", "smooth", block_size=64),
+                Setting("int8", "rotated", block_size=32),
+                Setting("int8", "rotated", block_size=32, float_head=True),
+                Setting("fp32"),
+                Setting("int4", "smooth", block_size=32),
+            ]
         if target.is_cuda:
             return [*target.settings("fp16", "tf32", "fp32"), weight_only]
         other = Setting("int8", "static" if target.medium else "dynamic")

@@ -18,6 +18,7 @@ SEARCHED = {
     "precision": "fp32",
     "precision.recipe": None,
     "precision.block_size": None,
+    "precision.float_head": None,
     "precision.compute_dtype": None,
     "optimization": Optimization.name,
     "optimization.attention": "auto",

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 BATCH_SIZE = "workload.batch_size"
 TOKEN_BUDGET = "workload.token_budget"
 WORKERS = "workload.workers"
-_SETTING_KEYS = ("recipe", "block_size", "compute_dtype")
+_SETTING_KEYS = ("recipe", "block_size", "float_head", "compute_dtype")
 _BATCH_SIZES = [2**power for power in range(11)]
 
 # A key, and the values to try in order for as long as they help.
@@ -34,8 +34,9 @@ def engine_of(job: Job) -> tuple[str, ...]:
     """What decides the arithmetic, and so the answers."""
     recipe = job.precision.recipe if job.precision.format in ("int8", "int4") else None
     blocks = job.precision.block_size and f"in blocks of {job.precision.block_size}"
+    head = "with a float head" if job.precision.float_head else None
     dtype = job.precision.compute_dtype if job.precision.quantized else None
-    details = [recipe, blocks, dtype and f"computed in {dtype}"]
+    details = [recipe, blocks, head, dtype and f"computed in {dtype}"]
     return (job.optimization.name, job.precision.name, *filter(None, details))
 
 

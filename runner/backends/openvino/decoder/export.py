@@ -1,8 +1,10 @@
 """Builds a causal model's graph, and checks it. Runs in a process of its own."""
 
+from functools import partial
 from pathlib import Path
 
 from runner.backends.decoder.conversion import Conversion
+from runner.backends.decoder.quantization import to_blocks
 from runner.backends.harness import Harness
 from runner.backends.openvino import graph
 from runner.backends.openvino.decoder import builder
@@ -16,10 +18,11 @@ def export(
     bf16: bool,
     bits: int | None,
     block_size: int,
+    float_head: bool,
     calibration: list[list[int]],
 ) -> None:
     conversion = Conversion(source, calibration)
     source.channel.stage("converting to OpenVINO")
     conversion.check(Engine(Request(builder.build(conversion.decoder))), "OpenVINO")
-    model = builder.build(conversion.decoder, conversion.quantizer(bits, block_size))
-    graph.save(model, folder, bf16)
+    quantize = conversion.quantizer(partial(to_blocks, size=block_size), bits, float_head)
+    graph.save(builder.build(conversion.decoder, quantize), folder, bf16)

@@ -16,7 +16,7 @@ from onnx import TensorProto, helper
 
 from runner.backends.decoder.parts import Decoder, Layer, Linear, Norm
 from runner.backends.decoder.quantization import Blocks
-from runner.backends.ort.decoder.rotation import Rotated
+from runner.backends.ort.decoder.rotation import Rotated, Rows
 
 _MICROSOFT = "com.microsoft"
 _ALIGNMENT = 4096  # so that ONNX Runtime can map a weight from the file
@@ -142,17 +142,20 @@ class _Builder:
     def head(self, x: str, table: str) -> str:
         head, x = self.decoder.head, self.op("Flatten", x)
         is_tied = head.weight.data_ptr() == self.decoder.embeddings.data_ptr()
-        if (integers := self.quantize(head)) or not is_tied:
-            return self.product(head, integers, x)
+        if (weights := self.quantize(head)) or not is_tied:
+            return self.product(head, weights, x)
         self.step_bytes += head.weight.numel() * self.dtype.itemsize
         return self.op("Gemm", x, table, transB=1)
 
     def linear(self, linear: Linear, x: str) -> str:
         return self.product(linear, self.quantize(linear), x)
 
-    def product(self, linear: Linear, integers: Blocks | Rotated | None, x: str) -> str:
-        if isinstance(integers, Rotated):
-            y = self.rotated_product(integers, x, axes=1 if linear is self.decoder.head else 2)
+    def product(self, linear: Linear, weights: Blocks | Rotated | None, x: str) -> str:
+        integers = weights.integers if isinstance(weights, Rotated) else weights
+        if isinstance(weights, Rotated):
+            x = self.rotate(x, weights.rotation, axes=1 if linear is self.decoder.head else 2)
+        if isinstance(integers, Rows):
+            y = self.integer_product(x, integers)
         elif integers:
             stored = [self.weight(integers.packed), self.weight(integers.scales)]
             outputs, inputs = linear.weight.shape
@@ -163,15 +166,19 @@ class _Builder:
             y = self.op("MatMul", x, self.weight(linear.weight.T))
         return y if linear.bias is None else self.op("Add", y, self.weight(linear.bias))
 
-    def rotated_product(self, weights: Rotated, x: str, axes: int) -> str:
-        """`x` has `axes` axes before its channels. Each token gets a scale of its own."""
-        groups = self.op("Reshape", x, self.constant([*[0] * axes, -1, len(weights.rotation)]))
-        mixed = self.op("MatMul", groups, self.constant(weights.rotation.numpy(), self.dtype))
-        x = self.op("Reshape", mixed, self.constant([*[0] * axes, -1]))
+    def rotate(self, x: str, rotation: torch.Tensor, axes: int) -> str:
+        """`x` has `axes` axes before its channels."""
+        groups = self.op("Reshape", x, self.constant([*[0] * axes, -1, len(rotation)]))
+        mixed = self.op("MatMul", groups, self.constant(rotation.numpy(), self.dtype))
+        return self.op("Reshape", mixed, self.constant([*[0] * axes, -1]))
+
+    def integer_product(self, x: str, rows: Rows) -> str:
+        """Each token gets a scale of its own, so that no row of a batch changes another."""
         peak = self.op("ReduceMax", self.op("Abs", x), self.constant([-1]))
         step, zero = self.constant(1 / 127, self.dtype), self.constant(128, np.uint8)
-        levels = self.op("QuantizeLinear", self.op("Div", x, peak), step, zero)
-        inputs = [levels, self.weight(weights.levels.T), step, self.weight(weights.scales), zero]
+        tokens = self.op("QuantizeLinear", self.op("Div", x, peak), step, zero)
+        levels, scales, zeros = map(self.weight, (rows.levels.T, rows.scales, rows.zeros))
+        inputs = (tokens, levels, step, scales, zero, zeros)
         return self.op("Mul", self.op("MatMulIntegerToFloat", *inputs, domain=_MICROSOFT), peak)
 
     def norm(self, norm: Norm, x: str, added: str | None = None) -> tuple[str, str]:

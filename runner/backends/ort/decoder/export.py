@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import onnxruntime
+import torch
 
 from runner.backends.decoder.conversion import Conversion
+from runner.backends.decoder.quantization import Blocks, to_blocks
 from runner.backends.harness import Harness
 from runner.backends.ort.decoder import builder, rotation
 from runner.backends.ort.decoder.engine import Engine, Rotary
@@ -19,23 +21,27 @@ def export(
     half: bool,
     bits: int | None,
     block_size: int,
-    int8_activations: bool,
-    rotated_bits: int | None,
+    float_head: bool,
+    recipe: str | None,
+    row_bits: int | None,
     calibration: list[list[int]],
 ) -> None:
+    """With `row_bits`, rotated weights have that many bits, and no blocks."""
+
+    def convert(weight: torch.Tensor, bits: int) -> Blocks | rotation.Rotated:
+        if recipe != "rotated":
+            return to_blocks(weight, bits, block_size)
+        return rotation.quantize(weight, row_bits or bits, None if row_bits else block_size)
+
     conversion, path = Conversion(source, calibration), folder / FILE
     decoder, frequencies = conversion.decoder, conversion.decoder.frequencies
     rotary = None if frequencies is None else Rotary(frequencies.tolist(), decoder.rotary_scale)
     source.channel.stage("exporting to ONNX")
     step_bytes = builder.write(decoder, path, half=False)
     conversion.check(_engine(path, rotary), "ONNX")
-    if rotated_bits:
-        step_bytes = builder.write(
-            decoder, path, half, lambda linear: rotation.quantize(linear.weight, rotated_bits)
-        )
-    elif half or bits:
-        quantize = conversion.quantizer(bits, block_size)
-        step_bytes = builder.write(decoder, path, half, quantize, int8_activations)
+    if half or bits:
+        quantize = conversion.quantizer(convert, bits, float_head)
+        step_bytes = builder.write(decoder, path, half, quantize, recipe != "weight_only")
     (folder / NOTES).write_text(json.dumps({"step_bytes": step_bytes, "rotary": rotary}))
 
 

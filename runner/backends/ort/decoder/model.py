@@ -23,8 +23,10 @@ class OnnxDecoder(DecoderModel, OrtModel):
         self._check_heads()
         on_cpu = [] if self.device.is_cuda else ["smooth", "dynamic", "rotated"]
         recipe = self.choose_recipe([*on_cpu, "weight_only"])
-        settings: dict[str, Any] = {"half": self._is_half(), "int8_activations": recipe in on_cpu}
-        settings["rotated_bits"] = self._rotated_bits() if recipe == "rotated" else None
+        settings: dict[str, Any] = {"half": self._is_half(), "recipe": recipe, "row_bits": None}
+        precision = self.job.precision
+        if recipe == "rotated" and precision.format == "int8" and not precision.block_size:
+            settings["row_bits"] = 7 if machine.int8_overflows() else 8
         folder = self.export(export.export, recipe, **settings)
         self.check_precision([folder / export.FILE])
         notes = json.loads((folder / export.NOTES).read_bytes())
@@ -45,14 +47,6 @@ class OnnxDecoder(DecoderModel, OrtModel):
                 f"optimization=onnx has no attention heads of size {size}, which is no multiple "
                 f"of {unit}. Use optimization=eager."
             )
-
-    def _rotated_bits(self) -> int:
-        if self.job.precision.format != "int8" or self.job.precision.block_size:
-            raise UnsupportedError(
-                "The recipe rotated is int8 with no blocks. Use precision=int8 and unset "
-                "precision.block_size, or use precision.recipe=smooth."
-            )
-        return 7 if machine.int8_overflows() else 8
 
     def _is_half(self) -> bool:
         precision, is_cuda = self.job.precision, self.device.is_cuda

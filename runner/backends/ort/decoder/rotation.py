@@ -1,8 +1,7 @@
-"""The recipe `rotated`: int8 weights with one scale a row, which a plain integer product can use.
+"""The recipe `rotated`, which lets one scale serve many values.
 
-One scale cannot serve values of very different sizes. As in QuaRot, each group of input channels is
-first mixed by a Hadamard matrix, in the weights and in the activations. That spreads an outlier
-over its group, and in floats it changes nothing.
+As in QuaRot, each group of input channels is mixed by a Hadamard matrix, in the weights and in the
+activations. That spreads an outlier over its group, and in floats it changes nothing.
 """
 
 import math
@@ -10,21 +9,38 @@ from dataclasses import dataclass
 
 import torch
 
+from runner.backends.decoder.quantization import Blocks, to_blocks
+
 _GROUP = 32
 
 
 @dataclass
+class Rows:
+    """Signed levels with a scale and a zero point for each output, for a plain integer product."""
+
+    levels: torch.Tensor  # outputs x inputs
+    scales: torch.Tensor
+    zeros: torch.Tensor
+
+
+@dataclass
 class Rotated:
-    levels: torch.Tensor  # outputs x inputs, in int8
-    scales: torch.Tensor  # one for each output
     rotation: torch.Tensor  # for each group of inputs
+    integers: Blocks | Rows
 
 
-def quantize(weight: torch.Tensor, bits: int) -> Rotated:
+def quantize(weight: torch.Tensor, bits: int, block_size: int | None) -> Rotated:
     rotation = torch.ones(1, 1)
     while len(rotation) < math.gcd(weight.shape[1], _GROUP):
         rotation = torch.kron(rotation, torch.tensor([[1, 1], [1, -1]]) / math.sqrt(2))
     mixed = (weight.reshape(-1, len(rotation)) @ rotation).view(weight.shape)
-    scales = mixed.abs().amax(1) / (2 ** (bits - 1) - 1)
-    levels = mixed.div_(scales[:, None]).nan_to_num_().round_().to(torch.int8)
-    return Rotated(levels, scales, rotation)
+    integers = to_blocks(mixed, bits, block_size) if block_size else _to_rows(mixed, bits)
+    return Rotated(rotation, integers)
+
+
+def _to_rows(weight: torch.Tensor, bits: int) -> Rows:
+    low, high, half = weight.amin(1).clamp(max=0), weight.amax(1).clamp(min=0), 2 ** (bits - 1)
+    scales = ((high - low) / (2 * half - 1)).clamp(min=1e-30)
+    zeros = (-low / scales).round() - half
+    levels = (weight / scales[:, None]).add_(zeros[:, None]).round_().clamp_(-half, half - 1)
+    return Rows(levels.to(torch.int8), scales, zeros.to(torch.int8))
