@@ -147,6 +147,39 @@ def test_a_leader_that_misses_in_the_proof_gives_way_to_the_next():
         assert is_fresh == (stage == "proof") == searched.isdisjoint(texts)
 
 
+def validated(machine):
+    proofs = (call[2] for call in machine.calls if call[0] == "proof")
+    return list(dict.fromkeys(" ".join(space.engine_of(job)) for job in proofs))[1:]
+
+
+def test_a_miss_rules_out_only_what_is_farther_from_the_baseline():
+    engines = ENGINES | {"onnx int8 dynamic": (6, 0.01, 0.03), "onnx int8 smooth": (5, 0.02, 0)}
+    found, machine = tuned(engines | {"openvino int8 static": (4, 0.01, 0)})
+    assert validated(machine) == ["onnx int8 dynamic", "openvino int8 static"]
+    assert any("Its KL is larger" in trial["outcome"] for trial in found.trials)
+
+
+@pytest.mark.parametrize(("miss_s", "winner"), [(0, "onnx int8 smooth"), (290, "onnx fp32")])
+def test_after_a_miss_the_last_validation_goes_to_fp32(monkeypatch, miss_s, winner):
+    one = Machine._one
+
+    def slow(self, job, side, max_items):
+        if (self.scratch.name, job.precision.recipe) == ("proof", "dynamic") and miss_s:
+            self.elapsed_s = miss_s
+        return one(self, job, side, max_items)
+
+    monkeypatch.setattr(Machine, "_one", slow)
+    engines = ENGINES | {"onnx fp32": (3.5, 0, 0)}
+    _, machine = tuned(engines, "workload.budget_s=340")
+    assert validated(machine) == ["onnx int8 dynamic", winner]
+
+
+def test_a_compiled_step_costs_more_for_more_layers():
+    backend = one_job("optimization=compile").optimization
+    small, deep = (backend.setup_cost(Target("generate", False, [], layers=n)) for n in (6, 30))
+    assert deep > 3 * small
+
+
 def engines_in_order(machine):
     return list(dict.fromkeys(" ".join(space.engine_of(call[2])) for call in machine.calls))
 

@@ -48,6 +48,7 @@ class Target:
     is_cuda: bool
     emulated: list[str]  # the precisions that the device has no arithmetic for
     medium: str | None = None  # "image" or "audio", where the inputs are no texts
+    layers: int = 0  # the decoder's, where there is one; 0 where the config does not tell
 
     def settings(self, *precisions: str) -> list[Setting]:
         return [
@@ -119,8 +120,7 @@ class Backend(Optimization, ABC):
         """Says why `job` is unlikely to beat the leader, given each setting's first trial."""
         return None
 
-    @property
-    def setup_cost(self) -> float:
+    def setup_cost(self, target: Target) -> float:
         """How long a first job takes to get ready, where loading the weights alone is 1."""
         return 2
 

@@ -53,9 +53,10 @@ class Compiled(Backend):
             return "it reads more bytes a token than the leader"
         return None
 
-    @property
-    def setup_cost(self) -> float:
-        return 20 if self.attention == "math" else 10
+    def setup_cost(self, target: Target) -> float:
+        # The decode step is unrolled into C++, layer by layer.
+        cost = max(10, 1.2 * target.layers) if _decodes_on_cpu(target) else 10
+        return 2 * cost if self.attention == "math" else cost
 
 
 def _decodes_on_cpu(target: Target) -> bool:

@@ -32,6 +32,5 @@ class Optimum(Backend):
         has_alternative = any(not other.optimization.is_default for other, _ in tried)
         return "it seldom beats another export or the compiled model" if has_alternative else None
 
-    @property
-    def setup_cost(self) -> float:
+    def setup_cost(self, target: Target) -> float:
         return 12

@@ -31,6 +31,5 @@ class Eager(Backend):
         kernels = ["flash", "efficient", "cudnn"] if target.is_cuda else []
         return {"attention": [*kernels, "eager"]}
 
-    @property
-    def setup_cost(self) -> float:
+    def setup_cost(self, target: Target) -> float:
         return 1

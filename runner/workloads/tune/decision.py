@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _PASS_SHARE = 0.015
 # A speedup whose interval still holds 1 wins only from this size on.
 _CLEAR_GAIN = 1.1
+_WORSE = 1.25  # a KL that is this many times another counts as larger
 
 
 def decide(job: Job, tune: Tune, session: Session) -> Measurement:
@@ -96,14 +97,14 @@ class _Decision:
         return sum(c.outcome.status == "timeout" for c in self.trials.candidates if c.outcome)
 
     def reach(self) -> tuple[Candidate | None, Measurement]:
-        attempts = 2
+        attempts, has_missed = 2, False
         self.trials.ends_at = self.tune.budget_s - self.validation.needs_s(attempts)
         self.search.survey()
         while True:
             fastest = max((candidate.speedup for candidate in self.search.ranked()), default=0)
             self.trials.ends_at = self.tune.budget_s - self.validation.needs_s(attempts, fastest)
             self.search.advance()
-            leader, attempts = next(iter(self.search.ranked()), None), 1
+            leader = self._next_leader(has_missed)
             if self._baseline_may_win and (not leader or leader.speedup < GAIN):
                 if measurement := self.validation.of_baseline():
                     return self.baseline, measurement
@@ -118,6 +119,19 @@ class _Decision:
                 speedup = figure(metrics, "speedup")
                 leader.outcome = Outcome(f"No faster than the baseline when validated: {speedup}.")
                 return self.baseline, own
+            has_missed = has_missed or bool(leader and not leader.agrees)
+            attempts = 2 if len(self.search.ranked()) > 1 else 1
+
+    def _next_leader(self, has_missed: bool) -> Candidate | None:
+        """After a miss, the last validation that there is time for goes to a sure candidate."""
+        if not (ranked := self.search.ranked()):
+            return None
+        sure = [c for c in ranked if c.job.precision.format == self.baseline.job.precision.format]
+        if has_missed and sure and not self.validation.has_time_for_two(ranked[0].speedup):
+            for passed_over in ranked[: ranked.index(sure[0])]:
+                passed_over.outcome = Outcome("Too little time was left to validate it.", "timeout")
+            return sure[0]
+        return ranked[0]
 
     def _validate(self, leader: Candidate) -> Measurement | None:
         try:
@@ -129,11 +143,21 @@ class _Decision:
             return None
         if not measurement:
             leader.outcome = Outcome(f"In the validation, {leader.missed()}.")
-        for other in () if leader.agrees else self.trials.candidates:
-            if engine_of(other.job) == engine_of(leader.job) and other is not self.baseline:
-                lost = Outcome("It has the arithmetic of a candidate that failed its validation.")
-                other.outcome = other.outcome or lost
+        if not leader.agrees:
+            self._rule_out_like(leader)
         return measurement
+
+    def _rule_out_like(self, failed: Candidate) -> None:
+        """On a small sample, the KL tells two engines apart far better than the agreement does."""
+        for other in self.trials.candidates:
+            if other.outcome or other is self.baseline:
+                continue
+            if engine_of(other.job) == engine_of(failed.job):
+                reason = "It has the arithmetic of a candidate that failed its validation."
+                other.outcome = Outcome(reason)
+            elif failed.kl and other.kl and other.kl > _WORSE * failed.kl:
+                reason = "Its KL is larger than that of a candidate that failed its validation."
+                other.outcome = Outcome(reason)
 
     def conclude(self, winner: Candidate | None, measurement: Measurement) -> Measurement:
         candidates, observed = self.trials.candidates, measurement.observed

@@ -70,7 +70,9 @@ class Search:
     def survey(self) -> None:
         """Tries each back end once. A costly one that would take half of the time left waits."""
         for job, doubt in list(self._waiting):
-            waits = _is_costly(job) and 2 * self._cost_s(job, True) > self.trials.left_s
+            waits = (
+                self._setup_cost(job) > _COSTLY and 2 * self._cost_s(job, True) > self.trials.left_s
+            )
             if not (waits or self._firsts_of(job)):
                 self._try_engine(job, doubt, skips_unlikely=True)
 
@@ -119,7 +121,7 @@ class Search:
             if skips_unlikely and (reason := self._why_unlikely(job, doubt)):
                 candidate.outcome = Outcome(f"Not tried: {reason}.")
                 return
-            if _is_costly(job):  # which may leave no time for a run-off
+            if self._setup_cost(job) > _COSTLY:  # which may leave no time for a run-off
                 self._run_off()
             if not self._has_time(job, needs_setup=True):
                 candidate.outcome = Outcome("Too little time was left to try it.", "timeout")
@@ -152,8 +154,11 @@ class Search:
         known = self._firsts_of(job) or [first for first in self._firsts if first is not baseline]
         if not (needs_setup and known):
             return baseline.seconds / sum(map(len, baseline.rates.values()))
-        unit = median((c.setup_s or c.seconds) / backend_of(c.job).setup_cost for c in known)
-        return unit * backend_of(job).setup_cost
+        unit = median((c.setup_s or c.seconds) / self._setup_cost(c.job) for c in known)
+        return unit * self._setup_cost(job)
+
+    def _setup_cost(self, job: Job) -> float:
+        return backend_of(job).setup_cost(self.space.target)
 
     def _climb_the_best(self) -> None:
         firsts = (first for first in self._firsts if not first.outcome and first.agrees)
@@ -197,10 +202,6 @@ class Search:
         if other.stage != SEARCH or other.outcome or other is best:
             return None
         return other if _score(other) > _score(best, margin=GAIN) else None
-
-
-def _is_costly(job: Job) -> bool:
-    return backend_of(job).setup_cost > _COSTLY
 
 
 def _score(candidate: Candidate, margin: float = 1) -> tuple[float, float]:

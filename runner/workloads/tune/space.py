@@ -132,7 +132,7 @@ class Space(ABC):
             return [backend_of(self.plain)]
         able = [backend for backend in self.backends if self.target.mode in backend.modes]
         able = [b for b in able if self.target.medium in (None, *b.media)]
-        able.sort(key=lambda backend: backend.setup_cost)
+        able.sort(key=lambda backend: backend.setup_cost(self.target))
         return [dataclasses.replace(b, attention=self.plain.optimization.attention) for b in able]
 
     def axes(self, job: Job) -> Iterator[Axis]:

@@ -10,6 +10,7 @@ from runner.job import Job
 from runner.result import Measurement
 from runner.workloads import inference
 
+_LAYER_COUNTS = ("num_decoder_layers", "decoder_layers", "num_hidden_layers", "n_layer")
 _kept: dict[str, Any] = {}
 
 
@@ -19,11 +20,13 @@ def probe(job: Job, channel: Channel) -> Measurement:
     from runner.system.device import DTYPES, open_device
 
     device = open_device(job.hardware)
-    channel.send(environment=device.environment() | Files(job.model).version)
+    files = Files(job.model)
+    channel.send(environment=device.environment() | files.version)
     baseline = Files(job.as_baseline().model).version
     channel.send(environment={f"baseline_{key}": fact for key, fact in baseline.items()})
     emulated = [name for name, dtype in DTYPES.items() if device.emulates(dtype)]
-    return Measurement(observed={"is_cuda": device.is_cuda, "emulated": emulated})
+    layers = next(filter(None, map(files.saved_config.get, _LAYER_COUNTS)), 0)
+    return Measurement(observed={"is_cuda": device.is_cuda, "emulated": emulated, "layers": layers})
 
 
 def run(job: Job, channel: Channel, side: str | None) -> Measurement:

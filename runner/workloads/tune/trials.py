@@ -77,6 +77,8 @@ class Trials:
         self.session.save_inner(name, job, trial)
         if side == "baseline":
             self._reference = trial
+        elif side and stage == SEARCH:
+            candidate.kl = trial.metrics.get("kl_mean")
         candidate.rates.setdefault(stage, []).append(self.rate_on_whole_file(job, trial.metrics))
         if stage == SEARCH or SEARCH not in candidate.rates:
             candidate.stage, candidate.observed = stage, trial.observed

@@ -47,6 +47,9 @@ class Validation:
         guess = answers + rounds * (1.5 * self._start_s + 2 + timed)
         return min(guess, _MAX_SHARE * self.tune.budget_s)
 
+    def has_time_for_two(self, speedup: float) -> bool:
+        return self.session.elapsed_s + self.needs_s(2, speedup) < _OVERRUN * self.tune.budget_s
+
     def of(self, candidate: Candidate) -> Measurement | None:
         """Returns None where it misses a bound. Its figures are now those of the validation."""
         jobs = {"baseline": self.trials.baseline.job, "candidate": candidate.job}
