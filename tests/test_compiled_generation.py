@@ -125,6 +125,18 @@ def test_the_sums_for_one_row_of_int8_are_its_matrix_product(outputs, inputs):
     torch.testing.assert_close(layer._sums(x), (weight @ x.double()).float())
 
 
+@pytest.mark.parametrize(("capability", "compiler"), [("AVX512", "true"), ("AVX2", "false")])
+def test_wide_copies_are_only_for_avx2_and_a_compiler_that_takes_them(
+    monkeypatch, capability, compiler
+):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setenv("CXX", compiler)
+    assert aot._wide_copies() == {}
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    monkeypatch.setenv("CXX", "true")
+    assert aot._wide_copies() == {"cpp.march": "native -mmove-max=256 -mstore-max=256"}
+
+
 @pytest.mark.parametrize("is_float", [False, True])
 def test_the_math_kernel_as_sums_is_the_math_kernel(is_float):
     query, key, value = torch.randn(2, 3, 1, 8), *torch.randn(2, 2, 3, 5, 8)
