@@ -21,6 +21,7 @@ from conftest import (
 from tokenizers.processors import TemplateProcessing
 
 from runner.reporting.naming import what_was_read
+from runner.session import run_job
 
 pytestmark = pytest.mark.usefixtures("exports_here")
 
@@ -221,9 +222,11 @@ def test_an_adapter_that_does_not_fit_gives_no_number(chat):
         assert not result.metrics and cause in result.error
 
 
-def test_a_model_with_no_attention_gets_an_estimate():
+def test_a_model_with_no_attention_gets_an_estimate_and_a_search():
     config = transformers.MambaConfig(vocab_size=320, hidden_size=16, num_hidden_layers=1)
     model = save(Path("mamba").absolute(), transformers.MambaForCausalLM(config))
     given = ("workload=batch_search", "workload.max_batch_size=2", "hardware.memory_limit=8GiB")
     result = run_here(one_job(f"model.name={model}", *given, "dry_run=true", *QUICK))
     assert result.error is None and result.metrics["estimated_batch_size"] > 2
+    searched = run_job(one_job(f"model.name={model}", *given, *QUICK), Path("search"))
+    assert (searched.error, searched.metrics.get("max_batch_size")) == (None, 2)

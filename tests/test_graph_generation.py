@@ -220,7 +220,11 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
         (make_gpt, "workload.num_beams=2", "no beam search"),
         (make_gpt, "precision=bf16", "cannot generate in bf16"),
         (make_gpt, "precision=int8 precision.compute_dtype=bf16", "Unset precision.compute_dtype"),
-        (make_gpt, "precision=int4 precision.recipe=static", "dynamic or rotated or weight_only"),
+        (
+            make_gpt,
+            "precision=int4 precision.recipe=static",
+            "smooth or dynamic or rotated or weight_only",
+        ),
         (make_gpt, "precision.float_head=true", "precision.float_head is for generation"),
         (make_gpt, f"{ROTATED} optimization=compile", "needs optimization=onnx"),
         (make_gpt, f"{ROTATED} {OPENVINO}", "cannot generate with rotated"),
