@@ -159,13 +159,17 @@ def test_a_miss_rules_out_only_what_is_farther_from_the_baseline():
     assert any("Its KL is larger" in trial["outcome"] for trial in found.trials)
 
 
-@pytest.mark.parametrize(("miss_s", "winner"), [(0, "onnx int8 smooth"), (290, "onnx fp32")])
-def test_after_a_miss_the_last_validation_goes_to_fp32(monkeypatch, miss_s, winner):
+@pytest.mark.parametrize(
+    ("slow_one", "winner"),
+    [(None, "onnx int8 smooth"), ("eager", "onnx int8 smooth"), ("dynamic", "onnx fp32")],
+)
+def test_after_a_miss_the_last_validation_goes_to_fp32(monkeypatch, slow_one, winner):
+    """Unless the candidate's answers came so quickly that there is time for two more."""
     one = Machine._one
 
     def slow(self, job, side, max_items):
-        if (self.scratch.name, job.precision.recipe) == ("proof", "dynamic") and miss_s:
-            self.elapsed_s = miss_s
+        if self.scratch.name == "proof" and slow_one in space.engine_of(job):
+            self.elapsed_s = max(self.elapsed_s, 250)
         return one(self, job, side, max_items)
 
     monkeypatch.setattr(Machine, "_one", slow)

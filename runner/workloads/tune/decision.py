@@ -127,7 +127,7 @@ class _Decision:
         if not (ranked := self.search.ranked()):
             return None
         sure = [c for c in ranked if c.job.precision.format == self.baseline.job.precision.format]
-        if has_missed and sure and not self.validation.has_time_for_two(ranked[0].speedup):
+        if has_missed and sure and not self.validation.has_time_for(ranked[0], sure[0]):
             for passed_over in ranked[: ranked.index(sure[0])]:
                 passed_over.outcome = Outcome("Too little time was left to validate it.", "timeout")
             return sure[0]

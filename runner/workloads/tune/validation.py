@@ -35,20 +35,25 @@ class Validation:
         self._timed_items = self.tune.timed_items or usual
         self._reference: tuple[Job, Measurement] | None = None
         self._timed_baseline: Measurement | None = None
+        self._answers_s = 0.0  # of the latest candidate, had it been only as fast as the baseline
 
     def needs_s(self, attempts: int, speedup: float = 0) -> float:
         """A guess, for candidates that are twice as fast as the baseline, or first `speedup`."""
-        rows, pass_s = self.trials.baseline.job.get(BATCH_SIZE), len(self.texts) * self._item_s
+        pass_s = len(self.texts) * self._item_s
         answers = 0 if self._reference else self._start_s + pass_s * self.space.reference_cost
         passes = 2 / max(2, speedup) + attempts - 1
         answers += attempts * self._start_s + passes * pass_s * self.space.answer_cost
-        timed = max(self._timed_items, rows) * self._item_s * self.space.timing_cost
-        rounds = min(3, self.space.plain.timing.processes)
-        guess = answers + rounds * (1.5 * self._start_s + 2 + timed)
-        return min(guess, _MAX_SHARE * self.tune.budget_s)
+        return min(answers + self._rounds_s(3), _MAX_SHARE * self.tune.budget_s)
 
-    def has_time_for_two(self, speedup: float) -> bool:
-        return self.session.elapsed_s + self.needs_s(2, speedup) < _OVERRUN * self.tune.budget_s
+    def has_time_for(self, *candidates: Candidate) -> bool:
+        """For the answers of each and the fewest rounds of one, by what the last answers took."""
+        answers = sum(self._start_s + self._answers_s / one.speedup for one in candidates)
+        return self.session.elapsed_s + answers + self._rounds_s(2) < _OVERRUN * self.tune.budget_s
+
+    def _rounds_s(self, rounds: int) -> float:
+        items = max(self._timed_items, int(self.trials.baseline.job.get(BATCH_SIZE)))
+        round_s = 1.5 * self._start_s + 2 + items * self._item_s * self.space.timing_cost
+        return min(rounds, self.space.plain.timing.processes) * round_s
 
     def of(self, candidate: Candidate) -> Measurement | None:
         """Returns None where it misses a bound. Its figures are now those of the validation."""
@@ -56,7 +61,7 @@ class Validation:
         jobs, start = {side: self._held_out(jobs[side]) for side in jobs}, self.session.elapsed_s
         try:
             with self._fresh():
-                alone, comparison = self._answers(jobs)
+                alone, comparison = self._answers(jobs, candidate.speedup)
                 agreement.top1_agreement(comparison)
                 candidate.stage = VALIDATION
                 candidate.metrics |= comparison.metrics
@@ -109,7 +114,9 @@ class Validation:
         seed = (job.seed + 1) % 2**32
         return dataclasses.replace(job, seed=seed) if self.tune.input_tokens else job
 
-    def _answers(self, jobs: dict[str, Job]) -> tuple[dict[str, Measurement], Comparison]:
+    def _answers(
+        self, jobs: dict[str, Job], speedup: float
+    ) -> tuple[dict[str, Measurement], Comparison]:
         baseline, texts = jobs["baseline"], self.texts
         if not self.space.timing_gives_answers:
             # Both sides get the same batches, since batching can change greedy text.
@@ -121,8 +128,9 @@ class Validation:
         stage = f"validation of {describe(jobs['candidate'])}"
         if not self._reference or self._reference[0] != baseline:
             self._reference = baseline, agreement.answer(self.session, "baseline", baseline, stage)
-        alone = {"baseline": self._reference[1]}
+        alone, ready_at = {"baseline": self._reference[1]}, self.session.elapsed_s + self._start_s
         alone["candidate"] = agreement.answer(self.session, "candidate", jobs["candidate"], stage)
+        self._answers_s = max(0, self.session.elapsed_s - ready_at) * speedup
         task, scratch = self.trials.task, self.session.scratch
         return alone, self.workload.comparison(task, baseline, scratch, *alone.values())
 
