@@ -135,7 +135,7 @@ def _matches(hint: Any, value: Any) -> bool:
     if origin is Annotated:
         return _matches(arguments[0], value) and arguments[1].accepts(value)
     if origin is Literal:
-        return value in arguments
+        return any(type(value) is type(one) and value == one for one in arguments)
     if origin is list:
         return type(value) is list and all(_matches(arguments[0], item) for item in value)
     if hint is float:
@@ -148,5 +148,5 @@ def _describe(hint: Any) -> str:
     if origin is Annotated:
         return str(arguments[1].description)
     if origin is Literal:
-        return "one of " + ", ".join(arguments)
+        return "one of " + ", ".join(map(str, arguments))
     return _TYPE_NAMES.get(origin or hint, str(hint))

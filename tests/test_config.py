@@ -34,6 +34,8 @@ def write(path, text):
         ("precision.name=bf16", "use precision=bf16"),
         ("precision.format=bf16", "Use precision=bf16"),
         ("timing.runs=1,0", "timing.runs must be a whole number of 1 or more"),
+        ("precision.block_size=48", "must be one of 32, 64, 128, 256"),
+        ("precision.block_size=32.0", "must be one of 32, 64, 128, 256"),
         ("timing.runs=1.5", "timing.runs must be"),
         ("timing.max_seconds=nan", "timing.max_seconds must be"),
         ("workload.batch_size=true", "workload.batch_size must be"),

@@ -248,6 +248,18 @@ def test_an_encoder_decoder_is_sent_to_another_back_end(t5, backend):
     assert "causal models only" in run_here(job_for(t5, backend)).error
 
 
+def test_nan_in_a_calibration_is_blamed_on_the_weights():
+    model = make_gpt()
+    model.transformer.wpe.weight.data[12] = torch.nan  # past what the export's check reaches
+    result = run_here(job_for(save("model", model), ONNX, *ROTATED.split()))
+    assert result.error == "The model gives NaN or infinity in fp32. Check its weights."
+
+
+def test_a_recipe_that_does_not_apply_is_named(gpt):
+    result = run_here(job_for(gpt, ONNX, "data.limit=1", "precision.recipe=rotated"))
+    assert "precision.recipe is for quantized models, and does not apply here." in result.warnings
+
+
 @both
 @pytest.mark.parametrize("sampled", [False, True])
 def test_logits_that_are_not_finite_fail_and_name_the_precision(sampled, backend):

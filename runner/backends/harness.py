@@ -57,6 +57,9 @@ class Harness(DeviceHarness):
             pads = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
             self.config.pad_token_id = next(i for i in pads if i is not None)
         self.warn(*self.checkpoint.warnings)
+        for key in () if job.precision.quantized else ("recipe", "compute_dtype", "double_quant"):
+            if getattr(job.precision, key):  # as in a sweep over precisions
+                self.warn(f"precision.{key} is for quantized models, and does not apply here.")
 
     def load(self, head: str | None = None) -> None:
         """Loads the weights, once. By default, with the head that the task needs."""
@@ -107,8 +110,10 @@ class Harness(DeviceHarness):
         return list(map(Row, encoded["input_ids"]))
 
     def not_finite(self) -> JobError:
-        name = self.job.precision.name
-        return JobError(f"The model gives NaN or infinity in {name}. Use bf16 or fp32.")
+        precision = self.job.precision
+        wider = {"fp32": "", "fp16": "bf16 or fp32"}.get(precision.format, "fp32")
+        fix = f"Use {wider}. If that fails too, check" if wider else "Check"
+        return JobError(f"The model gives NaN or infinity in {precision.name}. {fix} its weights.")
 
     def record_quantized(self, quantized: int, total: int, embeddings: int) -> None:
         """Takes numbers of parameters. `embeddings` are those that were left unquantized."""

@@ -33,6 +33,8 @@ class Conversion:
         if calibration:
             source.channel.stage("calibrating")
             quantization.smooth(self.decoder, source.model, calibration)
+            if not self.decoder.head.weight.sum().isfinite():  # any layer's NaN reaches the head
+                raise source.not_finite()
 
     def quantizer(
         self, convert: Callable[[torch.Tensor, int], Integers], bits: int | None, float_head: bool
@@ -52,10 +54,6 @@ class Conversion:
         fed, expected = np.array(_TARGETS).T, self._expected
         steps = [engine.prefill(_PROMPTS, len(fed)).copy()]
         steps += [engine.step(tokens).copy() for tokens in fed[:-1]]
-        if not np.isfinite(expected).all():
-            raise UnsupportedError(
-                "The model gives NaN or infinity in FP32, so no export is checked."
-            )
         if not np.allclose(np.stack(steps, 1), expected, atol=1e-3 * np.abs(expected).max()):
             raise UnsupportedError(
                 f"The {name} graph gives other logits than the model. Use optimization=eager."
