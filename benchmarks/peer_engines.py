@@ -130,8 +130,15 @@ class OpenVinoGenAi:
         return self.pipeline.generate(inputs, settings).tokens
 
     def force(self, row, target):
-        """It gives no logits, so each token takes a prefill."""
-        return [self.generate([row + target[:n]], 1)[0][0] for n in range(len(target))]
+        """It gives no logits, so it generates, and starts again after each token that differs."""
+        chosen = []
+        while (done := len(chosen)) < len(target):
+            (free,) = self.generate([row + target[:done]], len(target) - done)
+            for token, wanted in zip(free, target[done:], strict=True):
+                chosen.append(token)
+                if token != wanted:
+                    break
+        return chosen
 
 
 class LlamaCpp:

@@ -8,7 +8,6 @@ the path of llama.cpp's convert_hf_to_gguf.py in LLAMA_CPP_CONVERTER.
 
 import argparse
 import contextlib
-import functools
 import itertools
 import json
 import os
@@ -25,6 +24,7 @@ import transformers
 from benchmarks.common import heading, measure
 from runner import stats
 from runner.config.compose import compose_jobs
+from runner.inputs import batches
 from runner.inputs.texts import Texts
 from runner.job import Data
 from runner.metric import figure
@@ -41,6 +41,8 @@ PEERS = (
     *("openvino-genai q8_0", "llama.cpp q8_0"),
 )
 BOUND, PROMPTS, TOKENS, ROUNDS = 0.95, 32, 48, 7
+TUNES = ("short:0.95", "long:0.95", "batch:0.95", "short:0.99")
+SWEPT_TOGETHER, FINALISTS = 4, 2
 
 
 class Side:
@@ -95,40 +97,53 @@ def tune(model, texts, case, bound, folder):
 
 
 def settings():
-    """All of ours that this CPU has, but for `dynamic`, which is `smooth` with no smoothing."""
+    """Ours, but for compiles, emulated dtypes, and `dynamic`, which is `smooth` unsmoothed."""
     has_bf16 = "avx512_bf16" in machine.instruction_sets()
-    floats = dict.fromkeys(("eager", "compile"), ("fp32", "bf16", "fp16", "int8"))
+    floats = dict.fromkeys(("eager", "openvino"), ("fp32", "bf16")[: 1 + has_bf16])
     floats |= {"ctranslate2": ("fp32", "int8"), "onnx": ("fp32",)}
-    floats["openvino"] = ("fp32", "bf16")[: 1 + has_bf16]
     found = [f"optimization={name} precision={one}" for name in floats for one in floats[name]]
     recipes = [("onnx", recipe) for recipe in ("smooth", "rotated", "weight_only")]
     recipes += [("openvino", "weight_only")]
     recipes += [("openvino", "smooth")] * machine.has_vnni()
     recipes += [("openvino", "weight_only precision.compute_dtype=bf16")] * has_bf16
-    for (name, recipe), bits, size in itertools.product(recipes, (8, 4), (32, 64, 128)):
+    sizes = ((8, 32), (8, 64), (8, 128), (4, 32))  # int4 misses 95% even in its smallest blocks
+    for (name, recipe), (bits, size) in itertools.product(recipes, sizes):
         blocks = f"precision.recipe={recipe} precision.block_size={size}"
         found.append(f"optimization={name} precision=int{bits} {blocks}")
-    rotated = "optimization=onnx precision=int8 precision.recipe=rotated"
-    return [*found, rotated, f"{rotated} precision.block_size=32 precision.float_head=true"]
+    int8 = "optimization=onnx precision=int8 precision.recipe="
+    heads = itertools.product(("smooth", "rotated"), (32, 64))
+    heads = [f"{int8}{r} precision.block_size={n} precision.float_head=true" for r, n in heads]
+    return [*found, f"{int8}rotated", *heads]
 
 
 def sweep(start, cases, prompts):
-    """Each setting's best time in each case, one setting after another."""
+    """Each setting's best time in each case. A few load together, and are timed in turns."""
     times = {}
-    for given in settings():
+    for group in batches.chunks(settings(), SWEPT_TOGETHER):
         with contextlib.ExitStack() as stack:
-            side = {given: start(stack, given)}
-            times[given] = {case: min(race(side, prompts, case, 2)[given])[0] for case in cases}
-        print(given, {case: round(ms) for case, ms in times[given].items()}, flush=True)
+            sides = ready({given: start(stack, given) for given in group})
+            raced = {case: race(sides, prompts, case, 2) for case in cases}
+        for given in group:
+            times[given] = {case: min(raced[case][given])[0] for case in cases}
+            print(given, {case: round(ms) for case, ms in times[given].items()}, flush=True)
     return times
 
 
-def agreement(side, prompts, targets):
-    hits = [
-        sum(a == b for a, b in zip(side("force", prompt, target)[0], target, strict=True))
-        for prompt, target in zip(prompts, targets, strict=True)
-    ]
-    return stats.share_of_groups("top1_agreement", hits, list(map(len, targets)))
+def ready(sides):
+    for side in sides.values():
+        side("generate", [[1]], 1)
+    return sides
+
+
+def agreement(side, prompts, targets, bound=0):
+    """Returns None as soon as `bound` is out of reach."""
+    sizes, hits = list(map(len, targets)), []
+    for prompt, target in zip(prompts, targets, strict=False):
+        chosen, _ = side("force", prompt, target)
+        hits.append(sum(a == b for a, b in zip(chosen, target, strict=True)))
+        if sum(hits) + sum(sizes[len(hits) :]) < bound * sum(sizes):
+            return None
+    return stats.share_of_groups("top1_agreement", hits, sizes)
 
 
 def race(sides, prompts, case, rounds=ROUNDS):
@@ -166,7 +181,7 @@ def compare(options, folder, stack):
     prompts = chat_prompts(options.prompts, tokenizer)
     # The tunes get every other prompt, so the table's agreement is on prompts that none has seen.
     tuned, prompts = prompts[::2], prompts[1::2]
-    bounds = list(itertools.product(options.case, options.bound))
+    bounds = [(case, float(bound)) for case, bound in (one.split(":") for one in options.tune)]
     winners = {}
     for case, bound in bounds:
         texts = tokenizer.batch_decode(of_length(tuned, CASES[case][1]))
@@ -180,30 +195,43 @@ def compare(options, folder, stack):
         given = winners.get(name, [folder / "cache", f"model.name={options.model}", *name.split()])
         return Side(stack, [sys.executable, "-m", "benchmarks.own_engine", *given], log)
 
-    side = functools.cache(functools.partial(start, stack))
-    targets = [side(STOCK)("answer", prompt, TOKENS)[0] for prompt in prompts[:PROMPTS]]
+    sides = ready({name: start(stack, name) for name in (STOCK, *PEERS, *winners)})
+    targets = [sides[STOCK]("answer", prompt, TOKENS)[0] for prompt in prompts[:PROMPTS]]
     print(f"Agreement is on {sum(map(len, targets))} tokens of {len(targets)} answers.")
-    kept = functools.cache(lambda name: agreement(side(name), prompts[:PROMPTS], targets))
-    names = {case: [STOCK, *PEERS, *options.also] for case in options.case}
-    swept = sweep(start, options.case, prompts) if options.exhaustive else {}
-    for case, bound in bounds:
-        names[case].append(f"tune for {case} at {bound:.0%}")
+    kept = {name: agreement(side, prompts, targets) for name, side in sides.items()}
+    out_of_reach = {}
+
+    def keeps(name, bound):
+        """A setting that keeps the bound stays loaded."""
+        if name not in kept and bound < out_of_reach.get(name, 2):
+            with contextlib.ExitStack() as own:
+                if found := agreement(side := start(own, name), prompts, targets, bound):
+                    kept[name], sides[name] = found, side
+                    stack.push(own.pop_all())
+                else:
+                    out_of_reach[name] = bound
+        return name in kept and kept[name]["top1_agreement"] >= bound
+
+    names = {case: [STOCK, *PEERS] for case, _ in bounds}
+    names[bounds[0][0]] += [name for name in options.also if keeps(name, 0)]
+    for (case, _), winner in zip(bounds, winners, strict=True):
+        names[case].append(winner)
+    swept = sweep(start, list(names), prompts) if options.exhaustive else {}
+    for case, bound in bounds if swept else ():
         fastest = sorted(swept, key=lambda given: swept[given][case])
-        if best := next((n for n in fastest if kept(n)["top1_agreement"] >= bound), None):
-            print(f"The sweep's best for {case} at {bound:.0%} is {best}")
-            names[case].append(best)
+        best = list(itertools.islice((n for n in fastest if keeps(n, bound)), FINALISTS))
+        print(f"The sweep's best for {case} at {bound:.0%}:", *best, sep="\n  ", flush=True)
+        names[case] += best
     for case, own in names.items():
-        shares = {name: kept(name) for name in own}
-        show(case, race({name: side(name) for name in own}, prompts, case), shares)
+        show(case, race({name: sides[name] for name in own}, prompts, case), kept)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--case", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--bound", nargs="*", type=float, default=[BOUND], help="a tune for each")
-    parser.add_argument("--also", nargs="+", default=[], help="settings of ours to add")
+    parser.add_argument("--tune", nargs="+", default=TUNES, help="each a case and a bound")
+    parser.add_argument("--also", nargs="+", default=[], help="settings to add to the first case")
     parser.add_argument("--exhaustive", action="store_true", help="add the best of a sweep")
     heading()
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as processes:
