@@ -73,7 +73,8 @@ def test_teacher_forcing_gives_eagers_figures_against_another_model(kind, prompt
     eager, converted = (agree("other", baseline, *given, how) for how in ("seed=42", CT2))
     assert eager.metrics["kl_mean"] > 0.01
     for ours, theirs in zip(converted.outputs, eager.outputs, strict=True):
-        assert ours == theirs | {"kl_mean": pytest.approx(theirs["kl_mean"], rel=1e-2, abs=1e-4)}
+        near = {"kl_mean": 1e-4, "expected_misses": 1e-2}
+        assert ours == theirs | {k: pytest.approx(theirs[k], rel=1e-2, abs=near[k]) for k in near}
 
 
 def test_a_forced_first_token_is_generated_and_counted():

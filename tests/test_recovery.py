@@ -157,12 +157,25 @@ def test_a_sketch_gives_top_1_exactly_and_kl_within_1_percent(vocabulary, spread
     assert figures["top1_matches"] == (p.argmax(1) == q.argmax(1)).sum()
 
 
+@pytest.mark.parametrize("noise", [0.02, 0.1])
+def test_128_tokens_predict_the_misses_of_100_000(noise):
+    random = np.random.default_rng(0)
+    old = (4 * random.standard_normal((100_000, 50))).astype("f4")
+    new = (old + noise * random.standard_normal(old.shape)).astype("f4")
+    missed = (old.argmax(1) != new.argmax(1)).mean()
+    parts = zip(np.split(old[:2560], 20), np.split(new[:2560], 20), strict=True)
+    guesses = np.array([Sketch.of(a).divergence(b)["expected_misses"] / 128 for a, b in parts])
+    assert guesses.mean() == pytest.approx(missed, rel=0.25)
+    assert missed / 2 < guesses.min() < guesses.max() < 2 * missed
+
+
 def test_a_sketch_takes_ties_masks_and_padded_vocabularies():
     old = np.random.default_rng(0).standard_normal((3, 2000)).astype("f4")
     old[0], old[1, 1:], old[:, 1990:] = 0, -np.inf, -np.inf
     padded = np.pad(old, ((0, 0), (0, 48)))
     for same in (old, old[:, :1990], padded):
-        assert Sketch.of(old).divergence(same) == {"tokens": 3, "top1_matches": 3, "kl_mean": 0}
+        none = {"kl_mean": 0, "expected_misses": 0}
+        assert Sketch.of(old).divergence(same) == {"tokens": 3, "top1_matches": 3} | none
 
 
 def test_an_agreements_disk_use_does_not_grow_with_the_vocabulary(monkeypatch):

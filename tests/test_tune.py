@@ -35,7 +35,7 @@ from runner.tasks import selection
 from runner.workloads import inference
 from runner.workloads.encoder import Encoder
 from runner.workloads.predictions import Entry, Predictions
-from runner.workloads.tune import best_config, decision, samples, space
+from runner.workloads.tune import best_config, decision, samples, space, trials
 
 TEXTS = ["", "a fine day", "word " * 5000, "no", "\ud800 </s>", "the train leaves at seven"]
 
@@ -176,6 +176,26 @@ def test_after_a_miss_the_last_validation_goes_to_fp32(monkeypatch, slow_one, wi
     engines = ENGINES | {"onnx fp32": (3.5, 0, 0)}
     _, machine = tuned(engines, "workload.budget_s=340")
     assert validated(machine) == ["onnx int8 dynamic", winner]
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "budget_s", "order"),
+    [
+        (0.98, 170, ["smooth"]),
+        (0.993, 170, ["dynamic", "smooth"]),
+        (0.98, 2000, ["dynamic", "smooth"]),
+    ],
+)
+def test_a_short_budget_goes_to_the_validation_that_is_likely_to_pass(
+    monkeypatch, dynamic, budget_s, order
+):
+    expected = {"dynamic": dynamic, "smooth": 0.995}
+    monkeypatch.setattr(
+        trials.Trials, "expected_agreement", lambda _, c: expected.get(c.job.precision.recipe)
+    )
+    found, machine = tuned(ENGINES, f"workload.budget_s={budget_s}")
+    assert validated(machine) == [f"onnx int8 {recipe}" for recipe in order]
+    assert any("point to 98.0%" in t["outcome"] for t in found.trials) == (order == ["smooth"])
 
 
 def test_a_compiled_step_costs_more_for_more_layers():

@@ -106,6 +106,7 @@ class Comparison(Measurement):
     changed: Sequence[bool] = ()  # for each text
     is_vacuous: bool = False  # neither side gave anything to compare, so no gate is passed
     details: dict[str, Sequence[float]] = field(default_factory=dict)  # listed with those texts
+    expected_agreement: float | None = None  # a guess at `top1_agreement` on many more texts
 
     @classmethod
     def of_texts(cls, same: Sequence[bool], counts: str) -> Comparison:

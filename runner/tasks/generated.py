@@ -37,6 +37,8 @@ def compare(pairs: list[dict[str, Any]], inputs: str, hint: str = "") -> Compari
         **stats.share_of_groups("top1_agreement", hits, tokens),
         **stats.mean_of_groups("kl_mean", kl_sums, tokens),
     }
+    if "expected_misses" in pairs[0]:
+        comparison.expected_agreement = 1 - sum(p["expected_misses"] for p in pairs) / sum(tokens)
     return comparison
 
 

@@ -8,6 +8,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 HEAD, SAMPLE = 512, 256
+_NEAR_TIE = 0.25  # in logits
 
 
 class Sketch(NamedTuple):
@@ -60,7 +61,17 @@ class Sketch(NamedTuple):
             "tokens": len(kl),
             "top1_matches": int((self.ids[:, 0] == candidate.argmax(1)).sum()),
             "kl_mean": float(kl.mean()) if kl.mean() > 1e-15 else 0.0,
+            "expected_misses": float(np.abs(_lead(old) - _lead(new)).sum()),
         }
+
+
+def _lead(logits: np.ndarray) -> np.ndarray:
+    """Whether the first token beats the second, as a smooth step from 0 to 1.
+
+    Its changes add up to nearly as many as a sharp step's, but every near tie has a part in them.
+    So a hundred tokens give a usable guess, where a count of misses would mostly be 0, 1 or 2.
+    """
+    return np.nan_to_num(np.exp(_log_softmax(logits[:, :2] / _NEAR_TIE)[:, 0]))
 
 
 def _at(logits: np.ndarray, ids: np.ndarray) -> np.ndarray:

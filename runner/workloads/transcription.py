@@ -189,6 +189,6 @@ def _added(old: dict[str, float], new: dict[str, float]) -> dict[str, float]:
     """The figures of `Sketch.divergence`, over the steps of both."""
     if not old:
         return new
-    sums = {name: old[name] + new[name] for name in ("tokens", "top1_matches")}
+    sums = {name: old[name] + new[name] for name in ("tokens", "top1_matches", "expected_misses")}
     kl = np.average([old["kl_mean"], new["kl_mean"]], weights=[old["tokens"], new["tokens"]])
     return sums | {"kl_mean": float(kl)}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
 from runner.backends.interface import Target
@@ -30,6 +32,8 @@ _PASS_SHARE = 0.015
 # A speedup whose interval still holds 1 wins only from this size on.
 _CLEAR_GAIN = 1.1
 _WORSE = 1.25  # a KL that is this many times another counts as larger
+# The log of a validation's misses over those that the search expected.
+_SURPRISE = NormalDist(0, 0.35)
 
 
 def decide(job: Job, tune: Tune, session: Session) -> Measurement:
@@ -87,6 +91,7 @@ class _Decision:
     def __init__(self, search: Search, validation: Validation) -> None:
         self.search, self.validation, self.trials = search, validation, search.trials
         self.tune, self.baseline = search.tune, search.trials.baseline
+        self._passed_over: set[Candidate] = set()
 
     @property
     def _baseline_may_win(self) -> bool:
@@ -98,11 +103,11 @@ class _Decision:
 
     def reach(self) -> tuple[Candidate | None, Measurement]:
         attempts, has_missed = 2, False
-        self.trials.ends_at = self.tune.budget_s - self.validation.needs_s(attempts)
+        self.trials.ends_at = self.validation.starts_by_s(attempts)
         self.search.survey()
         while True:
             fastest = max((candidate.speedup for candidate in self.search.ranked()), default=0)
-            self.trials.ends_at = self.tune.budget_s - self.validation.needs_s(attempts, fastest)
+            self.trials.ends_at = self.validation.starts_by_s(attempts, fastest)
             self.search.advance()
             leader = self._next_leader(has_missed)
             if self._baseline_may_win and (not leader or leader.speedup < GAIN):
@@ -123,15 +128,31 @@ class _Decision:
             attempts = 2 if len(self.search.ranked()) > 1 else 1
 
     def _next_leader(self, has_missed: bool) -> Candidate | None:
-        """After a miss, the last validation that there is time for goes to a sure candidate."""
+        """The fastest, or where time is short, the one with the largest expected gain.
+
+        After a miss, the last validation that there is time for goes to a sure candidate.
+        """
         if not (ranked := self.search.ranked()):
             return None
         sure = [c for c in ranked if c.job.precision.format == self.baseline.job.precision.format]
-        if has_missed and sure and not self.validation.has_time_for(ranked[0], sure[0]):
-            for passed_over in ranked[: ranked.index(sure[0])]:
+        leader, faster = ranked[0], ranked[: ranked.index(sure[0])] if sure else ranked
+        left_s = self.tune.budget_s - self.trials.session.elapsed_s
+        if faster and self.validation.needs_s(len({engine_of(c.job) for c in faster}) + 1) > left_s:
+            fallback = min((sure or [self.baseline])[0].speedup, faster[-1].speedup)
+            leader = max(faster, key=lambda c: self._chance(c) * (c.speedup - fallback))
+            self._passed_over.update(faster[: faster.index(leader)])
+        if has_missed and sure and not self.validation.has_time_for(leader, sure[0]):
+            for passed_over in faster:
                 passed_over.outcome = Outcome("Too little time was left to validate it.", "timeout")
             return sure[0]
-        return ranked[0]
+        return leader
+
+    def _chance(self, candidate: Candidate) -> float:
+        """Of keeping `min_agreement` in the validation."""
+        if (expected := self.trials.expected_agreement(candidate)) is None:
+            return 0.5
+        allowed, misses = (max(1 - one, 1e-9) for one in (self.tune.min_agreement or 0, expected))
+        return _SURPRISE.cdf(math.log(allowed / misses))
 
     def _validate(self, leader: Candidate) -> Measurement | None:
         try:
@@ -198,6 +219,10 @@ class _Decision:
             return f"Its {candidate.missed()}."
         if candidate is self.baseline:
             return "The baseline."
+        if candidate in self._passed_over:
+            expected = self.trials.expected_agreement(candidate)
+            own = f" Its logits point to {expected:.1%}." if expected else ""
+            return f"Not validated: time was short, and another was likelier to agree.{own}"
         where = "on the small sample" if candidate.stage == SAMPLE else "in the search"
         return f"Slower than the winner {where}." if winner else "Not validated."
 

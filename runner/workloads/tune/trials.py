@@ -14,7 +14,7 @@ from runner.tasks.base import Task
 from runner.workloads import agreement, inference
 from runner.workloads.tune import samples, trial_worker
 from runner.workloads.tune.candidate import SAMPLE, SEARCH, Candidate, Outcome
-from runner.workloads.tune.space import Space, describe
+from runner.workloads.tune.space import Space, describe, engine_of
 
 
 class Trials:
@@ -25,6 +25,7 @@ class Trials:
         self.ends_at = space.tune.budget_s  # of the search, in the job's seconds
         self._root, self.count = session.scratch, 0
         self._reference = Measurement()  # the baseline's latest answers
+        self._expected: dict[tuple[str, ...], float | None] = {}  # by engine
 
     @property
     def left_s(self) -> float:
@@ -98,6 +99,9 @@ class Trials:
         share = metrics["items"] / self.session.data["data_texts"] if padding else 1
         return metrics[self.space.rate] * (1 - padding * share) / (1 - padding)
 
+    def expected_agreement(self, candidate: Candidate) -> float | None:
+        return self._expected.get(engine_of(candidate.job))
+
     def _job(self, job: Job, stage: str) -> Job:
         seconds = min(2.0, self.space.tune.budget_s / 400) / (3 if stage == SAMPLE else 1)
         timing = Timing(warmup=job.timing.warmup, runs=job.timing.runs, max_seconds=seconds)
@@ -110,6 +114,7 @@ class Trials:
             comparison = inference.of(job).compare(self.task, scratch, self._reference, trial)
             agreement.top1_agreement(comparison)
             trial.include(comparison)
+            self._expected[engine_of(job)] = comparison.expected_agreement
         except IncomparableError:
             if stage != SAMPLE:  # so few texts may just hold nothing to compare
                 raise

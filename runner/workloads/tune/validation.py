@@ -43,7 +43,12 @@ class Validation:
         answers = 0 if self._reference else self._start_s + pass_s * self.space.reference_cost
         passes = 2 / max(2, speedup) + attempts - 1
         answers += attempts * self._start_s + passes * pass_s * self.space.answer_cost
-        return min(answers + self._rounds_s(3), _MAX_SHARE * self.tune.budget_s)
+        return answers + self._rounds_s(3)
+
+    def starts_by_s(self, attempts: int, speedup: float = 0) -> float:
+        """When the search must end."""
+        budget_s = self.tune.budget_s
+        return budget_s - min(self.needs_s(attempts, speedup), _MAX_SHARE * budget_s)
 
     def has_time_for(self, *candidates: Candidate) -> bool:
         """For the answers of each and the fewest rounds of one, by what the last answers took."""
