@@ -161,7 +161,8 @@ def race(sides, prompts, case, rounds=ROUNDS):
 
 def show(case, times, kept):
     ms = {name: median(run for (run,) in runs) for name, runs in times.items()}
-    faithful = (name for name in (STOCK, *PEERS) if kept[name]["top1_agreement"] >= BOUND)
+    others = (name for name in ms if name in (STOCK, *PEERS))
+    faithful = (name for name in others if kept[name]["top1_agreement"] >= BOUND)
     best = min(faithful, key=ms.get)
     print(f"\n{case} {CASES[case]} | ms | agreement | times {STOCK} | times {best}")
     for name in sorted(ms, key=ms.get):
@@ -195,7 +196,7 @@ def compare(options, folder, stack):
         given = winners.get(name, [folder / "cache", f"model.name={options.model}", *name.split()])
         return Side(stack, [sys.executable, "-m", "benchmarks.own_engine", *given], log)
 
-    sides = ready({name: start(stack, name) for name in (STOCK, *PEERS, *winners)})
+    sides = ready({name: start(stack, name) for name in (STOCK, *options.peers, *winners)})
     targets = [sides[STOCK]("answer", prompt, TOKENS)[0] for prompt in prompts[:PROMPTS]]
     print(f"Agreement is on {sum(map(len, targets))} tokens of {len(targets)} answers.")
     kept = {name: agreement(side, prompts, targets) for name, side in sides.items()}
@@ -212,7 +213,7 @@ def compare(options, folder, stack):
                     out_of_reach[name] = bound
         return name in kept and kept[name]["top1_agreement"] >= bound
 
-    names = {case: [STOCK, *PEERS] for case, _ in bounds}
+    names = {case: [STOCK, *options.peers] for case, _ in bounds}
     names[bounds[0][0]] += [name for name in options.also if keeps(name, 0)]
     for (case, _), winner in zip(bounds, winners, strict=True):
         names[case].append(winner)
@@ -231,6 +232,7 @@ if __name__ == "__main__":
     parser.add_argument("prompts")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tune", nargs="+", default=TUNES, help="each a case and a bound")
+    parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
     parser.add_argument("--also", nargs="+", default=[], help="settings to add to the first case")
     parser.add_argument("--exhaustive", action="store_true", help="add the best of a sweep")
     heading()

@@ -116,6 +116,7 @@ class Machine(Session):
         )
 
 
+STATIC = "openvino int8 static"
 ENGINES = {
     "eager fp32": (1, 0, 0),
     "onnx fp32": (2, 0, 0),
@@ -178,24 +179,44 @@ def test_after_a_miss_the_last_validation_goes_to_fp32(monkeypatch, slow_one, wi
     assert validated(machine) == ["onnx int8 dynamic", winner]
 
 
+def expect(monkeypatch, **by_recipe):
+    """What an engine's logits point to, once it has been through the search."""
+
+    def fidelity(_, candidate):
+        known = by_recipe if candidate.stage != "sample" else {}
+        return trials.Fidelity(None, known.get(candidate.job.precision.recipe))
+
+    monkeypatch.setattr(trials.Trials, "fidelity", fidelity)
+
+
+@pytest.mark.parametrize(("smooth", "stage"), [(0.98, "search"), (0.999, "sample")])
+def test_a_leader_that_is_likely_to_miss_keeps_no_slower_engine_from_the_search(
+    monkeypatch, smooth, stage
+):
+    expect(monkeypatch, smooth=smooth)
+    _, machine = tuned({"eager fp32": (1, 0, 0), "onnx int8 smooth": (6, 0, 0), STATIC: (2, 0, 0)})
+    stages = [at for at, _, job, _ in machine.calls if " ".join(space.engine_of(job)) == STATIC]
+    assert stages[-1] == stage
+
+
 @pytest.mark.parametrize(
-    ("dynamic", "budget_s", "order"),
-    [
-        (0.98, 170, ["smooth"]),
-        (0.993, 170, ["dynamic", "smooth"]),
-        (0.98, 2000, ["dynamic", "smooth"]),
-    ],
+    ("dynamic", "search_s", "chosen"),
+    [(0.98, 102, "smooth"), (0.993, 102, "dynamic"), (0.98, 0, "dynamic")],
 )
 def test_a_short_budget_goes_to_the_validation_that_is_likely_to_pass(
-    monkeypatch, dynamic, budget_s, order
+    monkeypatch, dynamic, search_s, chosen
 ):
-    expected = {"dynamic": dynamic, "smooth": 0.995}
-    monkeypatch.setattr(
-        trials.Trials, "expected_agreement", lambda _, c: expected.get(c.job.precision.recipe)
-    )
-    found, machine = tuned(ENGINES, f"workload.budget_s={budget_s}")
-    assert validated(machine) == [f"onnx int8 {recipe}" for recipe in order]
-    assert any("point to 98.0%" in t["outcome"] for t in found.trials) == (order == ["smooth"])
+    expect(monkeypatch, dynamic=dynamic, smooth=0.995)
+    advance = decision.Search.advance
+
+    def slow(search):
+        advance(search)
+        search.trials.session.elapsed_s = max(search.trials.session.elapsed_s, search_s)
+
+    monkeypatch.setattr(decision.Search, "advance", slow)
+    found, machine = tuned(ENGINES | {"onnx int8 dynamic": (6, 0, 0)}, "workload.budget_s=170")
+    assert validated(machine) == [f"onnx int8 {chosen}"]
+    assert any("point to 98.0%" in t["outcome"] for t in found.trials) == (chosen == "smooth")
 
 
 def test_a_compiled_step_costs_more_for_more_layers():

@@ -43,7 +43,6 @@ class Candidate:
     rates: dict[str, list[float]] = field(default_factory=dict)  # by stage
     metrics: dict[str, float] = field(default_factory=dict)
     observed: dict[str, Any] = field(default_factory=dict)
-    kl: float | None = None  # from the baseline, on the search's texts
     outcome: Outcome | None = None
     seconds: float = 0.0
     setup_s: float = 0.0  # what its first trial took, if that was its engine's first

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
 from runner.backends.interface import Target
@@ -32,8 +30,6 @@ _PASS_SHARE = 0.015
 # A speedup whose interval still holds 1 wins only from this size on.
 _CLEAR_GAIN = 1.1
 _WORSE = 1.25  # a KL that is this many times another counts as larger
-# The log of a validation's misses over those that the search expected.
-_SURPRISE = NormalDist(0, 0.35)
 
 
 def decide(job: Job, tune: Tune, session: Session) -> Measurement:
@@ -136,23 +132,17 @@ class _Decision:
             return None
         sure = [c for c in ranked if c.job.precision.format == self.baseline.job.precision.format]
         leader, faster = ranked[0], ranked[: ranked.index(sure[0])] if sure else ranked
-        left_s = self.tune.budget_s - self.trials.session.elapsed_s
-        if faster and self.validation.needs_s(len({engine_of(c.job) for c in faster}) + 1) > left_s:
-            fallback = min((sure or [self.baseline])[0].speedup, faster[-1].speedup)
-            leader = max(faster, key=lambda c: self._chance(c) * (c.speedup - fallback))
+        fallback = (sure or [self.baseline])[0]
+        best_of_each = {engine_of(c.job): c for c in reversed(faster)}.values()
+        if faster and not self.validation.has_time_for(*best_of_each, fallback):
+            floor = min(fallback.speedup, faster[-1].speedup)
+            leader = max(faster, key=lambda c: self.trials.chance(c) * (c.speedup - floor))
             self._passed_over.update(faster[: faster.index(leader)])
-        if has_missed and sure and not self.validation.has_time_for(leader, sure[0]):
+        if has_missed and sure and not self.validation.has_time_for(leader, fallback):
             for passed_over in faster:
                 passed_over.outcome = Outcome("Too little time was left to validate it.", "timeout")
-            return sure[0]
+            return fallback
         return leader
-
-    def _chance(self, candidate: Candidate) -> float:
-        """Of keeping `min_agreement` in the validation."""
-        if (expected := self.trials.expected_agreement(candidate)) is None:
-            return 0.5
-        allowed, misses = (max(1 - one, 1e-9) for one in (self.tune.min_agreement or 0, expected))
-        return _SURPRISE.cdf(math.log(allowed / misses))
 
     def _validate(self, leader: Candidate) -> Measurement | None:
         try:
@@ -170,13 +160,14 @@ class _Decision:
 
     def _rule_out_like(self, failed: Candidate) -> None:
         """On a small sample, the KL tells two engines apart far better than the agreement does."""
+        kl = self.trials.fidelity(failed).kl
         for other in self.trials.candidates:
             if other.outcome or other is self.baseline:
                 continue
             if engine_of(other.job) == engine_of(failed.job):
                 reason = "It has the arithmetic of a candidate that failed its validation."
                 other.outcome = Outcome(reason)
-            elif failed.kl and other.kl and other.kl > _WORSE * failed.kl:
+            elif kl and (self.trials.fidelity(other).kl or 0) > _WORSE * kl:
                 reason = "Its KL is larger than that of a candidate that failed its validation."
                 other.outcome = Outcome(reason)
 
@@ -220,7 +211,7 @@ class _Decision:
         if candidate is self.baseline:
             return "The baseline."
         if candidate in self._passed_over:
-            expected = self.trials.expected_agreement(candidate)
+            expected = self.trials.fidelity(candidate).expected_agreement
             own = f" Its logits point to {expected:.1%}." if expected else ""
             return f"Not validated: time was short, and another was likelier to agree.{own}"
         where = "on the small sample" if candidate.stage == SAMPLE else "in the search"

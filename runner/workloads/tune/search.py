@@ -95,6 +95,10 @@ class Search:
                 if len(one.rates.get(SEARCH, ())) < count and self._has_time(one.job, False):
                     self.trials.run(one, SEARCH, None)
 
+    def _speedup_to_beat(self) -> float:
+        """A leader that is unlikely to pass its validation keeps no slower engine out."""
+        return max((self.trials.chance(c) * c.speedup for c in self.ranked()), default=0)
+
     def _if_free(self, side: str) -> str | None:
         return side if self.space.timing_gives_answers else None
 
@@ -131,11 +135,11 @@ class Search:
         self._waiting.remove((job, doubt))
 
     def _screen(self, candidate: Candidate) -> None:
-        leader = max((other.speedup for other in self.ranked()), default=0)
+        to_beat = self._speedup_to_beat()
         if self.trials.run(candidate, SAMPLE, self._if_free("candidate")):
             self._firsts.append(candidate)
             candidate.setup_s = candidate.seconds
-            if candidate.speedup * _HOPELESS > leader and candidate.agrees:
+            if candidate.speedup * _HOPELESS > to_beat and candidate.agrees:
                 self.trials.run(candidate, SEARCH, "candidate")
 
     def _why_unlikely(self, job: Job, doubt: str | None) -> str | None:
@@ -165,7 +169,7 @@ class Search:
         for first in sorted(firsts, key=lambda candidate: -candidate.speedup):
             gain = max((top.speedup / c.speedup for c, top in self._climbed.items()), default=1)
             leader = next(iter(self.ranked()), None)
-            may_win = not leader or 1.1 * max(1, gain) * first.speedup > leader.speedup
+            may_win = 1.1 * max(1, gain) * first.speedup > self._speedup_to_beat()
             if first in self._climbed or not may_win:
                 continue
             if first.stage == SEARCH or self.trials.run(first, SEARCH, "candidate"):

@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator
+from statistics import NormalDist
+from typing import NamedTuple
 
 from runner.errors import IncomparableError, JobError
 from runner.execution import summary
@@ -16,6 +19,16 @@ from runner.workloads.tune import samples, trial_worker
 from runner.workloads.tune.candidate import SAMPLE, SEARCH, Candidate, Outcome
 from runner.workloads.tune.space import Space, describe, engine_of
 
+# The log of a validation's misses over those that the search expected.
+_SURPRISE = NormalDist(0, 0.35)
+
+
+class Fidelity(NamedTuple):
+    """Of one engine, on the search's texts. A task may give neither."""
+
+    kl: float | None = None
+    expected_agreement: float | None = None
+
 
 class Trials:
     def __init__(self, session: Session, space: Space, task: Task) -> None:
@@ -25,7 +38,7 @@ class Trials:
         self.ends_at = space.tune.budget_s  # of the search, in the job's seconds
         self._root, self.count = session.scratch, 0
         self._reference = Measurement()  # the baseline's latest answers
-        self._expected: dict[tuple[str, ...], float | None] = {}  # by engine
+        self._fidelity: dict[tuple[str, ...], Fidelity] = {}
 
     @property
     def left_s(self) -> float:
@@ -78,8 +91,6 @@ class Trials:
         self.session.save_inner(name, job, trial)
         if side == "baseline":
             self._reference = trial
-        elif side and stage == SEARCH:
-            candidate.kl = trial.metrics.get("kl_mean")
         candidate.rates.setdefault(stage, []).append(self.rate_on_whole_file(job, trial.metrics))
         if stage == SEARCH or SEARCH not in candidate.rates:
             candidate.stage, candidate.observed = stage, trial.observed
@@ -99,8 +110,15 @@ class Trials:
         share = metrics["items"] / self.session.data["data_texts"] if padding else 1
         return metrics[self.space.rate] * (1 - padding * share) / (1 - padding)
 
-    def expected_agreement(self, candidate: Candidate) -> float | None:
-        return self._expected.get(engine_of(candidate.job))
+    def fidelity(self, candidate: Candidate) -> Fidelity:
+        return self._fidelity.get(engine_of(candidate.job), Fidelity())
+
+    def chance(self, candidate: Candidate) -> float:
+        """Of keeping `min_agreement` in the validation. It is 1 while nothing speaks against it."""
+        expected, bound = self.fidelity(candidate).expected_agreement, self.space.tune.min_agreement
+        if expected is None or not bound:
+            return 1
+        return _SURPRISE.cdf(math.log(max(1 - bound, 1e-9) / max(1 - expected, 1e-9)))
 
     def _job(self, job: Job, stage: str) -> Job:
         seconds = min(2.0, self.space.tune.budget_s / 400) / (3 if stage == SAMPLE else 1)
@@ -114,7 +132,9 @@ class Trials:
             comparison = inference.of(job).compare(self.task, scratch, self._reference, trial)
             agreement.top1_agreement(comparison)
             trial.include(comparison)
-            self._expected[engine_of(job)] = comparison.expected_agreement
+            if stage == SEARCH:
+                kl = comparison.metrics.get("kl_mean")
+                self._fidelity[engine_of(job)] = Fidelity(kl, comparison.expected_agreement)
         except IncomparableError:
             if stage != SAMPLE:  # so few texts may just hold nothing to compare
                 raise

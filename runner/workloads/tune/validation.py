@@ -18,6 +18,7 @@ from runner.workloads.tune.trials import Trials
 # Of the budget: the baseline's pass over the held-out texts, and all of the validation.
 _FIDELITY_SHARE, _MAX_SHARE = 0.15, 0.6
 _OVERRUN = 1.05
+_LIKELY_SPEEDUP = 2.0  # of the candidate that `Space.answer_cost` is for
 
 
 class Validation:
@@ -35,25 +36,25 @@ class Validation:
         self._timed_items = self.tune.timed_items or usual
         self._reference: tuple[Job, Measurement] | None = None
         self._timed_baseline: Measurement | None = None
-        self._answers_s = 0.0  # of the latest candidate, had it been only as fast as the baseline
-
-    def needs_s(self, attempts: int, speedup: float = 0) -> float:
-        """A guess, for candidates that are twice as fast as the baseline, or first `speedup`."""
         pass_s = len(self.texts) * self._item_s
-        answers = 0 if self._reference else self._start_s + pass_s * self.space.reference_cost
-        passes = 2 / max(2, speedup) + attempts - 1
-        answers += attempts * self._start_s + passes * pass_s * self.space.answer_cost
-        return answers + self._rounds_s(3)
+        self._reference_s = start_s + pass_s * self.space.reference_cost
+        # Of a candidate that is only as fast as the baseline. A guess, until one has answered.
+        self._answers_s = _LIKELY_SPEEDUP * pass_s * self.space.answer_cost
 
     def starts_by_s(self, attempts: int, speedup: float = 0) -> float:
-        """When the search must end."""
+        """When the search must end, for a leader of `speedup` and likely candidates after it."""
+        speedups = [max(_LIKELY_SPEEDUP, speedup), *[_LIKELY_SPEEDUP] * (attempts - 1)]
         budget_s = self.tune.budget_s
-        return budget_s - min(self.needs_s(attempts, speedup), _MAX_SHARE * budget_s)
+        return budget_s - min(self._needs_s(speedups, rounds=3), _MAX_SHARE * budget_s)
 
     def has_time_for(self, *candidates: Candidate) -> bool:
-        """For the answers of each and the fewest rounds of one, by what the last answers took."""
-        answers = sum(self._start_s + self._answers_s / one.speedup for one in candidates)
-        return self.session.elapsed_s + answers + self._rounds_s(2) < _OVERRUN * self.tune.budget_s
+        """For the answers of each, and the fewest rounds of one."""
+        needs_s = self._needs_s([one.speedup for one in candidates], rounds=2)
+        return self.session.elapsed_s + needs_s < _OVERRUN * self.tune.budget_s
+
+    def _needs_s(self, speedups: list[float], rounds: int) -> float:
+        answers_s = sum(self._start_s + self._answers_s / speedup for speedup in speedups)
+        return (0 if self._reference else self._reference_s) + answers_s + self._rounds_s(rounds)
 
     def _rounds_s(self, rounds: int) -> float:
         items = max(self._timed_items, int(self.trials.baseline.job.get(BATCH_SIZE)))
