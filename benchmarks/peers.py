@@ -83,8 +83,8 @@ def tune(model, texts, case, bound, folder):
     given += (f"workload.batch_size={rows}", f"workload.new_tokens={new}")
     (job,) = compose_jobs(["workload=tune", *given, f"workload.min_agreement={bound}"])
     result = run_job(job, output / "job")
-    assert result.status == "ok", result.error
     print(*result.trials, sep="\n", file=sys.stderr)
+    assert result.status == "ok", result.error
     print(f"{case}, {bound:.0%}, {result.duration_s:.0f} s: {result.observed['winner']}.")
     print(f"  {result.observed['conclusion']}", flush=True)
     winner = f"+experiment={output / 'job/best.yaml'}"

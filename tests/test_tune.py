@@ -219,6 +219,46 @@ def test_a_short_budget_goes_to_the_validation_that_is_likely_to_pass(
     assert any("point to 98.0%" in t["outcome"] for t in found.trials) == (chosen == "smooth")
 
 
+def after_a_late_miss(monkeypatch, missed_at_s, fp32_cost=1):
+    """`dynamic` misses at that time of 600 s. ONNX FP32 answers `fp32_cost` times as slowly."""
+    one, advance = Machine._one, decision.Search.advance
+
+    def slow(self, job, side, max_items):
+        found = one(self, job, side, max_items)
+        if side and self.scratch.name == "proof" and space.engine_of(job) == ("onnx", "fp32"):
+            self.elapsed_s += (fp32_cost - 1) * found.samples["run_ms"][0][0] / 1000
+        return found
+
+    def late(search):
+        if any(candidate.stage == "proof" for candidate in search.trials.candidates):
+            search.trials.session.elapsed_s = max(search.trials.session.elapsed_s, missed_at_s)
+        else:
+            advance(search)
+
+    monkeypatch.setattr(Machine, "_one", slow)
+    monkeypatch.setattr(decision.Search, "advance", late)
+    return tuned(ENGINES | {"onnx fp32": (1.3, 0, 0)})
+
+
+@pytest.mark.parametrize(
+    ("missed_at_s", "winner", "has_all_texts"),
+    [(520, "onnx int8", True), (534, "onnx fp32", False), (560, "eager fp32", False)],
+)
+def test_a_late_miss_still_ends_with_a_winner(monkeypatch, missed_at_s, winner, has_all_texts):
+    found, machine = after_a_late_miss(monkeypatch, missed_at_s, fp32_cost=2)
+    assert found.observed["winner"].startswith(winner)
+    assert machine.elapsed_s <= 630
+    assert (found.metrics.get("compared_items") == 405) == has_all_texts
+    assert has_all_texts or any("Raise workload.budget_s" in text for text in found.warnings)
+
+
+@pytest.mark.parametrize(("smooth", "winner"), [(0.997, "onnx int8"), (0.97, "onnx fp32")])
+def test_the_last_validation_goes_to_int8_if_its_logits_speak_for_it(monkeypatch, smooth, winner):
+    expect(monkeypatch, smooth=smooth)
+    found, _ = after_a_late_miss(monkeypatch, 534)
+    assert found.observed["winner"].startswith(winner)
+
+
 def test_a_compiled_step_costs_more_for_more_layers():
     backend = one_job("optimization=compile").optimization
     small, deep = (backend.setup_cost(Target("generate", False, [], layers=n)) for n in (6, 30))

@@ -124,25 +124,34 @@ class _Decision:
             attempts = 2 if len(self.search.ranked()) > 1 else 1
 
     def _next_leader(self, has_missed: bool) -> Candidate | None:
-        """The fastest, or where time is short, the one with the largest expected gain.
-
-        After a miss, the last validation that there is time for goes to a sure candidate.
-        """
+        """The fastest, or where time is short, the one with the largest expected gain."""
         if not (ranked := self.search.ranked()):
             return None
-        sure = [c for c in ranked if c.job.precision.format == self.baseline.job.precision.format]
+        own = self.baseline.job.precision.format
+        sure = [c for c in ranked if c.job.precision.format == own][:1]
         leader, faster = ranked[0], ranked[: ranked.index(sure[0])] if sure else ranked
-        fallback = (sure or [self.baseline])[0]
+        fallback = (sure or [self.baseline])[0].speedup
         best_of_each = {engine_of(c.job): c for c in reversed(faster)}.values()
-        if faster and not self.validation.has_time_for(*best_of_each, fallback):
-            floor = min(fallback.speedup, faster[-1].speedup)
+        if faster and not self.validation.has_time_for(*best_of_each, *sure):
+            floor = min(fallback, faster[-1].speedup)
             leader = max(faster, key=lambda c: self.trials.chance(c) * (c.speedup - floor))
             self._passed_over.update(faster[: faster.index(leader)])
-        if has_missed and sure and not self.validation.has_time_for(leader, fallback):
-            for passed_over in faster:
-                passed_over.outcome = Outcome("Too little time was left to validate it.", "timeout")
-            return fallback
-        return leader
+        if not has_missed or self.validation.has_time_for(leader, *sure):
+            return leader
+        if leader in faster and self._is_worth_the_last_validation(leader, fallback):
+            return leader
+        last = next((c for c in sure if self.validation.shorten_for(c)), None)
+        for passed_over in faster if last else ranked:
+            passed_over.outcome = Outcome("Too little time was left to validate it.", "timeout")
+        return last
+
+    def _is_worth_the_last_validation(self, leader: Candidate, fallback: float) -> bool:
+        """A second miss may leave only the baseline. Its logits must speak for it."""
+        return (
+            self.trials.fidelity(leader).expected_agreement is not None
+            and self.trials.chance(leader) * (leader.speedup - 1) > fallback - 1
+            and self.validation.has_time_for(leader)
+        )
 
     def _validate(self, leader: Candidate) -> Measurement | None:
         try:

@@ -19,6 +19,7 @@ from runner.workloads.tune.trials import Trials
 _FIDELITY_SHARE, _MAX_SHARE = 0.15, 0.6
 _OVERRUN = 1.05
 _LIKELY_SPEEDUP = 2.0  # of the candidate that `Space.answer_cost` is for
+_SPARE = 2  # one back end's answers can take this many times another's of the same speed
 
 
 class Validation:
@@ -37,7 +38,7 @@ class Validation:
         self._reference: tuple[Job, Measurement] | None = None
         self._timed_baseline: Measurement | None = None
         pass_s = len(self.texts) * self._item_s
-        self._reference_s = start_s + pass_s * self.space.reference_cost
+        self._reference_s = pass_s * self.space.reference_cost
         # Of a candidate that is only as fast as the baseline. A guess, until one has answered.
         self._answers_s = _LIKELY_SPEEDUP * pass_s * self.space.answer_cost
 
@@ -52,9 +53,29 @@ class Validation:
         needs_s = self._needs_s([one.speedup for one in candidates], rounds=2)
         return self.session.elapsed_s + needs_s < _OVERRUN * self.tune.budget_s
 
+    def shorten_for(self, candidate: Candidate) -> bool:
+        """Keeps as many texts as surely fit in the time left. False where that is too few.
+
+        Only for the baseline's own precision, whose agreement few texts can show.
+        """
+        left_s = _OVERRUN * self.tune.budget_s - self.session.elapsed_s - self._rounds_s(2)
+        answers_s = _SPARE * self._answers_s / candidate.speedup
+        if self._start_s + answers_s < left_s:
+            return True
+        if not self.texts:
+            return False
+        share = (left_s - 2 * self._start_s) / (self._reference_s + answers_s)
+        if (count := int(share * len(self.texts))) < self.space.min_search_items:
+            return False
+        self.texts, self.is_cut_short, self._reference = self.texts[:count], True, None
+        self._reference_s *= share
+        self._answers_s *= share
+        return True
+
     def _needs_s(self, speedups: list[float], rounds: int) -> float:
         answers_s = sum(self._start_s + self._answers_s / speedup for speedup in speedups)
-        return (0 if self._reference else self._reference_s) + answers_s + self._rounds_s(rounds)
+        reference_s = 0 if self._reference else self._start_s + self._reference_s
+        return reference_s + answers_s + self._rounds_s(rounds)
 
     def _rounds_s(self, rounds: int) -> float:
         items = max(self._timed_items, int(self.trials.baseline.job.get(BATCH_SIZE)))
