@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 import runner
 from runner.backends.interface import Target, Tried
 from runner.config import options
-from runner.errors import RefusedError, UnsupportedError
+from runner.errors import JobError, RefusedError, UnsupportedError
 from runner.inputs import spool
 from runner.inputs.texts import Record
 from runner.models.files import Files
@@ -217,6 +217,21 @@ def test_a_short_budget_goes_to_the_validation_that_is_likely_to_pass(
     found, machine = tuned(ENGINES | {"onnx int8 dynamic": (6, 0, 0)}, "workload.budget_s=170")
     assert validated(machine) == [f"onnx int8 {chosen}"]
     assert any("point to 98.0%" in t["outcome"] for t in found.trials) == (chosen == "smooth")
+
+
+def test_answers_that_were_never_compared_get_no_scarce_validation(monkeypatch):
+    one = Machine._one
+
+    def out_of_time(self, job, side, max_items):
+        if (job.precision.recipe, self.scratch.name) == ("dynamic", "search"):
+            self.elapsed_s = max(self.elapsed_s, 102)
+            raise JobError("Too slow.", "timeout")
+        return one(self, job, side, max_items)
+
+    monkeypatch.setattr(Machine, "_one", out_of_time)
+    monkeypatch.setattr(space.EncoderSpace, "timing_gives_answers", False)  # as in generation
+    _, machine = tuned(ENGINES, "workload.budget_s=170", "workload.batch_size=2")
+    assert validated(machine) == ["onnx int8 smooth"]
 
 
 def after_a_late_miss(monkeypatch, missed_at_s, fp32_cost=1):

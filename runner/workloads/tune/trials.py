@@ -21,6 +21,7 @@ from runner.workloads.tune.space import Space, describe, engine_of
 
 # The log of a validation's misses over those that the search expected.
 _SURPRISE = NormalDist(0, 0.35)
+_UNSEEN = 0.1  # the chance of a lower precision whose answers the search had no time to compare
 
 
 class Fidelity(NamedTuple):
@@ -114,7 +115,10 @@ class Trials:
         return self._fidelity.get(engine_of(candidate.job), Fidelity())
 
     def chance(self, candidate: Candidate) -> float:
-        """Of keeping `min_agreement` in the validation. It is 1 while nothing speaks against it."""
+        """Of keeping `min_agreement` in the validation. It is 1 where the task gives no guess."""
+        is_lossy = candidate.job.precision.format != self.baseline.job.precision.format
+        if is_lossy and not candidate.agreement:
+            return _UNSEEN
         expected, bound = self.fidelity(candidate).expected_agreement, self.space.tune.min_agreement
         if expected is None or not bound:
             return 1
