@@ -205,7 +205,7 @@ def _side_by_side(result: Result) -> Table:
         ]
     inputs = result.observed.get("compared") or _inputs(result)
     if "timed_tokens" in result.observed:
-        inputs = plural(_prompt(result), metrics["compared_items"])
+        inputs = plural(_prompt(result), int(metrics["compared_items"]))
         inputs += f", up to {config['workload']['new_tokens']} new tokens"
     count = f"{metrics['compared_items']:,}" + " held-out" * ("winner" in result.observed)
     notes = [_speed_note(result), f"Fidelity: {count} {inputs}. {INTERVAL_NOTE}", AGREEMENT_NOTE]
