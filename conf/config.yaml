@@ -21,6 +21,7 @@ baseline:
     trust_remote_code: null
   precision: fp32
   optimization: eager
+  server: {}
 
 data:
   path: null

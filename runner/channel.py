@@ -45,6 +45,9 @@ class Alone:
     def send(self, **message: Any) -> None:
         pass
 
+    def at_exit(self, callback: Callable[[], None]) -> None:
+        """Gives `callback` a few seconds before the worker is killed, however the job ends."""
+
     def stage(self, text: str) -> None:
         self.send(progress=text)
 
@@ -71,6 +74,7 @@ class Channel(Alone):
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._callbacks = contextlib.ExitStack()
         threading.Thread(target=self._listen, daemon=True).start()
         self.await_task()
 
@@ -90,7 +94,14 @@ class Channel(Alone):
             for line in self._socket.makefile("rb"):
                 self._inbox.put(json.loads(line))
         # The socket closes when the parent exits, so kill this process and its children.
-        os.killpg(0, signal.SIGKILL)
+        try:
+            self._callbacks.close()
+        finally:
+            os.killpg(0, signal.SIGKILL)
+
+    def at_exit(self, callback: Callable[[], None]) -> None:
+        self._callbacks.callback(callback)
+        self.send(cleans_up=True)
 
     def send(self, **message: Any) -> None:
         self._socket.sendall(json.dumps(message, allow_nan=False).encode() + b"\n")

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Recipe = Literal["bitsandbytes", "smooth", "dynamic", "weight_only", "static", "rotated"]
 Format = Literal["fp32", "tf32", "fp16", "bf16", "int8", "int4", "nf4", "fp4"]
+SERVED = "served"  # the precision of a job whose server has its own
+JobFormat = Literal[Format, "served"]
 Attention = Literal["auto", "eager", "math", "flash", "efficient", "cudnn"]
 Mode = Literal["forward", "generate", "train"]
 DeviceKind = Literal["auto", "cpu", "cuda"]
@@ -70,6 +72,22 @@ class Model:
         path = Path(self.name or "").expanduser()
         return path if self.name and path.is_dir() else None
 
+    @property
+    def is_gguf(self) -> bool:
+        return (self.file or "").lower().endswith(".gguf")
+
+    @property
+    def local_file(self) -> Path | None:
+        """A GGUF file may lie anywhere. Any other `file` is among the model's own."""
+        path = Path(self.file or "").expanduser()
+        return path.absolute() if self.is_gguf and os.path.isfile(path) else None  # noqa: PTH113
+
+    @property
+    def gguf_version(self) -> str | None:
+        """Changes when `local_file` does."""
+        stat = self.local_file and self.local_file.stat()
+        return f"{stat.st_size} bytes at {stat.st_mtime_ns}" if stat else None
+
     def check(self) -> None:
         if self.file and (self.random_weights or self.config):
             raise RefusedError("model.file is ready-made. Unset model.random_weights and .config.")
@@ -84,7 +102,7 @@ class Model:
 @dataclass(frozen=True)
 class Precision:
     name: str = "fp32"
-    format: Format = "fp32"
+    format: JobFormat = "fp32"
     compute_dtype: Literal["fp32", "fp16", "bf16", "float32", "float16", "bfloat16"] | None = None
     double_quant: bool | None = None
     autocast: bool | None = None
@@ -97,7 +115,7 @@ class Precision:
         return self.format in ("int8", "int4", "nf4", "fp4")
 
     def check(self) -> None:
-        if self.name in typing.get_args(Format) and self.name != self.format:
+        if self.name in typing.get_args(JobFormat) and self.name != self.format:
             raise RefusedError(
                 f"precision={self.name} cannot hold {self.format}. Use precision={self.format}."
             )
@@ -121,6 +139,9 @@ class Optimization:
         """The back end's own environment, if one was built here or beside the package."""
         roots = (Path.cwd(), Path(__file__).parent.parent) if self.python else ()
         return next((str(p) for root in roots if (p := root / str(self.python)).exists()), None)
+
+    def check_config(self, job: Job) -> None:
+        """Raises RefusedError for keys that make no sense, before any job starts."""
 
 
 @dataclass(frozen=True)
@@ -172,6 +193,7 @@ class Workload(ABC):
     uses_baseline: ClassVar[bool] = False
     mode: ClassVar[Mode] = "forward"
     takes_media: ClassVar[bool] = False  # whether `data.path` may hold images or recordings
+    takes_server: ClassVar[bool] = False  # whether it can measure a served model
     # The metrics in a sweep's table. The first has its interval shown, and ranks the settings.
     columns: ClassVar[tuple[str, ...]] = ("items_per_s", "latency_p50_ms")
     # Keys that change only how the work is done. Jobs that differ in others are ranked separately.
@@ -225,6 +247,7 @@ class Baseline:
     model: dict[str, Any] = field(default_factory=dict)
     precision: str = "fp32"
     optimization: str = "eager"
+    server: dict[str, Any] = field(default_factory=dict)  # keys of its `optimization`
 
 
 @dataclass(frozen=True)
@@ -340,8 +363,14 @@ class Job:
     def check(self) -> None:
         for section in (self.model, self.precision, self.hardware, self.tracking):
             section.check()
+        self.optimization.check_config(self)
         if self.reference:
             self.reference.model.check()
+            try:
+                self.reference.optimization.check_config(self.as_baseline())
+            except RefusedError as error:
+                reason = str(error).replace("optimization.", "baseline.server.")
+                raise RefusedError(f"For the baseline: {reason}") from None
         if self.data.path and not self.workload.builtin_texts:
             raise RefusedError(
                 "This job makes its own inputs and would not read data.path. "

@@ -42,6 +42,7 @@ class Metric:
 
 # Tables list them in this order.
 _BUILT_IN = [
+    Metric("max_rate_per_s", "highest rate (/s)", "per_s", "higher", section="detail"),
     Metric("max_batch_size", "largest batch", "", "higher", section="detail"),
     Metric("safe_batch_size", "with a margin", "", "higher", section="detail"),
     Metric("trials", "trials", section="detail"),
@@ -61,6 +62,9 @@ _BUILT_IN = [
     Metric("resident_bytes", "resident models", "bytes", section="detail"),
     Metric("memory_bytes", "peak memory", "bytes", "lower", section="detail"),
     Metric("peak_rss_bytes", "peak RAM", "bytes", "lower", "peak", "memory"),
+    Metric("server_peak_rss_bytes", "server's peak RAM", "bytes", "lower", "peak", "detail"),
+    Metric("client_peak_rss_bytes", "client's peak RAM", "bytes", "lower", "peak", "detail"),
+    Metric("server_gpu_bytes", "server's GPU memory", "bytes", "lower", "peak", "memory"),
     Metric("load_peak_rss_bytes", "peak RAM at load", "bytes", "lower", "peak", "detail"),
     Metric("peak_cuda_allocated_bytes", "peak GPU", "bytes", "lower", "peak", "memory"),
     Metric("load_s", "load (s)", "s", "lower", "median", "setup"),
@@ -75,7 +79,11 @@ _BUILT_IN = [
         for rank in (50, 90, 99)
     ),
     Metric("ttft_ms", "first token (ms)", "ms", "lower", section="detail"),
+    Metric("ttft_p90_ms", "first token p90 (ms)", "ms", "lower", section="detail"),
+    Metric("ttft_p99_ms", "first token p99 (ms)", "ms", "lower", section="detail"),
     Metric("inter_token_ms", "next token (ms)", "ms", "lower", section="detail"),
+    Metric("inter_token_p90_ms", "next token p90 (ms)", "ms", "lower", section="detail"),
+    Metric("inter_token_p99_ms", "next token p99 (ms)", "ms", "lower", section="detail"),
     Metric("bandwidth_share", "of bandwidth", "share", "higher", section="detail"),
     Metric("step_bytes", "read for a token", "bytes", "lower", section="detail"),
     Metric(
@@ -86,6 +94,11 @@ _BUILT_IN = [
     Metric("bytes_per_s", "MB/s", "per_s", "higher", section="detail", scale=1e6),
     Metric("audio_s_per_s", "audio (s/s)", "per_s", "higher", section="detail"),
     Metric("items_per_s", "items/s", "per_s", "higher", section="detail"),
+    Metric("goodput_per_s", "goodput (/s)", "per_s", "higher", section="detail"),
+    Metric("attainment", "within objectives", "share", "higher", section="detail"),
+    Metric("failed_items", "failed", "", "lower", section="detail"),
+    Metric("max_in_flight", "most in flight", section="detail"),
+    Metric("cached_share", "prompt tokens cached", "share", section="detail", hides_zero=True),
     Metric("items_per_s_per_thread", "items/s/thread", "per_s", "higher", section="detail"),
     Metric("input_tokens_per_s", "tokens in/s", "per_s", "higher", section="detail"),
     Metric("output_tokens_per_s", "tokens out/s", "per_s", "higher", section="detail"),
@@ -106,6 +119,7 @@ _BUILT_IN = [
     Metric("top1_agreement", "top-1 agreement", "share", "higher", section="fidelity"),
     Metric("changed_items", "answers changed", "", "lower", section="fidelity"),
     Metric("kl_mean", "KL (nats)", "", "lower", section="fidelity"),
+    Metric("kl_top20_mean", "top-20 KL, at least (nats)", "", "lower", section="fidelity"),
     Metric("cosine_mean", "cosine", "cosine", "higher", section="fidelity"),
     Metric("neighbor_overlap", "neighbour overlap", "share", "higher", section="fidelity"),
     Metric("rank_correlation", "rank correlation", "cosine", "higher", section="fidelity"),
@@ -130,6 +144,7 @@ _BUILT_IN = [
                 "audio_s",
             ),
             *("latency_mean_ms", "latency_min_ms", "latency_max_ms", "latency_p95_ms"),
+            *("ttft_p95_ms", "inter_token_p95_ms", "schedule_lag_max_ms", "client_cpu_ms"),
             *("labelled_items", "compared_items", "compared_tokens", "gate_passed"),
         )
     ),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 
 _Z = 1.959964
+_MIN_FOR_QUANTILE = 6  # the range of fewer holds the median with less than 95% confidence
 _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
 
 
@@ -58,6 +59,43 @@ def share_of_groups(name: str, hits: Sequence[float], sizes: Sequence[int]) -> d
     if variance := _variance_of_ratio(hits, sizes):
         count = min(count, max(len(sizes), share * (1 - share) / variance))
     return with_interval(name, share, wilson(share, count))
+
+
+def quantile(ordered: Sequence[float], share: float) -> float:
+    """Interpolates as NumPy does by default."""
+    below, rest = divmod(share * (len(ordered) - 1), 1)
+    return ordered[int(below)] * (1 - rest) + ordered[int(below) + (rest > 0)] * rest
+
+
+def quantile_of_blocks(
+    name: str, blocks: Sequence[Sequence[float]], share: float
+) -> dict[str, float]:
+    """A quantile of values whose neighbours are correlated, as latencies in a queue are.
+
+    Woodruff's interval: that of the share of values below the quantile, read back as values.
+    """
+    ordered = sorted(value for block in blocks for value in block)
+    estimate = quantile(ordered, share)
+    if len(ordered) < _MIN_FOR_QUANTILE:
+        return {name: estimate}
+    below = [sum(value <= estimate for value in block) for block in blocks]
+    count = _effective_count(share, below, list(map(len, blocks)))
+    low, high = (end * (len(ordered) - 1) for end in wilson(share, count))
+    return with_interval(name, estimate, (ordered[math.floor(low)], ordered[math.ceil(high)]))
+
+
+def share_of_blocks(name: str, blocks: Sequence[Sequence[float]]) -> dict[str, float]:
+    """As `share_of_groups`, for so few groups that their variance is itself uncertain."""
+    hits, sizes = list(map(sum, blocks)), list(map(len, blocks))
+    share = sum(hits) / sum(sizes)
+    return with_interval(name, share, wilson(share, _effective_count(share, hits, sizes)))
+
+
+def _effective_count(share: float, hits: Sequence[float], sizes: Sequence[int]) -> float:
+    """How many independent trials would leave a share as uncertain as these blocks do."""
+    if not (variance := _variance_of_ratio(hits, sizes)):
+        return sum(sizes)
+    return min(sum(sizes), share * (1 - share) / variance * (_Z / t_quantile(len(sizes) - 1)) ** 2)
 
 
 def mean_of_groups(

@@ -9,7 +9,7 @@ from typing import Any
 from runner.bench import Bench
 from runner.channel import Channel
 from runner.errors import Planned
-from runner.job import Job
+from runner.job import Hardware, Job
 from runner.result import Measurement
 from runner.system import machine
 
@@ -21,7 +21,7 @@ class DeviceHarness:
         from runner.system.device import open_device  # imports torch, which the parent must not
 
         self.job, self.channel, self.measurement = job, channel, Measurement()
-        self.device = open_device(job.hardware, count := job.workload.worker_count)
+        self.device = open_device(self._own_hardware(), count := job.workload.worker_count)
         if job.workload.mode == "train" and not job.hardware.memory_limit:
             self.device.stay_within_free_memory()
         channel.send(environment=self.device.environment())
@@ -32,6 +32,9 @@ class DeviceHarness:
                 f"Workers times threads is {count} x {self.device.threads}, more than the {cores} "
                 "cores. Lower hardware.threads or workload.workers."
             )
+
+    def _own_hardware(self) -> Hardware:
+        return self.job.hardware
 
     def warn(self, *warnings: str) -> None:
         self.measurement.warn(*warnings)

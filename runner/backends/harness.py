@@ -61,6 +61,10 @@ class Harness(DeviceHarness):
             if getattr(job.precision, key):  # as in a sweep over precisions
                 self.warn(f"precision.{key} is for quantized models, and does not apply here.")
 
+    def _own_hardware(self) -> Hardware:
+        """A server's client leaves the GPU to the server."""
+        return Hardware(device="cpu") if self.backend.is_served else self.job.hardware
+
     def load(self, head: str | None = None) -> None:
         """Loads the weights, once. By default, with the head that the task needs."""
         if not hasattr(self, "loaded"):
@@ -169,7 +173,8 @@ class Harness(DeviceHarness):
         if self.job.model.random_weights:
             observed["random_weights"] = True
         if self.checkpoint.revision:
-            observed["revision"] = self.checkpoint.revision
+            key = "tokenizer_revision" if self.backend.is_served else "revision"
+            observed[key] = self.checkpoint.revision
         if adapter := self.checkpoint.adapter:
             observed["adapter"] = adapter.name
         return self.measurement
@@ -178,6 +183,8 @@ class Harness(DeviceHarness):
         self.loaded.prime(calls)
 
     def _peaks(self) -> dict[str, float]:
+        if self.backend.is_served:  # its `observe` adds those of the client and the server
+            return {}
         peaks = super()._peaks()
         if self.device.is_cuda and not self.loaded.uses_torch_memory:
             return {name: peak for name, peak in peaks.items() if name == "peak_rss_bytes"}

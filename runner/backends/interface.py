@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from runner.backends.harness import Harness
 
 _WORK = {"forward": "forward pass", "generate": "generation loop", "train": "training step"}
+TOP_TOKENS = 20  # the most that OpenAI's API, and vLLM by default, list for a step
 _DECODER_KEYS = ("block_size", "float_head")  # of `precision`
 
 
@@ -74,6 +75,12 @@ class Backend(Optimization, ABC):
     is_pytorch: ClassVar[bool] = False  # whether attention kernels and autocast apply
     # Whether a new batch size or thread count costs a new set-up, as a compile does.
     specializes: ClassVar[bool] = False
+    is_served: ClassVar[bool] = False  # whether it is a `runner.backends.served.ServedBackend`
+
+    @property
+    def takes_threads(self) -> bool:
+        """Whether `hardware.threads` reaches it."""
+        return True
 
     @abstractmethod
     def load(self, harness: Harness, head: str) -> LoadedModel:
@@ -107,6 +114,10 @@ class Backend(Optimization, ABC):
     def has_blocks(self, job: Job) -> bool:
         """Whether `precision.block_size` and `precision.float_head` apply."""
         return False
+
+    def is_offered(self, job: Job) -> bool:
+        """Whether a tune of `job` tries it without being told to."""
+        return True
 
     def candidates(self, target: Target) -> list[Setting]:
         """What the tuner should try, the one that is likely the fastest first."""
@@ -145,10 +156,28 @@ class Decoding:
     temperature: Positive | None
 
 
+class PromptIds(list[int]):
+    """A prompt's tokens, with the text or the chat that they were made of."""
+
+    def __init__(self, ids: Iterable[int], source: Any) -> None:
+        super().__init__(ids)
+        self.source = source
+
+
+class TopTokens(NamedTuple):
+    """The likeliest tokens of each step, the first one first. Both are steps x tokens."""
+
+    ids: np.ndarray
+    logprobs: np.ndarray
+
+
 @dataclass
 class Generated:
     tokens: list[list[int]]  # each row's new ones, up to and with its first end token
     logits: list[np.ndarray] | None = None  # each row's, as steps x vocabulary
+    # A server gives no tokens, but each row's text, and the batch's input and output tokens.
+    texts: list[str] | None = None
+    counts: dict[str, int] | None = None
 
 
 class LoadedModel(ABC):
@@ -156,6 +185,7 @@ class LoadedModel(ABC):
 
     namespace = "numpy"  # of the arrays that `place` and `forward` return
     uses_torch_memory = False  # or else PyTorch's counters miss its GPU memory
+    gives_logits = True  # or else it has `top_tokens` in place of `teacher_force`
 
     def __init__(self, harness: Harness) -> None:
         self.harness, self.job, self.checkpoint = harness, harness.job, harness.checkpoint
@@ -188,6 +218,10 @@ class LoadedModel(ABC):
 
     def teacher_force(self, prompts: Any, targets: list[list[int]]) -> list[np.ndarray]:
         """Feeds `targets` through the path that `generate` takes, and returns each row's logits."""
+        raise self._lacks("teacher forcing")
+
+    def top_tokens(self, prompts: Any, targets: list[list[int]]) -> list[TopTokens]:
+        """As `teacher_force`. Raises UnsupportedError with a reason that has no full stop."""
         raise self._lacks("teacher forcing")
 
     def encode_audio(self, features: np.ndarray) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from runner.backends.interface import Backend
+from runner.backends.interface import Backend, backend_of
 from runner.config import launcher, options
 from runner.config.catalog import Catalog
 from runner.config.composer import Composer
@@ -18,7 +18,7 @@ from runner.config.launcher import Launcher
 from runner.config.overrides import key_of
 from runner.errors import RefusedError, suggest
 from runner.inputs import spool
-from runner.job import DERIVED_KEYS, Job, Model, Optimization, Precision, Reference
+from runner.job import DERIVED_KEYS, SERVED, Job, Model, Optimization, Precision, Reference
 from runner.schema import build
 from runner.system import redact
 from runner.system.progress import Progress, say
@@ -130,6 +130,8 @@ def to_job(composer: Composer, values: dict[str, Any], overrides: Sequence[str])
         job = dataclasses.replace(job, task_options=catalog.tasks)
     selection.check_keys(job)
     redact.remember_address(job.tracking.uri or "")
+    given = set(map(key_of, overrides))
+    job = _with_servers(catalog, job, given)
     name, preset = job.model.name or job.workload.default_model, choices.get("model")
     if not (
         preset
@@ -142,9 +144,31 @@ def to_job(composer: Composer, values: dict[str, Any], overrides: Sequence[str])
     reference = _reference(catalog, job)
     if job.workload.uses_baseline:
         job = dataclasses.replace(job, reference=reference)
-    job = dataclasses.replace(job, workload=job.workload.given(job, set(map(key_of, overrides))))
+    job = dataclasses.replace(job, workload=job.workload.given(job, given))
     job.check()
     return job
+
+
+def _with_servers(catalog: Catalog, job: Job, given: set[str]) -> Job:
+    """A server has its own model and precision, so no default may label its results."""
+    baseline, is_served = job.baseline, backend_of(job).is_served
+    if is_served and job.precision == Precision() and "precision" not in given:
+        job = dataclasses.replace(job, precision=Precision(SERVED, "served"))
+    if baseline.server and baseline.optimization == Optimization.name:
+        baseline = dataclasses.replace(baseline, optimization="server")
+    backend = build(Optimization, catalog.option("optimization", baseline.optimization))
+    if has_served_baseline := getattr(backend, "is_served", False):
+        if baseline.precision == Precision.name and "baseline.precision" not in given:
+            baseline = dataclasses.replace(baseline, precision=SERVED)
+    elif baseline.server:
+        raise RefusedError(f"{baseline.optimization} is no server. Unset baseline.server.")
+    needs_name = is_served or has_served_baseline or job.model.is_gguf
+    if needs_name and job.workload.default_model and not job.model.name:
+        raise RefusedError(
+            "Name the checkpoint that the served model comes from with model.name. It gives the "
+            "tokenizer and the baseline."
+        )
+    return dataclasses.replace(job, baseline=baseline)
 
 
 def _name(catalog: Catalog, group: str, choice: str, name: Any) -> str:
@@ -161,7 +185,9 @@ def _reference(catalog: Catalog, job: Job) -> Reference:
     if "name" in overrides:
         # Another checkpoint is taken as it was saved, with none of the candidate's changes.
         inherited = dataclasses.asdict(Model(trust_remote_code=job.model.trust_remote_code))
-    elif baseline.optimization != job.optimization.name:
+    elif baseline.optimization != job.optimization.name or (
+        job.model.is_gguf and not backend_of(job).is_served  # a tune's, for a server to try
+    ):
         inherited["file"] = None
     unset = {key: None for key in baseline.model if key not in inherited}
     model = build(Model, inherited | unset | overrides, "baseline.model")
@@ -169,4 +195,6 @@ def _reference(catalog: Catalog, job: Job) -> Reference:
     chosen = {group: catalog.option(group, name) | {"name": name} for group, name in names.items()}
     if not job.workload.uses_baseline:
         return Reference(model, Precision(), Optimization())
+    build(Optimization, own := chosen["optimization"] | baseline.server, "baseline.server")
+    chosen["optimization"] = own
     return build(Reference, chosen | {"model": dataclasses.asdict(model)}, "baseline")

@@ -35,8 +35,13 @@ _TEXT_KEYS = {
     for name, hint in schema.hints(section).items()
     if schema.takes_text(hint)
 } | {"workload.save_to", "hydra.run.dir", "hydra.sweep.dir"}
+_SERVER_KEY = r"(optimization|baseline\.server)\."
+_TEXT_OF_SERVER = re.compile(_SERVER_KEY + r"(url|served_name|api_key_env|command|args)")
+_COMMAND_LINE = re.compile(_SERVER_KEY + r"(command|args)")  # which keeps its commas
 # Mappings that take any key, so that it needs no +.
-_OPEN_KEYS = re.compile(r"^\+*(?=((baseline\.)?model\.config|tracking\.tags)[.=]|task\.)")
+_OPEN_KEYS = re.compile(
+    r"^\+*(?=((baseline\.)?model\.config|baseline\.server|tracking\.tags)[.=]|task\.)"
+)
 _HYDRA_SYNTAX = re.compile(r"""^['"]|^(choice|range)\(.*\)$|\$\{""")
 MAX_JOBS = 10_000
 
@@ -77,9 +82,12 @@ def expand(overrides: Sequence[str], loader: Loader) -> list[list[str]]:
 
 def _choices(text: str, loader: Loader) -> Iterable[str]:
     left, equals, value = text.partition("=")
-    if equals and _takes_text(key_of(text)) and not _HYDRA_SYNTAX.search(value):
+    if _COMMAND_LINE.fullmatch(key_of(text)) and value.startswith("["):
+        pass  # a list of its words
+    elif equals and _takes_text(key_of(text)) and not _HYDRA_SYNTAX.search(value):
         # Hydra's grammar refuses März.csv, and reads the revision 123e456 as infinity.
-        parts = [value] if _is_path(value) else value.split(",")
+        is_whole = _is_path(value) or _COMMAND_LINE.fullmatch(key_of(text))
+        parts = [value] if is_whole else value.split(",")
         return (f"{left}={_literal(key_of(text), part)}" for part in parts)
     if equals and _takes_text(key_of(text)) and _is_plain_interpolation(value):
         return [f"{left}={_literal(key_of(text), value)}"]  # such as ${now:%H-%M} run 1
@@ -96,7 +104,8 @@ def _choices(text: str, loader: Loader) -> Iterable[str]:
 def _takes_text(key: str) -> bool:
     group, _, name = key.partition(".")
     if group != "task" or not name:
-        return key in _TEXT_KEYS or key.startswith("tracking.tags.")
+        is_listed = key in _TEXT_KEYS or bool(_TEXT_OF_SERVER.fullmatch(key))
+        return is_listed or key.startswith("tracking.tags.")
     tasks = (schema.build(Task, task, "task") for task in installed("task") if name in task)
     return any(schema.takes_text(schema.hints(type(task))[name]) for task in tasks)
 

@@ -8,6 +8,8 @@ from runner.config import options
 
 _INTERPOLATION = re.compile(r"(?<!\\)(\\\\)*\$\{")
 _PROGRAMS = ("python", "command", "trust_remote_code")
+# A server's flags may run code, and its address gets the user's texts and any variable as a key.
+_SERVER_KEYS = ("args", "url", "api_key_env")
 
 
 def unsafe_keys(values: dict[str, Any]) -> Iterator[str]:
@@ -24,7 +26,7 @@ def unsafe_keys(values: dict[str, Any]) -> Iterator[str]:
         names = key.split(".")
         runs_code = (
             key == "baseline.optimization"
-            or not {"_target_", "cases", *_PROGRAMS}.isdisjoint(names)
+            or not {"_target_", "cases", *_PROGRAMS, *_SERVER_KEYS}.isdisjoint(names)
             # transformers takes a Hub repository of kernels as an implementation.
             or ("config" in names and re.search("implementation|auto_map", key))
             # A resolver reads the environment, and so could send a secret to the Hub as a name.

@@ -30,6 +30,8 @@ import runner.execution.worker_main
 runner.execution.worker_main.main(int(sys.argv[2]))
 """
 
+_CLEAN_UP_S = 10.0
+
 Message = dict[str, Any]
 
 
@@ -38,7 +40,7 @@ class Worker:
 
     def __init__(self, job: Job, log: Path, name: str) -> None:
         self._log, self.name, self._pending = log, name, b""
-        self._oom_kills = machine.oom_kills()
+        self._oom_kills, self._cleans_up = machine.oom_kills(), False
         self._output = tempfile.TemporaryFile(dir=log.parent)  # noqa: SIM115
         self._socket, child_socket = socket.socketpair()
         package = Path(__file__).parents[1] / "__init__.py"
@@ -58,8 +60,14 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        try:
+            if self._cleans_up:  # see `Channel.at_exit`
+                with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                    self._socket.shutdown(socket.SHUT_WR)
+                    self._process.wait(_CLEAN_UP_S)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         with self._socket, self._output:
             if text := self._read_output():
@@ -89,7 +97,9 @@ class Worker:
             error = self._exit_error()
             raise JobError(self.named(str(error)), error.status)
         *lines, self._pending = (self._pending + chunk).split(b"\n")
-        return [json.loads(line) for line in lines]
+        messages = [json.loads(line) for line in lines]
+        self._cleans_up |= any("cleans_up" in message for message in messages)
+        return messages
 
     def _read_output(self) -> str:
         self._output.seek(0)

@@ -23,7 +23,7 @@ def merge_workers(measurements: Sequence[Measurement]) -> Measurement:
     """Combines the measurements of workers that ran together. The first has the outputs."""
     merged = _combined(measurements, sum)
     merged.samples = dict(measurements[0].samples)
-    for name in merged.samples.keys() - {"run_ms"}:
+    for name in merged.samples.keys() - {"run_ms"} if len(measurements) > 1 else ():
         runs = len(merged.samples["run_ms"][0])
         lists = [m.samples[name][0] for m in measurements]
         calls = [chunks(values, len(values) // runs) for values in lists]
@@ -35,8 +35,18 @@ def merge_workers(measurements: Sequence[Measurement]) -> Measurement:
 
 def pool(measurements: Sequence[Measurement]) -> Measurement:
     """Combines the measurements of the same job in several processes."""
+    pooled = joined(measurements)
+    threads, workers = (pooled.observed.get(key, 1) for key in ("threads", "workers"))
+    # A server may not tell its threads.
+    pooled.metrics |= figures(pooled.samples, threads * workers if type(threads) is int else None)
+    pooled.warn(*unsteady_warnings(pooled.metrics))
+    return pooled
+
+
+def joined(measurements: Sequence[Measurement]) -> Measurement:
+    """As `pool`, but computes nothing from the samples."""
     first = measurements[0]
-    for key in ("revision", "device", "dtype"):
+    for key in ("revision", "device", "dtype", "served_model"):
         if any(m.observed.get(key) != first.observed.get(key) for m in measurements):
             raise JobError(f"The {key} changed between this job's processes. Run it again.")
     pooled = _combined(measurements, max)
@@ -48,9 +58,6 @@ def pool(measurements: Sequence[Measurement]) -> Measurement:
             pooled.metrics[name] = median(values)
             if pooled.metric(name).unit in ("s", "per_s"):
                 pooled.samples[name] = [[value] for value in values]
-    threads = first.observed.get("threads", 1) * first.observed.get("workers", 1)
-    pooled.metrics |= figures(pooled.samples, threads)
-    pooled.warn(*unsteady_warnings(pooled.metrics))
     return pooled
 
 
@@ -66,7 +73,7 @@ def _combined(measurements: Sequence[Measurement], peak: Callable[..., float]) -
     return combined
 
 
-def figures(samples: Samples, threads: int) -> dict[str, float]:
+def figures(samples: Samples, threads: int | None) -> dict[str, float]:
     flat = {name: list(itertools.chain(*lists)) for name, lists in samples.items()}
     blocks, latencies = _blocks(samples), flat["latency_ms"]
 
@@ -88,7 +95,8 @@ def figures(samples: Samples, threads: int) -> dict[str, float]:
     for name in (name for name in (*COUNTS, *_OTHER_WORK) if name in flat):
         metrics[name] = round(sum(flat[name]) / metrics["runs"], 3 if name == "audio_s" else None)
         metrics |= stats.with_factor(f"{name}_per_s", sum(flat[name]) / total_ms * 1000, factor)
-    metrics["items_per_s_per_thread"] = metrics["items_per_s"] / threads
+    if threads:
+        metrics["items_per_s_per_thread"] = metrics["items_per_s"] / threads
     if unit != "items":
         metrics |= stats.with_factor("ms_per_token", total_ms / sum(flat[unit]), factor)
     metrics["steady"] = int(factor is not None and factor <= UNSTEADY_FACTOR)

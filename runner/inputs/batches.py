@@ -63,3 +63,14 @@ def synthetic(
     ids = [i for i in range(min(len(tokenizer), vocabulary)) if i not in special]
     generator = random.Random(seed)
     return [generator.choices(ids, k=length) for _ in range(rows)]
+
+
+def one_token_words(tokenizer: Any, vocabulary: int) -> tuple[list[str], int]:
+    """Returns words, each with its leading space, and how many special tokens a text gets."""
+    pieces = {
+        f" {tokenizer.decode([i]).strip()}" for i in range(min(len(tokenizer), vocabulary, 5000))
+    }
+    words = sorted(word for word in pieces if word[1:].isascii() and word[1:].isalpha())
+    extra = len(tokenizer("")["input_ids"])
+    words = [word for word in words if len(tokenizer(word * 2)["input_ids"]) == extra + 2]
+    return words or [" a"], extra

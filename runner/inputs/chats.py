@@ -25,6 +25,14 @@ def split(chat: list[Message]) -> tuple[list[Message], str | None]:
     return chat[:end], chat[end]["content"].strip() or None if chat[end:] else None
 
 
+def with_system(prompt: str | list[Message], system: str | None) -> list[Message]:
+    """A text becomes the user's message. A chat keeps a system message of its own."""
+    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if system and not any(turn["role"] in ("system", "developer") for turn in chat):
+        return [{"role": "system", "content": system}, *chat]
+    return chat
+
+
 def transcript(chat: list[Message]) -> str:
     """Empty where there is nothing to answer."""
     if not any(turn["content"].strip() for turn in chat if turn["role"] != "system"):

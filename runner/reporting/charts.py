@@ -3,9 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 WIDTH, HEIGHT = 520, 300
 LEFT, RIGHT, TOP, BOTTOM = 62, 504, 12, 256
+X_PIXELS, Y_PIXELS = (LEFT, RIGHT), (BOTTOM, TOP)
+COLOURS = 8
 
 
 @dataclass
@@ -15,6 +18,7 @@ class Point:
     tip: str
     y_range: tuple[float, float] | None = None
     x_range: tuple[float, float] | None = None
+    is_hollow: bool = False
 
 
 @dataclass
@@ -22,6 +26,7 @@ class Series:
     name: str
     points: list[Point]
     joined: bool = False
+    tail: list[Point] = field(default_factory=list)  # a high percentile, beside a median
 
 
 @dataclass
@@ -54,12 +59,28 @@ class Chart:
     y: Axis
     series: list[Series]
     front: list[Point] = field(default_factory=list)
+    limits: dict[str, float] = field(default_factory=dict)  # levels of y, by their labels
+    knees: list[Point] = field(default_factory=list)
+    note: str = ""
 
 
 @dataclass
 class Bars:
     title: str
     rows: list[tuple[str, float, str]]  # a label, a share of the longest bar, and the value
+
+
+def interval(metrics: dict[str, Any], name: str, unit: float = 1) -> tuple[float, float] | None:
+    low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
+    return None if low is None or high is None else (low / unit, high / unit)
+
+
+def limit_series(series: list[Series]) -> list[Series]:
+    """Merges the series beyond the number of colours into one series of bare points."""
+    if len(series) <= COLOURS:
+        return series
+    rest = [Point(p.x, p.y, p.tip) for line in series[COLOURS:] for p in line.points]
+    return [*series[:COLOURS], Series(f"{len(series) - COLOURS} more", rest)]
 
 
 def linear(

@@ -43,9 +43,16 @@ def setting_of(result: Result, with_texts: bool = True) -> str:
 
 
 def log_costs(results: Sequence[Result]) -> list[float]:
-    """Returns each process's log of the median run time per unit of work."""
+    """Returns each process's log of the median run time per unit of work.
+
+    A load test's is that of a request, or where it found a rate, of the time between two.
+    """
     costs = []
     for result in results:
+        if rate := result.metrics.get("max_rate_per_s"):
+            costs.append(-math.log(rate))
+        elif "attainment" in result.metrics and result.metrics.get("gate_passed", 1):
+            costs += [math.log(median(own)) for own in result.samples.get("latency_ms", ()) if own]
         side = "candidate." if "candidate.run_ms" in result.samples else ""
         unit = next((side + name for name in _WORK_UNITS if side + name in result.samples), "")
         runs, work = result.samples.get(f"{side}run_ms", []), result.samples.get(unit, [])

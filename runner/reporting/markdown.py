@@ -40,6 +40,7 @@ def report(results: Sequence[Result]) -> str:
         if result.trials:
             is_tune = tables.has_candidates(result)
             trials = tables.candidates(result) if is_tune else _records(result.trials)
+            trials = tables.rates(result) if tables.has_rates(result) else trials
             parts += ["### Trials", render(trials)]
         if result.error:
             continue

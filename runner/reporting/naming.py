@@ -5,10 +5,12 @@ from pathlib import PurePath
 from typing import Any
 
 from runner.inputs.records import noun
+from runner.job import SERVED
 from runner.metric import ABSENT
 from runner.result import Result, flatten
 
 _ALWAYS = ("model.name", "precision.name")
+_PATHS = ("model.name", "model.file")  # shown by their last part, where that tells them apart
 _SHORT = {"optimization.attention": "attention"}
 # These follow from an option's name, or do not affect the measurement.
 _NEVER = (
@@ -40,7 +42,7 @@ def settings(configs: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
         if key in _NEVER or not (varies or key.startswith((*_ALWAYS, "model.config."))):
             continue
         values = [ABSENT if job.get(key) is None else str(job[key]) for job in flat]
-        if key == "model.name" and len({PurePath(v).name for v in values}) == len(set(values)):
+        if key in _PATHS and len({PurePath(v).name for v in values}) == len(set(values)):
             values = [PurePath(value).name or value for value in values]
         columns[_SHORT.get(key) or key.removesuffix(".name").removeprefix("workload.")] = values
     return columns
@@ -75,6 +77,7 @@ def short_labels(configs: Sequence[dict[str, Any]], without: str = "") -> list[s
     for index, config in enumerate(configs):
         extra = [f"{h}={values[index]}" for h, values in varied.items() if values[index] != ABSENT]
         base = [config["optimization"]["name"], config["precision"]["name"]]
+        base = [word for word in base if word != SERVED]
         if library := config["workload"].get("library"):
             base, extra = [library], [text for text in extra if text != f"library={library}"]
         labels.append(" ".join(base + extra))

@@ -37,6 +37,8 @@ def render(results: Sequence[Result], skipped: Sequence[str] = ()) -> str:
     for result in filter(tables.has_candidates, results):
         title = f"Candidates for {naming.model_label(result.config['model'])}, {result.started_at}"
         extra_tables[title] = tables.candidates(result)
+    for result in filter(tables.has_rates, results):
+        extra_tables[f"Rates that job {numbers[id(result)]} tried"] = tables.rates(result)
     return _template().render(
         summary=_summary(results),
         best=ranking.best_settings(results),

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.metric import figure, lookup
-from runner.reporting import charts, naming, ranking
-from runner.reporting.charts import Bars, Chart, Point, Series
+from runner.reporting import charts, load, naming, ranking
+from runner.reporting.charts import X_PIXELS, Y_PIXELS, Bars, Chart, Point, Series
 from runner.reporting.view import View
 from runner.result import Result
 
-COLOURS, _MAX_BARS = 8, 16
-_X_PIXELS, _Y_PIXELS = (charts.LEFT, charts.RIGHT), (charts.BOTTOM, charts.TOP)
+COLOURS, _MAX_BARS = charts.COLOURS, 16
 
 
 def of_group(results: Sequence[Result]) -> list[Chart | Bars]:
+    if all(map(load.is_load_test, results)):
+        return [*load.plots(results)]
     rate = View(results[0]).rate.name
     timed = [r for r in results if {rate, "latency_p50_ms"} <= View(r).metrics.keys()]
     plots: list[Chart | Bars | None] = []
@@ -36,13 +37,13 @@ class _Jobs:
     def _value(self, index: int, name: str) -> tuple[float, tuple[float, float] | None]:
         metrics = self.metrics[index]
         unit = 2**20 if self._metric(name).unit == "bytes" else self._metric(name).scale
-        return metrics[name] / unit, _range(metrics, name, unit)
+        return metrics[name] / unit, charts.interval(metrics, name, unit)
 
     def _series(self, points: dict[int, Point]) -> list[Series]:
         by_size = sorted(points, key=lambda index: self.sizes[index] or 0)
         lines = ranking.grouped(by_size, lambda index: self.lines[index])
         ranked = sorted(lines, key=lambda n: -max(self.metrics[i][self.rate] for i in lines[n]))
-        return _limit_series([Series(n, [points[i] for i in lines[n]], True) for n in ranked])
+        return charts.limit_series([Series(n, [points[i] for i in lines[n]], True) for n in ranked])
 
     def by_batch_size(self, name: str) -> Chart | None:
         points = {}
@@ -58,8 +59,8 @@ class _Jobs:
         y_label = f"{metric.label} (MiB)" if is_memory else metric.label
         return Chart(
             f"{'Memory' if is_memory else 'Throughput'} against batch size",
-            charts.logarithmic("batch size", list(sizes), _X_PIXELS, own_ticks=True),
-            charts.fitting(y_label, _ys(series), _Y_PIXELS),
+            charts.logarithmic("batch size", list(sizes), X_PIXELS, own_ticks=True),
+            charts.fitting(y_label, _ys(series), Y_PIXELS),
             series,
         )
 
@@ -75,8 +76,8 @@ class _Jobs:
         series, xs = self._series(points), [point.x for point in points.values()]
         return Chart(
             "Latency against throughput",
-            charts.fitting(self._metric(self.rate).label, xs, _X_PIXELS),
-            charts.fitting(lookup("latency_p50_ms").label, _ys(series), _Y_PIXELS),
+            charts.fitting(self._metric(self.rate).label, xs, X_PIXELS),
+            charts.fitting(lookup("latency_p50_ms").label, _ys(series), Y_PIXELS),
             series,
         )
 
@@ -103,23 +104,10 @@ def _batch_size(result: Result) -> int | None:
     return size if is_fixed else None
 
 
-def _range(metrics: dict[str, Any], name: str, unit: float = 1) -> tuple[float, float] | None:
-    low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
-    return None if low is None or high is None else (low / unit, high / unit)
-
-
 def _ys(series: list[Series]) -> list[float]:
     """The y values to fit an axis to. Intervals are capped, or a wide one flattens the rest."""
     points = [point for line in series for point in line.points]
     return [y for p in points for y in (p.y, min(p.y_range[1], 1.3 * p.y) if p.y_range else p.y)]
-
-
-def _limit_series(series: list[Series]) -> list[Series]:
-    """Merges the series beyond the number of colours into one series of bare points."""
-    if len(series) <= COLOURS:
-        return series
-    rest = [Point(p.x, p.y, p.tip) for line in series[COLOURS:] for p in line.points]
-    return [*series[:COLOURS], Series(f"{len(series) - COLOURS} more", rest)]
 
 
 def _speed_and_agreement(results: Sequence[Result]) -> Chart | None:
@@ -136,8 +124,11 @@ def _speed_and_agreement(results: Sequence[Result]) -> Chart | None:
         if {"speedup", "top1_agreement"} <= metrics.keys():
             speedup, agreement = figure(metrics, "speedup"), figure(metrics, "top1_agreement")
             tip = f"{label}: {speedup}x, {agreement}.{outcome}"
-            x, x_range = 100 * metrics["top1_agreement"], _range(metrics, "top1_agreement", 0.01)
-            point = Point(x, metrics["speedup"], tip, _range(metrics, "speedup"), x_range)
+            x, x_range = (
+                100 * metrics["top1_agreement"],
+                charts.interval(metrics, "top1_agreement", 0.01),
+            )
+            point = Point(x, metrics["speedup"], tip, charts.interval(metrics, "speedup"), x_range)
             series.append(Series(label, [point]))
     if not series:
         return None
@@ -146,12 +137,12 @@ def _speed_and_agreement(results: Sequence[Result]) -> Chart | None:
     series.sort(key=lambda s: (s.name not in winners, s.points[0] not in front, -s.points[0].y))
     for winner in (line for line in series if line.name in winners):
         winner.name += " (won)"
-    series = _limit_series([Series("baseline", points[:1]), *series])
+    series = charts.limit_series([Series("baseline", points[:1]), *series])
     lows = [p.x_range[0] if p.x_range else p.x for p in points]
     return Chart(
         "Speed against agreement, with the Pareto front",
-        charts.linear("top-1 agreement (%)", [*lows, 99, 100], _X_PIXELS, from_zero=False),
-        charts.linear("speedup over the baseline", _ys(series), _Y_PIXELS),
+        charts.linear("top-1 agreement (%)", [*lows, 99, 100], X_PIXELS, from_zero=False),
+        charts.linear("speedup over the baseline", _ys(series), Y_PIXELS),
         series,
         front,
     )

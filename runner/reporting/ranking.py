@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import TypeVar
 
 from runner.metric import ABSENT, BUILT_IN, Metric, figure
-from runner.reporting import naming, tables
+from runner.reporting import load, naming, tables
 from runner.reporting.difference import Difference, Verdict, log_costs, setting_of
 from runner.reporting.tables import Table
 from runner.reporting.view import View
@@ -27,7 +27,8 @@ def subject(result: Result) -> tuple[str, str, str]:
     env, model = result.environment, result.config["model"]
     machine = env.get("gpus") or env.get("gpu") or env.get("cpu_model") or ABSENT
     changes = "" if model.get("preset") or not model.get("config") else f" {model['config']}"
-    return naming.model_label(model) + changes, result.config["workload"]["name"], str(machine)
+    label = naming.model_label(model) if model["name"] else result.observed.get("served_model")
+    return f"{label or ABSENT}{changes}", result.config["workload"]["name"], str(machine)
 
 
 def _work(result: Result) -> dict[str, str]:
@@ -40,6 +41,7 @@ def _work(result: Result) -> dict[str, str]:
     if "speedup" in result.metrics:
         baseline = result.config.get("baseline", {})
         work["baseline"] = f"{baseline.get('optimization')} {baseline.get('precision')}"
+        work["served baseline"] = result.observed.get("baseline", {}).get("served_model")
     return {key: str(value) for key, value in work.items() if value is not None}
 
 
@@ -63,6 +65,8 @@ def best_settings(results: Sequence[Result]) -> Table:
 def _winner(results: list[Result]) -> list[str]:
     score = View(results[-1]).score
     passed = [r for r in results if r.metrics.get("gate_passed", 1) and score.name in _metrics(r)]
+    if load.is_load_test(results[-1]):
+        return _best_load([result for result in passed if load.is_met(result)], results, score)
     if not passed:
         is_gated = any("gate_passed" in result.metrics for result in results)
         reason = "No job met its bounds." if is_gated else "No figure to rank by."
@@ -91,6 +95,25 @@ def _winner(results: list[Result]) -> list[str]:
     elif best.config["precision"]["name"] != "fp32" and best.outputs:
         certainty += " Speed alone: workload=agreement tells whether it keeps the answers."
     return [labels[0], _figure(best, score), certainty]
+
+
+def _best_load(met: list[Result], results: list[Result], score: Metric) -> list[str]:
+    if not met:
+        reason = (
+            "At no load did enough requests succeed within the objectives, with no queue growing."
+        )
+        return ["none", ABSENT, results[-1].observed.get("conclusion", reason)]
+    labels = naming.short_labels([result.config for result in results])
+    names = {id(result): label for result, label in zip(results, labels, strict=True)}
+    best, *others = sorted(met, key=lambda result: -result.metrics[score.name])
+    attainment, name = figure(best.metrics, "attainment"), score.name
+    certainty = best.observed.get("conclusion", f"{attainment} succeeded within any objectives.")
+    if others:
+        second = others[0].metrics
+        is_apart = best.metrics.get(f"{name}_low", 0) > second.get(f"{name}_high", float("inf"))
+        lead = "Ahead of" if is_apart or name == "max_rate_per_s" else "Cannot tell it from"
+        certainty += f" {lead} {names[id(others[0])]}, at {score.show(second)}."
+    return [names[id(best)], _figure(best, score), certainty]
 
 
 def _metrics(result: Result) -> dict[str, float]:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runner.inputs.records import MEDIA, noun
-from runner.job import Optimization
+from runner.job import SERVED, Optimization
 from runner.metric import ABSENT, figure, lookup
+from runner.reporting import load
 from runner.reporting.difference import Verdict
 from runner.reporting.naming import labels, model_label, plural, printable, settings
 from runner.reporting.view import View
@@ -19,6 +20,7 @@ AGREEMENT_NOTE = (
 )
 
 _MAX_LISTED = 12
+_UNTOLD = ("unknown", "none")
 _STAGES = {"proof": "validation"}  # results store the held-out validation as "proof"
 
 
@@ -92,6 +94,8 @@ def sweep(results: Sequence[Result], numbers: Sequence[int | str] = ()) -> Table
         columns["winner"] = [result.observed.get("winner", ABSENT) for result in results]
     if any("task" in result.observed for result in results):
         columns["task"] = [_task(result.observed) for result in results]
+    if any("served_model" in result.observed for result in results):
+        columns["served"] = [_served(result.observed) for result in results]
     columns["status"] = [_status(result) for result in results]
     requested = (r.config.get("optimization", {}).get("attention") for r in results if r.samples)
     if set(requested) - {"auto", None}:
@@ -110,7 +114,7 @@ def sweep(results: Sequence[Result], numbers: Sequence[int | str] = ()) -> Table
     if "speedup" in shown:
         notes += _numbered(list(map(_method_notes, results)), numbers)
         notes.append(AGREEMENT_NOTE)
-    notes += _conclusions(results)
+    notes += load.notes(results) + _conclusions(results)
     return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], notes)
 
 
@@ -151,6 +155,25 @@ def candidates(result: Result) -> Table:
     header = ["candidate", "got to", *(lookup(name).label for name in names), "outcome"]
     note = "Only a validation is on held-out inputs. A speedup with no interval is a rough one."
     return Table(header, rows, [note, *_conclusions([result])], is_prose=True)
+
+
+def rates(result: Result) -> Table:
+    """A row for each rate that a load test's search tried."""
+    names = ["items_per_s", "attainment", "ttft_ms", "inter_token_ms", "latency_p50_ms"]
+    rows = [
+        [
+            *(f"{trial['rate']:g}", str(trial["stage"]), f"{trial['requests']:,}"),
+            *(figure(trial, name, name == "attainment") for name in names),
+            str(trial["outcome"]),
+        ]
+        for trial in result.trials
+    ]
+    header = ["rate (/s)", "stage", "requests", *(lookup(name).label for name in names), "outcome"]
+    return Table(header, rows, ["A trial stops sending once it has missed too often."])
+
+
+def has_rates(result: Result) -> bool:
+    return bool(result.trials and result.config["workload"].get("find_rate"))
 
 
 def _conclusions(results: Sequence[Result]) -> list[str]:
@@ -197,7 +220,9 @@ def _side_by_side(result: Result) -> Table:
         ["baseline:", base["model"].get("name"), base["precision"], base["optimization"]],
         ["candidate:", config["precision"]["name"], config["optimization"]["name"]],
     ]
-    headings = [" ".join(w for w in words if w and w != Optimization.name) for words in sides]
+    headings = [
+        " ".join(w for w in words if w and w not in (Optimization.name, SERVED)) for words in sides
+    ]
     if "winner" in result.observed:
         headings = [
             f"baseline: {result.observed['baseline_setting']}",
@@ -255,7 +280,18 @@ def _task(observed: dict[str, Any]) -> str:
     return f"{task} ({unused} without its head)" if unused else str(task)
 
 
+def _served(observed: dict[str, Any]) -> str:
+    if "served_model" not in observed:
+        return ABSENT
+    known = [observed[key] for key in ("quantization", "dtype") if observed[key] not in _UNTOLD]
+    name = str(observed["served_model"]).rpartition("/")[2]
+    return f"{name} in {known[0] if known else 'an unknown precision'}"
+
+
 def _ran_as(observed: dict[str, Any]) -> str:
+    if "served_model" in observed:
+        told = [observed[key] for key in ("engine", "device") if observed[key] not in _UNTOLD]
+        return ", ".join([*told, _served(observed)])
     device = observed.get("provider") or observed.get("device")
     parts = [observed.get("engine"), device, observed.get("dtype")]
     if layers := observed.get("quantized_layers"):

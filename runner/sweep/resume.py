@@ -26,7 +26,7 @@ _MACHINE_KEYS = ("cpu_model", "cpu_instruction_sets", "cpu_usable_cores", "gpus"
 _WORKER_KEYS = ("python", "use_hub_kernels")
 _PARENT_ONLY_LIBRARIES = ("hydra-core", "mlflow")
 _VERSIONS = [
-    f"{side}model_{k}" for side in ("", "baseline_") for k in ("commit", "files", "adapter")
+    f"{side}model_{k}" for side in ("", "baseline_") for k in ("commit", "files", "adapter", "gguf")
 ]
 
 
@@ -126,4 +126,6 @@ def _report_versions(job: Job, channel: Channel) -> Measurement:
 
             version = Files(model, first="tokenizer_config.json").version
             channel.send(environment={prefix + key: value for key, value in version.items()})
+        if model and model.local_file:
+            channel.send(environment={f"{prefix}model_gguf": model.gguf_version})
     return Measurement()

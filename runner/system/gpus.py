@@ -35,6 +35,13 @@ def driver_version() -> str | None:
     return _query("driver_version").partition("\n")[0] or None
 
 
+def bytes_used_by(pids: list[int]) -> int:
+    """The GPU memory that these processes hold now. In a container, the driver may name none."""
+    query = ("--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits")
+    rows = re.findall(r"^(\d+), (\d+)$", machine.output_of("nvidia-smi", *query) or "", re.M)
+    return sum(int(size) * 2**20 for pid, size in rows if int(pid) in pids)
+
+
 @functools.cache
 def _from_driver(_variables: tuple[str | None, ...]) -> list[Gpu]:
     script = str(Path(__file__).with_name("cuda_driver.py"))

@@ -108,9 +108,9 @@ def oom_kills() -> int:
     return int(_field("/proc/vmstat", "oom_kill") or 0)
 
 
-def peak_rss_bytes() -> int | None:
+def peak_rss_bytes(pid: int | None = None) -> int | None:
     # ru_maxrss is inherited from the parent, so read VmHWM.
-    return _bytes("/proc/self/status", "VmHWM")
+    return _bytes(f"/proc/{pid or 'self'}/status", "VmHWM")
 
 
 def data_bytes() -> int:

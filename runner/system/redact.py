@@ -22,7 +22,7 @@ _VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*(\w+)")
 # A shorter value, such as "1" or "true", would blank ordinary words.
 _MIN_LENGTH = 6
 
-_known: set[str] = set()  # from addresses
+_known: set[str] = set()  # from addresses, and API keys
 _in_config: set[str] = set()  # variables that a config reads
 
 
@@ -39,6 +39,10 @@ def remember_address(address: str) -> None:
     remember(address)
     if ":" in (login := address.partition("://")[2].rpartition("@")[0]):
         _known.add(login.split(":", 1)[1])
+
+
+def remember_secret(secret: str) -> None:
+    _known.add(secret)
 
 
 def remember_variables(config: str) -> None:

@@ -10,6 +10,7 @@ from runner.tasks.base import Comparison
 def compare(pairs: list[dict[str, Any]], inputs: str, hint: str = "") -> Comparison:
     """`inputs` names what was answered, and `hint` tells how to get answers that hold text."""
     pairs = [p | {"similarity": similarity(p["baseline"], p["candidate"])} for p in pairs]
+    unforced = {pair.pop("unforced", None) for pair in pairs} - {None}
     comparison = Comparison(counts="steps with the same next token", outputs=pairs)
     # Two empty answers are equal whatever the candidate is like.
     pairs = [pair for pair in pairs if (pair["baseline"] + pair["candidate"]).strip()]
@@ -28,14 +29,16 @@ def compare(pairs: list[dict[str, Any]], inputs: str, hint: str = "") -> Compari
         **stats.rate("text_similarity", sum(pair["similarity"] for pair in pairs), len(pairs)),
     }
     if "tokens" not in pairs[0]:
-        comparison.warn("The vocabularies differ, so there is no top-1 agreement or KL.")
+        reason = min(unforced, default="The vocabularies differ")
+        comparison.warnings.insert(0, f"{reason}, so there is no top-1 agreement or KL.")
         return comparison
     tokens, hits = ([pair[name] for pair in pairs] for name in ("tokens", "top1_matches"))
-    kl_sums = [pair["kl_mean"] * pair["tokens"] for pair in pairs]
+    kl = "kl_mean" if "kl_mean" in pairs[0] else "kl_top20_mean"
+    kl_sums = [pair[kl] * pair["tokens"] for pair in pairs]
     comparison.metrics |= {
         "compared_tokens": sum(tokens),
         **stats.share_of_groups("top1_agreement", hits, tokens),
-        **stats.mean_of_groups("kl_mean", kl_sums, tokens),
+        **stats.mean_of_groups(kl, kl_sums, tokens),
     }
     if "expected_misses" in pairs[0]:
         comparison.expected_agreement = 1 - sum(p["expected_misses"] for p in pairs) / sum(tokens)

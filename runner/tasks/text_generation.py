@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from runner.errors import UnsupportedError, one_line
+from runner.inputs import chats
 from runner.inputs.records import ONE_MESSAGE_HINT, Input
 from runner.inputs.tokens import MAX_CHARS_PER_TOKEN
 from runner.result import Measurement
@@ -66,9 +67,7 @@ class TextGeneration(GenerativeTask):
                 "Unset task.chat and task.system." if isinstance(prompt, str) else ONE_MESSAGE_HINT
             )
             raise UnsupportedError(f"This model has no chat template. {fix}")
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if self.system and not any(m["role"] in ("system", "developer") for m in messages):
-            messages = [{"role": "system", "content": self.system}, *messages]
+        messages = chats.with_system(prompt, self.system)
         try:
             options = {"tokenize": False, "add_generation_prompt": True}
             return str(self.tokenizer.apply_chat_template(messages, **options))

@@ -238,7 +238,7 @@ class Tracker:
             self._client.log_artifacts(run_id, staging)
         if listed := [{"path": name, "type": "table"} for name in tables if name in files]:
             self._client.set_tag(run_id, "mlflow.loggedArtifacts", json.dumps(listed))
-        for name in ("worker.log", "best.yaml"):
+        for name in ("worker.log", "server.log", "baseline-server.log", "best.yaml"):
             if folder and (folder / name).is_file():
                 self._client.log_artifact(run_id, str(folder / name))
         if folder and (folder / "profile").is_dir():

@@ -32,6 +32,7 @@ class Agreement(GenerationKeys, EncoderKeys, Workload):
         "exact_match_rate",
         "top1_agreement",
         "kl_mean",
+        "kl_top20_mean",
         "cosine_mean",
         "neighbor_overlap",
         "rank_correlation",
@@ -57,6 +58,7 @@ class Agreement(GenerationKeys, EncoderKeys, Workload):
         else:
             job = job.narrowed(Encoder)
         job = replace(job, workload=inference.of(job).for_task(task))
+        inference.check_servers(job, session)
         inference.read_inputs(job, task, session)
         inference.of(job).check_workers(session)
         return job
@@ -92,6 +94,12 @@ def top1_agreement(comparison: Comparison) -> float:
         fix = "" if comparison.is_vacuous else " Unset workload.min_agreement."
         raise IncomparableError(comparison.warnings[0] + fix)
     return comparison.metrics["top1_agreement"]
+
+
+def check_comparable(comparison: Comparison, bound: float | None) -> None:
+    """Without a bound, the texts alone will do."""
+    if bound is not None or "exact_match_rate" not in comparison.metrics:
+        top1_agreement(comparison)
 
 
 def gate_doubt(measurement: Measurement, bound: float) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypeVar
 
 from runner.backends import resident
 from runner.backends.harness import Harness
-from runner.backends.interface import Decoding, Generated
+from runner.backends.interface import Decoding, Generated, PromptIds
 from runner.errors import JobError
 from runner.inputs import batches, spool
 from runner.inputs.records import kind_of
@@ -40,6 +40,7 @@ class Generation(GenerationKeys, inference.Inference):
     task_type = GenerativeTask
     usual_model = "distilbert/distilgpt2"
     mode = "generate"
+    takes_server: ClassVar[bool] = True
     for_media: ClassVar[dict[str, str]] = {"audio": "runner.workloads.transcription.Transcription"}
     columns: ClassVar[tuple[str, ...]] = (
         *("output_tokens_per_s", "ms_per_token", "latency_p50_ms", "ttft_ms", "inter_token_ms"),
@@ -85,11 +86,10 @@ class Generation(GenerationKeys, inference.Inference):
     def predict(self, harness: Harness, texts: list[Any]) -> dict[int, Any]:
         task: Any = harness.task
         rows = harness.checkpoint.never_empty(task.tokenize(texts, self.new_tokens))
+        rows = list(map(PromptIds, rows, texts))
         placed = map(harness.loaded.place_prompts, batches.chunks(rows, self.batch_size))
         generated = (harness.loaded.generate(batch, self, lambda: None, False) for batch in placed)
-        return dict(
-            enumerate(text for batch in generated for text in task.detokenize(batch.tokens))
-        )
+        return dict(enumerate(teacher_forcing.texts_of(harness, generated)))
 
     def compare(
         self, task: GenerativeTask, scratch: Path, baseline: Measurement, candidate: Measurement
@@ -162,14 +162,15 @@ class Generation(GenerationKeys, inference.Inference):
         self, harness: Harness, prompts: Prompts, probes_bandwidth: bool = False
     ) -> Measurement:
         groups, size = self.groups(harness, prompts.rows), self.batch_size
-        new_tokens: list[list[list[int]]] = [[] for _ in groups]
+        latest = [Generated([]) for _ in groups]
 
         def count(index: int, generated: Generated) -> dict[str, float]:
-            new_tokens[index] = generated.tokens
+            latest[index] = generated
             return {
                 "items": len(groups[index]),
                 "input_tokens": sum(map(len, groups[index])),
                 "output_tokens": sum(map(len, generated.tokens)),
+                **(generated.counts or {}),
             }
 
         bench = harness.bench(lambda index: calls[index](), count)
@@ -185,17 +186,15 @@ class Generation(GenerationKeys, inference.Inference):
         }
         by_shape = [shapes[shape] for shape in sorted(shapes)]
         measurement = harness.measure(bench, range(len(groups)), by_shape)
-        task: Any = harness.task
-        texts = task.detokenize([row for batch in new_tokens for row in batch])
-        pairs = zip(prompts.texts, texts, strict=False)
+        pairs = zip(prompts.texts, teacher_forcing.texts_of(harness, latest), strict=False)
         measurement.outputs = [{"prompt": prompt, "output": output} for prompt, output in pairs]
         measurement.observed["batch_size"] = len(groups[0])
         # Not beside another side, whose own reading would take half of the bandwidth.
         is_alone = probes_bandwidth and harness.channel.sides == 1
-        if is_alone and "inter_token_ms" in measurement.samples:
+        if is_alone and not harness.backend.is_served and "inter_token_ms" in measurement.samples:
             from runner.workloads import bandwidth
 
-            cached = fmean(widths) + fmean(max(map(len, batch)) for batch in new_tokens) / 2
+            cached = fmean(widths) + fmean(max(map(len, batch.tokens)) for batch in latest) / 2
             measurement.metrics |= bandwidth.figures(harness, size * self.num_beams, cached)
         return measurement
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from runner.backends import served
 from runner.backends.harness import Harness, open_backend
+from runner.backends.interface import backend_of
 from runner.channel import Channel
 from runner.errors import UnsupportedError
 from runner.inputs.records import noun
@@ -40,6 +42,7 @@ class Inference(Workload):
 
     def prepare(self, job: Job, session: Session) -> None:
         """Runs in the parent, before any worker starts."""
+        check_servers(job, session)
         if task := settle_inputs(job, session):
             session.result.layout = self.for_task(task).layout()
         self.check_workers(session)
@@ -126,6 +129,18 @@ def running(harness: Harness) -> Inference:
 def of(job: Job) -> Inference:
     assert isinstance(job.workload, Inference)
     return job.workload
+
+
+def check_servers(job: Job, session: Session) -> None:
+    """Finds a wrong address, key or name before any library is imported or any baseline runs."""
+    for name, side in {"": job, "baseline": job.reference and job.as_baseline()}.items():
+        if side and backend_of(side).is_served:
+            session.call_sides({name: side}, _preflight, light=True)
+
+
+def _preflight(job: Job, channel: Channel) -> Measurement:
+    served.backend_of(job).preflight(job, channel)
+    return Measurement()
 
 
 def read_inputs(job: Job, task: Task, session: Session) -> None:

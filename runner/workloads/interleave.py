@@ -7,6 +7,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 from runner import stats
+from runner.backends.served import UNKNOWN
 from runner.execution import summary
 from runner.job import Job
 from runner.result import Measurement
@@ -28,7 +29,11 @@ def fit_together(alone: list[Measurement], gpu_memory_bytes: float) -> bool:
     def total(name: str) -> float:
         return sum(max(m.metrics.get(name, 0), m.metrics.get(f"load_{name}", 0)) for m in alone)
 
-    on_gpu = [side for side in alone if "cuda" in side.observed.get("device", "")]
+    def may_be_on_gpu(side: Measurement) -> bool:
+        device, is_started = side.observed.get("device", ""), "peak_rss_bytes" in side.metrics
+        return "cuda" in device or bool(gpu_memory_bytes and is_started and device == UNKNOWN)
+
+    on_gpu = list(filter(may_be_on_gpu, alone))
     return (
         total("peak_rss_bytes") <= _ROOM * machine.available_bytes()
         and total("peak_cuda_reserved_bytes") <= _ROOM * gpu_memory_bytes
@@ -94,12 +99,25 @@ def compare_speed(
         "baseline": parts["baseline"][0].observed,
     }
     tokens = jobs["candidate"].get("workload.new_tokens")
+    both.metrics |= speedup(both.samples["baseline.run_ms"], both.samples["candidate.run_ms"])
     if tokens and not both.observed.get("whole_transcripts"):
         both.observed["timed_tokens"] = tokens
-    both.metrics |= speedup(both.samples["baseline.run_ms"], both.samples["candidate.run_ms"])
+        _allow_for_lengths(both)
     if rounds.limit == 1:
         both.warn("One round gives the speedup no interval. Raise timing.processes.")
     return both
+
+
+def _allow_for_lengths(both: Measurement) -> None:
+    """A server may ignore the fixed length, and must not gain by stopping early."""
+    old, new = (both.metrics.get(f"{side}.output_tokens") for side in ("baseline", "candidate"))
+    if old and new and old != new:
+        for name in both.metrics.keys() & {"speedup", "speedup_low", "speedup_high"}:
+            both.metrics[name] *= new / old
+        both.warn(
+            f"In a timed run the baseline gave {old:,} tokens and the candidate {new:,}, so the "
+            "speedup is that of the time for a token."
+        )
 
 
 def speedup(baseline: list[list[float]], candidate: list[list[float]]) -> dict[str, float]:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from runner.backends.harness import Harness
 from runner.backends.interface import Generated
 from runner.errors import UnsupportedError
+from runner.inputs import batches
 from runner.tasks.base import GenerativeTask
 from runner.workloads.generation import Generation
 from runner.workloads.teacher_forcing import Prompts
@@ -17,6 +18,7 @@ from runner.workloads.teacher_forcing import Prompts
 @dataclass(frozen=True)
 class Pipeline(Generation):
     for_media: ClassVar[dict[str, str]] = {}
+    takes_server = False
 
     def prompts(self, harness: Harness, task: GenerativeTask) -> Prompts:
         """Synthetic ones are words of one token each, since random ids do not survive decoding."""
@@ -25,14 +27,8 @@ class Pipeline(Generation):
         if not (length := self.input_tokens):
             return super().prompts(harness, task)
         tokenizer, rng = harness.tokenizer, random.Random(harness.job.seed)
-        ids = range(min(len(tokenizer), harness.checkpoint.vocabulary, 5000))
-        pieces = {f" {tokenizer.decode([i]).strip()}" for i in ids}
-        words = sorted(word for word in pieces if word[1:].isascii() and word[1:].isalpha())
-        extra = len(tokenizer("")["input_ids"])
-        words = [word for word in words if len(tokenizer(word * 2)["input_ids"]) == extra + 2]
-        texts = [
-            "".join(rng.choices(words or [" a"], k=length - extra)) for _ in range(self.batch_size)
-        ]
+        words, extra = batches.one_token_words(tokenizer, harness.checkpoint.vocabulary)
+        texts = ["".join(rng.choices(words, k=length - extra)) for _ in range(self.batch_size)]
         rows = task.tokenize(texts)
         if {len(row) for row in rows} != {length}:
             raise UnsupportedError(f"Found no text of exactly {length} tokens. Use data.path.")

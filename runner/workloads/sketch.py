@@ -7,8 +7,11 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from runner.backends.interface import TopTokens
+
 HEAD, SAMPLE = 512, 256
 _NEAR_TIE = 0.25  # in logits
+_MIN_REST = 1e-7  # of probability: what float32 leaves unknown of 1 minus a sum
 
 
 class Sketch(NamedTuple):
@@ -38,6 +41,10 @@ class Sketch(NamedTuple):
     def load(cls, file: IO[bytes]) -> "Sketch":
         return cls(*(np.load(file) for _ in cls._fields))
 
+    def head(self) -> TopTokens:
+        logprobs = _log_softmax(np.column_stack([self.logits[:, :-SAMPLE], self.tail]))
+        return TopTokens(self.ids[:, :-SAMPLE], logprobs[:, :-1])
+
     def divergence(self, candidate: np.ndarray) -> dict[str, float]:
         """Takes the candidate's logits at the same steps. KL is from the baseline, in nats.
 
@@ -63,6 +70,27 @@ class Sketch(NamedTuple):
             "kl_mean": float(kl.mean()) if kl.mean() > 1e-15 else 0.0,
             "expected_misses": float(np.abs(_lead(old) - _lead(new)).sum()),
         }
+
+
+def listed_divergence(old: TopTokens, new: TopTokens) -> dict[str, float]:
+    """For a side that gives only its likeliest tokens.
+
+    The KL is over the tokens that both list, with all others as one. That is a lower bound.
+    """
+    same = old.ids[:, :, None] == new.ids[:, None, :]
+    is_shared = same.any(2)
+    # Where `new` does not list a token, it is at most as likely as the last that it does.
+    at_old = np.where(is_shared, _at(new.logprobs, same.argmax(2)), new.logprobs[:, -1:])
+    p, q = (np.where(is_shared, np.exp(side), 0) for side in (old.logprobs, at_old))
+    p_rest, q_rest = (np.maximum(1 - side.sum(1), _MIN_REST) for side in (p, q))
+    gaps = np.subtract(old.logprobs, at_old, out=np.zeros(p.shape), where=p > 0)
+    kl = (p * gaps).sum(1) + p_rest * np.log(p_rest / q_rest)
+    return {
+        "tokens": len(kl),
+        "top1_matches": int((old.ids[:, 0] == new.ids[:, 0]).sum()),
+        "kl_top20_mean": max(0.0, float(kl.mean())),
+        "expected_misses": float(np.abs(_lead(old.logprobs) - _lead(at_old)).sum()),
+    }
 
 
 def _lead(logits: np.ndarray) -> np.ndarray:

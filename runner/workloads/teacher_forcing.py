@@ -6,19 +6,19 @@ The baseline leaves a sketch of its logits on disk, so the two models never shar
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from runner import stats
 from runner.backends.harness import Harness
-from runner.backends.interface import Decoding, Generated
+from runner.backends.interface import Decoding, Generated, PromptIds, TopTokens
 from runner.errors import UnsupportedError
 from runner.inputs.batches import chunks
 from runner.inputs.records import Input
-from runner.workloads.sketch import Sketch
+from runner.workloads.sketch import Sketch, listed_divergence
 
 Rows = list[list[int]]
 _MAX_LOSS = 600  # nats; its exponential is still a number that a result can hold
@@ -31,6 +31,10 @@ class Prompts:
     inputs: list[Input] = field(default_factory=list)  # what the rows were tokenized from
     references: list[list[str]] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        if self.inputs:
+            self.rows = list(map(PromptIds, self.rows, self.inputs))
+
 
 def answer(
     harness: Harness, prompts: Prompts, decoding: Decoding, batch_size: int, side: str
@@ -40,15 +44,17 @@ def answer(
         pairs = _compare(harness, prompts, decoding, batch_size)
         score(harness, prompts, [pair["candidate"] for pair in pairs], decoding, batch_size)
         return pairs
-    scratch, rows = harness.channel.scratch, []
+    scratch, rows, texts, unforced = harness.channel.scratch, [], [], None
     for index, (placed, generated) in enumerate(_generate(harness, prompts, decoding, batch_size)):
-        tables = _logits(harness, placed, generated, generated.tokens)
+        rows += (targets := _targets(harness, generated, decoding.new_tokens))
+        texts += texts_of(harness, [generated])
+        steps, unforced = _forced(harness, placed, generated, targets)
         with (scratch / f"sketches-{index}").open("wb") as file:
-            for table in tables:
-                Sketch.of(table).save(file)
-        rows += generated.tokens
-    texts = _texts(harness, rows)
-    notes = {"rows": rows, "texts": texts, "prompts": vars(prompts)}
+            for own in steps:
+                for array in own if isinstance(own, TopTokens) else Sketch.of(own):
+                    np.save(file, array)
+    notes = {"rows": rows, "texts": texts, "prompts": vars(prompts), "unforced": unforced}
+    notes["gives_logits"] = harness.loaded.gives_logits
     (scratch / "baseline.json").write_text(json.dumps(notes | {"ids": vocabulary_id(harness)}))
     score(harness, prompts, texts, decoding, batch_size)
     return []
@@ -105,24 +111,64 @@ def _compare(
 ) -> list[dict[str, Any]]:
     scratch = harness.channel.scratch
     baseline = json.loads((scratch / "baseline.json").read_text())
-    shares_ids = baseline["ids"] == vocabulary_id(harness)
-    if shares_ids:
+    unforced = baseline["unforced"]  # why there are no token-level figures
+    if baseline["ids"] == vocabulary_id(harness):
         prompts = Prompts(**baseline["prompts"])
     elif harness.job.get("workload.input_tokens"):
         raise UnsupportedError("Two vocabularies share no ids. Unset workload.input_tokens.")
+    else:
+        unforced = "The vocabularies differ"
     targets = chunks(baseline["rows"], batch_size)
-    rows: Rows = []
-    figures: list[dict[str, float]] = []
+    kind = Sketch if baseline["gives_logits"] else TopTokens
+    texts: list[str] = []
+    figures: list[dict[str, Any]] = []
     for index, (placed, generated) in enumerate(_generate(harness, prompts, decoding, batch_size)):
-        rows += generated.tokens
-        if not shares_ids:
-            figures += [{} for _ in generated.tokens]
-            continue
-        with (scratch / f"sketches-{index}").open("rb") as file:
-            for table in _logits(harness, placed, generated, targets[index]):
-                figures.append(Sketch.load(file).divergence(table))
-    columns = zip(prompts.texts, baseline["texts"], _texts(harness, rows), figures, strict=True)
+        texts += texts_of(harness, [generated])
+        if not unforced:
+            steps, unforced = _forced(harness, placed, generated, targets[index])
+            with (scratch / f"sketches-{index}").open("rb") as file:
+                figures += [_divergence(_load(kind, file), own) for own in steps]
+    figures = [{"unforced": unforced}] * len(texts) if unforced else figures
+    if not (baseline["gives_logits"] and harness.loaded.gives_logits):
+        # Servers and tokenizers differ in the space that they leave at a text's ends.
+        texts, baseline["texts"] = (
+            list(map(str.strip, side)) for side in (texts, baseline["texts"])
+        )
+    columns = zip(prompts.texts, baseline["texts"], texts, figures, strict=True)
     return [{"prompt": p, "baseline": b, "candidate": c, **more} for p, b, c, more in columns]
+
+
+def _forced(
+    harness: Harness, placed: Any, generated: Generated, targets: Rows
+) -> tuple[Sequence[np.ndarray | TopTokens], str | None]:
+    """Returns each row's steps, or else the reason that a server gives none."""
+    if harness.loaded.gives_logits:
+        return _logits(harness, placed, generated, targets), None
+    try:
+        return harness.loaded.top_tokens(placed, targets), None
+    except UnsupportedError as error:
+        return [], str(error)
+
+
+def _load(kind: Any, file: IO[bytes]) -> Any:
+    return kind(*(np.load(file) for _ in kind._fields))
+
+
+def _divergence(old: Sketch | TopTokens, new: np.ndarray | TopTokens) -> dict[str, float]:
+    if isinstance(old, Sketch) and not isinstance(new, TopTokens):
+        return old.divergence(new)
+    return listed_divergence(
+        old.head() if isinstance(old, Sketch) else old,
+        new if isinstance(new, TopTokens) else Sketch.of(new).head(),
+    )
+
+
+def _targets(harness: Harness, generated: Generated, limit: int) -> Rows:
+    """A server gives no tokens, so both sides are fed those that its texts make."""
+    if generated.texts is None:
+        return generated.tokens
+    rows = harness.tokenizer(generated.texts, add_special_tokens=False)["input_ids"]
+    return [row[:limit] or [harness.checkpoint.special_tokens.pad_id] for row in rows]
 
 
 def _generate(
@@ -148,9 +194,9 @@ def _logits(harness: Harness, placed: Any, generated: Generated, targets: Rows) 
     return tables
 
 
-def _texts(harness: Harness, rows: Rows) -> list[str]:
+def texts_of(harness: Harness, batches: Iterable[Generated]) -> list[str]:
     task: Any = harness.task
-    return list(task.detokenize(rows))
+    return [text for batch in batches for text in batch.texts or task.detokenize(batch.tokens)]
 
 
 def vocabulary_id(harness: Harness) -> str:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from runner.backends.served import UNKNOWN
 from runner.inputs import paths
 from runner.job import Job
 from runner.result import write_whole
@@ -20,6 +21,7 @@ def write(job: Job, task: Task, observed: dict[str, Any], folder: Path) -> None:
     from runner.config.options import to_yaml  # imports Hydra, which a worker must not
 
     config, device = job.config(), str(observed["device"]).partition(":")[0]
+    device = job.hardware.device if device == UNKNOWN else device
     config["task"] = {key: value for key, value in vars(task).items() if key != "_target_"}
     options = {
         "task": task.name,
@@ -34,7 +36,8 @@ def write(job: Job, task: Task, observed: dict[str, Any], folder: Path) -> None:
         del config[group][key]
     for group in options:
         del config[group]["name"]
-    config["model"]["revision"] = observed.get("revision")
+    config["model"]["revision"] = observed.get("revision") or observed.get("tokenizer_revision")
+    config["model"]["file"] = str(job.model.local_file or "") or job.model.file
     # So that it works from any folder. Links stay: they make an interpreter a venv's.
     for group, key in (
         ("model", "name"),

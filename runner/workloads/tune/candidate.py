@@ -60,8 +60,11 @@ class Candidate:
 
     @property
     def memory_bytes(self) -> float | None:
-        on_gpu = str(self.observed.get("device")).startswith("cuda")
-        return self.metrics.get("peak_cuda_reserved_bytes" if on_gpu else "peak_rss_bytes")
+        if str(self.observed.get("device")).startswith("cuda"):
+            return self.metrics.get(
+                "peak_cuda_reserved_bytes", self.metrics.get("server_gpu_bytes")
+            )
+        return self.metrics.get("peak_rss_bytes")
 
     @property
     def misses(self) -> list[Miss]:
@@ -78,7 +81,7 @@ class Candidate:
         if tune.max_memory and latency:
             peak, limit = self.memory_bytes, size_in_bytes(tune.max_memory)
             if peak is None:
-                misses.append(Miss("memory", 1e6, "GPU memory cannot be read"))
+                misses.append(Miss("memory", 1e6, "memory cannot be read"))
             elif peak > limit:
                 text = f"memory is {lookup('memory_bytes').format(peak)}, above {tune.max_memory}"
                 misses.append(Miss("memory", peak / limit - 1, text))

@@ -41,13 +41,13 @@ def decide(job: Job, tune: Tune, session: Session) -> Measurement:
         try:
             with session.until(tune.budget_s):
                 task = inference.task_of(job, session)
+                plain = tune.narrow(job, task, session)
                 # A kept worker's peak holds what earlier trials have left in it.
                 session.pool, before_s = None if tune.max_memory else pool, session.elapsed_s
                 device = session.call(job, trial_worker.probe, "looking at the device").observed
             start_s = session.elapsed_s - before_s
             # A trial of the baseline would report its model as the job's.
             versions = {k: v for k, v in session.result.environment.items() if "model_" in k}
-            plain = tune.narrow(job, task, session)
             space = Space.of(
                 tune, plain, Target(plain.workload.mode, **device, medium=task.medium), backends
             )
@@ -200,7 +200,8 @@ class _Decision:
         observed["winner"] = describe(winner.job)
         observed["conclusion"] = self._conclusion(winner, measurement.metrics)
         bound = self.tune.min_agreement or 0
-        if winner is not self.baseline and (doubt := agreement.gate_doubt(measurement, bound)):
+        is_gated = bound and winner is not self.baseline
+        if is_gated and (doubt := agreement.gate_doubt(measurement, bound)):
             hint = (
                 "Raise workload.budget_s"
                 if self.validation.is_cut_short
@@ -231,7 +232,10 @@ class _Decision:
             among = " among what the budget had time for" if self._out_of_time else ""
             return f"Nothing beats the baseline{among}, so that is the winner."
         speed = f"{figure(metrics, 'speedup')} times as fast as the baseline"
-        speed += f", at {figure(metrics, 'top1_agreement')} agreement"
+        if "top1_agreement" in metrics:
+            speed += f", at {figure(metrics, 'top1_agreement')} agreement"
+        else:
+            speed += f", at {figure(metrics, 'exact_match_rate')} exact matches"
         if metrics.get("speedup_low", 0) > 1:
             return f"The winner is {speed}."
         if metrics["speedup"] > _CLEAR_GAIN:

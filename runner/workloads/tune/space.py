@@ -6,6 +6,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from runner.backends.interface import Backend, Setting, Target, backend_of
@@ -45,7 +46,10 @@ def describe(job: Job) -> str:
     words = [*engine_of(job)]
     if backend.attention != "auto":
         words.append(f"{backend.attention} attention")
-    words += [f"{k}={v}" for k, v in vars(backend).items() if k not in hints(Optimization)]
+    if not backend_of(job).is_served:
+        words += [f"{k}={v}" for k, v in vars(backend).items() if k not in hints(Optimization)]
+    elif job.model.file:
+        words.append(PurePath(job.model.file).name)
     parts = [
         " ".join(words),
         f"batch {size}" if size else f"{job.get(TOKEN_BUDGET)} tokens a batch",
@@ -122,6 +126,8 @@ class Space(ABC):
                     values |= dict.fromkeys(
                         ("precision.name", "precision.format"), setting.precision
                     )
+                if start.model.is_gguf and not (backend.is_served or self.holds("optimization")):
+                    values["model.file"] = None
                 job = dataclasses.replace(start, optimization=backend).updated(values)
                 if all(job != known for known, _ in tries):
                     tries.append((job, setting.doubt))
@@ -131,13 +137,16 @@ class Space(ABC):
         if self.holds("optimization"):
             return [backend_of(self.plain)]
         able = [backend for backend in self.backends if self.target.mode in backend.modes]
-        able = [b for b in able if self.target.medium in (None, *b.media)]
+        able = [
+            b for b in able if self.target.medium in (None, *b.media) and b.is_offered(self.plain)
+        ]
         able.sort(key=lambda backend: backend.setup_cost(self.target))
         return [dataclasses.replace(b, attention=self.plain.optimization.attention) for b in able]
 
     def axes(self, job: Job) -> Iterator[Axis]:
         axes, cores = self._own_axes(job), machine.usable_cores()
-        if not self.target.is_cuda and cores >= 4 and job.workload.worker_count == 1:
+        has_threads = backend_of(job).takes_threads and not self.target.is_cuda
+        if has_threads and cores >= 4 and job.workload.worker_count == 1:
             axes.append(("hardware.threads", [n for n in _BATCH_SIZES[::-1] if 1 < n < cores]))
         for key, values in backend_of(job).tuning_axes(self.target).items():
             axes += [(f"optimization.{key}", [value]) for value in values]

@@ -134,7 +134,7 @@ class Trials:
         scratch = self.session.scratch
         try:
             comparison = inference.of(job).compare(self.task, scratch, self._reference, trial)
-            agreement.top1_agreement(comparison)
+            agreement.check_comparable(comparison, self.space.tune.min_agreement)
             trial.include(comparison)
             if stage == SEARCH:
                 kl = comparison.metrics.get("kl_mean")

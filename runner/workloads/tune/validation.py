@@ -89,7 +89,7 @@ class Validation:
         try:
             with self._fresh():
                 alone, comparison = self._answers(jobs, candidate.speedup)
-                agreement.top1_agreement(comparison)
+                agreement.check_comparable(comparison, self.tune.min_agreement)
                 candidate.stage = VALIDATION
                 candidate.metrics |= comparison.metrics
                 if not candidate.agrees:

@@ -1,0 +1,12 @@
+_target_: runner.backends.server.llama_cpp.LlamaCpp
+name: llama_cpp
+python: null
+attention: auto
+url: null
+command: llama-server
+args: null
+served_name: null
+api_key_env: null
+prefix_cache: false
+ready_timeout_s: null
+request_timeout_s: 300

@@ -1,0 +1,11 @@
+_target_: runner.backends.server.Server
+name: server
+python: null
+attention: auto
+url: null
+command: null
+served_name: null
+api_key_env: null
+prefix_cache: false
+ready_timeout_s: null
+request_timeout_s: 300

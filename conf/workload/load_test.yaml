@@ -1,0 +1,14 @@
+_target_: runner.workloads.load_test.LoadTest
+name: load_test
+concurrency: 1
+rate: null
+arrivals: poisson
+requests: null
+new_tokens: 32
+input_tokens: null
+fixed_length: true
+max_ttft_ms: null
+max_inter_token_ms: null
+max_latency_ms: null
+find_rate: false
+attainment: 0.95

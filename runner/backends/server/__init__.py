@@ -1,0 +1,214 @@
+"""optimization=server: any OpenAI-compatible server, at an address or started by a command."""
+
+import os
+import re
+import shlex
+import shutil
+from abc import abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+from urllib.parse import urlsplit
+
+from runner.backends.harness import Harness
+from runner.backends.interface import LoadedModel, Setting, Target
+from runner.backends.served import Connection, ServedBackend
+from runner.channel import Alone
+from runner.errors import Planned, RefusedError, UnsupportedError
+from runner.job import SERVED, Job
+from runner.schema import Positive, Text
+from runner.system import machine, redact
+
+HOST = "127.0.0.1"
+Words = Text | list[Any] | None  # a command line, or its words
+_LOCAL_KEYS = (
+    *("model.adapter", "model.config", "model.random_weights"),
+    *("hardware.device_index", "hardware.device_map", "hardware.memory_limit"),
+    *("precision.recipe", "precision.compute_dtype", "precision.double_quant"),
+)
+
+
+@dataclass(frozen=True)
+class Server(ServedBackend):
+    url: Text | None = None
+    command: Words = None
+    served_name: Text | None = None
+    api_key_env: Text | None = None
+    prefix_cache: bool = False
+    ready_timeout_s: Positive | None = None
+    request_timeout_s: Positive = 300
+
+    precisions: ClassVar[tuple[str, ...]] = (SERVED,)
+
+    @property
+    def takes_threads(self) -> bool:
+        return not self.url
+
+    @property
+    def base_url(self) -> str:
+        """What the routes are appended to."""
+        url = (self.url or "").strip().rstrip("/").removesuffix("/completions")
+        url = url.removesuffix("/chat")
+        return url if urlsplit(url).path else f"{url}/v1"
+
+    def api_key(self) -> str | None:
+        if not self.api_key_env:
+            return None
+        # No message quotes the name, since it may be the key itself.
+        if not (key := os.environ.get(self.api_key_env, "").strip()):
+            raise RefusedError(
+                "api_key_env names a variable that is not set. Export the key, and give the "
+                "variable's name, such as optimization.api_key_env=OPENAI_API_KEY."
+            )
+        if not (key.isascii() and key.isprintable()):
+            raise RefusedError("The key in api_key_env's variable is not one line of ASCII.")
+        redact.remember_secret(key)
+        return key
+
+    def check_config(self, job: Job) -> None:
+        if bool(self.url) == bool(self.command):
+            raise RefusedError(
+                "A server needs one of url and command. Set optimization.url=http://127.0.0.1:8080"
+                "/v1 for one that runs, or optimization.command to start one, and not both."
+            )
+        if self.url and not _is_address(self.url.strip()):
+            raise RefusedError(
+                "A server's url looks like http://127.0.0.1:8080/v1, with no login and no query. "
+                "For a key, use optimization.api_key_env."
+            )
+        self._check_words(self.command)
+
+    def _check_words(self, line: Words) -> None:
+        key, given = self.api_key(), re.search(r"--api-key[ =](\S+)", shlex.join(words(line)))
+        if given and "$" not in given[1] and given[1].strip("'") != key:
+            raise RefusedError(
+                "A key in a command would be stored with the results. Export it, and name its "
+                "variable with optimization.api_key_env."
+            )
+
+    def check(self, job: Job) -> None:
+        if not job.workload.takes_server:
+            raise UnsupportedError(
+                f"workload={job.workload.name} cannot measure a server. Use load_test, "
+                "generation, agreement or tune."
+            )
+        if job.precision.format not in self.precisions:
+            raise UnsupportedError(
+                f"optimization={self.name} cannot set or confirm {job.precision.name}: the server "
+                "has its own precision. Unset precision."
+            )
+        super().check(job)
+        for key in _LOCAL_KEYS:
+            if job.get(key) is not None and job.get(key) is not False:
+                raise UnsupportedError(f"{key} does not reach a server. Unset it.")
+        if job.profile or (job.get("workload.num_beams") or 1) > 1:
+            raise UnsupportedError("A server gives no profile and no beam search. Unset that.")
+        if job.model.file and not job.model.is_gguf:
+            raise UnsupportedError("A server's model.file is a GGUF file. Name one, or unset it.")
+        if self.command and not shutil.which(program := words(self.command)[0]):
+            raise UnsupportedError(
+                f"There is no program '{program}'. Install it, or give its path in "
+                "optimization.command."
+            )
+
+    def command_line(self, job: Job, port: int, file: Path | None) -> list[str]:
+        values = {
+            "{port}": port,
+            "{model}": file or job.model.folder or job.model.name,
+            "{threads}": job.hardware.threads or machine.usable_cores(),
+        }
+        line = words(self.command)
+        if not any("{port}" in word for word in line):
+            line += ["--port", "{port}"]
+        if file and not any("{model}" in word or file.name in word for word in line):
+            raise UnsupportedError("The command does not use model.file. Put {model} in it.")
+        for mark, value in values.items():
+            if value is None and any(mark in word for word in line):
+                raise UnsupportedError("The command's {model} needs model.name or model.file.")
+            line = [word.replace(mark, str(value)) for word in line]
+        return line
+
+    def variables(self, job: Job) -> dict[str, str]:
+        """What a server that is started gets, besides the worker's own environment."""
+        return {"CUDA_VISIBLE_DEVICES": ""} if job.hardware.device == "cpu" else {}
+
+    def observe(self, job: Job, log: str) -> dict[str, Any]:
+        """What a server that was started has shown of itself, given the start of its log."""
+        return {}
+
+    def preflight(self, job: Job, channel: Alone) -> None:
+        from runner.backends.server import gguf_file
+        from runner.backends.server.connection import ServerConnection
+
+        self.check(job)
+        gguf_file.of(job)
+        if self.url and not job.dry_run:
+            connection = ServerConnection(self, job, channel)
+            connection.negotiate()
+            connection.close()
+
+    def connect(self, job: Job, channel: Alone) -> Connection:
+        from runner.backends.server.connection import ServerConnection
+
+        self.check(job)
+        if job.dry_run:
+            raise Planned
+        return ServerConnection(self, job, channel)
+
+    def load(self, harness: Harness, head: str) -> LoadedModel:
+        from runner.backends.server.model import ServedModel
+
+        if harness.checkpoint.adapter:
+            raise UnsupportedError("An adapter does not reach a server. Name the merged model.")
+        return ServedModel(harness, self.connect(harness.job, harness.channel))
+
+    def is_offered(self, job: Job) -> bool:
+        return False  # the user has to name it
+
+    def candidates(self, target: Target) -> list[Setting]:
+        return [Setting(SERVED)]
+
+
+@dataclass(frozen=True)
+class KnownServer(Server):
+    """A program whose flags are known. `command` is the program, and `args` go after our own."""
+
+    args: Words = None
+
+    def check_config(self, job: Job) -> None:
+        if self.url or not self.command:
+            raise RefusedError(
+                f"optimization={self.name} starts its command. For a server that runs already, "
+                "use optimization=server."
+            )
+        super().check_config(job)
+        self._check_words(self.args)
+        for word in words(self.args):
+            if word.partition("=")[0] in ("--port", "--host"):
+                raise RefusedError(f"runner sets {word} itself. Take it out of optimization.args.")
+
+    @abstractmethod
+    def flags(self, job: Job, file: Path | None) -> list[str]:
+        """Those that name the model, and pass on the job's settings."""
+
+    def command_line(self, job: Job, port: int, file: Path | None) -> list[str]:
+        address = ["--host", HOST, "--port", str(port)]
+        return [*words(self.command), *self.flags(job, file), *address, *words(self.args)]
+
+
+def words(line: Words) -> list[str]:
+    """Splits as a shell does, and runs no shell."""
+    try:
+        parts = shlex.split(line) if isinstance(line, str) else map(str, line or ())
+    except ValueError as error:
+        raise RefusedError(f"Cannot split the server's command line: {error}.") from None
+    return [os.path.expanduser(part) for part in parts]  # noqa: PTH111
+
+
+def _is_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_host = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        return False
+    return bool(has_host) and "@" not in url and not (parts.query or parts.fragment)

@@ -1,0 +1,130 @@
+"""HTTP requests to one address, with no redirect, proxy or retry."""
+
+import contextlib
+import errno
+import json
+import resource
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import aiohttp
+
+from runner.backends.served import Reply
+from runner.backends.server.events import EventStream
+from runner.errors import JobError, one_line
+from runner.system.redact import scrub
+
+_CONNECT_S = 5.0
+# Servers close an idle connection after 5 s, and a request that meets the close fails.
+_KEEP_ALIVE_S = 2.0
+_MAX_BODY = 2**26
+_OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
+
+
+class NoServerError(JobError):
+    """Nothing takes a connection at the address."""
+
+
+class Response(NamedTuple):
+    status: int
+    body: Any  # parsed, if it is JSON
+    server: str | None  # the header
+
+    @property
+    def error(self) -> str:
+        detail = self.body
+        for key in ("error", "message", "detail"):
+            detail = detail.get(key, detail) if isinstance(detail, dict) else detail
+        text = scrub(str(detail or "")).strip()
+        return f"HTTP {self.status}" + (f": {one_line(Exception(text), 200)}" if text else "")
+
+
+class Client:
+    """Make it within the event loop that is to run it."""
+
+    def __init__(self, key: str | None, timeout_s: float, keeps_alive: bool = False) -> None:
+        with contextlib.suppress(ValueError, OSError):  # each request in flight is a file
+            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        reuse: dict[str, Any] = {"keepalive_timeout": _KEEP_ALIVE_S}
+        self._timeout_s = timeout_s
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=0, **reuse if keeps_alive else {"force_close": True}
+            ),
+            # A proxy that compresses a stream holds its tokens back.
+            headers={"Accept-Encoding": "identity"}
+            | ({"Authorization": f"Bearer {key}"} if key else {}),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=timeout_s),
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def fetch(self, url: str, body: Any = None) -> Response:
+        """A GET, or with a body a POST, outside any timing."""
+        method, total_s = ("GET", 2 * _CONNECT_S) if body is None else ("POST", self._timeout_s)
+        timeout = aiohttp.ClientTimeout(total=total_s, sock_connect=_CONNECT_S)
+        try:
+            async with self._session.request(
+                method, url, json=body, timeout=timeout, allow_redirects=False
+            ) as response:
+                return await _whole(response)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            cause = getattr(error, "os_error", error)
+            reason = "no answer in time" if isinstance(error, TimeoutError) else _reason(cause)
+            raise NoServerError(
+                f"No server answers at {url} ({reason}). Start it, or check optimization.url."
+            ) from error
+
+    async def stream(self, url: str, body: Any, on_first_token: Callable[[], None] | None) -> Reply:
+        reply = Reply(time.perf_counter())
+        events = EventStream(reply, on_first_token)
+        try:
+            async with self._session.post(url, json=body, allow_redirects=False) as response:
+                reply.status = response.status
+                if response.status != 200:
+                    reply.error = (await _whole(response)).error
+                else:
+                    async for data in response.content.iter_any():
+                        events.feed(data, time.perf_counter())
+                    events.end()
+        except TimeoutError:
+            reply.error = f"no whole answer in {self._timeout_s:g} s (request_timeout_s)"
+        except aiohttp.ClientConnectorError as error:
+            if error.errno in _OWN_LIMITS:
+                raise JobError(
+                    f"This client can open no more connections ({_reason(error.os_error)}). "
+                    "Lower the load."
+                ) from error
+            # A server that is only overloaded lets a connection wait.
+            if isinstance(error.os_error, ConnectionRefusedError):
+                raise NoServerError(
+                    f"The server at {url} has stopped taking connections. See its log."
+                ) from error
+            reply.error = f"no connection ({_reason(error.os_error)})"
+        except aiohttp.ClientError as error:
+            if events.is_done:
+                events.end()
+            else:
+                reply.error = f"the connection broke off ({type(error).__name__})"
+        reply.ended_at = reply.ended_at or time.perf_counter()
+        return reply
+
+
+async def _whole(response: aiohttp.ClientResponse) -> Response:
+    data = bytearray()
+    while len(data) < _MAX_BODY and (more := await response.content.readany()):
+        data += more
+    try:
+        body = json.loads(data)
+    except ValueError:
+        body = data[:2000].decode(errors="replace")
+    return Response(response.status, body, response.headers.get("Server"))
+
+
+def _reason(error: BaseException) -> str:
+    is_refused = isinstance(error, ConnectionRefusedError)
+    return "connection refused" if is_refused else scrub(one_line(error, 160))

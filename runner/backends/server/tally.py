@@ -1,0 +1,52 @@
+"""What a server's replies show beyond their times: whether it did the work that was asked."""
+
+from dataclasses import dataclass
+
+from runner.backends.interface import Decoding
+from runner.backends.served import Reply
+from runner.result import Measurement
+
+
+@dataclass
+class Tally:
+    replies: int = 0
+    counted_here: int = 0  # by the tokenizer, for want of `usage`
+    off_length: int = 0
+    told_tokens: int = 0  # of the prompts for which the server told what it had cached
+    cached_tokens: int = 0
+
+    def add(self, reply: Reply, decoding: Decoding, has_usage: bool) -> None:
+        self.replies += 1
+        self.counted_here += not has_usage
+        # A text may tokenize to a few more or fewer tokens than made it.
+        slack = 0 if has_usage else 1 + decoding.new_tokens // 10
+        gap = (reply.output_tokens or 0) - decoding.new_tokens
+        self.off_length += gap > slack or (decoding.fixed_length and gap < -slack)
+        if reply.cached_tokens is not None and reply.input_tokens:
+            self.told_tokens += reply.input_tokens
+            self.cached_tokens += reply.cached_tokens
+
+    def report(self, allows_cache: bool, may_be_cached: bool) -> Measurement:
+        report = Measurement()
+        if not self.replies:
+            return report
+        report.observed["token_counts"] = "tokenizer" if self.counted_here else "usage"
+        if self.off_length:
+            report.warn(
+                f"The server ignored the requested length in {self.off_length:,} of "
+                f"{self.replies:,} answers. The figures count the tokens that really came."
+            )
+        if self.told_tokens:
+            share = report.metrics["cached_share"] = self.cached_tokens / self.told_tokens
+            if share and not allows_cache:
+                report.warn(
+                    f"The server took {share:.0%} of the prompts' tokens from its prefix cache, "
+                    "which shortens the time to the first token. Switch that cache off there."
+                )
+        elif may_be_cached:
+            report.warn(
+                "The server does not tell whether it took prompts from a prefix cache, which "
+                "would shorten the time to the first token. load_test's synthetic prompts "
+                "(workload.input_tokens) never repeat."
+            )
+        return report

@@ -1,0 +1,61 @@
+"""optimization=vllm: starts `vllm serve`. Written from vLLM's documentation and source."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.backends.server import KnownServer
+from runner.errors import RefusedError, UnsupportedError
+from runner.job import SERVED, Job
+
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Vllm(KnownServer):
+    precisions = (SERVED, *_DTYPES)
+
+    def check_config(self, job: Job) -> None:
+        super().check_config(job)
+        if not job.model.name:
+            raise RefusedError("vllm serve needs a model. Name one with model.name.")
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        if job.model.subfolder:
+            raise UnsupportedError("vLLM takes no model.subfolder. Name that folder itself.")
+
+    def flags(self, job: Job, file: Path | None) -> list[str]:
+        model = job.model
+        name = str(model.folder or model.name)
+        values = {
+            "--tokenizer": model.tokenizer or (file and name),
+            "--revision": model.revision,
+            "--served-model-name": self.served_name,
+            "--dtype": _DTYPES.get(job.precision.format),
+        }
+        flags = [word for flag, value in values.items() if value for word in (flag, str(value))]
+        flags += ["--trust-remote-code"] if model.trust_remote_code else []
+        return [str(file or name), *flags, "--enable-prompt-tokens-details"]
+
+    def variables(self, job: Job) -> dict[str, str]:
+        variables = super().variables(job) | {"VLLM_NO_USAGE_STATS": "1"}
+        if threads := job.hardware.threads:
+            # Bound to cores, its CPU back end would set the number of threads itself.
+            variables |= {"OMP_NUM_THREADS": str(threads), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        return variables | ({"VLLM_API_KEY": key} if (key := self.api_key()) else {})
+
+    def observe(self, job: Job, log: str) -> dict[str, Any]:
+        """Its engine logs its config as it starts."""
+        patterns = {
+            "dtype": r", dtype=torch\.(\w+)",
+            "quantization": r", quantization=(?!None)([\w-]+)",
+            "device": r", device_config=(\w+)",
+        }
+        observed = {key: m[1] for key, text in patterns.items() if (m := re.search(text, log))}
+        asked = _DTYPES.get(job.precision.format)
+        if asked and (observed.get("dtype", asked) != asked or "quantization" in observed):
+            ran = observed.get("quantization") or observed["dtype"]
+            raise UnsupportedError(f"vLLM runs this model in {ran}, not {asked}. Unset precision.")
+        return observed

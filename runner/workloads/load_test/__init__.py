@@ -1,0 +1,90 @@
+"""How a server's latency holds up under load, and the highest rate that meets the objectives."""
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Self
+
+from runner.backends.interface import backend_of
+from runner.errors import RefusedError
+from runner.job import Job, Workload
+from runner.result import Measurement
+from runner.session import Session
+from runner.workloads.load_test import capacity, client, figures
+from runner.workloads.load_test.keys import MAX_CONCURRENCY, MAX_REQUESTS, LoadKeys
+
+_TASK_KEYS = {"_target_", "name", "chat", "system"}
+
+
+@dataclass(frozen=True)
+class LoadTest(LoadKeys, Workload):
+    mode = "generate"
+    takes_server = True
+    libraries = ()
+    columns = (
+        *("items_per_s", "output_tokens_per_s", "ttft_ms", "ttft_p99_ms", "inter_token_ms"),
+        *("latency_p50_ms", "latency_p90_ms", "latency_p99_ms", "failed_items"),
+    )
+    tuning_keys = ("concurrency", "rate", "requests")
+
+    @property
+    def builtin_texts(self) -> str | None:
+        return None if self.input_tokens else "prompts.txt"
+
+    def given(self, job: Job, keys: Collection[str]) -> Self:
+        """A schedule replaces the default concurrency."""
+        is_default = self.concurrency == 1 and "workload.concurrency" not in keys
+        is_scheduled = self.rate or self.find_rate
+        return dataclasses.replace(self, concurrency=None) if is_default and is_scheduled else self
+
+    def check(self, job: Job) -> None:
+        if self.concurrency and (self.rate or self.find_rate):
+            key = "rate" if self.rate else "find_rate"
+            raise RefusedError(
+                f"Set workload.{key} or workload.concurrency, not both: at a rate, the server's "
+                "speed decides how many requests are in flight."
+            )
+        if not backend_of(job).is_served:
+            raise RefusedError(
+                "A load test needs a server. Use optimization=server with optimization.url, "
+                "or optimization=llama_cpp or vllm."
+            )
+        if self.find_rate and not self.has_objectives:
+            raise RefusedError(
+                "find_rate needs an objective. Set workload.max_ttft_ms, .max_inter_token_ms or "
+                ".max_latency_ms."
+            )
+        if self.max_inter_token_ms and self.new_tokens == 1:
+            raise RefusedError("max_inter_token_ms needs two tokens. Raise workload.new_tokens.")
+        if self.input_tokens and not job.model.name:
+            raise RefusedError("Synthetic prompts need a tokenizer. Name one with model.name.")
+        count = self.requests or (self.rate or 0) * job.timing.max_seconds
+        if count > MAX_REQUESTS or (self.concurrency or 0) > MAX_CONCURRENCY:
+            raise RefusedError(
+                f"A load test sends at most {MAX_REQUESTS:,} requests, at a concurrency of at most "
+                f"{MAX_CONCURRENCY:,}. Lower workload.requests, .rate or .concurrency."
+            )
+        _check_task(job)
+
+    def plan(self, job: Job, session: Session) -> Measurement:
+        return session.rehearse(job, client.measure)
+
+    def run(self, job: Job, session: Session) -> Measurement:
+        first = ["max_rate_per_s"] * self.find_rate
+        first += ["goodput_per_s", "attainment"] * self.has_objectives
+        session.result.layout["columns"] = [*first, *self.columns]
+        if self.find_rate:
+            measurement = capacity.find(job, session)
+        else:
+            measurement = figures.pool(client.repeat(job, session), self)
+        if job.timing.runs:
+            measurement.warn("timing.runs does not apply to a load test. Use workload.requests.")
+        return measurement
+
+
+def _check_task(job: Job) -> None:
+    given = {key: value for key, value in job.task.items() if value is not None}
+    if given["name"] not in ("auto", "text-generation") or given.keys() - _TASK_KEYS:
+        raise RefusedError("A load test generates text. Of task, set only .chat and .system.")
+    if given.get("system") and given.get("chat") is False:
+        raise RefusedError("task.system needs the chat route. Unset it, or task.chat.")

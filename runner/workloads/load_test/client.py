@@ -1,0 +1,122 @@
+"""A load test's worker: it connects, warms up, and turns each run of traffic into a measurement."""
+
+import dataclasses
+import gc
+import math
+from typing import Any
+
+from runner.backends import served
+from runner.channel import Channel
+from runner.job import Job
+from runner.result import Measurement
+from runner.session import Session
+from runner.workloads.load_test import keys, prompts
+from runner.workloads.load_test.traffic import Load, Traffic
+
+WARMUP_REQUESTS = 2
+# A client is behind its schedule if one request in 20 is this late, or any is very late.
+_LATE_MS, _LATE_SHARE, _VERY_LATE_MS = 10, 0.05, 250
+_BUSY_SHARE = 0.8  # of a core
+
+
+class Client:
+    def __init__(self, job: Job, channel: Channel) -> None:
+        self.job, self.channel, self.keys = job, channel, keys.of(job)
+        self.connection = served.backend_of(job).connect(job, channel)
+        self._prompts = prompts.endless(job, channel.scratch, self._checkpoint())
+
+    def _checkpoint(self) -> Any:
+        if not self.job.model.name:
+            return None
+        self.channel.stage(f"fetching the tokenizer of {self.job.model.name}")
+        from runner.models.checkpoint import Checkpoint
+
+        checkpoint = Checkpoint(self.job.model)
+        self.channel.send(environment=checkpoint.version)
+        encode = checkpoint.tokenizer.encode
+        self.connection.count_tokens = lambda text: len(encode(text, add_special_tokens=False))
+        return checkpoint
+
+    def warm_up(self, load: Load) -> None:
+        count = WARMUP_REQUESTS if self.job.timing.warmup is None else self.job.timing.warmup
+        if count:
+            self._send(dataclasses.replace(load, count=count, seconds=math.inf), "warming up")
+        gc.freeze()  # a full collection would go through the libraries, and delay a request
+
+    def measure(self, load: Load, stage: str = "timing") -> Measurement:
+        self.connection.begin_timing()
+        traffic = self._send(load, stage)
+        measurement = self.connection.report(has_new_prompts=bool(self.keys.input_tokens))
+        samples = {name: [round(v, 3) for v in values] for name, values in traffic.samples.items()}
+        lags = samples.pop("lag_ms")
+        samples["duration_ms"] = [traffic.duration_s * 1000]
+        measurement.samples = {name: [values] for name, values in samples.items()}
+        measurement.outputs = list(traffic.outputs)
+        measurement.observed["route"] = " and ".join(sorted(traffic.routes))
+        measurement.metrics["max_in_flight"] = traffic.max_in_flight
+        measurement.metrics["client_cpu_ms"] = traffic.cpu_s * 1000 / traffic.sent
+        if load.rate:
+            measurement.metrics["schedule_lag_max_ms"] = max(lags)
+        if traffic.failures:
+            reasons = (f"{n:,} with {reason}" for reason, n in traffic.failures.most_common(3))
+            measurement.observed["failures"] = "; ".join(reasons)
+        measurement.warn(*self._doubts(load, traffic, lags))
+        return measurement
+
+    def _send(self, load: Load, stage: str) -> Traffic:
+        def show(text: str) -> None:
+            self.channel.progress(f"{stage}: {text}")
+
+        self.channel.stage(stage)
+        return self.connection.run(
+            lambda: Traffic(self.connection, self._prompts, self.keys, show).run(
+                load, self.job.seed
+            )
+        )
+
+    def _doubts(self, load: Load, traffic: Traffic, lags: list[float]) -> list[str]:
+        doubts, late = [], sum(lag > _LATE_MS for lag in lags)
+        if late > max(1, _LATE_SHARE * len(lags)) or max(lags) > _VERY_LATE_MS:
+            doubts.append(
+                f"The client fell behind its schedule: {late:,} of {len(lags):,} requests left "
+                f"late, by up to {max(lags):,.0f} ms, which counts in their times. Give it a core "
+                "of its own, or lower the rate."
+            )
+        elif traffic.duration_s > 1 and traffic.cpu_s > _BUSY_SHARE * traffic.duration_s:
+            doubts.append(
+                "The client used most of a core, so its own delays are in these times, and it may "
+                "be what limits the throughput. Lower the load."
+            )
+        if not load.rate and traffic.sent < load.concurrency:
+            doubts.append(
+                f"{traffic.sent:,} requests cannot keep {load.concurrency:,} in flight. Raise "
+                "workload.requests."
+            )
+        lengths, asked = traffic.samples.get("input_tokens"), self.keys.input_tokens
+        if asked and lengths and "chat" not in traffic.routes and set(lengths) != {asked}:
+            doubts.append(
+                f"The server counts {min(lengths):,.0f} to {max(lengths):,.0f} tokens in prompts "
+                f"of {asked:,}: its tokenizer differs from that of model.name."
+            )
+        return doubts
+
+
+def measure(job: Job, channel: Channel) -> Measurement:
+    own, seconds = keys.of(job), job.timing.max_seconds
+    if own.rate:
+        load = Load(own.count_at(own.rate, seconds), own.rate)
+    else:
+        load = Load(own.requests, None, own.concurrency or 1, math.inf if own.requests else seconds)
+    client = Client(job, channel)
+    client.warm_up(load)
+    return client.measure(load)
+
+
+def repeat(job: Job, session: Session, stage: str = "") -> list[Measurement]:
+    """One run in each of `timing.processes` processes, each with a schedule of its own."""
+    count, parts = job.timing.processes, []
+    for index in range(count):
+        label = f"{stage} process {index + 1} of {count}".strip() if count > 1 else stage
+        seeded = dataclasses.replace(job, seed=(job.seed + index) % 2**32)
+        parts.append(session.call(seeded, measure, label))
+    return parts

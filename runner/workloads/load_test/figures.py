@@ -1,0 +1,121 @@
+"""A load test's metrics, from its requests' samples. docs/servers.md gives the definitions."""
+
+import itertools
+from collections.abc import Sequence
+from statistics import fmean, median
+
+from runner import stats
+from runner.errors import JobError
+from runner.execution import summary
+from runner.result import Measurement
+from runner.workloads.load_test.keys import LoadKeys
+
+_MEDIANS = {"latency": "latency_p50_ms", "ttft": "ttft_ms", "inter_token": "inter_token_ms"}
+# A queue grows if latency rises by this share of the time that passes, and of itself.
+_GROWTH_OF_TIME, _GROWTH_OF_LATENCY = 0.05, 0.5
+
+Lists = list[list[float]]
+
+
+def pool(parts: Sequence[Measurement], keys: LoadKeys) -> Measurement:
+    """Takes one run of each process. Raises JobError if no request was answered."""
+    answered = [part for part in parts if "latency_ms" in part.samples]
+    pooled = summary.joined(parts)
+    failures = "; ".join(filter(None, (part.observed.get("failures") for part in parts)))
+    sent = sum(len(part.samples["met"][0]) for part in parts)
+    if not answered:
+        found = Measurement(metrics={"failed_items": sent}, observed=pooled.observed)
+        raise JobError(f"Every request failed: {failures}.", found=found)
+    samples = pooled.samples
+    for name in {name for part in parts for name in part.samples}:
+        samples[name] = [part.samples.get(name, [[]])[0] for part in parts]
+    is_scheduled = "schedule_lag_max_ms" in pooled.metrics
+    metrics, factor = pooled.metrics, _rate_factor(answered, is_scheduled)
+    metrics |= _times(samples) | _rates(samples, factor)
+    if failed := metrics["failed_items"]:
+        pooled.warn(f"{failed:,} of {sent:,} requests failed, and are in no time: {failures}.")
+    if is_scheduled:
+        metrics["steady"] = int(not any(map(_queue_grows, answered)))
+        if not metrics["steady"]:
+            pooled.warn(
+                "Latency rose throughout the run: the server does not keep up with this rate, and "
+                "a longer run would show longer times."
+            )
+    else:
+        metrics["steady"] = int(factor is not None and factor <= summary.UNSTEADY_FACTOR)
+        if not metrics["steady"]:
+            pooled.warn(
+                "Unsteady: the throughput is not known to within 10%. Raise workload.requests or "
+                "timing.max_seconds."
+            )
+    if keys.has_objectives and metrics["attainment_low"] < keys.attainment <= metrics["attainment"]:
+        pooled.warn(
+            f"{sent:,} requests are too few to show that {keys.attainment * 100:g}% meet the "
+            f"objectives: the interval reaches down to {metrics['attainment_low']:.1%}."
+        )
+    return pooled
+
+
+def _blocks(lists: Lists) -> Lists:
+    """The sampling units: processes, or else stretches of one run."""
+    lists = list(filter(None, lists))
+    if len(lists) > 1:
+        return lists
+    return [lists[0][block.start : block.stop] for block in stats.split(len(lists[0]))]
+
+
+def _times(samples: dict[str, Lists]) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for stem, median_name in _MEDIANS.items():
+        if lists := samples.get(f"{stem}_ms"):
+            blocks = _blocks(lists)
+            metrics |= stats.quantile_of_blocks(median_name, blocks, 0.5)
+            for rank, needed in summary.MIN_SAMPLES.items():
+                if sum(map(len, blocks)) >= needed:
+                    metrics |= stats.quantile_of_blocks(f"{stem}_p{rank}_ms", blocks, rank / 100)
+    latencies = list(itertools.chain(*samples["latency_ms"]))
+    factor = stats.error_factor(list(map(fmean, _blocks(samples["latency_ms"]))))
+    metrics |= stats.with_factor("latency_mean_ms", fmean(latencies), factor)
+    return metrics | {"latency_min_ms": min(latencies), "latency_max_ms": max(latencies)}
+
+
+def _rates(samples: dict[str, Lists], factor: float | None) -> dict[str, float]:
+    seconds = sum(map(sum, samples["duration_ms"])) / 1000
+    items, sent = (sum(map(len, samples[name])) for name in ("latency_ms", "met"))
+    metrics: dict[str, float] = {"items": items, "failed_items": sent - items}
+    for name in ("input_tokens", "output_tokens"):
+        if sum(map(len, samples.get(name, ()))) == items:  # a server may not count a prompt
+            metrics[name] = round(sum(map(sum, samples[name])))
+    for name in (name for name in summary.COUNTS if name in metrics):
+        metrics |= stats.with_factor(f"{name}_per_s", metrics[name] / seconds, factor)
+    metrics |= stats.share_of_blocks("attainment", _blocks(samples["met"]))
+    goodput = [metrics[f"attainment{end}"] * sent / seconds for end in ("", "_low", "_high")]
+    if not factor:
+        return metrics | {"goodput_per_s": goodput[0]}
+    interval = (goodput[1] / factor, goodput[2] * factor)
+    return metrics | stats.with_interval("goodput_per_s", goodput[0], interval)
+
+
+def _rate_factor(parts: Sequence[Measurement], is_scheduled: bool) -> float | None:
+    runs = [{name: lists[0] for name, lists in part.samples.items()} for part in parts]
+    if len(runs) > 1:
+        return stats.error_factor([len(run["latency_ms"]) / run["duration_ms"][0] for run in runs])
+    if not is_scheduled:  # by Little's law, throughput is the concurrency over the mean latency
+        return stats.error_factor(list(map(fmean, _blocks([runs[0]["latency_ms"]]))))
+    ends = sorted(map(sum, zip(runs[0]["due_ms"], runs[0]["latency_ms"], strict=True)))
+    if not (gaps := [later - earlier for earlier, later in itertools.pairwise(ends)]):
+        return None
+    means = list(map(fmean, _blocks([gaps])))
+    interval = stats.mean_of_groups("gap", means, [1] * len(means))
+    return interval["gap_high"] / interval["gap"] if interval.get("gap_high") else None
+
+
+def _queue_grows(part: Measurement) -> bool:
+    """Compares the first third of a run's requests with the last."""
+    requests = sorted(zip(part.samples["due_ms"][0], part.samples["latency_ms"][0], strict=True))
+    if (third := len(requests) // 3) < 2:
+        return False
+    (early_at, early), (late_at, late) = (
+        map(median, zip(*some, strict=True)) for some in (requests[:third], requests[-third:])
+    )
+    return late - early > max(_GROWTH_OF_TIME * (late_at - early_at), _GROWTH_OF_LATENCY * early)

@@ -1,0 +1,138 @@
+"""Sends requests at a fixed concurrency or on a schedule, and keeps a few numbers of each."""
+
+import asyncio
+import itertools
+import math
+import random
+import time
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from runner.backends.served import Connection, Reply
+from runner.inputs import chats
+from runner.workloads.load_test.keys import MAX_REQUESTS, LoadKeys
+
+_KEPT_OUTPUTS, _KEPT_REASONS = 32, 20
+_STEPS_TO_SEND = 4  # of the event loop, from a request's start until it is written
+
+
+@dataclass(frozen=True)
+class Load:
+    """With no `rate`, `concurrency` are in flight until `count` are sent or `seconds` are over."""
+
+    count: int | None
+    rate: float | None = None
+    concurrency: int = 1
+    seconds: float = math.inf
+    max_misses: float = math.inf  # past this many, no more are sent
+
+
+def schedule(arrivals: str, rate: float, count: int, seed: int) -> Iterator[float]:
+    """When each request is due, in seconds. The gaps are scaled to give exactly this rate."""
+
+    def gaps() -> Iterator[float]:
+        generator = random.Random(seed)
+        return (generator.expovariate(1) if arrivals == "poisson" else 1 for _ in range(count))
+
+    scale = count / rate / sum(gaps())
+    return (scale * t for t in itertools.islice(itertools.accumulate(gaps(), initial=0.0), count))
+
+
+class Traffic:
+    """One run. `samples` has a value for each request that has ended, in that order."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        prompts: Iterator[Any],
+        keys: LoadKeys,
+        show: Callable[[str], None],
+    ) -> None:
+        self._connection, self._prompts, self._keys, self._show = connection, prompts, keys, show
+        self._decoding = keys.decoding
+        self.samples: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        self.outputs: list[dict[str, str]] = []
+        self.failures, self.routes = Counter[str](), set[str]()
+        self.sent = self.max_in_flight = self._ended = self._misses = 0
+
+    async def run(self, load: Load, seed: int) -> "Traffic":
+        due = load.rate and schedule(self._keys.arrivals, load.rate, load.count or 1, seed)
+        self._load, self._start, cpu_s = load, time.perf_counter(), time.process_time()
+        try:
+            async with asyncio.TaskGroup() as group:
+                await (self._on_schedule(group, due) if due else self._keep_in_flight(group))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        self.cpu_s = time.process_time() - cpu_s
+        # A schedule lasts until the next request would be due, so no more than its rate is served.
+        scheduled_s = self.sent / load.rate if load.rate else 0
+        self.duration_s = max(time.perf_counter() - self._start, scheduled_s)
+        return self
+
+    async def _on_schedule(self, group: asyncio.TaskGroup, due: Iterator[float]) -> None:
+        for offset in due:
+            prompt = next(self._prompts)
+            await asyncio.sleep(self._start + offset - time.perf_counter())
+            if not self._may_send():
+                return
+            self.sent += 1
+            group.create_task(self._request(prompt, self._start + offset))
+
+    async def _keep_in_flight(self, group: asyncio.TaskGroup) -> None:
+        async def user() -> None:
+            while self._may_send():
+                self.sent += 1
+                await self._request(next(self._prompts), None)
+
+        for _ in range(self._load.concurrency):
+            group.create_task(user())
+            # Or each request would be timed while the client only sets up the others.
+            for _ in range(_STEPS_TO_SEND):
+                await asyncio.sleep(0)
+
+    def _may_send(self) -> bool:
+        load = self._load
+        has_time = not self.sent or time.perf_counter() - self._start < load.seconds
+        return (
+            has_time
+            and self.sent < (load.count or MAX_REQUESTS)
+            and self._misses <= load.max_misses
+        )
+
+    async def _request(self, prompt: Any, due_at: float | None) -> None:
+        self.max_in_flight = max(self.max_in_flight, self.sent - self._ended)
+        self.routes.add("completions" if isinstance(prompt, str) else "chat")
+        reply = await self._connection.send(prompt, self._decoding)
+        self._ended += 1
+        self._record(reply, due_at or reply.sent_at)
+        if not reply.error and len(self.outputs) < _KEPT_OUTPUTS:
+            text = prompt if isinstance(prompt, str) else chats.transcript(prompt)
+            self.outputs.append({"prompt": text, "output": reply.text})
+        self._show(f"{self._ended:,} answered, {self.sent - self._ended:,} in flight")
+
+    def _record(self, reply: Reply, due_at: float) -> None:
+        values = {"lag_ms": (reply.sent_at - due_at) * 1000, "met": 0.0}
+        if reply.error:
+            is_listed = reply.error in self.failures or len(self.failures) < _KEPT_REASONS
+            self.failures[reply.error if is_listed else "other reasons"] += 1
+        else:
+            tokens = reply.output_tokens or 0
+            values |= {
+                "due_ms": (due_at - self._start) * 1000,
+                "ttft_ms": (reply.first_token_at - due_at) * 1000,
+                "latency_ms": (reply.ended_at - due_at) * 1000,
+                "output_tokens": tokens,
+            }
+            if reply.input_tokens:
+                values["input_tokens"] = reply.input_tokens
+            if tokens > 1:
+                later_ms = (reply.last_token_at - reply.first_token_at) * 1000
+                values["inter_token_ms"] = later_ms / (tokens - 1)
+            times = (values.get(name, 0) for name in ("ttft_ms", "inter_token_ms", "latency_ms"))
+            values["met"] = self._keys.meets(*times)
+        self._misses += not values["met"]
+        for name, value in values.items():
+            self.samples[name].append(value)
