@@ -21,8 +21,11 @@ if nvidia-smi -L 2>/dev/null | grep -q GPU; then \
 	$(1)/pip uninstall -y onnxruntime onnxruntime-gpu && $(1)/pip install onnxruntime-gpu; fi
 endef
 
+CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+export PATH := $(PATH):$(CURDIR)/.venv-llama/bin
+
 .DEFAULT_GOAL := help
-.PHONY: help install optimum peer engines reference run ui test test-slow test-cuda test-lowest lint
+.PHONY: help install optimum peer engines llama guidellm reference run ui test test-slow test-cuda test-lowest lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -67,6 +70,22 @@ engines: .venv-engines/.installed ## Build the environment of the engines in ben
 		onnxruntime-genai openvino-genai sentencepiece transformers
 	touch $@
 
+llama: .venv-llama/.installed ## Install conda-forge's llama-server for the CPU, in .venv-llama/bin
+
+.venv-llama/.installed:
+	$(if $(CONDA),,$(error llama-server comes from conda-forge. Install micromamba, mamba or conda))
+	rm -rf .venv-llama
+	$(CONDA) create -y -q -p $(CURDIR)/.venv-llama --override-channels -c conda-forge 'llama.cpp=*=cpu*'
+	touch $@
+
+guidellm: .venv-guidellm/.installed ## Build the environment of guidellm, for benchmarks/load_peer.py
+
+.venv-guidellm/.installed: constraints.txt
+	$(call create_venv,.venv-guidellm)
+	.venv-guidellm/bin/pip install -c constraints.txt torch
+	.venv-guidellm/bin/pip install guidellm==0.8.1
+	touch $@
+
 reference: install ## Measure the results in reference/ again, on this machine
 	$(BIN)/python -m benchmarks.reference
 
@@ -79,7 +98,7 @@ ui: install ## Browse the results in MLflow
 test: install ## Run the quick tests
 	$(BIN)/python -m pytest -n 2 -m 'not slow'
 
-test-slow: install optimum ## Run the tests that need Chromium, a second environment, a compile or many processes
+test-slow: install optimum llama ## Run the tests that need Chromium, llama-server, a second environment, a compile or many processes
 	$(BIN)/python -m pytest -n 2 -m slow
 
 test-cuda: ## Run the CUDA tests and a job of each kind, offline. DEVICE=cpu rehearses it

@@ -234,7 +234,8 @@ def assert_same(actual, expected):
 def test_every_task_and_back_end_is_under_contract():
     media = {"image-classification", "automatic-speech-recognition"}  # test_images, test_speech
     assert {case.task for case in TASKS.values()} | media == set(options.files("task")) - {"auto"}
-    assert set(BACKENDS) == set(options.files("optimization"))
+    served = {"server", "llama_cpp", "vllm"}  # test_servers, test_real_servers
+    assert set(BACKENDS) | served == set(options.files("optimization"))
 
 
 @pytest.mark.parametrize(("name", "backend"), PAIRS)

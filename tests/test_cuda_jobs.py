@@ -10,6 +10,8 @@ from conftest import (
     ROOT,
     agree,
     command,
+    make_llama,
+    make_tokenizer,
     make_vit,
     make_whisper,
     require,
@@ -18,6 +20,7 @@ from conftest import (
     save_image_model,
     save_whisper,
 )
+from serving import require_llama_server, save_llama
 
 import runner
 
@@ -40,6 +43,7 @@ WORKLOADS = {
     "encoder": ("bert", "data.limit=64 timing.runs=2 workload.workers=2", "items_per_s"),
     "forward": ("gpt", RUNS, "input_tokens_per_s"),
     "generation": ("t5", "data.limit=2 timing.runs=2 workload.new_tokens=4", "ttft_ms"),
+    "load_test": (None, "optimization=llama_cpp workload.requests=4", "ttft_ms"),
     "pipeline": ("gpt", f"data.limit=2 {' '.join(QUICK)}", "output_tokens_per_s"),
     "sdpa": (None, RUNS, "flops_per_s"),
     "tokenizer": ("gpt", f"hardware=cpu {RUNS}", "bytes_per_s"),
@@ -49,9 +53,12 @@ BACKENDS = {
     "compile": ("bert", "workload=encoder", "compile_s"),
     "ctranslate2": ("gpt", "workload.new_tokens=4", "weights_bytes"),
     "eager": ("gpt", "workload.new_tokens=4", "load_s"),
+    "llama_cpp": (None, "model.name=llama workload.new_tokens=4", "server_peak_rss_bytes"),
     "onnx": ("bert", "workload=encoder", "weights_bytes"),
     "openvino": ("bert", "workload=encoder hardware=cpu", "weights_bytes"),
     "optimum": ("bert", "workload=encoder", "weights_bytes"),
+    "server": (None, "model.name=llama workload.new_tokens=4", "server_peak_rss_bytes"),
+    "vllm": (None, "model.name=llama workload.new_tokens=4", "server_peak_rss_bytes"),
 }
 
 
@@ -59,14 +66,31 @@ def options(group):
     return sorted(path.stem for path in (ROOT / "conf" / group).glob("*.yaml"))
 
 
+def server_for(settings):
+    """Saves the model that a server needs, and returns the overrides that name its file."""
+    if "=vllm" in settings:
+        require("aiohttp", "uvloop", "vllm")
+        make_llama(hidden_size=256).save_pretrained("llama")  # it has no smaller heads
+        make_tokenizer().save_pretrained("llama")
+    elif "=llama_cpp" in settings or "=server" in settings:
+        require("aiohttp", "uvloop")
+        require_llama_server(on_gpu=DEVICE == "cuda")
+        save_llama(Path("llama"))
+        own = ["optimization.command=llama-server --model {model}"] * ("=server" in settings)
+        return ["model.file=F32.gguf", *own]
+    return []
+
+
 def run(request, option, model, overrides, metric):
     given = [f"model.name={request.getfixturevalue(model)}"] if model else []
+    given += server_for(f"{option} {overrides}")
     hardware = [] if "hardware=" in overrides else [f"hardware={DEVICE}"]
     done = command(option, *given, *hardware, *overrides.split())
     assert results(), done.stderr
     (result,) = results()
     assert (result["error"], result["status"], done.returncode) == (None, "ok", 0)
-    assert result["observed"]["device"].partition(":")[0] == (DEVICE if hardware else "cpu")
+    devices = {DEVICE if hardware else "cpu", *["unknown"] * ("served_model" in result["observed"])}
+    assert result["observed"]["device"].partition(":")[0] in devices
     assert result["metrics"][metric] > 0
     assert "hub_kernels" not in result["observed"]
 

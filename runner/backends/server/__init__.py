@@ -136,6 +136,10 @@ class Server(ServedBackend):
         """What a server that was started has shown of itself, given the start of its log."""
         return {}
 
+    def doubts(self, observed: dict[str, Any]) -> list[str]:
+        """Warnings for what `observe` has returned."""
+        return []
+
     def preflight(self, job: Job, channel: Alone) -> None:
         from runner.backends.server import gguf_file
         from runner.backends.server.connection import ServerConnection

@@ -109,7 +109,7 @@ class Client:
             if events.is_done:
                 events.end()
             else:
-                reply.error = f"the connection broke off ({type(error).__name__})"
+                reply.error = reply.error or f"the connection broke off ({type(error).__name__})"
         reply.ended_at = reply.ended_at or time.perf_counter()
         return reply
 

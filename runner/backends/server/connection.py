@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import gc
 import secrets
 import time
 import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
+
+import uvloop
 
 from runner.backends.interface import Decoding
 from runner.backends.served import UNKNOWN, Connection, Prompt, Reply
@@ -34,6 +37,7 @@ class _RefusedFirstError(Exception):
 
 class ServerConnection(Connection):
     def __init__(self, backend: Server, job: Job, channel: Alone) -> None:
+        gc.collect()  # ends any earlier connection and its server, while no event loop runs
         self._backend, self._job, self._key = backend, job, backend.api_key()
         self._gguf, self._tally = gguf_file.of(job), Tally()
         self._facts = self._gguf.measurement() if self._gguf else Measurement()
@@ -44,7 +48,8 @@ class ServerConnection(Connection):
         self._left_out: set[str] = set()  # the extensions that this server refuses
         self._has_answered = False
         self._process: ServerProcess | None = None
-        self._loop, stack = asyncio.new_event_loop(), contextlib.ExitStack()
+        # It takes a fifth less CPU than asyncio's own loop, so the client bears more load.
+        self._loop, stack = uvloop.new_event_loop(), contextlib.ExitStack()
         stack.callback(self._loop.close)
         self.close = weakref.finalize(self, stack.close)
         try:
@@ -93,6 +98,7 @@ class ServerConnection(Connection):
         self._facts.metrics["load_s"] = time.perf_counter() - process.started_at
         self._process = process
         self._facts.observed |= backend.observe(job, process.log_start())
+        self._facts.warn(*backend.doubts(self._facts.observed))
         if process.is_public(port):
             self._facts.warn("The server listens on every interface. Add --host 127.0.0.1.")
         return url

@@ -8,7 +8,7 @@ from runner.backends.served import Reply
 from runner.errors import one_line
 from runner.system.redact import scrub
 
-_decode = json.JSONDecoder().decode
+_decode = json.JSONDecoder().raw_decode
 
 
 class EventStream:
@@ -50,7 +50,7 @@ class EventStream:
         elif data:
             self._has_events = True
             try:
-                event = _decode(data)
+                event = _decode(data)[0]
                 if error := event if field == "error" else event.get("error"):
                     message = error.get("message", error) if isinstance(error, dict) else error
                     self._reply.error = f"an error in the stream: {_quoted(message)}"

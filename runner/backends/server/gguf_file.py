@@ -28,7 +28,7 @@ class Gguf(NamedTuple):
     def measurement(self) -> Measurement:
         total = sum(self.parameters.values())
         quantized = sum(count for kind, count in self.parameters.items() if kind not in _FLOATS)
-        shares = (f"{kind} {count / total:.1%}" for kind, count in self.parameters.items())
+        shares = (f"{kind} {count / total:.2%}" for kind, count in self.parameters.items())
         observed = {"dtype": self.main_type, "tensor_types": ", ".join(shares)}
         observed |= {"gguf_file_type": self.file_type} if self.file_type else {}
         observed |= {"quantization": self.main_type if quantized else "none"}

@@ -45,6 +45,19 @@ class LlamaCpp(KnownServer):
             observed["device"] = "cpu"
         return observed
 
+    def doubts(self, observed: dict[str, Any]) -> list[str]:
+        features = observed.get("server_features", "AVX2").split()
+        if (
+            observed.get("device") != "cpu"
+            or "AVX2" in features
+            or "avx2" not in machine.instruction_sets()
+        ):
+            return []
+        return [
+            "This llama-server was built without AVX2, which the processor has. A build for "
+            "this processor may be much faster."
+        ]
+
     def _is_on_cpu(self, job: Job) -> bool:
         if job.hardware.device == "cpu":
             return not {"--device", "-dev"} & set(words(self.args))

@@ -74,12 +74,14 @@ class Traffic:
 
     async def _on_schedule(self, group: asyncio.TaskGroup, due: Iterator[float]) -> None:
         for offset in due:
-            prompt = next(self._prompts)
-            await asyncio.sleep(self._start + offset - time.perf_counter())
+            prompt, due_at = next(self._prompts), self._start + offset
+            await asyncio.sleep(0)
+            while (wait_s := due_at - time.perf_counter()) > 0:  # a timer may end a little early
+                await asyncio.sleep(wait_s)
             if not self._may_send():
                 return
             self.sent += 1
-            group.create_task(self._request(prompt, self._start + offset))
+            group.create_task(self._request(prompt, due_at))
 
     async def _keep_in_flight(self, group: asyncio.TaskGroup) -> None:
         async def user() -> None:
