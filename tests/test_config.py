@@ -11,6 +11,7 @@ from runner.config import options
 from runner.config.compose import compose_jobs
 from runner.errors import RefusedError
 from runner.job import Model
+from runner.schema import hints, locate
 
 
 def write(path, text):
@@ -107,8 +108,11 @@ def test_a_revision_that_looks_like_a_number_stays_text_or_is_refused():
 
 @pytest.mark.parametrize("group", ["model", "precision", "optimization", "hardware"])
 def test_every_option_has_all_of_its_groups_keys(group):
-    keys = set(vars(getattr(one_job(), group)))
-    assert all(set(options.load(group, name)) == keys for name in options.files(group))
+    usual = type(getattr(one_job(), group))
+    for option in (options.load(group, name) for name in options.files(group)):
+        assert set(option) == set(
+            hints(locate(option["_target_"]) if "_target_" in option else usual)
+        )
 
 
 @pytest.mark.parametrize("name", options.files("experiment"))

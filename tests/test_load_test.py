@@ -189,7 +189,6 @@ def test_a_strict_server_gets_only_the_fields_that_it_knows():
         ((*SERVER, "workload.rate=1e9"), "at most 10,000,000"),
         ((*SERVER, "workload.input_tokens=8"), "model.name"),
         ((*SERVER, "task=text-classification"), "generates text"),
-        ((), "needs a server"),
     ],
 )
 def test_bad_keys_are_refused(overrides, words):
@@ -207,6 +206,11 @@ def test_a_schedule_has_its_count_within_its_time(rate, count, seed, arrivals):
     due = list(traffic.schedule(arrivals, rate, count, seed))
     assert (len(due), due[0], due == sorted(due)) == (count, 0, True)
     assert due[-1] < count / rate
+
+
+def test_a_local_back_end_is_unsupported():
+    result = result_of("workload=load_test")
+    assert (result.status, "needs a server" in result.error) == ("unsupported", True)
 
 
 def test_poisson_gaps_are_exponential():

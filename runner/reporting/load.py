@@ -42,7 +42,7 @@ def _runs(result: Result) -> list[Run]:
     keys = result.config["workload"]
     if keys["find_rate"]:
         return [
-            Run(t["rate"], f"rate={t['rate']:g}", t, t["outcome"] == "Met.")
+            Run(t["rate"], f"rate={t['rate']:g}", t, t["passed"])
             for t in result.trials
             if "items_per_s" in t
         ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from runner.backends.interface import backend_of
-from runner.errors import RefusedError
+from runner.errors import RefusedError, UnsupportedError
 from runner.job import Job, Workload
 from runner.result import Measurement
 from runner.session import Session
@@ -44,11 +44,6 @@ class LoadTest(LoadKeys, Workload):
                 f"Set workload.{key} or workload.concurrency, not both: at a rate, the server's "
                 "speed decides how many requests are in flight."
             )
-        if not backend_of(job).is_served:
-            raise RefusedError(
-                "A load test needs a server. Use optimization=server with optimization.url, "
-                "or optimization=llama_cpp or vllm."
-            )
         if self.find_rate and not self.has_objectives:
             raise RefusedError(
                 "find_rate needs an objective. Set workload.max_ttft_ms, .max_inter_token_ms or "
@@ -67,9 +62,11 @@ class LoadTest(LoadKeys, Workload):
         _check_task(job)
 
     def plan(self, job: Job, session: Session) -> Measurement:
+        _need_server(job)
         return session.rehearse(job, client.measure)
 
     def run(self, job: Job, session: Session) -> Measurement:
+        _need_server(job)
         first = ["max_rate_per_s"] * self.find_rate
         first += ["goodput_per_s", "attainment"] * self.has_objectives
         session.result.layout["columns"] = [*first, *self.columns]
@@ -80,6 +77,14 @@ class LoadTest(LoadKeys, Workload):
         if job.timing.runs:
             measurement.warn("timing.runs does not apply to a load test. Use workload.requests.")
         return measurement
+
+
+def _need_server(job: Job) -> None:
+    if not backend_of(job).is_served:
+        raise UnsupportedError(
+            "A load test needs a server. Use optimization=server with optimization.url, or "
+            "optimization=llama_cpp or vllm."
+        )
 
 
 def _check_task(job: Job) -> None:

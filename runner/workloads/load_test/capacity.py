@@ -22,7 +22,6 @@ _START, _FLOOR = 0.5, 1 / 32
 _STEPS_DOWN = (1, 0.93, 0.85, 0.75, 0.6)  # of the search's rate, until one is confirmed
 _SHOWN = ("items_per_s", "attainment", "latency_p50_ms", "ttft_ms", "inter_token_ms")
 _TAILS = tuple(f"{stem}_p{n}_ms" for stem in ("latency", "ttft", "inter_token") for n in (90, 95))
-MET = "Met."
 
 
 def highest(passes: Callable[[float], bool], start: float, floor: float, ceiling: float) -> float:
@@ -54,7 +53,7 @@ def search(job: Job, channel: Channel) -> Measurement:
         load = Load(count, rate, max_misses=(1 - own.attainment) * count + 1e-9)
         run = sender.measure(load, f"trial {len(found.trials) + 1}, {number(rate)} a second")
         found.trials.append(_trial(own, "search", rate, [run])[1])
-        return found.trials[-1]["outcome"] == MET
+        return bool(found.trials[-1]["passed"])
 
     served = metrics["items_per_s"]
     # Past this rate, a trial's requests are one burst, which shows nothing of a lasting load.
@@ -75,7 +74,7 @@ def find(job: Job, session: Session) -> Measurement:
             raise JobError(str(error), error.status, Measurement(trials=trials)) from None
         measurement, row = _trial(own, "confirmation", rate, parts)
         trials.append(row)
-        if row["outcome"] == MET:
+        if row["passed"]:
             measurement.trials = trials
             return _concluded(measurement, rate)
     measurement = figures.pool([Measurement(**found.observed["alone"])], own)
@@ -91,7 +90,7 @@ def find(job: Job, session: Session) -> Measurement:
 
 def _concluded(measurement: Measurement, rate: float) -> Measurement:
     measurement.metrics |= {"max_rate_per_s": rate, "gate_passed": 1}
-    failed = [t for t in measurement.trials if t["rate"] > rate and t["outcome"] != MET]
+    failed = [t for t in measurement.trials if t["rate"] > rate and not t["passed"]]
     conclusion = (
         f"The server takes {number(rate)} requests a second: in a fresh run, "
         f"{figure(measurement.metrics, 'attainment')} met the objectives."
@@ -112,16 +111,17 @@ def _trial(
     try:
         pooled = figures.pool(parts, own)
     except JobError as error:
-        return Measurement(), row | {"outcome": str(error)}
-    metrics, outcome = pooled.metrics, MET
+        return Measurement(), row | {"passed": False, "outcome": str(error)}
+    metrics, outcome = pooled.metrics, None
     if metrics["attainment"] < own.attainment:
         outcome = f"Only {figure(metrics, 'attainment', False)} met the objectives."
     elif not metrics["steady"]:
         outcome = "The queue kept growing."
-    if outcome != MET and any(warning.startswith("The client") for warning in pooled.warnings):
+    if outcome and any(part.observed.get("client_overloaded") for part in parts):
         outcome += " The client itself was at its limit."
     names = (name + end for name in (*_SHOWN, *_TAILS) for end in ("", "_low", "_high"))
-    return pooled, row | {"outcome": outcome} | {n: metrics[n] for n in names if n in metrics}
+    row |= {"passed": not outcome, "outcome": outcome or "Met."}
+    return pooled, row | {n: metrics[n] for n in names if n in metrics}
 
 
 def _count(job: Job, rate: float) -> int:

@@ -60,7 +60,10 @@ class Client:
         if traffic.failures:
             reasons = (f"{n:,} with {reason}" for reason, n in traffic.failures.most_common(3))
             measurement.observed["failures"] = "; ".join(reasons)
-        measurement.warn(*self._doubts(load, traffic, lags))
+        if strain := _strain(traffic, lags):
+            measurement.observed["client_overloaded"] = True
+            measurement.warn(strain)
+        measurement.warn(*self._doubts(load, traffic))
         return measurement
 
     def _send(self, load: Load, stage: str) -> Traffic:
@@ -74,19 +77,8 @@ class Client:
             )
         )
 
-    def _doubts(self, load: Load, traffic: Traffic, lags: list[float]) -> list[str]:
-        doubts, late = [], sum(lag > _LATE_MS for lag in lags)
-        if late > max(1, _LATE_SHARE * len(lags)) or max(lags) > _VERY_LATE_MS:
-            doubts.append(
-                f"The client fell behind its schedule: {late:,} of {len(lags):,} requests left "
-                f"late, by up to {max(lags):,.0f} ms, which counts in their times. Give it a core "
-                "of its own, or lower the rate."
-            )
-        elif traffic.duration_s > 1 and traffic.cpu_s > _BUSY_SHARE * traffic.duration_s:
-            doubts.append(
-                "The client used most of a core, so its own delays are in these times, and it may "
-                "be what limits the throughput. Lower the load."
-            )
+    def _doubts(self, load: Load, traffic: Traffic) -> list[str]:
+        doubts = []
         if not load.rate and traffic.sent < load.concurrency:
             doubts.append(
                 f"{traffic.sent:,} requests cannot keep {load.concurrency:,} in flight. Raise "
@@ -99,6 +91,22 @@ class Client:
                 f"of {asked:,}: its tokenizer differs from that of model.name."
             )
         return doubts
+
+
+def _strain(traffic: Traffic, lags: list[float]) -> str | None:
+    late = sum(lag > _LATE_MS for lag in lags)
+    if late > max(1, _LATE_SHARE * len(lags)) or max(lags) > _VERY_LATE_MS:
+        return (
+            f"The client fell behind its schedule: {late:,} of {len(lags):,} requests left late, "
+            f"by up to {max(lags):,.0f} ms, which counts in their times. Give it a core of its "
+            "own, or lower the rate."
+        )
+    if traffic.duration_s > 1 and traffic.cpu_s > _BUSY_SHARE * traffic.duration_s:
+        return (
+            "The client used most of a core, so its own delays are in these times, and it may be "
+            "what limits the throughput. Lower the load."
+        )
+    return None
 
 
 def measure(job: Job, channel: Channel) -> Measurement:
