@@ -16,7 +16,7 @@ import transformers
 from conftest import PROMPTS, command, eventually, mlflow_runs, one_job, results, start
 from hypothesis import given
 from hypothesis import strategies as st
-from serving import at, load_test, result_of
+from serving import at, load_test, result_of, started
 
 from benchmarks import mock_server
 from runner import stats
@@ -46,8 +46,22 @@ def test_tokens_are_counted_and_not_events(gpt, usage):
     given = ["workload.requests=3", "workload.new_tokens=30", *[f"model.name={gpt}"] * (not usage)]
     result, _ = load_test(*given, tokens_per_event=3, gap_ms=30, usage=usage)
     assert result.metrics["output_tokens"] == 90
-    assert result.metrics["inter_token_ms"] == pytest.approx(9 * 30 / 29, abs=1.5)
+    assert result.metrics["inter_token_ms"] == pytest.approx(10, abs=1.5)
     assert result.observed["token_counts"] == ("usage" if usage else "tokenizer")
+
+
+@pytest.mark.parametrize(("tokens", "gap_ms"), [(4, pytest.approx(50, abs=10)), (2, None)])
+def test_a_first_text_of_several_tokens_does_not_shorten_the_time_between_them(tokens, gap_ms):
+    given = ("workload.requests=3", f"workload.new_tokens={tokens}")
+    assert (
+        load_test(*given, tokens_per_event=2, gap_ms=100)[0].metrics.get("inter_token_ms") == gap_ms
+    )
+
+
+def test_a_dry_run_starts_nothing_and_finds_a_missing_file():
+    given = ("workload=load_test", "dry_run=true")
+    assert (result_of(*given, *started()).error, Path("job-0/server.log").exists()) == (None, False)
+    assert "no file 'a.gguf'" in result_of(*given, *started(), "model.file=a.gguf").error
 
 
 def test_with_neither_usage_nor_a_tokenizer_no_count_is_made_up():
@@ -121,7 +135,7 @@ def test_a_failure_is_counted_and_never_retried_or_timed(fault, words):
     assert (seen["count"], metrics["items"], metrics["failed_items"]) == (8, 6, 2)
     assert (metrics["output_tokens"], metrics["attainment"]) == (24, 0.75)
     assert 110 <= metrics["latency_min_ms"] <= metrics["latency_max_ms"] < 600
-    assert warned(result, words)
+    assert warned(result, words) and "2 failed" in tables.detail(result).as_text()
     result, _ = load_test(*given, "workload.requests=2", fault=fault)
     assert (result.status, words in result.error) == ("failed", True)
 

@@ -1,6 +1,7 @@
 """A real llama-server and `transformers serve`, against transformers' own answers."""
 
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 import scipy.special
 import torch
 import transformers
-from conftest import PROMPTS, agree, make_tokenizer, one_job, run_here, save
+from conftest import PROMPTS, agree, make_llama, make_tokenizer, one_job, run_here, save
 from serving import at, program, require_llama_server, result_of, save_llama
 
 import runner
@@ -133,6 +134,19 @@ def test_another_vocabulary_gives_no_top1(llama):
     result = agree(other, other, *on(llama, "F32"), *FEW)
     assert (result.status, "top1_agreement" in result.metrics) == ("ok", False)
     assert any("vocabulary" in warning for warning in result.warnings)
+
+
+def test_a_file_of_another_model_gets_a_warning(llama):
+    other = save("other", make_llama(hidden_size=32))
+    result = result_of(*LOAD, *on(llama, "F32"), f"model.name={other}")
+    assert any("hidden_size is 64, and not 32" in warning for warning in result.warnings)
+
+
+def test_a_split_file_is_read_whole(llama):
+    split = ("llama-gguf-split", "--split-max-tensors", "8", llama.with_name("Q8_0.gguf"), "part")
+    subprocess.run(split, check=True, capture_output=True)
+    result = result_of(*LOAD, "optimization=llama_cpp", "model.file=part-00001-of-00003.gguf")
+    assert result.metrics["weights_bytes"] == result.observed["server"]["size"]
 
 
 def test_tune_tries_a_gguf_file_beside_the_local_back_ends_and_hands_a_server_over(llama):

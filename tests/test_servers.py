@@ -98,6 +98,7 @@ def test_no_request_goes_to_a_redirect_or_a_proxy(monkeypatch):
     ("overrides", "words"),
     [
         (["optimization=server"], "one of url and command"),
+        (["optimization.url=http://127.0.0.1:1"], "Add optimization=server"),
         (at("localhost:8080"), "looks like"),
         (at("http://me:word@127.0.0.1/v1"), "no login"),
         ([*at("http://127.0.0.1:1"), "optimization.api_key_env=sk-abc"], "not set"),
@@ -218,6 +219,20 @@ def test_two_servers_agree_by_their_texts_and_say_why_there_is_no_top1(gpt):
     assert (gated.status, "no top-1 agreement" in gated.error) == ("unsupported", True)
     # The candidate stops after one of the two timed tokens, which must not make it faster.
     assert result.metrics["speedup"] < 0.9
+
+
+def test_a_character_that_the_limit_has_cut_is_no_difference(gpt):
+    with (
+        mock_server.running(word="首\ufffd", length=1) as old,
+        mock_server.running(word=" 首", length=1) as new,
+    ):
+        result = agree(gpt, gpt, *at(new.url), f"baseline.server.url={old.url}", "data.limit=2")
+    assert result.metrics["exact_match_rate"] == 1
+
+
+def test_a_workload_that_takes_no_server_says_so():
+    result = result_of("workload=encoder", *at("http://127.0.0.1:1"))
+    assert (result.status, "cannot measure a server" in result.error) == ("unsupported", True)
 
 
 @given(st.integers(0, 999), st.floats(0.01, 2))

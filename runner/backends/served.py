@@ -30,9 +30,17 @@ class Reply:
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
+    text_events: int = 0
     has_reasoning: bool = False
     error: str | None = None  # why it failed
     status: int | None = None  # of HTTP
+
+    @property
+    def later_tokens(self) -> int:
+        """Those after the first text, which is taken to hold as many as the usual event does."""
+        tokens, events = self.output_tokens or 0, max(1, self.text_events)
+        # Rounded down from three quarters on, since an end token has no text.
+        return max(0, tokens - max(1, int(tokens / events + 0.25)))
 
 
 class Connection(ABC):
@@ -76,6 +84,18 @@ class ServedBackend(Backend):
     @abstractmethod
     def preflight(self, job: Job, channel: Alone) -> None:
         """Raises JobError for what can be told quickly, with no server started."""
+
+
+def mismatches(observed: dict[str, Any], config: Any) -> list[str]:
+    """Warnings for a server whose model is not that of `config`. llama-server tells its sizes."""
+    told, config = observed["server"], config.get_text_config()
+    sizes = {"n_vocab": "vocab_size", "n_embd": "hidden_size"}
+    return [
+        f"The server holds another model than model.name: its {own} is {told[key]}, and not "
+        f"{getattr(config, own)}."
+        for key, own in sizes.items()
+        if key in told and told[key] != getattr(config, own, told[key])
+    ][:1]
 
 
 def backend_of(job: Job) -> ServedBackend:

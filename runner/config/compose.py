@@ -163,7 +163,12 @@ def _with_servers(catalog: Catalog, job: Job, given: set[str]) -> Job:
     elif baseline.server:
         raise RefusedError(f"{baseline.optimization} is no server. Unset baseline.server.")
     needs_name = is_served or has_served_baseline or job.model.is_gguf
-    if needs_name and job.workload.default_model and not job.model.name:
+    if (
+        needs_name
+        and job.workload.takes_server
+        and job.workload.default_model
+        and not job.model.name
+    ):
         raise RefusedError(
             "Name the checkpoint that the served model comes from with model.name. It gives the "
             "tokenizer and the baseline."

@@ -189,6 +189,9 @@ class Composer:
             known = [*flatten(unresolved(config)), *options.GROUPS]
             if match[1].startswith("hydra.launcher."):
                 known = [f"hydra.launcher.{key}" for key in config.hydra.launcher]
+            group, _, name = match[1].partition(".")
+            if group == "optimization" and name in self.catalog.option(group, "server"):
+                return RefusedError(f"'{match[1]}' is a server's key. Add optimization=server.")
             return RefusedError(f"Unknown key '{match[1]}'. {suggest(match[1], known)}")
         if match := re.search(r"Could not find 'hydra/launcher/([^']+)'", str(error)):
             launcher.check_installed(match[1])

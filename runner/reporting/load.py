@@ -128,5 +128,5 @@ def _points(runs: list[Run], name: str) -> list[Point]:
 def _point(run: Run, name: str) -> Point:
     metrics, rate = run.metrics, "items_per_s"
     tip = f"{run.label}: {lookup(name).show(metrics)} ms at {figure(metrics, rate)} requests/s"
-    y_range, x_range = (charts.interval(metrics, key) for key in (name, rate))
-    return Point(metrics[rate], metrics[name], tip, y_range, x_range, not run.is_met)
+    y_range = charts.interval(metrics, name)
+    return Point(metrics[rate], metrics[name], tip, y_range, is_hollow=not run.is_met)

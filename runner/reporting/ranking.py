@@ -107,7 +107,8 @@ def _best_load(met: list[Result], results: list[Result], score: Metric) -> list[
     names = {id(result): label for result, label in zip(results, labels, strict=True)}
     best, *others = sorted(met, key=lambda result: -result.metrics[score.name])
     attainment, name = figure(best.metrics, "attainment"), score.name
-    certainty = best.observed.get("conclusion", f"{attainment} succeeded within any objectives.")
+    did = "met the objectives" if name == "goodput_per_s" else "succeeded"
+    certainty = best.observed.get("conclusion", f"{attainment} of the requests {did}.")
     if others:
         second = others[0].metrics
         is_apart = best.metrics.get(f"{name}_low", 0) > second.get(f"{name}_high", float("inf"))

@@ -88,8 +88,6 @@ def load(path: Path) -> Result:
     for key, value in _ADDED.items():
         result.config.setdefault(key, value)
     result.config["optimization"].setdefault("attention", "auto")
-    if isinstance(baseline := result.config.get("baseline"), dict):
-        baseline.setdefault("server", {})
     return result
 
 

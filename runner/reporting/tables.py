@@ -96,6 +96,9 @@ def sweep(results: Sequence[Result], numbers: Sequence[int | str] = ()) -> Table
         columns["task"] = [_task(result.observed) for result in results]
     if any("served_model" in result.observed for result in results):
         columns["served"] = [_served(result.observed) for result in results]
+        for heading, blank in (("model", ABSENT), ("precision", SERVED)):
+            if set(columns[heading]) == {blank}:
+                del columns[heading]
     columns["status"] = [_status(result) for result in results]
     requested = (r.config.get("optimization", {}).get("attention") for r in results if r.samples)
     if set(requested) - {"auto", None}:
@@ -103,8 +106,13 @@ def sweep(results: Sequence[Result], numbers: Sequence[int | str] = ()) -> Table
     if len(set(hosts := [r.environment.get("host", ABSENT) for r in results]) - {ABSENT}) > 1:
         columns["host"] = hosts
     headlines = {view.columns[0] for view in views}
+    if any(map(load.is_load_test, results)):
+        headlines |= {"ttft_ms", "inter_token_ms", "latency_p50_ms"}
     shown = {metric.name: metric for view in views for metric in view.sweep_metrics()}
-    for name, metric in shown.items():
+    # A job may lack a column, such as a percentile, that a later one has.
+    order = views[0].columns if views else []
+    for name in dict.fromkeys([*(name for name in order if name in shown), *shown]):
+        metric = shown[name]
         with_interval = name in headlines or metric.section in ("fidelity", "own")
         columns[metric.label] = [metric.show(view.metrics, with_interval) for view in views]
     notes = _interval_note(*(view.metrics for view in views))
@@ -125,11 +133,16 @@ def detail(result: Result) -> Table:
     if has_candidates(result) and "winner" not in result.observed:
         return candidates(result)
     metrics = (view := View(result)).metrics
-    rows = [[metric.label, metric.show(metrics)] for metric in view.shown()]
+    has_no_objectives = load.is_load_test(result) and "attainment" not in view.columns
+    idle = ("attainment", "goodput_per_s") if has_no_objectives else ()
+    rows = [[m.label, m.show(metrics)] for m in view.shown() if m.name not in idle]
     if "task" in result.observed:
         rows.append(["task", _task(result.observed)])
     rows += [
-        ["ran as" if result.samples else "device", _ran_as(result.observed)],
+        [
+            "ran as" if result.samples or "served_model" in result.observed else "device",
+            _ran_as(result.observed),
+        ],
         ["status", _status(result)],
     ]
     heading = result.observed.get("winner") or labels([result.config])[0]
@@ -271,7 +284,9 @@ def _status(result: Result) -> str:
         return f"{result.status}, limited by {result.observed['limited_by']}"
     status: str = result.status
     if not all(value for name, value in result.metrics.items() if name.endswith("steady")):
-        status += ", unsteady"
+        status += ", overloaded" if "schedule_lag_max_ms" in result.metrics else ", unsteady"
+    if failed := result.status == "ok" and result.metrics.get("failed_items"):
+        status += f", {failed:,} failed"
     return status if result.metrics.get("gate_passed", 1) else f"{status}, gate missed"
 
 
@@ -285,7 +300,10 @@ def _served(observed: dict[str, Any]) -> str:
         return ABSENT
     known = [observed[key] for key in ("quantization", "dtype") if observed[key] not in _UNTOLD]
     name = str(observed["served_model"]).rpartition("/")[2]
-    return f"{name} in {known[0] if known else 'an unknown precision'}"
+    precision = known[0] if known else "an unknown precision"
+    if (mix := observed.get("gguf_file_type", precision)) != precision:
+        precision = f"{mix} (mostly {precision})"
+    return f"{name} in {precision}"
 
 
 def _ran_as(observed: dict[str, Any]) -> str:

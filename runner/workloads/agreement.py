@@ -26,7 +26,7 @@ class Agreement(GenerationKeys, EncoderKeys, Workload):
     timed_tokens: Count | None
 
     usual_model = "google/flan-t5-small"
-    uses_baseline = takes_media = True
+    uses_baseline = takes_media = takes_server = True
     columns: ClassVar[tuple[str, ...]] = (
         "speedup",
         "exact_match_rate",

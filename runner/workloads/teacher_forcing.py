@@ -130,12 +130,16 @@ def _compare(
                 figures += [_divergence(_load(kind, file), own) for own in steps]
     figures = [{"unforced": unforced}] * len(texts) if unforced else figures
     if not (baseline["gives_logits"] and harness.loaded.gives_logits):
-        # Servers and tokenizers differ in the space that they leave at a text's ends.
         texts, baseline["texts"] = (
-            list(map(str.strip, side)) for side in (texts, baseline["texts"])
+            list(map(_trimmed, side)) for side in (texts, baseline["texts"])
         )
     columns = zip(prompts.texts, baseline["texts"], texts, figures, strict=True)
     return [{"prompt": p, "baseline": b, "candidate": c, **more} for p, b, c, more in columns]
+
+
+def _trimmed(text: str) -> str:
+    """Servers and tokenizers differ in outer space, and in a character that the limit has cut."""
+    return text.rstrip("\ufffd").strip()
 
 
 def _forced(

@@ -73,8 +73,10 @@ class Server(ServedBackend):
             )
         if self.url and not _is_address(self.url.strip()):
             raise RefusedError(
-                "A server's url looks like http://127.0.0.1:8080/v1, with no login and no query. "
-                "For a key, use optimization.api_key_env."
+                "A server's url takes no login or query. For a key, use optimization.api_key_env."
+                if {"@", "?"} & set(self.url)
+                else "A server's url begins with http:// or https://, and looks like "
+                "http://127.0.0.1:8080/v1."
             )
         self._check_words(self.command)
 
@@ -145,7 +147,9 @@ class Server(ServedBackend):
         from runner.backends.server.connection import ServerConnection
 
         self.check(job)
-        gguf_file.of(job)
+        # A dry run downloads no weights.
+        if not job.dry_run or job.model.local_file or not job.model.name:
+            gguf_file.of(job)
         if self.url and not job.dry_run:
             connection = ServerConnection(self, job, channel)
             connection.negotiate()
@@ -156,6 +160,7 @@ class Server(ServedBackend):
 
         self.check(job)
         if job.dry_run:
+            self.preflight(job, channel)
             raise Planned
         return ServerConnection(self, job, channel)
 

@@ -37,6 +37,7 @@ class EventStream:
         if reply.error:
             return
         reply.text, reply.ended_at = "".join(self._pieces), reply.ended_at or self._latest_at
+        reply.text_events = len(self._pieces)
         # A token with no text, such as the end token, comes with the event that ends the answer.
         if not self._pieces or (reply.output_tokens or 0) > len(self._pieces):
             reply.last_token_at = max(reply.last_token_at, self._finished_at) or reply.ended_at

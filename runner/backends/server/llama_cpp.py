@@ -54,8 +54,8 @@ class LlamaCpp(KnownServer):
         ):
             return []
         return [
-            "This llama-server was built without AVX2, which the processor has. A build for "
-            "this processor may be much faster."
+            "This llama-server was built without AVX2, and so is slow. Build llama.cpp "
+            "on this machine, and name its llama-server with optimization.command."
         ]
 
     def _is_on_cpu(self, job: Job) -> bool:

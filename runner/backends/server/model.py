@@ -9,7 +9,7 @@ import numpy as np
 
 from runner.backends.harness import Harness
 from runner.backends.interface import Decoding, Generated, LoadedModel, PromptIds, TopTokens
-from runner.backends.served import Prompt, Reply
+from runner.backends.served import Prompt, Reply, mismatches
 from runner.backends.server.forcing import Forcing
 from runner.errors import JobError, UnsupportedError
 from runner.inputs import chats
@@ -31,7 +31,7 @@ class ServedModel(LoadedModel):
     def observe(self) -> dict[str, Any]:
         report = self._connection.report()
         self.harness.measurement.include(report)
-        self.harness.warn(*report.warnings)
+        self.harness.warn(*report.warnings, *mismatches(report.observed, self.checkpoint.config))
         return dict(report.observed)
 
     def place_prompts(self, rows: list[list[int]]) -> Placed:
@@ -71,7 +71,9 @@ class ServedModel(LoadedModel):
         if error := next((reply.error for reply in replies if reply.error), None):
             raise JobError(f"A request to the server failed: {error}.")
         counts = [reply.output_tokens for reply in replies]
-        for _ in range(max(counts) - 1):  # an event may hold several tokens
+        for _ in range(
+            max(reply.later_tokens for reply in replies)
+        ):  # an event may hold several tokens
             on_step()
         lengths = [
             self._prompt_length(reply, len(row))

@@ -70,7 +70,8 @@ class ServerProcess:
                     f"{', and is idle' * is_idle}. Check that it listens on {{port}}, or set "
                     f"optimization.ready_timeout_s. {self._ending()}"
                 )
-            show(f"waiting for the server, whose log ends: {self._tail(1, 80)}")
+            tail = self._tail(1, 80)
+            show("waiting for the server" + (tail and f", whose log ends: {tail}"))
             time.sleep(0.05)
 
     def check(self, wait_s: float = 0) -> None:

@@ -46,7 +46,7 @@ class Tally:
         elif may_be_cached:
             report.warn(
                 "The server does not tell whether it took prompts from a prefix cache, which "
-                "would shorten the time to the first token. load_test's synthetic prompts "
-                "(workload.input_tokens) never repeat."
+                "would shorten the time to the first token. To be sure, run a load test with "
+                "workload.input_tokens, whose prompts never repeat."
             )
         return report

@@ -96,7 +96,7 @@ def _concluded(measurement: Measurement, rate: float) -> Measurement:
         f"{figure(measurement.metrics, 'attainment')} met the objectives."
     )
     if above := min(failed, key=lambda trial: trial["rate"], default=None):
-        conclusion += f" At {number(above['rate'])}: {above['outcome']}"
+        conclusion += f" {number(above['rate'])} a second failed. {above['outcome']}"
     else:
         conclusion += " No rate failed, so it may take more. Raise or unset workload.requests."
     measurement.observed["conclusion"] = conclusion

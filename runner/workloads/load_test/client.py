@@ -23,9 +23,10 @@ class Client:
     def __init__(self, job: Job, channel: Channel) -> None:
         self.job, self.channel, self.keys = job, channel, keys.of(job)
         self.connection = served.backend_of(job).connect(job, channel)
-        self._prompts = prompts.endless(job, channel.scratch, self._checkpoint())
+        self._checkpoint = self._open_checkpoint()
+        self._prompts = prompts.endless(job, channel.scratch, self._checkpoint)
 
-    def _checkpoint(self) -> Any:
+    def _open_checkpoint(self) -> Any:
         if not self.job.model.name:
             return None
         self.channel.stage(f"fetching the tokenizer of {self.job.model.name}")
@@ -58,11 +59,16 @@ class Client:
         if load.rate:
             measurement.metrics["schedule_lag_max_ms"] = max(lags)
         if traffic.failures:
-            reasons = (f"{n:,} with {reason}" for reason, n in traffic.failures.most_common(3))
+            reasons = (
+                f"{reason.rstrip('.')} ({n:,} of them)"
+                for reason, n in traffic.failures.most_common(3)
+            )
             measurement.observed["failures"] = "; ".join(reasons)
         if strain := _strain(traffic, lags):
             measurement.observed["client_overloaded"] = True
             measurement.warn(strain)
+        if self._checkpoint:
+            measurement.warn(*served.mismatches(measurement.observed, self._checkpoint.config))
         measurement.warn(*self._doubts(load, traffic))
         return measurement
 

@@ -102,9 +102,10 @@ def _rate_factor(parts: Sequence[Measurement], is_scheduled: bool) -> float | No
         return stats.error_factor([len(run["latency_ms"]) / run["duration_ms"][0] for run in runs])
     if not is_scheduled:  # by Little's law, throughput is the concurrency over the mean latency
         return stats.error_factor(list(map(fmean, _blocks([runs[0]["latency_ms"]]))))
+    if not _queue_grows(parts[0]):  # the schedule fixes the count, and all but the last wait
+        return 1 + max(runs[0]["latency_ms"]) / runs[0]["duration_ms"][0]
     ends = sorted(map(sum, zip(runs[0]["due_ms"], runs[0]["latency_ms"], strict=True)))
-    if not (gaps := [later - earlier for earlier, later in itertools.pairwise(ends)]):
-        return None
+    gaps = [later - earlier for earlier, later in itertools.pairwise(ends)]
     means = list(map(fmean, _blocks([gaps])))
     interval = stats.mean_of_groups("gap", means, [1] * len(means))
     return interval["gap_high"] / interval["gap"] if interval.get("gap_high") else None

@@ -121,18 +121,17 @@ class Traffic:
             is_listed = reply.error in self.failures or len(self.failures) < _KEPT_REASONS
             self.failures[reply.error if is_listed else "other reasons"] += 1
         else:
-            tokens = reply.output_tokens or 0
             values |= {
                 "due_ms": (due_at - self._start) * 1000,
                 "ttft_ms": (reply.first_token_at - due_at) * 1000,
                 "latency_ms": (reply.ended_at - due_at) * 1000,
-                "output_tokens": tokens,
+                "output_tokens": reply.output_tokens or 0,
             }
             if reply.input_tokens:
                 values["input_tokens"] = reply.input_tokens
-            if tokens > 1:
+            if reply.later_tokens:
                 later_ms = (reply.last_token_at - reply.first_token_at) * 1000
-                values["inter_token_ms"] = later_ms / (tokens - 1)
+                values["inter_token_ms"] = later_ms / reply.later_tokens
             times = (values.get(name, 0) for name in ("ttft_ms", "inter_token_ms", "latency_ms"))
             values["met"] = self._keys.meets(*times)
         self._misses += not values["met"]
