@@ -370,6 +370,7 @@ class Job:
                 self.reference.optimization.check_config(self.as_baseline())
             except RefusedError as error:
                 reason = str(error).replace("optimization.", "baseline.server.")
+                reason = reason.replace(" model.file", " baseline.model.file")
                 raise RefusedError(f"For the baseline: {reason}") from None
         if self.data.path and not self.workload.builtin_texts:
             raise RefusedError(

@@ -156,19 +156,16 @@ def _with_servers(catalog: Catalog, job: Job, given: set[str]) -> Job:
         job = dataclasses.replace(job, precision=Precision(SERVED, "served"))
     if baseline.server and baseline.optimization == Optimization.name:
         baseline = dataclasses.replace(baseline, optimization="server")
-    backend = build(Optimization, catalog.option("optimization", baseline.optimization))
+    option = catalog.option("optimization", baseline.optimization)
+    backend = build(Optimization, option, "baseline.optimization")
     if has_served_baseline := getattr(backend, "is_served", False):
         if baseline.precision == Precision.name and "baseline.precision" not in given:
             baseline = dataclasses.replace(baseline, precision=SERVED)
     elif baseline.server:
         raise RefusedError(f"{baseline.optimization} is no server. Unset baseline.server.")
     needs_name = is_served or has_served_baseline or job.model.is_gguf
-    if (
-        needs_name
-        and job.workload.takes_server
-        and job.workload.default_model
-        and not job.model.name
-    ):
+    would_default = job.workload.default_model and not job.model.name
+    if needs_name and would_default and job.workload.takes_server:
         raise RefusedError(
             "Name the checkpoint that the served model comes from with model.name. It gives the "
             "tokenizer and the baseline."
@@ -190,9 +187,7 @@ def _reference(catalog: Catalog, job: Job) -> Reference:
     if "name" in overrides:
         # Another checkpoint is taken as it was saved, with none of the candidate's changes.
         inherited = dataclasses.asdict(Model(trust_remote_code=job.model.trust_remote_code))
-    elif baseline.optimization != job.optimization.name or (
-        job.model.is_gguf and not backend_of(job).is_served  # a tune's, for a server to try
-    ):
+    elif baseline.optimization != job.optimization.name or job.model.is_gguf:
         inherited["file"] = None
     unset = {key: None for key in baseline.model if key not in inherited}
     model = build(Model, inherited | unset | overrides, "baseline.model")

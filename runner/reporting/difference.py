@@ -51,7 +51,7 @@ def log_costs(results: Sequence[Result]) -> list[float]:
     for result in results:
         if rate := result.metrics.get("max_rate_per_s"):
             costs.append(-math.log(rate))
-        elif "attainment" in result.metrics and result.metrics.get("gate_passed", 1):
+        elif "find_rate" in result.config["workload"] and result.metrics.get("gate_passed", 1):
             costs += [math.log(median(own)) for own in result.samples.get("latency_ms", ()) if own]
         side = "candidate." if "candidate.run_ms" in result.samples else ""
         unit = next((side + name for name in _WORK_UNITS if side + name in result.samples), "")

@@ -28,7 +28,7 @@ class Run(NamedTuple):
 
 
 def is_load_test(result: Result) -> bool:
-    return "attainment" in result.metrics and "attainment" in result.config["workload"]
+    return "attainment" in result.metrics and "find_rate" in result.config["workload"]
 
 
 def is_met(result: Result) -> bool:
