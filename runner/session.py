@@ -105,11 +105,7 @@ class Session:
         self, job: Job, function: Callable[..., Measurement], stage: str = ""
     ) -> Measurement:
         """Calls `function` in each of `timing.processes` processes, and pools the samples."""
-        count = job.timing.processes
-        stages = [
-            f"{stage} process {i + 1} of {count}" if count > 1 else stage for i in range(count)
-        ]
-        return summary.pool([self.call(job, function, label.strip()) for label in stages])
+        return summary.pool([self.call(job, function, own) for own in process_stages(job, stage)])
 
     def rehearse(self, job: Job, function: Callable[..., Measurement]) -> Measurement:
         """For a dry run: calls `function`, whose back end stops before it loads weights."""
@@ -135,6 +131,13 @@ class Session:
             **vars(measurement),
         )
         inner.save(self.folder / "inner" / f"{name}.json")
+
+
+def process_stages(job: Job, stage: str) -> list[str]:
+    """What the progress line calls each of `timing.processes`."""
+    count = job.timing.processes
+    stages = (f"{stage} process {i + 1} of {count}" if count > 1 else stage for i in range(count))
+    return [own.strip() for own in stages]
 
 
 def run_job(

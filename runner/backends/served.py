@@ -46,8 +46,7 @@ class Reply:
 class Connection(ABC):
     """A server that is ready. One that was started for it ends with it."""
 
-    # The local tokenizer's count of a text, for a server that reports no usage.
-    count_tokens: Callable[[str], int] | None = None
+    tokenizer: Any = None  # counts the tokens of a server that reports no usage
 
     @abstractmethod
     def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:

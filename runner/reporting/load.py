@@ -1,4 +1,4 @@
-"""Views of load tests: latency against throughput, the knee, and the best load."""
+"""Views of load tests: latency against throughput, and the knee."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -12,6 +12,7 @@ from runner.reporting import load
 from runner.reporting.difference import Verdict
 from runner.reporting.naming import labels, model_label, plural, printable, settings
 from runner.reporting.view import View
+from runner.reporting.what_ran import ran_as, served, status_of, task_of
 from runner.result import Result, flatten
 
 INTERVAL_NOTE = "[low, high] is a 95% interval."
@@ -20,7 +21,6 @@ AGREEMENT_NOTE = (
 )
 
 _MAX_LISTED = 12
-_UNTOLD = ("unknown", "none")
 _STAGES = {"proof": "validation"}  # results store the held-out validation as "proof"
 
 
@@ -93,13 +93,13 @@ def sweep(results: Sequence[Result], numbers: Sequence[int | str] = ()) -> Table
     if any("winner" in result.observed for result in results):
         columns["winner"] = [result.observed.get("winner", ABSENT) for result in results]
     if any("task" in result.observed for result in results):
-        columns["task"] = [_task(result.observed) for result in results]
+        columns["task"] = [task_of(result.observed) for result in results]
     if any("served_model" in result.observed for result in results):
-        columns["served"] = [_served(result.observed) for result in results]
+        columns["served"] = [served(result.observed) for result in results]
         for heading, blank in (("model", ABSENT), ("precision", SERVED)):
             if set(columns[heading]) == {blank}:
                 del columns[heading]
-    columns["status"] = [_status(result) for result in results]
+    columns["status"] = [status_of(result) for result in results]
     requested = (r.config.get("optimization", {}).get("attention") for r in results if r.samples)
     if set(requested) - {"auto", None}:
         columns["kernel"] = [result.observed.get("attention", ABSENT) for result in results]
@@ -137,13 +137,13 @@ def detail(result: Result) -> Table:
     idle = ("attainment", "goodput_per_s") if has_no_objectives else ()
     rows = [[m.label, m.show(metrics)] for m in view.shown() if m.name not in idle]
     if "task" in result.observed:
-        rows.append(["task", _task(result.observed)])
+        rows.append(["task", task_of(result.observed)])
     rows += [
         [
             "ran as" if result.samples or "served_model" in result.observed else "device",
-            _ran_as(result.observed),
+            ran_as(result.observed),
         ],
-        ["status", _status(result)],
+        ["status", status_of(result)],
     ]
     heading = result.observed.get("winner") or labels([result.config])[0]
     return Table(["", heading], rows, _interval_note(metrics) + _conclusions([result]))
@@ -201,9 +201,9 @@ def _interval_note(*metrics: dict[str, float]) -> list[str]:
 def _side_by_side(result: Result) -> Table:
     metrics, config = result.metrics, result.config
     old, new, view = result.side("baseline"), result.side("candidate"), View(result)
-    rows = [["ran as", _ran_as(old.observed), _ran_as(new.observed), ""]]
+    rows = [["ran as", ran_as(old.observed), ran_as(new.observed), ""]]
     if "task" in result.observed:
-        rows.insert(0, ["task", _task(old.observed), _task(new.observed), ""])
+        rows.insert(0, ["task", task_of(old.observed), task_of(new.observed), ""])
     view.metrics = old.metrics | view.metrics  # only one side may have had to export or compile
     speeds = [lookup("latency_p50_ms"), view.rate]
     for metric in (*view.shown("memory", "setup"), *speeds, *view.shown("quality", "own")):
@@ -276,50 +276,3 @@ def _inputs(result: Result) -> str:
 
 def _prompt(result: Result) -> str:
     return "recording" if "whole_transcripts" in result.observed else "prompt"
-
-
-def _status(result: Result) -> str:
-    if "limited_by" in result.observed:
-        # A search's result is a batch size, which timing noise does not affect.
-        return f"{result.status}, limited by {result.observed['limited_by']}"
-    status: str = result.status
-    if not all(value for name, value in result.metrics.items() if name.endswith("steady")):
-        status += ", overloaded" if "schedule_lag_max_ms" in result.metrics else ", unsteady"
-    if failed := result.status == "ok" and result.metrics.get("failed_items"):
-        status += f", {failed:,} failed"
-    return status if result.metrics.get("gate_passed", 1) else f"{status}, gate missed"
-
-
-def _task(observed: dict[str, Any]) -> str:
-    task, unused = observed.get("task", ABSENT), observed.get("unused_head")
-    return f"{task} ({unused} without its head)" if unused else str(task)
-
-
-def _served(observed: dict[str, Any]) -> str:
-    if "served_model" not in observed:
-        return ABSENT
-    known = [observed[key] for key in ("quantization", "dtype") if observed[key] not in _UNTOLD]
-    name = str(observed["served_model"]).rpartition("/")[2]
-    precision = known[0] if known else "an unknown precision"
-    if (mix := observed.get("gguf_file_type", precision)) != precision:
-        precision = f"{mix} (mostly {precision})"
-    return f"{name} in {precision}"
-
-
-def _ran_as(observed: dict[str, Any]) -> str:
-    if "served_model" in observed:
-        told = [observed[key] for key in ("engine", "device") if observed[key] not in _UNTOLD]
-        return ", ".join([*told, _served(observed)])
-    device = observed.get("provider") or observed.get("device")
-    parts = [observed.get("engine"), device, observed.get("dtype")]
-    if layers := observed.get("quantized_layers"):
-        parts.append(f"{layers} {observed.get('quantization', 'quantized')} layers")
-    if "adapter" in observed:
-        parts.append("adapter merged")
-    if "attention" in observed:
-        parts.append(f"{observed['attention']} attention")
-    if "autocast" in observed:
-        parts.append(f"autocast to {observed['autocast']}")
-    if graphs := observed.get("compiled_graphs"):
-        parts.append(f"{graphs} compiled {plural('graph', graphs)}")
-    return ", ".join(filter(None, parts))

@@ -3,7 +3,7 @@
 It keeps the likeliest tokens exactly, and of the rest, their total mass and a sample.
 """
 
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -34,12 +34,11 @@ class Sketch(NamedTuple):
         return cls(ids.astype(np.int32), _at(logits, ids), _log_sum_exp(rest), width)
 
     def save(self, file: IO[bytes]) -> None:
-        for array in self:
-            np.save(file, array)
+        save_steps(self, file)
 
     @classmethod
     def load(cls, file: IO[bytes]) -> "Sketch":
-        return cls(*(np.load(file) for _ in cls._fields))
+        return load_steps(cls, file)
 
     def head(self) -> TopTokens:
         logprobs = _log_softmax(np.column_stack([self.logits[:, :-SAMPLE], self.tail]))
@@ -70,6 +69,18 @@ class Sketch(NamedTuple):
             "kl_mean": float(kl.mean()) if kl.mean() > 1e-15 else 0.0,
             "expected_misses": float(np.abs(_lead(old) - _lead(new)).sum()),
         }
+
+
+Steps = TypeVar("Steps", Sketch, TopTokens)
+
+
+def save_steps(steps: Sketch | TopTokens, file: IO[bytes]) -> None:
+    for array in steps:
+        np.save(file, array)
+
+
+def load_steps(kind: type[Steps], file: IO[bytes]) -> Steps:
+    return kind(*(np.load(file) for _ in kind._fields))
 
 
 def listed_divergence(old: TopTokens, new: TopTokens) -> dict[str, float]:

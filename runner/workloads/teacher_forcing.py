@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from runner.backends.interface import Decoding, Generated, PromptIds, TopTokens
 from runner.errors import UnsupportedError
 from runner.inputs.batches import chunks
 from runner.inputs.records import Input
-from runner.workloads.sketch import Sketch, listed_divergence
+from runner.workloads.sketch import Sketch, listed_divergence, load_steps, save_steps
 
 Rows = list[list[int]]
 _MAX_LOSS = 600  # nats; its exponential is still a number that a result can hold
@@ -51,8 +51,7 @@ def answer(
         steps, unforced = _forced(harness, placed, generated, targets)
         with (scratch / f"sketches-{index}").open("wb") as file:
             for own in steps:
-                for array in own if isinstance(own, TopTokens) else Sketch.of(own):
-                    np.save(file, array)
+                save_steps(own if isinstance(own, TopTokens) else Sketch.of(own), file)
     notes = {"rows": rows, "texts": texts, "prompts": vars(prompts), "unforced": unforced}
     notes["gives_logits"] = harness.loaded.gives_logits
     (scratch / "baseline.json").write_text(json.dumps(notes | {"ids": vocabulary_id(harness)}))
@@ -119,7 +118,7 @@ def _compare(
     else:
         unforced = "The vocabularies differ"
     targets = chunks(baseline["rows"], batch_size)
-    kind = Sketch if baseline["gives_logits"] else TopTokens
+    kind: Any = Sketch if baseline["gives_logits"] else TopTokens
     texts: list[str] = []
     figures: list[dict[str, Any]] = []
     for index, (placed, generated) in enumerate(_generate(harness, prompts, decoding, batch_size)):
@@ -127,7 +126,7 @@ def _compare(
         if not unforced:
             steps, unforced = _forced(harness, placed, generated, targets[index])
             with (scratch / f"sketches-{index}").open("rb") as file:
-                figures += [_divergence(_load(kind, file), own) for own in steps]
+                figures += [_divergence(load_steps(kind, file), own) for own in steps]
     figures = [{"unforced": unforced}] * len(texts) if unforced else figures
     if not (baseline["gives_logits"] and harness.loaded.gives_logits):
         texts, baseline["texts"] = (
@@ -152,10 +151,6 @@ def _forced(
         return harness.loaded.top_tokens(placed, targets), None
     except UnsupportedError as error:
         return [], str(error)
-
-
-def _load(kind: Any, file: IO[bytes]) -> Any:
-    return kind(*(np.load(file) for _ in kind._fields))
 
 
 def _divergence(old: Sketch | TopTokens, new: np.ndarray | TopTokens) -> dict[str, float]:

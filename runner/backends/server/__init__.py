@@ -158,10 +158,10 @@ class Server(ServedBackend):
     def connect(self, job: Job, channel: Alone) -> Connection:
         from runner.backends.server.connection import ServerConnection
 
-        self.check(job)
         if job.dry_run:
             self.preflight(job, channel)
             raise Planned
+        self.check(job)
         return ServerConnection(self, job, channel)
 
     def load(self, harness: Harness, head: str) -> LoadedModel:

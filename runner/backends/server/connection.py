@@ -187,11 +187,11 @@ class ServerConnection(Connection):
             return reply
         self._has_answered = True
         if not (has_usage := bool(reply.output_tokens)):
-            if not self.count_tokens:
+            if self.tokenizer is None:
                 raise UnsupportedError(
                     "The server does not count its tokens. Name its tokenizer with model.name."
                 )
-            reply.output_tokens = self.count_tokens(reply.text)
+            reply.output_tokens = len(self.tokenizer.encode(reply.text, add_special_tokens=False))
         self._tally.add(reply, decoding, has_usage)
         return reply
 

@@ -25,8 +25,7 @@ class ServedModel(LoadedModel):
     def __init__(self, harness: Harness, connection: Any) -> None:
         super().__init__(harness)
         self._connection, self._tokenizer = connection, harness.tokenizer
-        tokenizer = harness.tokenizer
-        connection.count_tokens = lambda text: len(tokenizer.encode(text, add_special_tokens=False))
+        connection.tokenizer = harness.tokenizer
 
     def observe(self) -> dict[str, Any]:
         report = self._connection.report()
@@ -71,9 +70,8 @@ class ServedModel(LoadedModel):
         if error := next((reply.error for reply in replies if reply.error), None):
             raise JobError(f"A request to the server failed: {error}.")
         counts = [reply.output_tokens for reply in replies]
-        for _ in range(
-            max(reply.later_tokens for reply in replies)
-        ):  # an event may hold several tokens
+        # An event may hold several tokens.
+        for _ in range(max(reply.later_tokens for reply in replies)):
             on_step()
         lengths = [
             self._prompt_length(reply, len(row))

@@ -9,7 +9,7 @@ from runner.backends import served
 from runner.channel import Channel
 from runner.job import Job
 from runner.result import Measurement
-from runner.session import Session
+from runner.session import Session, process_stages
 from runner.workloads.load_test import keys, prompts
 from runner.workloads.load_test.traffic import Load, Traffic
 
@@ -34,8 +34,7 @@ class Client:
 
         checkpoint = Checkpoint(self.job.model)
         self.channel.send(environment=checkpoint.version)
-        encode = checkpoint.tokenizer.encode
-        self.connection.count_tokens = lambda text: len(encode(text, add_special_tokens=False))
+        self.connection.tokenizer = checkpoint.tokenizer
         return checkpoint
 
     def warm_up(self, load: Load) -> None:
@@ -128,9 +127,8 @@ def measure(job: Job, channel: Channel) -> Measurement:
 
 def repeat(job: Job, session: Session, stage: str = "") -> list[Measurement]:
     """One run in each of `timing.processes` processes, each with a schedule of its own."""
-    count, parts = job.timing.processes, []
-    for index in range(count):
-        label = f"{stage} process {index + 1} of {count}".strip() if count > 1 else stage
+    parts = []
+    for index, label in enumerate(process_stages(job, stage)):
         seeded = dataclasses.replace(job, seed=(job.seed + index) % 2**32)
         parts.append(session.call(seeded, measure, label))
     return parts

@@ -30,12 +30,13 @@ def pool(parts: Sequence[Measurement], keys: LoadKeys) -> Measurement:
     for name in {name for part in parts for name in part.samples}:
         samples[name] = [part.samples.get(name, [[]])[0] for part in parts]
     is_scheduled = "schedule_lag_max_ms" in pooled.metrics
-    metrics, factor = pooled.metrics, _rate_factor(answered, is_scheduled)
+    keeps_up = is_scheduled and not any(map(_queue_grows, answered))
+    metrics, factor = pooled.metrics, _rate_factor(answered, is_scheduled, keeps_up)
     metrics |= _times(samples) | _rates(samples, factor)
     if failed := metrics["failed_items"]:
         pooled.warn(f"{failed:,} of {sent:,} requests failed, and are in no time: {failures}.")
     if is_scheduled:
-        metrics["steady"] = int(not any(map(_queue_grows, answered)))
+        metrics["steady"] = int(keeps_up)
         if not metrics["steady"]:
             pooled.warn(
                 "Latency rose throughout the run: the server does not keep up with this rate, and "
@@ -96,13 +97,13 @@ def _rates(samples: dict[str, Lists], factor: float | None) -> dict[str, float]:
     return metrics | stats.with_interval("goodput_per_s", goodput[0], interval)
 
 
-def _rate_factor(parts: Sequence[Measurement], is_scheduled: bool) -> float | None:
+def _rate_factor(parts: Sequence[Measurement], is_scheduled: bool, keeps_up: bool) -> float | None:
     runs = [{name: lists[0] for name, lists in part.samples.items()} for part in parts]
     if len(runs) > 1:
         return stats.error_factor([len(run["latency_ms"]) / run["duration_ms"][0] for run in runs])
     if not is_scheduled:  # by Little's law, throughput is the concurrency over the mean latency
         return stats.error_factor(list(map(fmean, _blocks([runs[0]["latency_ms"]]))))
-    if not _queue_grows(parts[0]):  # the schedule fixes the count, and all but the last wait
+    if keeps_up:  # the schedule fixes the count, and all but the last wait
         return 1 + max(runs[0]["latency_ms"]) / runs[0]["duration_ms"][0]
     ends = sorted(map(sum, zip(runs[0]["due_ms"], runs[0]["latency_ms"], strict=True)))
     gaps = [later - earlier for earlier, later in itertools.pairwise(ends)]
