@@ -21,8 +21,9 @@ from serving import at, load_test, result_of, started
 from benchmarks import mock_server
 from runner import stats
 from runner.errors import RefusedError
+from runner.models.checkpoint import Checkpoint
 from runner.reporting import comparison, load, page, ranking, tables
-from runner.workloads.load_test import capacity, traffic
+from runner.workloads.load_test import capacity, prompts, traffic
 
 SERVER = at("http://127.0.0.1:1/v1")  # for configs that are never run
 
@@ -154,6 +155,14 @@ def test_a_prefix_cache_is_reported_and_synthetic_prompts_never_meet_it(gpt):
     tokenizer = transformers.AutoTokenizer.from_pretrained(gpt)
     assert {len(tokenizer.encode(request["prompt"])) for request in seen["requests"]} == {24}
     assert (result.metrics["cached_share"], warned(result, "cache")) == (0, False)
+
+
+def test_the_words_of_synthetic_prompts_are_found_before_the_first_is_drawn(gpt):
+    job = one_job("workload=load_test", *SERVER, f"model.name={gpt}", "workload.input_tokens=24")
+    checkpoint = Checkpoint(job.model)
+    endless = prompts.endless(job, Path(), checkpoint)
+    tokenizer, checkpoint.tokenizer = checkpoint.tokenizer, None
+    assert len(tokenizer.encode(next(endless))) == 24
 
 
 def test_goodput_counts_the_requests_that_meet_every_objective():

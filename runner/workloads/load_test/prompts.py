@@ -15,7 +15,8 @@ from runner.workloads.load_test import keys
 def endless(job: Job, scratch: Path, checkpoint: Any) -> Iterator[str | list[Message]]:
     """A text goes to the completions route, and messages to the chat route.
 
-    `checkpoint` is None where the job names no model.
+    `checkpoint` is None where the job names no model. All set-up is done before this returns,
+    since the first prompt may be drawn while the clock runs.
     """
     chat, system = job.task.get("chat"), job.task.get("system")
     if length := keys.of(job).input_tokens:
@@ -24,11 +25,14 @@ def endless(job: Job, scratch: Path, checkpoint: Any) -> Iterator[str | list[Mes
         prompts = _from_file(scratch)
         if chat is None and not job.data.path:
             chat = not checkpoint or bool(checkpoint.tokenizer.chat_template)
-    for prompt in prompts:
+
+    def routed(prompt: Any) -> str | list[Message]:
         if chat is False and not isinstance(prompt, str):
             raise UnsupportedError("Messages need the chat route. Unset task.chat.")
         is_chat = chat or system or not isinstance(prompt, str)
-        yield chats.with_system(prompt, system) if is_chat else prompt
+        return chats.with_system(prompt, system) if is_chat else prompt
+
+    return map(routed, prompts)
 
 
 def _from_file(scratch: Path) -> Iterator[str | list[Message]]:
@@ -47,5 +51,4 @@ def _synthetic(checkpoint: Any, length: int) -> Iterator[str]:
 
     if length <= extra or {len(tokenizer(text())["input_ids"]) for _ in range(8)} != {length}:
         raise UnsupportedError(f"Found no text of exactly {length} tokens. Use data.path.")
-    while True:
-        yield text()
+    return iter(text, None)
