@@ -4,6 +4,7 @@ import argparse
 import errno
 import gc
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -25,7 +26,8 @@ examples:
   python -m runner -m model=distilgpt2 precision=fp32,bf16 workload.batch_size=1,4,16
   python -m runner ui [--output-dir DIR] [--port N]
   python -m runner report [PATH...] [--out DIR]
-  python -m runner compare OLD NEW [--max-slowdown PERCENT]
+  python -m runner compare OLD NEW [--max-slowdown PERCENT] [--confirm] [--budget-s N]
+  python -m runner confirm [PATH...] [--budget-s N]
   python -m runner sync [--output-dir DIR] [--uri URI]
 """
 
@@ -119,6 +121,9 @@ def _run_jobs(command: "Command") -> int:
                 say(f"Winner: {path}")
             if (sweep.folder / "report.html").exists():
                 say(f"Report: {sweep.folder / 'report.html'} and report.md")
+            if folders := sweep.unsure_folders():
+                command_line = shlex.join(["python", "-m", "runner", "confirm", *map(str, folders)])
+                say(f"The fastest setting is not sure yet. To settle it: {command_line}")
     return 0 if sweep.succeeded else 1
 
 
@@ -161,13 +166,55 @@ def compare(arguments: Sequence[str]) -> int:
     parser.add_argument("new", type=Path, metavar="NEW")
     gate_help = "exit with 1 where the data shows that a job takes this much longer"
     parser.add_argument("--max-slowdown", type=percent, metavar="PERCENT", help=gate_help)
+    confirm_help = "run both sides of each pair again here, interleaved"
+    parser.add_argument("--confirm", action="store_true", help=confirm_help)
+    _add_budget(parser)
     args = parser.parse_args(arguments)
-    comparison = Comparison.of(_read(args.old).results, _read(args.new).results)
+    if args.budget_s and not args.confirm:
+        raise RefusedError("--budget-s is the time for --confirm. Add that.")
+    old, new, is_whole = _read(args.old), _read(args.new), True
+    comparison = Comparison.of(old.results, new.results)
+    if args.confirm:
+        from runner.confirm import command
+
+        new.folders |= old.folders
+        confirmations = command.run(command.of_pairs(comparison), new, args.budget_s)
+        is_whole = all(result.status == "ok" for result in confirmations)
+        comparison = Comparison.of(old.results, new.results)
     show(comparison.as_text())
     failures = [] if args.max_slowdown is None else comparison.gate_failures(args.max_slowdown)
     for failure in failures:
         say(f"Gate missed: {failure}")
-    return int(bool(failures))
+    return int(bool(failures) or not is_whole)
+
+
+def confirm(arguments: Sequence[str]) -> int:
+    from runner.confirm import command
+    from runner.reporting import ranking
+
+    about = "Measure each group's fastest setting again, interleaved with its close rivals."
+    parser = argparse.ArgumentParser("python -m runner confirm", description=about)
+    parser.add_argument("paths", nargs="*", type=Path, default=[_OUTPUTS], metavar="PATH")
+    _add_budget(parser)
+    args = parser.parse_intermixed_args(arguments)
+    loaded = _read(*args.paths)
+    if not (contests := command.of_groups(loaded)):
+        say("Nothing to confirm: no group has two timed settings that are still unconfirmed.")
+    confirmations = command.run(contests, loaded, args.budget_s)
+    say("")
+    show(ranking.best_settings(loaded.results).as_text())
+    return int(any(result.status != "ok" for result in confirmations))
+
+
+def _add_budget(parser: argparse.ArgumentParser) -> None:
+    about = "the time for all the confirmations; default: 300 for each"
+    parser.add_argument("--budget-s", type=seconds, metavar="N", help=about)
+
+
+def seconds(text: str) -> float:
+    if not 0 < (value := float(text)) < float("inf"):
+        raise ValueError(text)
+    return value
 
 
 def percent(text: str) -> float:
@@ -199,7 +246,7 @@ def _read(*paths: Path) -> "Stored":
     return loaded
 
 
-COMMANDS = {"ui": ui, "report": report, "compare": compare, "sync": sync}
+COMMANDS = {"ui": ui, "report": report, "compare": compare, "confirm": confirm, "sync": sync}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

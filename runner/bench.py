@@ -74,11 +74,14 @@ class Bench:
     def run(self, batches: Sequence[Any]) -> dict[str, list[float]]:
         """Returns this worker's samples: one value per call, and in `run_ms` one per run."""
         samples: dict[str, list[float]] = defaultdict(list)
-        parts = [range(len(batches))]
-        if self.load:  # all the workers of both sides take as many turns
-            count = max(self.team.gather(self.parts))
-            ends = [index * len(batches) // count for index in range(count + 1)]
-            parts = list(itertools.starmap(range, itertools.pairwise(ends)))
+        batches, count = list(batches) * self.team.passes, 1
+        # All the workers of all the sides take as many turns.
+        if self.team.turns > 1:
+            count = min(self.team.turns, *self.team.gather(len(batches)))
+        if self.load:
+            count = max(count, *self.team.gather(self.parts))
+        ends = [index * len(batches) // count for index in range(count + 1)]
+        parts = list(itertools.starmap(range, itertools.pairwise(ends)))
         for number in itertools.count(1):
             run = f"run {number} of {self.timing.runs}" if self.timing.runs else f"run {number}"
             samples["run_ms"].append(sum(self._run_part(batches, p, run, samples) for p in parts))

@@ -24,6 +24,8 @@ class Alone:
     rank = 0  # among the workers of its side
     scratch: Path  # shared by the job's processes, and removed when the job ends
     name = ""  # of its side
+    # To even out the sides' turns: a short run repeats its batches, and a long one is split.
+    passes, turns = 1, 1
     # For profile=true: the bench and the batches that were timed last, and a back end's profiler.
     timed: tuple[Any, Any] | None = None
     profiler: Callable[[Callable[[], None], Path], None] | None = None

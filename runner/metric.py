@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 ABSENT = "-"
+_TOO_WIDE = 4  # an interval's upper end over its lower
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Metric:
         """Formats this metric's value in `metrics`, with its interval if there is one."""
         if self.name not in metrics:
             return ABSENT
+        if interval and self.name == "speedup" and is_too_wide(metrics, self.name):
+            return _rough_speedup(metrics)
         ends = [metrics.get(f"{self.name}_{end}") for end in ("low", "high")]
         bounds = [self.format(end) for end in ends if interval and end is not None]
         return self.format(metrics[self.name]) + (f" [{', '.join(bounds)}]" if bounds else "")
@@ -160,6 +163,18 @@ def lookup(name: str) -> Metric:
     unit: Any = suffix if suffix in ("bytes", "s", "share") else ""
     pooling: Any = "peak" if "peak_" in name else "median" if suffix in ("s", "last") else "max"
     return Metric(name, name, unit, pooling=pooling)
+
+
+def is_too_wide(metrics: Mapping[str, float], name: str) -> bool:
+    """Whether the interval of a speed says too little to be worth showing."""
+    return metrics.get(f"{name}_high", 0) > _TOO_WIDE * metrics.get(f"{name}_low", math.inf)
+
+
+def _rough_speedup(metrics: Mapping[str, float]) -> str:
+    value, low, high = (metrics[f"speedup{end}"] for end in ("", "_low", "_high"))
+    if low > 1:
+        return f"~{number(value)} (at least {number(low)})"
+    return f"~{number(value)} (at most {number(high)})" if high < 1 else f"~{number(value)}"
 
 
 def figure(metrics: Mapping[str, float], name: str, interval: bool = True) -> str:

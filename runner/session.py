@@ -69,6 +69,15 @@ class Session:
         self.reading = spool.Reading()  # a refusal must not stand beside an earlier reading
         self.reading = spool.write(job, self.scratch, builtin, pairs, medium)
 
+    def open_inputs(self, job: Job) -> Job:
+        """Reads what can be read before the task is known, and returns the job that knows it."""
+        awaits_task = spool.awaits_task(job)
+        with contextlib.suppress(*[RefusedError] if awaits_task else []):
+            self.read_texts(job)
+        if awaits_task:
+            self.reading = spool.Reading(has_pairs=self.reading.has_pairs, has_media=True)
+        return dataclasses.replace(job, has_pairs=self.reading.has_pairs)
+
     @property
     def data(self) -> dict[str, Any]:
         return self.reading.observed
@@ -164,12 +173,7 @@ def run_job(
 def _run(job: Job, session: Session) -> Result:
     result, measurement = session.result, Measurement()
     try:
-        awaits_task = spool.awaits_task(job)
-        with contextlib.suppress(*[RefusedError] if awaits_task else []):
-            session.read_texts(job)
-        if awaits_task:
-            session.reading = spool.Reading(has_pairs=session.reading.has_pairs, has_media=True)
-        job = dataclasses.replace(job, has_pairs=session.reading.has_pairs)
+        job = session.open_inputs(job)
         measurement = (job.workload.plan if job.dry_run else job.workload.run)(job, session)
     except JobError as error:
         result.status, result.error = error.status, str(error)

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from runner.metric import ABSENT, figure
-from runner.reporting import naming, ranking, tables
+from runner.reporting import confirmation, naming, ranking, tables
+from runner.reporting.confirmation import Key
 from runner.reporting.difference import Difference, Verdict, log_costs, setting_of
+from runner.reporting.groups import is_timed
 from runner.reporting.tables import Table
 from runner.reporting.view import View
 from runner.result import Result, flatten
@@ -18,6 +20,30 @@ _VOLATILE = ("load_average_1m", "cpu_busy_share", "waited_s", "gpu_free_bytes", 
 class Pair:
     old: list[Result]
     new: list[Result]
+    confirmation: Result | None = None  # the newest that measured the two again
+
+    @property
+    def is_timed(self) -> bool:
+        return all(side[-1].status == "ok" and is_timed(side[-1]) for side in (self.old, self.new))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The speedup of the new side: from interleaved rounds, where there are any."""
+        if not self.confirmation:
+            return self.difference.metrics if self.difference else {}
+        _, slower = confirmation.stored_standings(self.confirmation)
+        if slower.key.result_id == self.old[-1].id:
+            return slower.metrics
+        mirrored = {"speedup_low": "speedup_high", "speedup_high": "speedup_low"}
+        return {mirrored.get(name, name): 1 / value for name, value in slower.metrics.items()}
+
+    @property
+    def verdict(self) -> Verdict:
+        return (Verdict.confirmed if self.confirmation else Verdict.of)(self.metrics)
+
+    @property
+    def is_settled(self) -> bool:
+        return bool(self.confirmation) and self.verdict is not Verdict.UNCLEAR
 
     @property
     def difference(self) -> Difference | None:
@@ -30,7 +56,7 @@ class Pair:
 
     def is_slower_than(self, percent: float) -> bool:
         """Whether the whole interval shows a slowdown of more than `percent`."""
-        high = self.difference.metrics.get("speedup_high") if self.difference else None
+        high = self.metrics.get("speedup_high")
         return high is not None and 1 / high > 1 + percent / 100
 
 
@@ -43,6 +69,8 @@ class Comparison:
     @classmethod
     def of(cls, old: Sequence[Result], new: Sequence[Result]) -> "Comparison":
         """Each side lists its oldest result first. A result that is in both counts as old."""
+        confirmations = confirmation.finished(sorted([*old, *new], key=lambda r: r.started_at))
+        old, new = confirmation.jobs_of(old), confirmation.jobs_of(new)
         seen, notes = {result.id for result in old}, []
         if (fresh := [result for result in new if result.id not in seen]) and len(fresh) < len(new):
             notes.append(f"{len(new) - len(fresh)} results are in both folders, and count as old.")
@@ -52,6 +80,9 @@ class Comparison:
             old = [result for result in old if result.id not in {r.id for r in new}]
         first, second = _by_setting(old, new), _by_setting(new, old)
         pairs = [Pair(_latest(first[key]), _latest(second[key])) for key in first if key in second]
+        for pair in pairs:
+            keys = {Key(pair.old[-1].id), Key(pair.new[-1].id)}
+            pair.confirmation = confirmation.newest_of(keys, confirmations)
         unpaired = {
             "OLD": [runs[-1] for key, runs in first.items() if key not in second],
             "NEW": [runs[-1] for key, runs in second.items() if key not in first],
@@ -75,21 +106,25 @@ class Comparison:
         return "\n".join([*(part.as_text() for part in parts), *self.notes]).rstrip()
 
     @property
-    def _labels(self) -> list[str]:
+    def labels(self) -> list[str]:
         return naming.labels_of([pair.new[-1] for pair in self.pairs])
 
     def _speeds(self) -> Table:
         rows = []
-        for pair, label in zip(self.pairs, self._labels, strict=True):
+        for pair, label in zip(self.pairs, self.labels, strict=True):
             sides = [_headline(side[-1]) for side in (pair.old, pair.new)]
             if not (difference := pair.difference):
                 rows.append([label, *sides, ABSENT, ABSENT, "no longer runs" if pair.broke else ""])
                 continue
-            verdict: str = Verdict.of(difference.metrics)
-            if verdict is Verdict.UNCLEAR:
-                verdict = f"{verdict}: {difference.hint()}"
-            counts = f"{len(difference.first)}, {len(difference.second)}"
-            rows.append([label, *sides, figure(difference.metrics, "speedup"), counts, verdict])
+            verdict, counts = (
+                str(pair.verdict),
+                f"{len(difference.first)}, {len(difference.second)}",
+            )
+            if pair.confirmation:
+                counts = f"{figure(pair.confirmation.metrics, 'rounds')} each, interleaved"
+            if pair.verdict is Verdict.UNCLEAR:
+                verdict += f": {'confirm again' if pair.confirmation else difference.hint()}"
+            rows.append([label, *sides, figure(pair.metrics, "speedup"), counts, verdict])
         note = f"Speedup is the old time over the new, by median runs. {tables.INTERVAL_NOTE}"
         return Table(["job", "old", "new", "speedup", "processes", "verdict"], rows, [note])
 
@@ -105,15 +140,18 @@ class Comparison:
 
     def gate_failures(self, percent: float) -> list[str]:
         """Lists why `--max-slowdown` fails. It also fails if no pair has an interval to test."""
-        pairs = list(zip(self.pairs, self._labels, strict=True))
+        pairs = list(zip(self.pairs, self.labels, strict=True))
         failures = [
             f"{label} takes more than {percent:g}% longer."
             for pair, label in pairs
             if pair.is_slower_than(percent)
         ]
         failures += [f"{label} no longer runs." for pair, label in pairs if pair.broke]
-        if not any(pair.difference and pair.difference.has_interval for pair in self.pairs):
-            failures.append("No pair of jobs has an interval. Run both with timing.processes=5.")
+        if not any("speedup_high" in pair.metrics for pair in self.pairs):
+            failures.append(
+                "No pair of jobs has an interval. Add --confirm, or run both with "
+                "timing.processes=5."
+            )
         return failures
 
 

@@ -12,6 +12,7 @@ from runner.result import Result, flatten
 
 # Extra variation between commands, which one job's back-to-back processes do not show.
 DRIFT = 0.01
+SAME_FACTOR = 1.03
 _MAX_PROCESSES = 100
 # Keys that do not identify a job, such as where it ran and how long it was timed.
 _IGNORED_KEYS = (
@@ -26,7 +27,14 @@ class Verdict(enum.StrEnum):
 
     FASTER = "faster"
     SLOWER = "slower"
+    SAME = f"the same within {SAME_FACTOR - 1:.0%}"
     UNCLEAR = "cannot tell"
+
+    @classmethod
+    def confirmed(cls, metrics: Mapping[str, float]) -> "Verdict":
+        """Only interleaved rounds can show a tie. A gap of under 3% is one, however sure it is."""
+        low, high = metrics.get("speedup_low", 0), metrics.get("speedup_high", math.inf)
+        return cls.SAME if low >= 1 / SAME_FACTOR and high <= SAME_FACTOR else cls.of(metrics)
 
     @classmethod
     def of(cls, metrics: Mapping[str, float]) -> "Verdict":
@@ -93,11 +101,9 @@ class Difference:
     def hint(self) -> str:
         """Says what would settle an unclear verdict."""
         if not self.has_interval:
-            return "one process shows no spread: run both with timing.processes=5"
+            return "one process shows no spread: add --confirm, or timing.processes=5"
         gap, min_count = abs(math.log(self.speedup)), min(len(self.first), len(self.second)) + 1
         counts = (n for n in range(min_count, _MAX_PROCESSES + 1) if self._margin(n, n) < gap)
         if count := next(counts, None):
             return f"if this gap is real, about timing.processes={count} would show it"
-        metrics = self.metrics
-        widest = max(metrics["speedup_high"], 1 / metrics["speedup_low"]) - 1
-        return f"within {widest:.0%}; a smaller gap needs interleaved runs (workload=agreement)"
+        return "a gap this small needs interleaved runs: add --confirm"

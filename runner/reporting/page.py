@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from runner.reporting import charts, grids, naming, plots, ranking, tables
+from runner.reporting import charts, confirmation, grids, naming, plots, ranking, tables
 from runner.reporting.tables import Table
 from runner.result import Result
 
@@ -20,6 +20,7 @@ def _template() -> jinja2.Template:
 
 
 def render(results: Sequence[Result], skipped: Sequence[str] = ()) -> str:
+    everything, results = results, confirmation.jobs_of(results)
     ran = [result for result in results if result.status == "ok"]
     subjects = ranking.grouped(ran, ranking.subject)
     has_machines = len({machine for *_, machine in subjects}) > 1
@@ -31,6 +32,7 @@ def render(results: Sequence[Result], skipped: Sequence[str] = ()) -> str:
     by_workload = ranking.grouped(results, lambda result: result.config["workload"]["name"])
     numbers = {id(result): str(number) for number, result in enumerate(results, 1)}
     extra_tables = {
+        "Confirmations": tables.confirmations(everything),
         "Largest batch": grids.search(by_workload.get("batch_search", [])),
         "Training": grids.training(by_workload.get("training", [])),
     }
@@ -40,8 +42,8 @@ def render(results: Sequence[Result], skipped: Sequence[str] = ()) -> str:
     for result in filter(tables.has_rates, results):
         extra_tables[f"Rates that job {numbers[id(result)]} tried"] = tables.rates(result)
     return _template().render(
-        summary=_summary(results),
-        best=ranking.best_settings(results),
+        summary=_summary(results or everything),
+        best=ranking.best_settings(everything),
         detail=tables.detail(ran[0]) if len(results) == len(ran) == 1 else None,
         sections=sections,
         grids={title: table for title, table in extra_tables.items() if table},

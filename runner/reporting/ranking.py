@@ -1,145 +1,134 @@
-"""Finds the best setting among jobs that did the same work on one machine, with its certainty."""
+"""Says what to choose in each group of jobs, and how sure that is."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from statistics import fmean
-from typing import TypeVar
+from collections.abc import Sequence
 
-from runner.metric import ABSENT, BUILT_IN, Metric, figure
-from runner.reporting import load, naming, tables
-from runner.reporting.difference import Difference, Verdict, log_costs, setting_of
+from runner.metric import ABSENT, figure, is_too_wide
+from runner.reporting import confirmation, load, tables
+from runner.reporting.difference import Verdict
+from runner.reporting.groups import Group, Setting, grouped, groups_of, subject
 from runner.reporting.tables import Table
-from runner.reporting.view import View
 from runner.result import Result
 
-K = TypeVar("K", bound=Hashable)
-T = TypeVar("T")
+__all__ = ["best_settings", "grouped", "subject"]
 
-
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups: dict[K, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
-
-
-def subject(result: Result) -> tuple[str, str, str]:
-    """The model, the workload and the machine."""
-    env, model = result.environment, result.config["model"]
-    machine = env.get("gpus") or env.get("gpu") or env.get("cpu_model") or ABSENT
-    changes = "" if model.get("preset") or not model.get("config") else f" {model['config']}"
-    label = naming.model_label(model) if model["name"] else result.observed.get("served_model")
-    return f"{label or ABSENT}{changes}", result.config["workload"]["name"], str(machine)
-
-
-def _work(result: Result) -> dict[str, str]:
-    """The settings that two jobs must share to be ranked against each other."""
-    keys = result.config["workload"].keys() - {"_target_", "name", *View(result).tuning_keys}
-    work = {key: result.config["workload"][key] for key in sorted(keys)}
-    task = result.config.get("task", {})
-    work |= {f"task.{key}": task[key] for key in sorted(task.keys() - {"_target_", "name"})}
-    work |= {"task": result.observed.get("task"), "texts": naming.texts_of(result)}
-    if "speedup" in result.metrics:
-        baseline = result.config.get("baseline", {})
-        work["baseline"] = f"{baseline.get('optimization')} {baseline.get('precision')}"
-        work["served baseline"] = result.observed.get("baseline", {}).get("served_model")
-    return {key: str(value) for key, value in work.items() if value is not None}
+_SPEED_ALONE = "*"
+_NOTES = {
+    "Confirmed": "Confirmed: measured again in fresh processes, interleaved with its close rivals.",
+    "Sure": "Sure: the interval against each close rival leaves out 1, over several processes.",
+    "Unconfirmed": "Unconfirmed: from one process each, which can be off by a third.",
+}
+_SPEED_NOTE = (
+    f"{_SPEED_ALONE} By speed alone. workload=agreement tells whether it keeps the answers."
+)
+_UNSURE_NOTE = "python -m runner confirm measures close settings again, until it can tell."
 
 
 def best_settings(results: Sequence[Result]) -> Table:
-    subjects = grouped([result for result in results if result.status == "ok"], subject)
-    has_machines = len({machine for *_, machine in subjects}) > 1
-    rows = []
-    for (model, workload, machine), jobs in subjects.items():
-        by_work = grouped(jobs, lambda result: tuple(_work(result).items()))
-        common = set.intersection(*map(set, by_work))
-        for work, group in by_work.items():
-            distinct = [f"{key}={value}" for key, value in work if (key, value) not in common]
-            where = [machine] if has_machines else []
-            rows.append([model, " ".join([workload, *distinct]), *where, *_winner(group)])
-    header = ["model", "workload", "best setting", "figure", "how sure"]
-    if has_machines:
-        header.insert(2, "machine")
-    return Table(header, rows, [tables.INTERVAL_NOTE], is_prose=True)
+    groups = groups_of(results)
+    has_machines = len({group.machine for group in groups}) > 1
+    rows, leads, is_marked = [], set(), False
+    for group in groups:
+        chosen, lead, verdict = _choose(group)
+        mark = _SPEED_ALONE * (is_unchecked := bool(chosen and _may_change_answers(chosen)))
+        cells = [_name(chosen) + mark, _figure(group, chosen)] if chosen else ["none", ABSENT]
+        where = [group.machine] if has_machines else []
+        verdict = f"{lead}: {verdict}" if lead else verdict
+        rows.append([group.model, group.workload, *where, *cells, verdict])
+        leads.add(lead)
+        is_marked |= is_unchecked
+    header = ["model", "workload", *["machine"] * has_machines, "choose", "figure", "how sure"]
+    notes = [tables.INTERVAL_NOTE, *(note for lead, note in _NOTES.items() if lead in leads)]
+    notes += [_UNSURE_NOTE] * any(group.is_unsure for group in groups)
+    return Table(header, rows, [" ".join(notes), *[_SPEED_NOTE] * is_marked], is_prose=True)
 
 
-def _winner(results: list[Result]) -> list[str]:
-    score = View(results[-1]).score
-    passed = [r for r in results if r.metrics.get("gate_passed", 1) and score.name in _metrics(r)]
-    if load.is_load_test(results[-1]):
-        return _best_load([result for result in passed if load.is_met(result)], results, score)
-    if not passed:
-        is_gated = any("gate_passed" in result.metrics for result in results)
-        reason = "No job met its bounds." if is_gated else "No figure to rank by."
-        return ["none", ABSENT, results[-1].observed.get("conclusion", reason)]
-    if "winner" in (last := passed[-1]).observed:  # a tune has ranked its own candidates
-        return [last.observed["winner"], _figure(last, score), last.observed["conclusion"]]
-    # Repeats of a setting are extra samples of it, not competitors.
-    settings = list(grouped(passed, setting_of).values())
-    settings.sort(
-        key=lambda repeats: fmean(_metrics(result)[score.name] for result in repeats),
-        reverse=score.better == "higher",
-    )
-    labels = naming.short_labels([repeats[-1].config for repeats in settings])
-    best = settings[0][-1]
-    certainty = "The only setting measured."
-    if len(settings) > 1:
-        certainty = _certainty(score, settings[0], settings[1], labels[1])
-    if score.name == "speedup":
-        verdict, speedup = Verdict.of(best.metrics), figure(best.metrics, "speedup")
-        if best.metrics["speedup"] <= 1:
-            lead = "Sure" if verdict is Verdict.SLOWER else "Cannot tell"
-            reason = f"the fastest candidate, {labels[0]}, has {speedup} times its speed."
-            return ["the baseline", "1.00 speedup", f"{lead}: {reason}"]
-        certainty = f"{certainty} Against its baseline: {verdict}."
-        certainty += f" Top-1 agreement: {figure(best.metrics, 'top1_agreement')}."
-    elif best.config["precision"]["name"] != "fp32" and best.outputs:
-        certainty += " Speed alone: workload=agreement tells whether it keeps the answers."
-    return [labels[0], _figure(best, score), certainty]
+def _choose(group: Group) -> tuple[Setting | None, str, str]:
+    """Returns the setting, a word for how sure it is, and the rest of the verdict."""
+    if not group.settings:
+        return None, "", group.results[-1].observed.get("conclusion", _why_none(group))
+    tunes = [s for s in group.settings if "winner" in s.result.observed and not s.is_baseline]
+    if tunes:
+        return _of_tune(max(tunes, key=lambda setting: setting.result.started_at))
+    leader = group.settings[0]
+    if len(group.settings) == 1:
+        is_alone = len(leader.results) == len(group.results)
+        only = f"The only setting {'measured' if is_alone else 'within its bounds'}."
+        return leader, "", leader.result.observed.get("conclusion", only)
+    if not group.is_timed:
+        second = group.settings[1]
+        return leader, "", f"Next: {second.label}, at {group.score.show(second.metrics)}."
+    return _confirmed(group) if group.confirmed else _by_stored_jobs(group)
 
 
-def _best_load(met: list[Result], results: list[Result], score: Metric) -> list[str]:
-    if not met:
-        reason = (
+def _why_none(group: Group) -> str:
+    if load.is_load_test(group.results[-1]):
+        return (
             "At no load did enough requests succeed within the objectives, with no queue growing."
         )
-        return ["none", ABSENT, results[-1].observed.get("conclusion", reason)]
-    labels = naming.short_labels([result.config for result in results])
-    names = {id(result): label for result, label in zip(results, labels, strict=True)}
-    best, *others = sorted(met, key=lambda result: -result.metrics[score.name])
-    attainment, name = figure(best.metrics, "attainment"), score.name
-    did = "met the objectives" if name == "goodput_per_s" else "succeeded"
-    certainty = best.observed.get("conclusion", f"{attainment} of the requests {did}.")
-    if others:
-        second = others[0].metrics
-        is_apart = best.metrics.get(f"{name}_low", 0) > second.get(f"{name}_high", float("inf"))
-        lead = "Ahead of" if is_apart or name == "max_rate_per_s" else "Cannot tell it from"
-        certainty += f" {lead} {names[id(others[0])]}, at {score.show(second)}."
-    return [names[id(best)], _figure(best, score), certainty]
+    is_gated = any("gate_passed" in result.metrics for result in group.results)
+    return "No job met its bounds." if is_gated else "No figure to rank by."
 
 
-def _metrics(result: Result) -> dict[str, float]:
-    return View(result).metrics
+def _of_tune(tune: Setting) -> tuple[Setting, str, str]:
+    """A tune has interleaved its winner with its baseline."""
+    if "speedup" not in tune.metrics:
+        return tune, "", "The tune found nothing faster than its baseline."
+    verdict = Verdict.of(tune.metrics)
+    if verdict is Verdict.FASTER:
+        return tune, "Sure", "faster than the baseline."
+    if verdict is Verdict.SLOWER:
+        return tune, "Sure", "the best with the values given, and slower than the baseline."
+    return tune, "Cannot tell", "it may be no faster than the baseline."
 
 
-def _figure(result: Result, score: Metric) -> str:
-    return f"{score.show(_metrics(result))} {score.label}"
+def _confirmed(group: Group) -> tuple[Setting | None, str, str]:
+    best, rival = group.confirmed[0], confirmation.deciding(group.confirmed)
+    for side in group.confirmed[1:] if rival.verdict is Verdict.SAME else ():
+        if side.key.is_baseline and side.verdict is Verdict.SAME:  # a tie is no reason to change
+            best, rival = side, side._replace(setting=best.setting)
+    chosen = group.setting_of(best.key)
+    if rival.verdict is Verdict.UNCLEAR:
+        return chosen, "Cannot tell", f"{_times(rival.metrics, rival.setting)}, measured again."
+    left_out = len(group.close_rivals) + 1 - len(group.confirmed)
+    rest = f" {left_out} more close settings were not measured again." * (left_out > 0)
+    if rival.verdict is Verdict.SAME:
+        return chosen, "Confirmed", f"{Verdict.SAME} as {rival.setting}.{rest}"
+    times = figure(rival.metrics, "speedup")
+    return chosen, "Confirmed", f"faster than {rival.setting}, {times} times.{rest}"
 
 
-def _certainty(score: Metric, best: list[Result], second: list[Result], other: str) -> str:
-    winner, runner_up, name = _metrics(best[-1]), _metrics(second[-1]), score.name
-    is_time = name in BUILT_IN and score.unit in ("per_s", "ms")
-    if not (is_time or name == "speedup"):
-        return f"Next: {other}, at {score.show(runner_up)}."
-    difference = Difference(log_costs(second), log_costs(best))
-    if is_time and difference.has_interval:
-        ratio = f"{figure(difference.metrics, 'speedup')} times as fast as {other}"
-        if Verdict.of(difference.metrics) is Verdict.FASTER:
-            return f"Sure: {ratio}."
-        return f"Cannot tell: {ratio}; {difference.hint()}."
-    higher, lower = (winner, runner_up) if score.better == "higher" else (runner_up, winner)
-    ratio = f"{higher[name] / (lower[name] or higher[name] or 1):.2f} times as fast as {other}"
+def _by_stored_jobs(group: Group) -> tuple[Setting, str, str]:
+    leads = [(rival, group.lead(rival)) for rival in group.close_rivals]
+    unsure = (pair for pair in leads if Verdict.of(pair[1]) is not Verdict.FASTER)
+    (rival, lead), leader = next(unsure, leads[0]), group.settings[0]
+    if Verdict.of(lead) is Verdict.FASTER:
+        return leader, "Sure", f"faster than {rival.label}, {figure(lead, 'speedup')} times."
+    name, pair = group.score.name, (leader.metrics, rival.metrics)
+    higher, lower = pair if group.score.better == "higher" else pair[::-1]
     is_apart = higher.get(f"{name}_low", 0) > lower.get(f"{name}_high", float("inf"))
-    if not is_time:
-        return f"{'Sure' if is_apart else 'Cannot tell'}: {ratio}."
-    lead = "Unconfirmed" if is_apart else "Cannot tell"
-    return f"{lead}: {ratio}, in one process. timing.processes=5 would test it."
+    word = "Unconfirmed" if is_apart and "speedup_low" not in lead else "Cannot tell"
+    return leader, word, f"{_times(lead, rival.label)}."
+
+
+def _times(lead: dict[str, float], rival: str) -> str:
+    return f"{figure(lead, 'speedup')} times the speed of {rival}"
+
+
+def _name(setting: Setting) -> str:
+    return str(setting.result.observed.get("winner", setting.label))
+
+
+def _figure(group: Group, setting: Setting) -> str:
+    metrics, score = setting.metrics, group.score
+    is_rough = is_too_wide(metrics, score.name)
+    value = score.show(metrics, interval=not (is_rough or setting.is_baseline))
+    text = f"{'~' * is_rough}{value} {score.label}"
+    if "top1_agreement" in metrics:
+        text += f", {figure(metrics, 'top1_agreement', interval=False)} agreement"
+    return text
+
+
+def _may_change_answers(setting: Setting) -> bool:
+    result = setting.result
+    is_compared = "baseline" in result.observed or "speedup" in result.metrics
+    return bool(result.outputs and result.config["precision"]["name"] != "fp32" and not is_compared)

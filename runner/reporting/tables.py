@@ -8,7 +8,7 @@ from typing import Any
 from runner.inputs.records import MEDIA, noun
 from runner.job import SERVED, Optimization
 from runner.metric import ABSENT, figure, lookup
-from runner.reporting import load
+from runner.reporting import confirmation, load
 from runner.reporting.difference import Verdict
 from runner.reporting.naming import labels, model_label, plural, printable, settings
 from runner.reporting.view import View
@@ -128,6 +128,8 @@ def sweep(results: Sequence[Result], numbers: Sequence[int | str] = ()) -> Table
 
 def detail(result: Result) -> Table:
     """A row for each metric of one job."""
+    if table := confirmations([result]):
+        return table
     if "speedup" in result.metrics:
         return _side_by_side(result)
     if has_candidates(result) and "winner" not in result.observed:
@@ -183,6 +185,21 @@ def rates(result: Result) -> Table:
     ]
     header = ["rate (/s)", "stage", "requests", *(lookup(name).label for name in names), "outcome"]
     return Table(header, rows, ["A trial stops sending once it has missed too often."])
+
+
+def confirmations(results: Sequence[Result]) -> Table | None:
+    """A row for each rival in each confirmation, unless a later one has taken over its rounds."""
+    continued, rows = {result.observed.get("continues") for result in results}, []
+    for result in filter(confirmation.is_confirmation, results):
+        title, ranked = str(result.observed.get("confirms")), confirmation.stored_standings(result)
+        if not ranked:
+            rows.append([title, *[ABSENT] * 4, f"{result.status}: {result.error}"])
+        for rival in () if result.id in continued else ranked[1:]:
+            figures = [figure(rival.metrics, "speedup"), figure(result.metrics, "rounds")]
+            rows.append([title, ranked[0].setting, rival.setting, *figures, str(rival.verdict)])
+    header = ["jobs", "fastest", "rival", "speedup", "rounds", "verdict"]
+    note = "Each round has fresh processes. The 95% intervals allow for stopping at any round."
+    return Table(header, rows, [note], is_prose=True) if rows else None
 
 
 def has_rates(result: Result) -> bool:

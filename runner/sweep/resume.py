@@ -59,7 +59,7 @@ class Matcher:
 
     def match(self, job: Job, paths: Sequence[Path]) -> Path | None:
         try:
-            return next((path for path in paths if self._is_same(job, stored.load(path))), None)
+            return next((path for path in paths if not self.changes(job, stored.load(path))), None)
         except (JobError, RefusedError):
             return None  # running the job reports the error
 
@@ -67,20 +67,28 @@ class Matcher:
     def _machine(self) -> dict[str, Any]:
         return environment.of_machine()
 
-    def _is_same(self, job: Job, result: Result) -> bool:
+    def changes(self, job: Job, result: Result) -> dict[str, str]:
+        """What would differ if the job ran here now, by key, with a phrase for each."""
         then, now = result.environment, self._machine | self._worker_environment(job)
         if "baseline" in result.observed and "baseline_model_commit" not in then:
             then = then | {"baseline_model_commit": result.observed["baseline"].get("revision")}
         # A job that could not run may have ended before it resolved its model.
         versions = [key for key in _VERSIONS if result.status == "ok" or then.get(key)]
-        return (
-            all(then.get(key) == now.get(key) for key in (*_MACHINE_KEYS, *_WORKER_KEYS, *versions))
-            and (job.hardware.device == "cpu" or _has_same_gpu(then, now))
-            # The total moves by a few pages from boot to boot.
-            and abs(then.get("memory_bytes", 0) / now["memory_bytes"] - 1) < 0.02
-            and _libraries(then) == _libraries(now)
-            and self._has_same_texts(job, result)
-        )
+        keys = [*_MACHINE_KEYS, *_WORKER_KEYS, *versions]
+        # The total moves by a few pages from boot to boot.
+        if abs(then.get("memory_bytes", 0) / now["memory_bytes"] - 1) >= 0.02:
+            keys.append("memory_bytes")
+        if job.hardware.device != "cpu" and not _has_same_gpu(then, now):
+            keys += ["gpu", "gpu_driver"]
+        old, new = ({key: env.get(key) for key in keys} | _libraries(env) for env in (then, now))
+        changes = {
+            key: f"{key} was {str(old.get(key))[:50]}, and is {str(new.get(key))[:50]}"
+            for key in old | new
+            if old.get(key) != new.get(key)
+        }
+        if changes.keys() <= {"runner_version"} and not self._has_same_texts(job, result):
+            changes["data"] = f"the inputs in {job.data.path} have changed"
+        return changes
 
     def _worker_environment(self, job: Job) -> dict[str, Any]:
         key = repr((job.model, job.reference, job.hardware.python, job.optimization.interpreter))

@@ -14,6 +14,7 @@ from runner.errors import one_line
 from runner.execution import workers
 from runner.job import Tracking
 from runner.reporting import frame, grids, markdown, naming, page, ranking, stored
+from runner.reporting.groups import groups_of
 from runner.result import Result, write_whole
 from runner.session import run_job
 from runner.sweep import folders, launchers, resume
@@ -47,6 +48,14 @@ class Sweep:
     def files(self, name: str) -> list[Path]:
         """Returns the path of this file in each finished job that has it."""
         return [folder / name for folder in self._folders.values() if (folder / name).exists()]
+
+    def unsure_folders(self) -> list[Path]:
+        """Where the results lie, if they leave open which setting is the fastest."""
+        if not any(group.is_unsure for group in groups_of(self.results)):
+            return []
+        # A resumed job lies in an earlier command's folder, among jobs that are not of this one.
+        folders = self._folders.values()
+        return list(dict.fromkeys(self.folder if f.parent == self.folder else f for f in folders))
 
     def run(self) -> None:
         """On an interrupt, finished results stay in `results` and on disk."""

@@ -37,7 +37,8 @@ def run_name(result: Result, varied: str) -> str:
     config = result.config
     model = PurePath(naming.model_label(config["model"])).name if config["model"]["name"] else ""
     engine = f"{config['optimization']['name']} {config['precision']['name']}"
-    parts = (model, config["workload"]["name"], result.observed.get("winner", engine), varied)
+    setting = result.observed.get("winner") or result.observed.get("fastest", engine)
+    parts = (model, config["workload"]["name"], setting, varied)
     return " ".join(filter(None, map(str, parts)))
 
 

@@ -4,26 +4,21 @@ import dataclasses
 import os
 from pathlib import Path
 
+from runner.errors import RefusedError
 from runner.job import DEFAULT_EXPERIMENT, Tracking
 from runner.reporting import ranking, stored
 from runner.result import Result
-from runner.system.progress import show
-from runner.tracking import addresses
+from runner.system.progress import say, show
+from runner.tracking import addresses, store
 from runner.tracking.tracker import Tracker, tracking_of
 
 
 def sync(local: stored.Stored, output_dir: Path, uri: str | None, experiment: str | None) -> bool:
     """Prints what it did for each store, and returns whether all of them are complete."""
     named = uri or os.environ.get("MLFLOW_TRACKING_URI")
-
-    def destination(result: Result) -> Tracking:
-        own = tracking_of(result).destination
-        if experiment or own == Tracking(own.uri, DEFAULT_EXPERIMENT):
-            own = Tracking(own.uri, experiment).with_experiment()
-        return dataclasses.replace(own, uri=named or own.uri)
-
+    by_store = ranking.grouped(local.results, lambda r: _destination(r, named, experiment))
     is_complete = True
-    for tracking, results in ranking.grouped(local.results, destination).items():
+    for tracking, results in by_store.items():
         if not named and (problem := _why_not(tracking.uri)):
             show(f"{tracking.uri!r}: {problem} To log there, give the address with --uri.")
             is_complete = False
@@ -38,6 +33,40 @@ def sync(local: stored.Stored, output_dir: Path, uri: str | None, experiment: st
         target = f"{tracker.location} ({tracking.experiment or tracking.experiment_id})"
         show(f"{target}: logged {logged} of {len(results)}; {state}.")
     return is_complete
+
+
+def tracker_of(result: Result, folder: Path) -> Tracker:
+    """For the store that holds the result in `folder`. Raises RefusedError where that is unsafe."""
+    named = os.environ.get("MLFLOW_TRACKING_URI")
+    own = tracking_of(result).uri
+    tracking = _destination(result, named if not own or _why_not(own) else None, None)
+    if tracking.uri != named and (problem := _why_not(tracking.uri)):
+        raise RefusedError(f"{tracking.uri!r}: {problem} Name it in MLFLOW_TRACKING_URI.")
+    return Tracker(tracking, _output_dir(result, folder), is_named=tracking.uri == named)
+
+
+def log(result: Result, folder: Path) -> None:
+    """Logs a result that was made from stored ones, to their store."""
+    try:
+        tracker = tracker_of(result, folder)
+    except RefusedError as error:
+        say(f"Warning: This result is not in MLflow. {error} 'python -m runner sync' logs it.")
+        return
+    tracker.connect()
+    tracker.log(result, folder, "")
+
+
+def _output_dir(result: Result, folder: Path) -> Path:
+    """The folder with the embedded store. The results may have been moved since they were made."""
+    around = (path for path in folder.absolute().parents if store.database(path).exists())
+    return next(around, Path(str(result.config.get("output_dir", "outputs"))).expanduser())
+
+
+def _destination(result: Result, uri: str | None, experiment: str | None) -> Tracking:
+    own = tracking_of(result).destination
+    if experiment or own == Tracking(own.uri, DEFAULT_EXPERIMENT):
+        own = Tracking(own.uri, experiment).with_experiment()
+    return dataclasses.replace(own, uri=uri or own.uri)
 
 
 def _why_not(uri: str | None) -> str | None:

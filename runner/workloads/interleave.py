@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any
 
 from runner import stats
 from runner.backends.served import UNKNOWN
+from runner.channel import Channel
 from runner.execution import summary
 from runner.job import Job
 from runner.result import Measurement
+from runner.schema import locate
 from runner.session import Session
 from runner.system import machine
 from runner.workloads import inference
@@ -108,6 +110,16 @@ def compare_speed(
     return both
 
 
+def paced(
+    job: Job, channel: Channel, timed: str, passes: int, turns: int, options: dict[str, Any]
+) -> Measurement:
+    """Calls any workload's worker function, with turns of the length that the parent chose."""
+    channel.passes, channel.turns = passes, turns
+    measurement: Measurement = locate(timed)(job, channel, **options)
+    measurement.observed["took_turns"] = channel.timed is not None
+    return measurement
+
+
 def _allow_for_lengths(both: Measurement) -> None:
     """A server may ignore the fixed length, and must not gain by stopping early."""
     old, new = (both.metrics.get(f"{side}.output_tokens") for side in ("baseline", "candidate"))
@@ -122,8 +134,5 @@ def _allow_for_lengths(both: Measurement) -> None:
 
 def speedup(baseline: list[list[float]], candidate: list[list[float]]) -> dict[str, float]:
     """From the run times of each round's two processes. The round is the sample, not the run."""
-    ratios = [
-        median(old / new for old, new in zip(*processes, strict=False))
-        for processes in zip(baseline, candidate, strict=True)
-    ]
+    ratios = stats.paired_ratios(baseline, candidate)
     return stats.with_factor("speedup", geometric_mean(ratios), stats.error_factor(ratios))

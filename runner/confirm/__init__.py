@@ -1,0 +1,1 @@
+"""`confirm`: measures stored jobs again, interleaved, until their order is settled."""

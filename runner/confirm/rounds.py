@@ -1,0 +1,260 @@
+"""A confirmation: rounds of fresh processes, until every verdict is settled or time is up."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from runner.confirm.sides import Side
+from runner.errors import JobError
+from runner.execution import summary
+from runner.inputs.batches import chunks
+from runner.job import Job, Timing, Workload
+from runner.metric import Metric
+from runner.reporting import confirmation
+from runner.reporting.confirmation import Costs, Key, Standing
+from runner.reporting.difference import Verdict
+from runner.result import Measurement, Result
+from runner.schema import path_of
+from runner.session import Session
+from runner.sweep.resume import Matcher
+from runner.workloads import inference, interleave
+from runner.workloads.agreement import Agreement
+
+# A turn is long beside the wait for the other side's threads, and short beside a machine's drift.
+TURN_S = 0.15
+# For each side in a round. Processes differ, so more rounds tell more than longer ones.
+TIMED_S = 3.0
+_MIN_ROUNDS = 3  # fewer give no interval
+_INTERPRETER_KEYS = ("python", "python_executable", "libraries")
+LEAD = Metric("lead", "times the speed of the nearest rival", better="higher")
+ROUNDS = Metric("rounds", "rounds")
+
+
+@dataclass
+class Contest:
+    """What to measure again."""
+
+    title: str
+    sides: list[Side]
+    host: Result  # in whose folder the verdict is stored, so that it is found with that job
+    metric: Metric  # a rate or a time of each side's workload
+    # A confirmation of these sides. Its rounds count too, or trying again would buy a verdict.
+    earlier: Result | None = None
+    refusal: str | None = None
+
+
+@dataclass(frozen=True)
+class Confirm(Workload):
+    """It is no option of the config, since its inputs are stored results."""
+
+    budget_s: float
+
+    columns = (LEAD.name, ROUNDS.name)
+
+    def run(self, job: Job, session: Session) -> Measurement:
+        contest: Contest = session.memo[confirmation.NAME]
+        session.result.config = contest.host.config | {"workload": dataclasses.asdict(self)}
+        return _Rounds(contest, session, self.budget_s).run()
+
+
+class _Call(NamedTuple):
+    job: Job
+    function: Callable[..., Measurement]
+    options: dict[str, Any]
+
+
+class _Deferred(Exception):
+    """Carries a workload's timed call out of its `run`."""
+
+
+def _defer(job: Job, function: Callable[..., Measurement], stage: str = "") -> Measurement:
+    raise _Deferred(_Call(job, function, {}))
+
+
+class _Rounds:
+    def __init__(self, contest: Contest, session: Session, budget_s: float) -> None:
+        self.contest, self.session, self.budget_s = contest, session, budget_s
+        self.sides = {f"side{number}": side for number, side in enumerate(contest.sides, 1)}
+        samples = contest.earlier.samples if contest.earlier else {}
+        self.costs: dict[Key, Costs] = {
+            side.key: list(samples.get(confirmation.sample_name(side.key), ()))
+            for side in contest.sides
+        }
+        self.round_s = 0.0
+        self.measurement = Measurement(
+            observed={"confirms": contest.title, "metric": contest.metric.name}
+        )
+        self.is_interleaved = all(side.run_s for side in contest.sides)
+
+    @property
+    def count(self) -> int:
+        return min(map(len, self.costs.values()))
+
+    @property
+    def standings(self) -> list[Standing]:
+        labels = {side.key: side.label for side in self.contest.sides}
+        return confirmation.standings(labels, self.costs)
+
+    @property
+    def verdict(self) -> Verdict:
+        return confirmation.deciding(self.standings).verdict if self.count else Verdict.UNCLEAR
+
+    def run(self) -> Measurement:
+        try:
+            self._run_rounds()
+        except JobError as error:
+            raise JobError(self._with_labels(str(error)), error.status, self.measurement) from None
+        return self._conclude()
+
+    def _run_rounds(self) -> None:
+        if self.contest.refusal:
+            raise JobError(self.contest.refusal, "unsupported")
+        session, matcher = self.session, self.session.memo.setdefault("matcher", Matcher())
+        jobs = {name: side.job(matcher) for name, side in self.sides.items()}
+        stored = [side.stored for side in self.sides.values()]
+        free = min(s.result.environment.get("gpu_free_bytes", 0) for s in self.sides.values())
+        is_spread = any(job.hardware.device_map for job in jobs.values())
+        self.is_interleaved &= interleave.fit_together(stored, 0 if is_spread else free)
+        while self.verdict is Verdict.UNCLEAR and session.elapsed_s + self.round_s < self.budget_s:
+            start_s = session.elapsed_s
+            try:
+                with session.until(self.budget_s):
+                    self._round(jobs)
+            except JobError as error:
+                if error.status != "timeout":
+                    raise
+                break
+            self.round_s = session.elapsed_s - start_s
+        if not self.count:
+            raise JobError(
+                f"No round ended within {self.budget_s:.0f} s. Raise --budget-s.", "timeout"
+            )
+
+    def _with_labels(self, text: str) -> str:
+        for name, side in self.sides.items():
+            text = text.replace(name, side.label, 1) if text.startswith(name) else text
+        return text
+
+    def _round(self, jobs: dict[str, Job]) -> None:
+        """Each side is first as often as any other."""
+        names, shift = list(jobs), self.count % len(jobs)
+        jobs = {name: jobs[name] for name in names[shift:] + names[:shift]}
+        measured: dict[str, Measurement] = {}
+        calls = self._timed_calls(jobs, measured)
+        if calls:
+            measured |= self._time(calls)
+        if self.is_interleaved and not all(m.observed.get("took_turns") for m in measured.values()):
+            self.is_interleaved = False
+            if calls:  # their Bench has no team, so they ran at the same time
+                return
+        for name, side in self.sides.items():
+            side.check(measured[name])
+        costs = {
+            name: _costs(measured[name], self.contest.metric, self.sides[name]) for name in jobs
+        }
+        for name, side in self.sides.items():
+            self.costs[side.key].append(costs[name])
+
+    def _timed_calls(
+        self, jobs: dict[str, Job], measured: dict[str, Measurement]
+    ) -> dict[str, _Call]:
+        """Lets each workload get ready. One that times itself in its own way fills `measured`."""
+        deferring: Any = copy.copy(self.session)
+        deferring.repeat, deferring.result = _defer, copy.deepcopy(self.session.result)
+        if isinstance(jobs["side1"].workload, Agreement):
+            return self._agreement_calls(jobs, deferring)
+        deferred = {}
+        for name, job in jobs.items():
+            job = job.updated({"timing.processes": 1})
+            try:
+                measured[name] = job.workload.run(deferring.open_inputs(job), deferring)
+            except _Deferred as call:
+                deferred[name] = call.args[0]
+        return deferred
+
+    def _agreement_calls(self, jobs: dict[str, Job], session: Session) -> dict[str, _Call]:
+        """Times the candidates themselves, on the work that an agreement times."""
+        narrowed = {}
+        for name, job in jobs.items():
+            assert isinstance(job.workload, Agreement)
+            workload, job = job.workload, session.open_inputs(job)
+            job = workload.narrow(job, inference.task_of(job, session), session)
+            narrowed[name] = job.as_baseline() if self.sides[name].is_baseline else job
+        amounts = map(jobs["side1"].get, ("workload.timed_items", "workload.timed_tokens"))
+        timed, items = inference.of(narrowed["side1"]).for_timing(narrowed, *amounts)
+        return {n: _Call(job, inference.measure, {"max_items": items}) for n, job in timed.items()}
+
+    def _time(self, calls: dict[str, _Call]) -> dict[str, Measurement]:
+        run_s = min(side.run_s or TIMED_S for side in self.sides.values())
+        passes = math.ceil(TURN_S / run_s)
+        # Workers wait for each other after a turn, which must not happen more often than in a job.
+        has_workers = any(call.job.workload.worker_count > 1 for call in calls.values())
+        turns = 1 if has_workers else max(1, int(run_s / TURN_S))
+        timing = Timing(runs=math.ceil(TIMED_S / (run_s * passes)))
+        stage, measured = f"round {self.count + 1}", dict[str, Measurement]()
+        for names in [list(calls)] if self.is_interleaved else [[name] for name in calls]:
+            jobs = {name: _timed(calls[name].job, timing) for name in names}
+            call = calls[names[0]]
+            pace: dict[str, Any] = {
+                "timed": path_of(call.function),
+                "passes": passes,
+                "turns": turns,
+            }
+            measured |= self.session.call_sides(
+                jobs, interleave.paced, stage, **pace, options=call.options
+            )
+        return measured
+
+    def _conclude(self) -> Measurement:
+        measurement, ranked = self.measurement, self.standings
+        rival, earlier = confirmation.deciding(ranked), self.contest.earlier
+        measurement.trials = [side.row() for side in ranked]
+        measurement.samples = {confirmation.sample_name(k): c for k, c in self.costs.items()}
+        lead = rival.metrics
+        interval = (lead["speedup_low"], lead["speedup_high"]) if "speedup_low" in lead else None
+        measurement.record(LEAD, lead["speedup"], interval)
+        measurement.record(ROUNDS, self.count)
+        measurement.observed |= {
+            "fastest": ranked[0].setting,
+            "rival": rival.setting,
+            "verdict": str(rival.verdict),
+            "conclusion": confirmation.in_words(ranked),
+            "turns": "run by run" if self.is_interleaved else "process by process",
+        } | ({"continues": earlier.id} if earlier else {})
+        if rival.verdict is Verdict.UNCLEAR:
+            cost = f" A round takes {self.round_s:.0f} s." if self.round_s else ""
+            least = f" A verdict needs at least {_MIN_ROUNDS}." * (self.count < _MIN_ROUNDS)
+            measurement.warn(
+                f"The budget ran out after round {self.count}.{least}{cost} Confirm again to add "
+                "rounds, or raise --budget-s."
+            )
+        environments = [side.result.environment for side in self.sides.values()]
+        for key in _INTERPRETER_KEYS:  # each side's own result holds these
+            if any(env.get(key) != environments[0].get(key) for env in environments):
+                self.session.result.environment.pop(key, None)
+        return measurement
+
+
+def _timed(job: Job, timing: Timing) -> Job:
+    """A job that asked for no warm-up gets the usual one, since every round is a cold start."""
+    timing = dataclasses.replace(timing, warmup=job.timing.warmup or None)
+    return dataclasses.replace(job, timing=timing)
+
+
+def _costs(measurement: Measurement, metric: Metric, side: Side) -> list[float]:
+    """Each run's milliseconds for a unit of the metric's work, or else one figure for them all."""
+    samples, unit = measurement.samples, metric.name.removesuffix("_per_s")
+    if "run_ms" in samples and unit in samples:
+        (times,), (counts,) = samples["run_ms"], samples[unit]
+        work = map(sum, chunks(counts, len(counts) // len(times)))
+        with contextlib.suppress(ZeroDivisionError):
+            return [ms / units for ms, units in zip(times, work, strict=True)]
+    is_pooled = metric.name in measurement.metrics or "run_ms" not in samples
+    metrics = (measurement if is_pooled else summary.pool([measurement])).metrics
+    if not (value := metrics.get(metric.name)):
+        raise JobError(f"{side.label} gave no {metric.label} this time. Run the job again.")
+    return [1000 / value if metric.unit == "per_s" else value]

@@ -1,0 +1,100 @@
+"""What a confirmation's rounds show, and how its stored result is read."""
+
+from collections.abc import Sequence
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+from runner import stats
+from runner.metric import figure
+from runner.reporting.difference import Verdict
+from runner.result import Result
+
+NAME = "confirm"  # stands for the workload in a confirmation's config
+Costs = list[list[float]]  # for each round, each run's time for a unit of work
+
+
+class Key(NamedTuple):
+    """Names what was measured again: a stored job, or the baseline of a stored agreement."""
+
+    result_id: str
+    is_baseline: bool = False
+
+
+class Standing(NamedTuple):
+    """One side, with the fastest side's speedup over it."""
+
+    key: Key
+    setting: str
+    metrics: dict[str, float]
+
+    @property
+    def verdict(self) -> Verdict:
+        return Verdict.confirmed(self.metrics)
+
+    def row(self) -> dict[str, Any]:
+        verdict = {"verdict": str(self.verdict)} if self.metrics else {}
+        return {"setting": self.setting, **self.key._asdict(), **self.metrics, **verdict}
+
+
+def standings(labels: dict[Key, str], costs: dict[Key, Costs]) -> list[Standing]:
+    """The fastest side comes first. The intervals hold whenever the rounds are stopped."""
+    first = next(iter(costs.values()))
+    best, *rivals = sorted(
+        costs, key=lambda key: geometric_mean(stats.paired_ratios(costs[key], first))
+    )
+    ranked = [Standing(best, labels[best], {})]
+    for key in rivals:
+        ratios = stats.paired_ratios(costs[key], costs[best])
+        factor = stats.sequential_factor(ratios)
+        speedup = stats.with_factor("speedup", geometric_mean(ratios), factor)
+        ranked.append(Standing(key, labels[key], speedup))
+    return ranked
+
+
+def deciding(ranked: Sequence[Standing]) -> Standing:
+    """The rival whose verdict is the group's: an unsettled one, else a tie, else the nearest."""
+    order = (Verdict.UNCLEAR, Verdict.SAME, Verdict.FASTER)
+    return min(ranked[1:], key=lambda rival: order.index(rival.verdict))
+
+
+def in_words(ranked: Sequence[Standing]) -> str:
+    best, rival = ranked[0].setting, deciding(ranked)
+    times = f"{figure(rival.metrics, 'speedup')} times its speed"
+    if rival.verdict is Verdict.UNCLEAR:
+        return f"Cannot tell {best} from {rival.setting}: it has {times}."
+    link = "as" if rival.verdict is Verdict.SAME else "than"
+    return f"{best} is {rival.verdict} {link} {rival.setting}, with {times}."
+
+
+def is_confirmation(result: Result) -> bool:
+    return bool(result.config["workload"]["name"] == NAME)
+
+
+def jobs_of(results: Sequence[Result]) -> list[Result]:
+    return [result for result in results if not is_confirmation(result)]
+
+
+def finished(results: Sequence[Result]) -> list[Result]:
+    """The confirmations that have a verdict, the newest first."""
+    return [r for r in reversed(results) if is_confirmation(r) and len(stored_standings(r)) > 1]
+
+
+def newest_of(keys: set[Key], confirmations: Sequence[Result]) -> Result | None:
+    """Takes what `finished` returns, and finds the one of exactly these sides."""
+    return next((r for r in confirmations if {s.key for s in stored_standings(r)} == keys), None)
+
+
+def stored_standings(result: Result) -> list[Standing]:
+    names = ("speedup", "speedup_low", "speedup_high")
+    return [
+        Standing(
+            Key(str(row.get("result_id")), bool(row.get("is_baseline"))),
+            str(row.get("setting")),
+            {name: row[name] for name in names if isinstance(row.get(name), float)},
+        )
+        for row in (result.trials if result.status == "ok" else ())
+    ]
+
+
+def sample_name(key: Key) -> str:
+    return f"{key.result_id}{'.baseline' * key.is_baseline}.cost_ms"
