@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner import __version__, support
-from runner.errors import RefusedError, suggest
+from runner.errors import JobError, RefusedError, suggest
 from runner.system.progress import say, show
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ examples:
   python -m runner report [PATH...] [--out DIR]
   python -m runner compare OLD NEW [--max-slowdown PERCENT] [--confirm] [--budget-s N]
   python -m runner confirm [PATH...] [--budget-s N]
+  python -m runner export BEST_YAML --out DIR [--register NAME]
   python -m runner sync [--output-dir DIR] [--uri URI]
 """
 
@@ -206,6 +207,23 @@ def confirm(arguments: Sequence[str]) -> int:
     return int(any(result.status != "ok" for result in confirmations))
 
 
+def export(arguments: Sequence[str]) -> int:
+    from runner.export.command import export as export_model
+
+    about = "Make a folder that runs a tune's winner without runner, as an MLflow model."
+    parser = argparse.ArgumentParser("python -m runner export", description=about)
+    parser.add_argument("config", type=Path, metavar="BEST_YAML")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="new, or empty")
+    parser.add_argument("--register", metavar="NAME", help="add it to MLflow's model registry")
+    args = parser.parse_args(arguments)
+    try:
+        export_model(args.config.expanduser(), args.out.expanduser(), args.register)
+    except JobError as error:
+        say(f"Error: {error}")
+        return 1
+    return 0
+
+
 def _add_budget(parser: argparse.ArgumentParser) -> None:
     about = "the time for all the confirmations; default: 300 for each"
     parser.add_argument("--budget-s", type=seconds, metavar="N", help=about)
@@ -246,7 +264,14 @@ def _read(*paths: Path) -> "Stored":
     return loaded
 
 
-COMMANDS = {"ui": ui, "report": report, "compare": compare, "confirm": confirm, "sync": sync}
+COMMANDS = {
+    "ui": ui,
+    "report": report,
+    "compare": compare,
+    "confirm": confirm,
+    "export": export,
+    "sync": sync,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,6 +1,5 @@
 """The worker side of `runner.load`: keeps the model loaded, and predicts its share of the texts."""
 
-import json
 from typing import Any
 
 from runner.backends.harness import open_backend
@@ -21,9 +20,11 @@ def load(job: Job, channel: Channel) -> Measurement:
     return Measurement(observed={"takes": _loaded[0].task.takes})
 
 
+def harness() -> Any:
+    return _loaded[0]
+
+
 def predict(job: Job, channel: Channel, texts: list[Any]) -> Measurement:
     load(job, channel)
-    if not _loaded[0].task.medium:  # tokenizers refuse a lone surrogate, which a path may hold
-        texts = json.loads(json.dumps(texts, ensure_ascii=False).encode(errors="replace"))
-    answers = inference.running(_loaded[0]).predict(_loaded[0], texts)
+    answers = inference.predict(_loaded[0], texts)
     return Measurement(observed={"answers": predictions.dumps(list(answers.items()))})

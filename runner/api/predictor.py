@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import sys
 import tempfile
 import threading
 import weakref
@@ -18,13 +17,11 @@ from runner.config.composer import Composer
 from runner.config.trust import unsafe_keys
 from runner.errors import RefusedError
 from runner.execution import workers
-from runner.inputs import chats, media, paths, synthetic
-from runner.inputs.batches import chunks
-from runner.inputs.records import MEDIA, Input, kind_of, noun
+from runner.inputs import requests, synthetic
+from runner.inputs.records import MEDIA, Input
 from runner.job import Data, Job
 from runner.workloads import inference, predictions
 
-_CHUNK_TEXTS, _CHUNK_IMAGES = 8192, 128
 _EXAMPLE = "Hello there."
 
 
@@ -33,6 +30,10 @@ def load(path: str | os.PathLike[str], *, trust: bool = True) -> "Predictor":
 
     A config file is code. With `trust=False`, one that would run any of its own is refused.
     """
+    return Predictor(job_of(path, trust))
+
+
+def job_of(path: str | os.PathLike[str], trust: bool = True) -> Job:
     file = Path(path).expanduser().absolute()
     if not file.is_file() or not options.is_yaml(file.name):
         raise RefusedError(f"'{path}' is no YAML file. Name the best.yaml in a tune's folder.")
@@ -56,7 +57,7 @@ def load(path: str | os.PathLike[str], *, trust: bool = True) -> "Predictor":
         # A best.yaml of release 0.2.0, whose manual promised vectors that are not normalized.
         tasks = [t | {"normalize": False} if "normalize" in t else t for t in job.task_options]
         job = dataclasses.replace(job, task_options=tasks)
-    return Predictor(dataclasses.replace(job, profile=False, dry_run=False))
+    return dataclasses.replace(job, profile=False, dry_run=False)
 
 
 def _names_pairs(saved: Any) -> bool:
@@ -78,7 +79,7 @@ class Predictor:
         self._closer = weakref.finalize(self, _close, stack, os.getpid())
         try:
             # Pays for loading, and any export or compile, now.
-            self._takes = self._call(predict_worker.load)[0]["takes"]
+            self._takes = self.call(predict_worker.load)[0]["takes"]
             self._medium = next((medium for medium in MEDIA if medium in self._takes), None)
             example: Any = _EXAMPLE if "text" in self._takes else (_EXAMPLE, _EXAMPLE)
             if self._medium:
@@ -93,63 +94,22 @@ class Predictor:
 
     def __call__(self, texts: Iterable[Any]) -> list[Any]:
         """Returns the task's answer for each text, pair, list of messages, path or image."""
-        if isinstance(texts, str | bytes | os.PathLike) or _is_image(texts):
-            one = noun(self._medium or "text")
-            raise TypeError(f"Pass a list of {one}s, such as predict([{one}]).")
-        check = self._checked_file if self._medium else self._checked
-        texts = [check(index, text) for index, text in enumerate(texts)]
+        texts = requests.checked(texts, self._takes)
         if not self._closer.alive:
             raise RuntimeError("This predictor is closed. Call runner.load again.")
-        size = _CHUNK_IMAGES if any(map(_is_image, texts)) else _CHUNK_TEXTS
         with self._lock:
-            return [answer for chunk in chunks(texts, size) for answer in self._predict(chunk)]
+            chunks = requests.in_chunks(texts, self._folder)
+            return [answer for chunk in chunks for answer in self._predict(chunk)]
 
-    def _checked_file(self, index: int, value: Any) -> Any:
-        if self._medium == "image" and _is_image(value):
-            return value
-        if not isinstance(value, str | os.PathLike):
-            taken = "a path or an image of Pillow's" if self._medium == "image" else "a path"
-            raise TypeError(f"Item {index} is {type(value).__name__}. Pass {taken}.")
-        if not paths.is_file(path := paths.expanded(os.fspath(value))):
-            raise FileNotFoundError(f"Item {index}, '{str(value)[:200]}', is no file.")
-        return str(path.absolute())
-
-    def _saved(self, index: int, image: Any) -> str:
-        """Workers read an image from a file, in a format that loses nothing and costs little."""
-        media.upright_rgb(image).save(path := self._folder / f"image-{index}.ppm")
-        return str(path)
-
-    def _checked(self, index: int, value: Any) -> Input:
-        is_sequence = isinstance(value, list | tuple)
-        if is_sequence and chats.is_chat(list(value)):
-            try:
-                value = chats.messages(value)
-            except ValueError as error:
-                raise TypeError(f"In item {index}, {error}.") from None
-            if value[-1]["role"] == "assistant":
-                raise TypeError(f"Item {index} ends with the assistant's turn. Leave that out.")
-        elif chats.is_chat([value]):
-            raise TypeError("Pass a list of chats, such as predict([messages]).")
-        elif is_sequence and [isinstance(text, str) for text in value] == [True, True]:
-            value = tuple(value)
-        elif not isinstance(value, str):
-            raise TypeError(
-                f"Item {index} is {type(value).__name__}, and no text. Use '' for none."
-            )
-        if (kind := kind_of(value)) not in self._takes:
-            taken = " or ".join(f"{name}s" for name in self._takes)
-            raise TypeError(f"Item {index} is a {kind}, and this model's task takes {taken}.")
-        return value
-
-    def _call(self, function: Any, **arguments: Any) -> list[dict[str, Any]]:
+    def call(self, function: Any, **arguments: Any) -> list[dict[str, Any]]:
+        """Runs a function in each worker, and returns what they observed."""
         watch, jobs = workers.Watch(self._folder / "worker.log", lambda _: None), {"": self.job}
         replies = workers.run(jobs, function, arguments, self._folder, watch, pool=self._pool)
         return [reply["observed"] for reply in replies[""]]
 
     def _predict(self, texts: list[Input]) -> list[Any]:
         answers: dict[int, Any] = {}
-        texts = [self._saved(i, item) if _is_image(item) else item for i, item in enumerate(texts)]
-        for reply in self._call(predict_worker.predict, texts=texts):
+        for reply in self.call(predict_worker.predict, texts=texts):
             answers.update(predictions.loads(reply["answers"]))
         return [answers[index] for index in range(len(texts))]
 
@@ -161,11 +121,6 @@ class Predictor:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _is_image(value: Any) -> bool:
-    pillow = sys.modules.get("PIL.Image")  # whoever holds an image has imported it
-    return bool(pillow and isinstance(value, pillow.Image))
 
 
 def _close(stack: contextlib.ExitStack, owner: int) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runner.bench import Bench
 from runner.channel import Channel
@@ -13,15 +13,16 @@ from runner.job import Hardware, Job
 from runner.result import Measurement
 from runner.system import machine
 
+if TYPE_CHECKING:
+    from runner.system.device import Device
+
 
 class DeviceHarness:
     """Needs no model."""
 
     def __init__(self, job: Job, channel: Channel) -> None:
-        from runner.system.device import open_device  # imports torch, which the parent must not
-
         self.job, self.channel, self.measurement = job, channel, Measurement()
-        self.device = open_device(self._own_hardware(), count := job.workload.worker_count)
+        self.device, count = self._open_device(), job.workload.worker_count
         if job.workload.mode == "train" and not job.hardware.memory_limit:
             self.device.stay_within_free_memory()
         channel.send(environment=self.device.environment())
@@ -32,6 +33,11 @@ class DeviceHarness:
                 f"Workers times threads is {count} x {self.device.threads}, more than the {cores} "
                 "cores. Lower hardware.threads or workload.workers."
             )
+
+    def _open_device(self) -> "Device":
+        from runner.system.device import open_device  # imports torch, which the parent must not
+
+        return open_device(self._own_hardware(), self.job.workload.worker_count)
 
     def _own_hardware(self) -> Hardware:
         return self.job.hardware

@@ -7,7 +7,7 @@ import inspect
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from runner.backends.device_harness import DeviceHarness
 from runner.backends.interface import LoadedModel, backend_of
@@ -24,7 +24,10 @@ from runner.system import cache, environment, hub_kernels
 from runner.tasks import selection
 from runner.tasks.base import EncoderTask, Task
 
-_WARNINGS = "warnings.json"
+if TYPE_CHECKING:
+    from runner.models.checkpoint import Checkpoint
+
+WARNINGS = "warnings.json"
 
 
 class Harness(DeviceHarness):
@@ -32,16 +35,18 @@ class Harness(DeviceHarness):
 
     loaded: LoadedModel
     pair_task: Task | None = None  # that serves the pairs given to `runner.load`, once one came
+    # In an exported model: the folder of the back end's files, which it opens with no checks.
+    exported: Path | None = None
 
     def __init__(self, job: Job, channel: Channel) -> None:
-        from runner.models.checkpoint import Checkpoint  # imports transformers
-
         self.backend = backend_of(job)
-        self.backend.check(job)
+        if not self.exported:
+            self.backend.check(job)
         super().__init__(job, channel)
         self.resident: list[Any] = []
+        self.conversions: list[Path] = []  # what `export` has returned
         channel.stage(f"fetching {job.model.name}")
-        self.checkpoint = Checkpoint(job.model)
+        self.checkpoint = self._open_checkpoint()
         self.task = selection.task_for(job, self.checkpoint)
         self.checkpoint.head = self.task.head_for(self.checkpoint)
         self.config, medium = self.checkpoint.config, self.task.medium
@@ -61,6 +66,11 @@ class Harness(DeviceHarness):
             if getattr(job.precision, key):  # as in a sweep over precisions
                 self.warn(f"precision.{key} is for quantized models, and does not apply here.")
 
+    def _open_checkpoint(self) -> "Checkpoint":
+        from runner.models.checkpoint import Checkpoint  # imports transformers
+
+        return Checkpoint(self.job.model)
+
     def _own_hardware(self) -> Hardware:
         """A server's client leaves the GPU to the server."""
         return Hardware(device="cpu") if self.backend.is_served else self.job.hardware
@@ -74,12 +84,12 @@ class Harness(DeviceHarness):
 
     def merge_adapter(self) -> None:
         """Merges once, in a process of its own, so that every back end gets plain weights."""
-        from runner.models import adapter
-        from runner.models.files import Files
-
         checkpoint = self.checkpoint
         if not checkpoint.adapter or checkpoint.merged or self.job.dry_run:
             return
+        from runner.models import adapter  # imports torch
+        from runner.models.files import Files
+
         if checkpoint.saved_quantization:
             raise UnsupportedError("An adapter merges into float weights. Name such a base model.")
 
@@ -143,7 +153,7 @@ class Harness(DeviceHarness):
             where = {"convert": path_of(convert), "folder": str(folder)}
             answer = workers.call_from_worker(self.job, self.channel, _export, **where, **arguments)
             self.measurement.metrics["export_s"] = answer["metrics"]["export_s"]
-            (folder / _WARNINGS).write_text(json.dumps(answer["warnings"]))
+            (folder / WARNINGS).write_text(json.dumps(answer["warnings"]))
 
         seed = self.job.seed if self.job.model.random_weights else None
         module = Path(inspect.getfile(convert))
@@ -154,7 +164,8 @@ class Harness(DeviceHarness):
             "code": _code_digest(module, *sources),
         }
         folder = cache.entry(module.stem, key, make)
-        self.warn(*json.loads((folder / _WARNINGS).read_text()))
+        self.warn(*json.loads((folder / WARNINGS).read_text()))
+        self.conversions.append(folder)
         return folder
 
     def finish(self, samples: dict[str, list[float]]) -> Measurement:

@@ -111,6 +111,12 @@ class Backend(Optimization, ABC):
                 "Use optimization.attention=auto, and unset precision.autocast."
             )
 
+    def requirements(self, job: Job, is_cuda: bool) -> list[str]:
+        """The packages that an export needs to run it. Without torch among them, it gets none."""
+        uses_bitsandbytes = job.precision.quantized and job.precision.recipe != "weight_only"
+        accelerate = ["accelerate"] * (is_cuda or uses_bitsandbytes)
+        return ["torch", *accelerate, *["bitsandbytes"] * uses_bitsandbytes]
+
     def has_blocks(self, job: Job) -> bool:
         """Whether `precision.block_size` and `precision.float_head` apply."""
         return False

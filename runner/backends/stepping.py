@@ -5,8 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
-import transformers
 
 from runner.backends.interface import Decoding, Generated, LoadedModel
 from runner.errors import UnsupportedError
@@ -26,6 +24,8 @@ class SteppedModel(LoadedModel):
         """Adds a token to each row."""
 
     def seed(self, seed: int) -> None:
+        import torch
+
         torch.manual_seed(seed)
 
     def generate(
@@ -68,24 +68,34 @@ class SteppedModel(LoadedModel):
         return [table[: len(target)] for table, target in tables]
 
     def _sampler(self, decoding: Decoding) -> Choose:
-        """Draws as transformers does, so that a seed gives eager's text on the CPU."""
-        warpers: list[Any] = []
-        if decoding.temperature not in (None, 1):
-            warpers.append(transformers.TemperatureLogitsWarper(float(decoding.temperature)))
-        if decoding.top_k:
-            warpers.append(transformers.TopKLogitsWarper(decoding.top_k))
-        if decoding.top_p not in (None, 1):
-            warpers.append(transformers.TopPLogitsWarper(decoding.top_p))
-
         def sample(logits: np.ndarray) -> np.ndarray:
             if not np.isfinite(logits.max(1)).all():
                 raise self.harness.not_finite()
-            scores = torch.from_numpy(logits)
-            for warper in warpers:
-                scores = warper(None, scores)
-            return np.asarray(torch.multinomial(scores.softmax(-1), 1)[:, 0])
+            return _greedy(_chances(logits, decoding) / self._exponential(logits.shape))
 
         return sample
+
+    def _exponential(self, shape: tuple[int, ...]) -> np.ndarray:
+        """A job draws as `torch.multinomial` does, so that a seed gives eager's text on the CPU."""
+        if self.harness.exported:
+            return np.random.default_rng().standard_exponential(shape)
+        import torch
+
+        return torch.empty(shape).exponential_().numpy()
+
+
+def _chances(logits: np.ndarray, decoding: Decoding) -> np.ndarray:
+    """Each token's probability, unscaled, after transformers' temperature, top-k and top-p."""
+    scores = logits / np.float32(decoding.temperature or 1)
+    chances = np.exp(scores - scores.max(1, keepdims=True))
+    if count := min(decoding.top_k or 0, scores.shape[1]):
+        chances[scores < np.partition(scores, -count)[:, -count, None]] = 0
+    if decoding.top_p not in (None, 1):
+        rising = np.sort(chances)
+        is_kept = rising.cumsum(1) > (1 - decoding.top_p) * rising.sum(1, keepdims=True)
+        is_kept[:, -1] = True
+        chances[chances < np.take_along_axis(rising, is_kept.argmax(1)[:, None], 1)] = 0
+    return np.asarray(chances)
 
 
 def _greedy(logits: np.ndarray) -> np.ndarray:

@@ -39,6 +39,7 @@ class Files:
         self.name = str(model.folder or model.name)
         self.commit: str | None = None
         self.warnings: list[str] = []
+        self.used: dict[str, Path] = {}  # each file that `find` has found, by its name from the top
         try:
             path = self.first_of(first, "config.json", ADAPTER_CONFIG)
         except FetchError as error:
@@ -189,6 +190,11 @@ class Files:
         None means that the file does not exist. Where that is not known, it raises FetchError.
         """
         name = str(PurePosixPath(self.subfolder, file)).lstrip("/")
+        if path := self._locate(name):
+            self.used[name] = path
+        return path
+
+    def _locate(self, name: str) -> Path | None:
         if self.model.folder:
             return path if (path := self.model.folder / name).is_file() else None
         if self._is_known_absent(name):

@@ -15,7 +15,8 @@ from filelock import FileLock
 
 from runner.result import write_whole
 
-_MANIFEST = "manifest.json"
+_MANIFEST, _KEY = "manifest.json", "key.json"
+OWN_FILES = (_MANIFEST, _KEY)
 
 
 def root() -> Path:
@@ -36,8 +37,8 @@ def entry(kind: str, key: Any, make: Callable[[Path], None]) -> Path:
             partial.mkdir()
             try:
                 make(partial)
-                (partial / "key.json").write_text(text)
-                usual_mode = (partial / "key.json").stat().st_mode
+                (partial / _KEY).write_text(text)
+                usual_mode = (partial / _KEY).stat().st_mode
                 for name in _files(partial):  # onnx saves its weights for their owner alone
                     (partial / name).chmod((partial / name).stat().st_mode | usual_mode)
                 record(partial)

@@ -49,6 +49,10 @@ class Device:
     def synchronize(self) -> None:
         pass
 
+    def rest_torch(self) -> None:
+        """For another engine, on whose cores PyTorch's threads would spin."""
+        torch.set_num_threads(1)
+
     def emulates(self, dtype: torch.dtype) -> bool:
         needed = _NATIVE_ON_CPU.get(dtype)
         return needed is not None and not needed.intersection(machine.instruction_sets())

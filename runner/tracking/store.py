@@ -48,7 +48,7 @@ def sqlite_uri(path: Path) -> str:
     return "sqlite:///" + re.sub("[%?]", lambda match: quote(match[0]), str(path))
 
 
-def _import_mlflow() -> Any:
+def import_mlflow() -> Any:
     os.environ.update(_DEFAULTS | dict(os.environ) | NO_TELEMETRY)
     import mlflow
 
@@ -56,7 +56,7 @@ def _import_mlflow() -> Any:
 
 
 def client(uri: str) -> Any:
-    return _import_mlflow().MlflowClient(uri)
+    return import_mlflow().MlflowClient(uri)
 
 
 def open_experiment(tracking: Tracking, output_dir: Path) -> tuple[Any, str]:
@@ -150,7 +150,7 @@ def _within_deadline(tracking: Tracking, artifacts: str | None) -> tuple[Any, st
         except Exception as error:
             outcome.set_exception(error)
 
-    _import_mlflow()
+    import_mlflow()
     seconds = CONNECT_S
     if any(os.environ[name] != usual for name, usual in _PATIENCE.items()):
         retries, timeout = (int(os.environ[name]) for name in _PATIENCE)

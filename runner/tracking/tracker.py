@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import secrets
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -117,6 +118,28 @@ class Tracker:
                 is_open = run and run.info.lifecycle_stage == "active"
                 if is_open and run.data.tags.get("report", "")[:19] <= name[:19]:
                     self._attach(run, files, name)
+
+    @property
+    def is_connected(self) -> bool:
+        return bool(self._client)
+
+    def register(self, name: str, result: Result, folder: Path, model: Path) -> str:
+        """Adds a model to the run of the result in `folder`, and returns its registered version."""
+        from mlflow.exceptions import MlflowException
+
+        self.log(result, folder, "")
+        if not (run := self._run_of(result)) or run.info.lifecycle_stage != "active":
+            raise ValueError("the tune's run is missing or deleted")
+        self._check_artifacts(run)
+        path = f"export/{time.strftime(_STAMP)}_{secrets.token_hex(4)}"
+        self._client.log_artifacts(run.info.run_id, str(model), path)
+        try:
+            self._client.create_registered_model(name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        source = f"{run.info.artifact_uri}/{path}"
+        return str(self._client.create_model_version(name, source, run.info.run_id).version)
 
     def _attach(self, run: Any, files: list[Path], name: str) -> None:
         if run.data.tags.get("report") != name:

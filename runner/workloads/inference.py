@@ -1,5 +1,6 @@
 """What `agreement`, `tune` and `runner.load` ask of the workload that runs a task."""
 
+import json
 from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -119,6 +120,12 @@ def measure(job: Job, channel: Channel, **options: Any) -> Measurement:
 def answer(job: Job, channel: Channel, side: str) -> Measurement:
     harness = open_backend(job, channel)
     return running(harness).answer(harness, side)
+
+
+def predict(harness: Harness, texts: list[Any]) -> dict[int, Any]:
+    if not harness.task.medium:  # tokenizers refuse a lone surrogate, which a path may hold
+        texts = json.loads(json.dumps(texts, ensure_ascii=False).encode(errors="replace"))
+    return running(harness).predict(harness, texts)
 
 
 def running(harness: Harness) -> Inference:

@@ -22,6 +22,9 @@ class Compiled(Backend):
 
         return CompiledModel(harness, head)
 
+    def requirements(self, job: Job, is_cuda: bool) -> list[str]:
+        return ["torch", *["accelerate"] * is_cuda]
+
     def candidates(self, target: Target) -> list[Setting]:
         if _decodes_on_cpu(target):  # that step sums in FP32, so no dtype is emulated
             return [Setting("int8", "weight_only"), Setting("bf16"), Setting("fp32")]

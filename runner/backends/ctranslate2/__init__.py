@@ -53,6 +53,9 @@ class CTranslate2(Backend):
         model.record_sizes()
         return model
 
+    def requirements(self, job: Job, is_cuda: bool) -> list[str]:
+        return ["ctranslate2"]
+
     def candidates(self, target: Target) -> list[Setting]:
         halves = ("bf16", "fp16") if target.is_cuda else ()
         return target.settings(*halves, "int8", "fp32")

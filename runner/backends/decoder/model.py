@@ -4,17 +4,17 @@ import inspect
 import itertools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from runner.backends.decoder import parts
-from runner.backends.decoder.conversion import Steps
-from runner.backends.harness import Harness
 from runner.backends.stepping import SteppedModel
 from runner.errors import UnsupportedError
 from runner.inputs.texts import Texts
 from runner.job import Data
+
+if TYPE_CHECKING:
+    from runner.backends.decoder.conversion import Steps
 
 _BITS = {"int8": 8, "int4": 4}
 _BLOCK_SIZE = 32
@@ -23,17 +23,18 @@ _CALIBRATION_TEXTS, _CALIBRATION_COUNT = "comments.csv", 16
 
 
 class DecoderModel(SteppedModel):
-    engine: Steps
+    engine: "Steps"
 
-    def __init__(self, harness: Harness) -> None:
-        super().__init__(harness)
+    def check_convertible(self) -> None:
+        from runner.backends.decoder import parts
+
         name = self.job.optimization.name
         if self.job.model.file:
             raise UnsupportedError(
                 f"optimization={name} builds a decoder's graph itself. Unset model.file, or use "
                 "optimization=optimum."
             )
-        parts.check(harness.config, name)
+        parts.check(self.harness.config, name)
 
     @property
     def block_size(self) -> int:

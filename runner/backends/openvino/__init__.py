@@ -34,6 +34,9 @@ class OpenVino(ConvertingBackend):
 
         return OpenVinoDecoder(harness)
 
+    def requirements(self, job: Job, is_cuda: bool) -> list[str]:
+        return ["openvino"]
+
     def candidates(self, target: Target) -> list[Setting]:
         if target.is_cuda:
             return []

@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.backends import tracing
 from runner.backends.harness import Harness
-from runner.backends.openvino import export
 from runner.backends.openvino.model import OpenVinoModel
 from runner.errors import UnsupportedError
 from runner.system import machine
@@ -16,7 +14,14 @@ from runner.system import machine
 class OpenVinoEncoder(OpenVinoModel):
     def __init__(self, harness: Harness, head: str) -> None:
         super().__init__(harness)
-        precision = self.job.precision
+        self.open(harness.exported or self._export(head))
+        self._inputs = {port.any_name: port for port in self.request.compiled.inputs}
+
+    def _export(self, head: str) -> Path:
+        from runner.backends import tracing
+        from runner.backends.openvino import export
+
+        harness, precision = self.harness, self.job.precision
         if precision.format == "int4":
             raise UnsupportedError("OpenVINO has int4 only for generation. Use precision=int8.")
         if precision.quantized:
@@ -30,8 +35,7 @@ class OpenVinoEncoder(OpenVinoModel):
         sources = [*sorted(Path(__file__).parent.glob("*.py")), *tracing.SOURCES]
         settings["bf16"] = precision.format == "bf16"
         settings["reduce_range"] = precision.quantized and machine.int8_overflows()
-        self.open(harness.export(export.export, *sources, **settings))
-        self._inputs = {port.any_name: port for port in self.request.compiled.inputs}
+        return harness.export(export.export, *sources, **settings)
 
     def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
         placed = super().place(inputs)

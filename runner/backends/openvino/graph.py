@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from runner.backends.openvino.library import DTYPES, ops, ov
 
-FILE = "model.xml"
+FILE = "openvino_model.xml"
 PADDING = "padding"  # in a graph's rt_info: how many of its integers are no parameters
 _INTEGERS = {"i8": "int8", "u8": "uint8", "u4": "uint4"}
 # Which input holds the weights.
@@ -20,6 +18,8 @@ _DECOMPRESSION = ("Convert", "Subtract", "Multiply", "Reshape", "FakeQuantize")
 
 def save(model: Any, folder: Path, bf16: bool) -> None:
     """With `bf16`, the matrices are stored so. OpenVINO would hold them in both types."""
+    import torch
+
     for node in _weights(_paths(model)) if bf16 else ():
         if node.get_element_type() == ov.Type.f32:
             stored = ov.Tensor(ov.Type.bf16, node.get_output_shape(0))

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from runner.backends.harness import Harness
 from runner.backends.interface import LoadedModel
 from runner.backends.openvino import graph
@@ -29,7 +27,7 @@ class OpenVinoModel(LoadedModel):
             fix = "Unset precision.compute_dtype" if precision.quantized else "Use fp32 or int8"
             raise UnsupportedError(f"OpenVINO cannot compute in {dtype} on this CPU. {fix}.")
         harness.channel.profiler = self._profile
-        torch.set_num_threads(1)  # its threads would spin on the cores that OpenVINO needs
+        harness.device.rest_torch()
 
     def open(self, folder: Path, **properties: Any) -> None:
         harness = self.harness
@@ -38,6 +36,11 @@ class OpenVinoModel(LoadedModel):
         harness.channel.stage("loading the model")
         with harness.timed("load_s"):
             self.request = Request(folder / graph.FILE, **properties)
+        if not harness.exported:
+            self._read_back(folder)
+
+    def _read_back(self, folder: Path) -> None:
+        harness = self.harness
         self.contents = graph.inspect(ov.Core().read_model(folder / graph.FILE))
         self._kernels = graph.kernels(self.request.compiled)
         harness.measurement.metrics["weights_bytes"] = sum(self.contents.bytes_by_dtype.values())

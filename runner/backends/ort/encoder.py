@@ -1,39 +1,34 @@
-"""Runs one ONNX graph, whose inputs and output are bound to torch tensors."""
+"""Runs one ONNX graph, whose inputs and output are bound to our own arrays."""
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
-import torch
 
-from runner.backends import tracing
 from runner.backends.harness import Harness
-from runner.backends.ort import export
-from runner.backends.ort.model import OrtModel
+from runner.backends.ort.model import FILE, OrtModel
 from runner.errors import UnsupportedError
 from runner.models.checkpoint import BASE_MODELS
 from runner.system import machine
 
 _TYPES = {
-    "tensor(int64)": (torch.int64, np.int64),
-    "tensor(int32)": (torch.int32, np.int32),
-    "tensor(float)": (torch.float32, np.float32),
-    "tensor(float16)": (torch.float16, np.float16),
+    "tensor(int64)": "int64",
+    "tensor(int32)": "int32",
+    "tensor(float)": "float32",
+    "tensor(float16)": "float16",
 }
 
 
 class OnnxEncoder(OrtModel):
     def __init__(self, harness: Harness, head: str) -> None:
+        # With torch's tensors, a GPU pools the output and nothing is copied through the host.
+        on_gpu = harness.device.is_cuda and not harness.exported
+        self.namespace, self._place = ("torch", harness.device.name) if on_gpu else ("numpy", "cpu")
         super().__init__(harness)
         file, self._takes_images = self.job.model.file, harness.task.medium == "image"
-        path = self.ready_made(file) if file else self._export(head)
-        self.check_precision([path])
-        self.channel.stage("loading the model")
-        with harness.timed("load_s"):
-            providers = [(self.provider, self.provider_options)]
-            self.sessions = [onnxruntime.InferenceSession(path, self.options, providers)]
-        self.check_sessions()
+        self.open(
+            self.ready_made(file) if file else (harness.exported or self._export(head)) / FILE
+        )
         self.input_names = self._types = {
             node.name: _TYPES[node.type] for node in self.sessions[0].get_inputs()
         }
@@ -51,6 +46,9 @@ class OnnxEncoder(OrtModel):
         self._width = width if isinstance(width, int) else default
 
     def _export(self, head: str) -> Path:
+        from runner.backends import tracing
+        from runner.backends.ort import export
+
         precision, recipe = self.job.precision.format, None
         if precision not in ("fp32", "tf32", "fp16", "int8"):
             raise UnsupportedError(f"ONNX Runtime has no {precision} here. Use fp32, fp16 or int8.")
@@ -75,10 +73,10 @@ class OnnxEncoder(OrtModel):
         settings |= {"half": precision == "fp16", "recipe": recipe}
         settings["reduce_range"] = bool(recipe) and machine.int8_overflows()
         sources = [*sorted(Path(__file__).parent.glob("*.py")), *tracing.SOURCES]
-        return self.harness.export(export.export, *sources, **settings) / export.FILE
+        return self.harness.export(export.export, *sources, **settings)
 
     def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        placed = super().place(inputs)
+        placed = self.completed(inputs)
         if unknown := set(self._types) - set(placed):
             task = self.harness.task.name
             raise UnsupportedError(
@@ -88,7 +86,8 @@ class OnnxEncoder(OrtModel):
             self._check_size(list(placed["pixel_values"].shape))
         elif "attention_mask" not in self._types and not placed["attention_mask"].all():
             raise UnsupportedError("The graph takes no mask for padding. Use batch_size=1.")
-        return placed | {name: placed[name].to(types[0]) for name, types in self._types.items()}
+        copies = {name: np.array(x, self._types.get(name), order="C") for name, x in placed.items()}
+        return {name: self.xp.asarray(x, device=self._place) for name, x in copies.items()}
 
     def _check_size(self, shape: list[int]) -> None:
         fixed = self.sessions[0].get_inputs()[0].shape
@@ -98,15 +97,21 @@ class OnnxEncoder(OrtModel):
                 "Use optimization=eager."
             )
 
-    def forward(self, inputs: dict[str, Any]) -> torch.Tensor:
-        """Binds torch's buffers, so that on a GPU nothing is copied through the host."""
+    def forward(self, inputs: dict[str, Any]) -> Any:
         ids, binding = next(iter(inputs.values())), self.sessions[0].io_binding()
-        where = (ids.device.type, ids.device.index or 0)
-        for name, (_, kind) in self._types.items():
-            binding.bind_input(name, *where, kind, inputs[name].shape, inputs[name].data_ptr())
-        dtype, kind = _TYPES[self._output.type]
+        for name, kind in self._types.items():
+            binding.bind_input(name, *self._buffer(inputs[name], kind))
+        kind = _TYPES[self._output.type]
         shape = (*ids.shape[: len(self._output.shape) - 1], self._width)
-        output = torch.empty(shape, dtype=dtype, device=ids.device)
-        binding.bind_output(self._output.name, *where, kind, shape, output.data_ptr())
+        output = self.xp.empty(shape, dtype=getattr(self.xp, kind), device=self._place)
+        binding.bind_output(self._output.name, *self._buffer(output, kind))
         self.sessions[0].run_with_iobinding(binding)
-        return output.float()
+        return self.xp.asarray(output, dtype=self.xp.float32)
+
+    def _buffer(self, array: Any, kind: str) -> tuple[Any, ...]:
+        if isinstance(array, np.ndarray):
+            return "cpu", 0, np.dtype(kind), array.shape, array.ctypes.data
+        return array.device.type, array.device.index, np.dtype(kind), array.shape, array.data_ptr()
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return array if isinstance(array, np.ndarray) else np.asarray(array.cpu().numpy())

@@ -11,11 +11,11 @@ import torch
 
 from runner.backends.harness import Harness
 from runner.backends.ort import first_token, int8
+from runner.backends.ort.model import FILE
 from runner.backends.tracing import Tracing
 from runner.errors import UnsupportedError, one_line
 from runner.models.checkpoint import BASE_MODELS
 
-FILE = "model.onnx"
 _MASKED = -1e4  # within fp16's range
 _sdpa = torch.nn.functional.scaled_dot_product_attention
 

@@ -4,17 +4,18 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
 import onnxruntime
-import torch
 
 from runner.backends.harness import Harness
-from runner.backends.ort import graph
-from runner.backends.transformers_model import TensorModel
+from runner.backends.interface import LoadedModel
 from runner.errors import JobError, UnsupportedError
 from runner.system import profiling
 
+FILE = "model.onnx"
 
-class OrtModel(TensorModel):
+
+class OrtModel(LoadedModel):
     sessions: list[Any]
     input_names: Collection[str] = ()  # of the graph that `place` feeds
     spin_us = 0  # how long its threads stay awake for the next call
@@ -28,6 +29,8 @@ class OrtModel(TensorModel):
             raise UnsupportedError("ONNX Runtime uses one GPU. Set hardware.device_index instead.")
         self.provider = "CUDAExecutionProvider" if self.device.is_cuda else "CPUExecutionProvider"
         self.check_provider(onnxruntime.get_available_providers())
+        if self.device.is_cuda and harness.exported:  # in a job, torch has loaded CUDA and cuDNN
+            onnxruntime.preload_dlls()
         # ONNX Runtime ignores torch's setting and OMP_NUM_THREADS.
         self.options = onnxruntime.SessionOptions()
         self.options.intra_op_num_threads = self.device.threads
@@ -38,8 +41,16 @@ class OrtModel(TensorModel):
             spinning = "session.intra_op.spin_duration_us", str(self.spin_us)
         self.options.add_session_config_entry(*spinning)
         self.options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        # And torch's threads would spin on those that it needs.
-        torch.set_num_threads(1)
+        self.device.rest_torch()
+
+    def open(self, path: Path) -> Any:
+        self.check_precision([path])
+        self.channel.stage("loading the model")
+        with self.harness.timed("load_s"):
+            providers = [(self.provider, self.provider_options)]
+            self.sessions = [onnxruntime.InferenceSession(path, self.options, providers)]
+        self.check_sessions()
+        return self.sessions[0]
 
     @property
     def provider_options(self) -> dict[str, Any]:
@@ -47,7 +58,7 @@ class OrtModel(TensorModel):
             return {}
         # TF32 is on unless it is switched off.
         tf32 = int(self.job.precision.format == "tf32")
-        options = {"device_id": torch.device(self.device.name).index, "use_tf32": tf32}
+        options = {"device_id": int(self.device.name.partition(":")[2]), "use_tf32": tf32}
         return options | ({"gpu_mem_limit": self.device.limit} if self.device.limit else {})
 
     def check_provider(self, obtained: Sequence[str]) -> None:
@@ -59,6 +70,10 @@ class OrtModel(TensorModel):
             )
 
     def ready_made(self, file: str) -> Path:
+        if self.harness.exported:
+            return self.checkpoint.fetch(file)
+        from runner.backends.ort import graph
+
         self.harness.stop_if_dry_run()
         self.channel.stage(f"fetching {file}")
         path = self.checkpoint.find(file)
@@ -69,20 +84,27 @@ class OrtModel(TensorModel):
         return path
 
     def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return super().place(self.completed(inputs))
+
+    def completed(self, inputs: dict[str, Any]) -> dict[str, np.ndarray]:
         """Adds the inputs that a graph needs and a transformers model would make for itself."""
-        placed = super().place(inputs)
+        placed = {name: np.asarray(rows) for name, rows in inputs.items()}
         if "token_type_ids" in placed and "token_type_ids" not in self.input_names:
             raise UnsupportedError(
                 "The graph takes no token_type_ids, which this model needs for pairs. "
                 "Use optimization=eager, or another model.file."
             )
         if "token_type_ids" in self.input_names and "token_type_ids" not in placed:
-            placed["token_type_ids"] = torch.zeros_like(placed["input_ids"])
+            placed["token_type_ids"] = np.zeros_like(placed["input_ids"])
         if "position_ids" in self.input_names:
-            placed["position_ids"] = torch.ones_like(placed["input_ids"]).cumsum(1) - 1
+            placed["position_ids"] = np.ones_like(placed["input_ids"]).cumsum(1) - 1
         return placed
 
     def check_precision(self, paths: Sequence[Path]) -> None:
+        if self.harness.exported:
+            return
+        from runner.backends.ort import graph
+
         self.contents, requested = graph.inspect(paths), self.job.precision.format
         stored = self.contents.format
         if requested == "int8" and stored != requested and not self.job.model.file:

@@ -28,6 +28,9 @@ class Optimum(Backend):
 
         return OptimumModel(harness, head)
 
+    def requirements(self, job: Job, is_cuda: bool) -> list[str]:
+        return ["torch", "optimum-onnx", "onnxruntime-gpu" if is_cuda else "onnxruntime"]
+
     def outclassed(self, job: Job, target: Target, tried: list[Tried], leader: Tried) -> str | None:
         has_alternative = any(not other.optimization.is_default for other, _ in tried)
         return "it seldom beats another export or the compiled model" if has_alternative else None

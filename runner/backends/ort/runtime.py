@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from runner.backends.converting import ConvertingBackend
 from runner.backends.harness import Harness
 from runner.backends.interface import Backend, LoadedModel, Setting, Target
+from runner.job import Job
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class Onnx(ConvertingBackend):
         from runner.backends.ort.decoder.model import OnnxDecoder
 
         return OnnxDecoder(harness)
+
+    def requirements(self, job: Job, is_cuda: bool) -> list[str]:
+        return ["onnxruntime-gpu[cuda,cudnn]" if is_cuda else "onnxruntime"]
 
     def candidates(self, target: Target) -> list[Setting]:
         weight_only = Setting("int8", "weight_only", Setting.SAVES_MEMORY)

@@ -4,34 +4,44 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from runner.backends.decoder.model import DecoderModel
-from runner.backends.decoder.quantization import to_blocks
 from runner.backends.harness import Harness
 from runner.backends.openvino import graph
-from runner.backends.openvino.decoder import builder, export
 from runner.backends.openvino.decoder.engine import Engine
 from runner.backends.openvino.library import Request, ops, ov
 from runner.backends.openvino.model import OpenVinoModel
 
 _GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
+_INT8_RECIPES = ("smooth", "dynamic")  # which quantize the activations too
 
 
 class OpenVinoDecoder(DecoderModel, OpenVinoModel):
     def __init__(self, harness: Harness) -> None:
         super().__init__(harness)
-        in_int8 = self.job.precision.quantized and self._quantizes_activations()
-        recipes = ["smooth", "dynamic"] if in_int8 else []
-        recipe = self.choose_recipe([*recipes, "weight_only"])
-        bf16 = self.job.precision.format == "bf16"
-        folder = self.export(export.export, recipe, Path(graph.__file__), bf16=bf16)
-        properties = {_GROUP: self.block_size if recipe in recipes else 0}
+        folder = harness.exported or self._export()
+        recipe = harness.measurement.observed.get("recipe", self.job.precision.recipe)
+        in_int8 = self.job.precision.quantized and recipe in _INT8_RECIPES
+        properties = {_GROUP: self.block_size if in_int8 else 0}
         self.open(folder, KV_CACHE_PRECISION=self.compute_type, **properties)
         self.engine = Engine(self.request)
 
+    def _export(self) -> Path:
+        from runner.backends.openvino.decoder import export
+
+        self.check_convertible()
+        in_int8 = self.job.precision.quantized and self._quantizes_activations()
+        recipe = self.choose_recipe([*(_INT8_RECIPES if in_int8 else ()), "weight_only"])
+        bf16 = self.job.precision.format == "bf16"
+        return self.export(export.export, recipe, Path(graph.__file__), bf16=bf16)
+
     def _quantizes_activations(self) -> bool:
         """Without VNNI, or in bf16, OpenVINO ignores the property. So see whether it rounds."""
+        import torch
+
+        from runner.backends.decoder.quantization import to_blocks
+        from runner.backends.openvino.decoder import builder
+
         size = self.block_size
         x = ops.parameter([-1, -1, 4 * size], np.float32)
         weight = builder.decompressed(to_blocks(torch.ones(64, 4 * size), 8, size))

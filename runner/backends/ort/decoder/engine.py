@@ -1,11 +1,14 @@
 """Runs a decoder's graph over a cache that stays in place, on the device."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+import onnxruntime
 
 from runner.inputs import batches
+
+NOTES = "notes.json"  # beside the graph: its `Rotary`, and the bytes that a step reads
 
 
 class Rotary(NamedTuple):
@@ -15,12 +18,14 @@ class Rotary(NamedTuple):
 
 class Engine:
     def __init__(self, session: Any, device: str, rotary: Rotary | None) -> None:
-        self.session, self._device, self._rotary = session, device, rotary
+        kind, _, index = device.partition(":")
+        self.session, self._where, self._rotary = session, (kind, int(index or 0)), rotary
+        self._cache: Any = None  # held here, since a binding keeps only its address
         inputs = {node.name: node for node in session.get_inputs()}
         self._cache_names = [n.removeprefix("past.") for n in inputs if n.startswith("past.")]
         self._takes_positions = "position_ids" in inputs
         cache = inputs["past.key.0"]
-        self._dtype = torch.float16 if cache.type == "tensor(float16)" else torch.float32
+        self._dtype = np.dtype(np.float16 if cache.type == "tensor(float16)" else np.float32)
         _, self._kv_heads, _, self._head_size = cache.shape
         self._vocabulary = session.get_outputs()[0].shape[1]
 
@@ -38,28 +43,34 @@ class Engine:
 
     def _bind(self, rows: int, slots: int) -> None:
         binding = self._binding = self.session.io_binding()
-        self._held: list[torch.Tensor] = []  # a binding keeps only their addresses
-
-        def place(tensor: torch.Tensor) -> tuple[Any, ...]:
-            self._held.append(tensor)
-            kind = np.float16 if tensor.dtype == torch.float16 else np.float32
-            where = tensor.device.type, tensor.device.index or 0
-            return *where, kind, tensor.shape, tensor.data_ptr()
-
-        logits = torch.empty(rows, self._vocabulary)
-        binding.bind_output("logits", *place(logits))
-        self._logits = logits.numpy()
-        shape = (len(self._cache_names), rows, self._kv_heads, slots, self._head_size)
-        cache = torch.zeros(shape, dtype=self._dtype, device=self._device)
-        for name, placed in zip(self._cache_names, map(place, cache), strict=True):
+        self._logits = np.empty((rows, self._vocabulary), np.float32)
+        address = self._logits.ctypes.data
+        binding.bind_output("logits", "cpu", 0, np.float32, self._logits.shape, address)
+        shape = (rows, self._kv_heads, slots, self._head_size)
+        size = math.prod(shape)
+        start = self._cache_of(size * len(self._cache_names))
+        for index, name in enumerate(self._cache_names):
+            placed = *self._where, self._dtype, shape, start + index * size * self._dtype.itemsize
             binding.bind_input(f"past.{name}", *placed)
             binding.bind_output(f"present.{name}", *placed)
         if rotary := self._rotary:
-            angles = torch.arange(slots)[:, None] * torch.tensor(rotary.frequencies)
-            for name, table in (("cos", angles.cos()), ("sin", angles.sin())):
-                binding.bind_input(name, *place((table * rotary.scale).to(cache)))
-        if cache.is_cuda:  # ONNX Runtime has a stream of its own
-            torch.cuda.synchronize(cache.device)
+            frequencies = np.array(rotary.frequencies, np.float32)
+            angles = np.arange(slots, dtype=np.float32)[:, None] * frequencies
+            tables = {"cos": np.cos(angles), "sin": np.sin(angles)}
+            self._tables = {name: self._upload(x * rotary.scale) for name, x in tables.items()}
+            for name, table in self._tables.items():
+                binding.bind_ortvalue_input(name, table)
+
+    def _cache_of(self, size: int) -> int:
+        """Returns its address. A GPU keeps the largest so far, to save sending zeros."""
+        if self._where[0] == "cpu" or not self._cache or self._cache.shape()[0] < size:
+            self._cache = None  # frees it first
+            self._cache = self._upload(np.zeros(size, self._dtype))
+        return int(self._cache.data_ptr())
+
+    def _upload(self, array: np.ndarray) -> Any:
+        values = array.astype(self._dtype, copy=False)
+        return onnxruntime.OrtValue.ortvalue_from_numpy(values, *self._where)
 
     def _run(self, ids: np.ndarray, last_token: np.ndarray, positions: np.ndarray) -> np.ndarray:
         feed = {"input_ids": np.ascontiguousarray(ids, np.int64), "last_token": last_token}

@@ -10,9 +10,8 @@ from runner.backends.decoder.conversion import Conversion
 from runner.backends.decoder.quantization import Blocks, to_blocks
 from runner.backends.harness import Harness
 from runner.backends.ort.decoder import builder, rotation
-from runner.backends.ort.decoder.engine import Engine, Rotary
-
-FILE, NOTES = "model.onnx", "notes.json"
+from runner.backends.ort.decoder.engine import NOTES, Engine, Rotary
+from runner.backends.ort.model import FILE
 
 
 def export(

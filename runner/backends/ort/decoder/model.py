@@ -1,16 +1,15 @@
 """A causal model that generates in ONNX Runtime."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from runner.backends.decoder.model import DecoderModel
 from runner.backends.harness import Harness
-from runner.backends.ort.decoder import export
-from runner.backends.ort.decoder.engine import Engine, Rotary
-from runner.backends.ort.model import OrtModel
+from runner.backends.ort.decoder.engine import NOTES, Engine, Rotary
+from runner.backends.ort.model import FILE, OrtModel
 from runner.errors import UnsupportedError
 from runner.system import machine
 
@@ -20,6 +19,15 @@ class OnnxDecoder(DecoderModel, OrtModel):
 
     def __init__(self, harness: Harness) -> None:
         super().__init__(harness)
+        folder = harness.exported or self._export()
+        notes = json.loads((folder / NOTES).read_bytes())
+        self._step_bytes, rotary = notes["step_bytes"], notes["rotary"] and Rotary(*notes["rotary"])
+        self.engine = Engine(self.open(folder / FILE), self.device.name, rotary)
+
+    def _export(self) -> Path:
+        from runner.backends.ort.decoder import export
+
+        self.check_convertible()
         self._check_heads()
         on_cpu = [] if self.device.is_cuda else ["smooth", "dynamic", "rotated"]
         recipe = self.choose_recipe([*on_cpu, "weight_only"])
@@ -27,17 +35,7 @@ class OnnxDecoder(DecoderModel, OrtModel):
         precision = self.job.precision
         if recipe == "rotated" and precision.format == "int8" and not precision.block_size:
             settings["row_bits"] = 7 if machine.int8_overflows() else 8
-        folder = self.export(export.export, recipe, **settings)
-        self.check_precision([folder / export.FILE])
-        notes = json.loads((folder / export.NOTES).read_bytes())
-        self.channel.stage("loading the model")
-        with harness.timed("load_s"):
-            providers = [(self.provider, self.provider_options)]
-            session = onnxruntime.InferenceSession(folder / export.FILE, self.options, providers)
-        self.sessions, self._step_bytes = [session], notes["step_bytes"]
-        self.check_sessions()
-        rotary = notes["rotary"] and Rotary(*notes["rotary"])
-        self.engine = Engine(session, self.device.name, rotary)
+        return self.export(export.export, recipe, **settings)
 
     def _check_heads(self) -> None:
         config = self.harness.config

@@ -1,0 +1,1 @@
+"""`export`: makes a folder that runs a tune's winner without runner."""

@@ -1,0 +1,117 @@
+"""An export's README.md: what it is, what was measured, and how to run it."""
+
+import json
+from typing import Any
+
+from runner.export.pyfunc import CONFIG_KEYS
+from runner.job import Job
+from runner.metric import figure
+from runner.reporting import markdown, tables
+from runner.reporting.tables import Table
+from runner.reporting.view import View
+from runner.reporting.what_ran import ran_as
+from runner.result import Result
+from runner.workloads.tune.space import describe
+
+_USE = """\
+## Use
+
+```
+pip install -r requirements.txt
+```
+
+```python
+import mlflow.pyfunc
+
+model = mlflow.pyfunc.load_model(".")
+answers = model.predict(model.input_example)
+```
+
+```
+mlflow models serve -m . --env-manager local
+curl 127.0.0.1:5000/invocations -H 'Content-Type: application/json' -d @serving_input_example.json
+```"""
+_INPUTS = {
+    "text": "a text",
+    "pair": "a pair of texts",
+    "chat": "a list of messages",
+    "image": "an image (a path, bytes, a data URL or an image of Pillow's)",
+    "audio": "a recording (a path, bytes or a data URL)",
+}
+
+
+def render(job: Job, tune: Result | None, saved: dict[str, Any], checked: int) -> str:
+    """`job` is the config as it was measured, and `saved` what its worker has told."""
+    title = f"# {markdown.escape(saved['source']['model']['name'])}: {saved['task']}"
+    rows = [["setting", describe(job)], *_sources(saved["source"]), *_measured(tune)]
+    notes = [f"{tables.INTERVAL_NOTE} {tables.AGREEMENT_NOTE}"] if tune else []
+    notes.append(
+        f"When it was made, this folder gave the answers of runner.load on {checked} built-in "
+        "inputs, in a fresh process with no network."
+    )
+    kinds = " or ".join(_INPUTS[kind] for kind in saved["takes"])
+    keys = [key for key, group in CONFIG_KEYS.items() if key in vars(getattr(job, group))]
+    use = f"`predict` takes a list, of which each item is {kinds}. `load_model` takes a "
+    use += f"`model_config` with {', '.join(f'`{key}`' for key in keys)}."
+    if (workers := job.workload.worker_count) > 1:
+        threads = max(1, saved["facts"]["threads"] // workers)
+        use += (
+            f" It runs in one process, and was measured with {workers}. To match that, serve it "
+            f"with `--workers {workers}`, and set `threads: {threads}` in `MLmodel`."
+        )
+    table = markdown.render(Table(["", ""], rows, notes))
+    return "\n\n".join([title, table, _USE, use, "## Files", _files(job, saved)]) + "\n"
+
+
+def _sources(source: dict[str, Any]) -> list[list[str]]:
+    rows = []
+    for role, origin in source.items():
+        commit = f"commit {origin['commit']}" if origin["commit"] else "a folder, with no commit"
+        unknown = "its model card could not be read" if "is_unread" in origin else "not stated"
+        licence = origin["licence"] or unknown
+        files = "".join(f"; see model/{name}" for name in origin["licence_files"])
+        text = licence if isinstance(licence, str) else json.dumps(licence, default=str)
+        rows += [[f"source {role}", f"{origin['name']}, {commit}"], ["its licence", text + files]]
+    return rows
+
+
+def _measured(tune: Result | None) -> list[list[str]]:
+    if not tune:
+        return [
+            ["speed and agreement", "not measured: no tune of this setting lay beside its file"]
+        ]
+    view, env = View(tune), tune.environment
+    rows = [["ran as", ran_as(tune.observed)]]
+    rows.append(["speed", f"{view.rate.show(view.metrics)} {view.rate.label}, in the model alone"])
+    if "speedup" in tune.metrics:
+        baseline = tune.observed["baseline_setting"]
+        rows.append(["speedup", f"{figure(tune.metrics, 'speedup')} times {baseline}"])
+    if "top1_agreement" in tune.metrics:
+        share = f"{figure(tune.metrics, 'top1_agreement')} of {tune.observed['agreement_counts']}"
+        rows.append(
+            ["agreement", f"{share}, on {tune.metrics['compared_items']:,} held-out inputs"]
+        )
+    elif "speedup" not in tune.metrics:
+        rows.append(["agreement", "this setting is the tune's baseline"])
+    machine = f"{env.get('cpu_model')}, {env.get('cpu_usable_cores')} cores"
+    rows.append(["machine", f"{env['gpu']}; {machine}" if "gpu" in env else machine])
+    return [*rows, ["measured", f"{tune.started_at[:10]}, by runner {env.get('runner_version')}"]]
+
+
+def _files(job: Job, saved: dict[str, Any]) -> str:
+    rows = [["model/", "The config, the tokenizer or processor, and any pooling or weights"]]
+    rows += [
+        [f"model/{name}/", f"The files that optimization={job.optimization.name} runs"]
+        for name in saved["facts"]["conversions"]
+    ]
+    rows += [["settings.json", "The task's keys, the precision, the batching and the length limit"]]
+    rows += [["code/", "The task's and the back end's code"]]
+    is_converted = bool(saved["facts"]["conversions"]) and saved["recipe"]
+    notes = []
+    if (
+        job.precision.format != "fp32"
+        and job.optimization.name in ("eager", "compile", "ctranslate2")
+        and not is_converted
+    ):
+        notes.append(f"The weights become {job.precision.format} as they load.")
+    return markdown.render(Table(["path", "holds"], rows, notes))

@@ -1,0 +1,73 @@
+"""The inputs that a program gives to `runner.load`'s function, or to an exported model."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from runner.inputs import chats, media, paths
+from runner.inputs.batches import chunks
+from runner.inputs.records import MEDIA, Input, kind_of, noun
+
+_CHUNK_TEXTS, _CHUNK_IMAGES = 8192, 128
+
+
+def checked(values: Iterable[Any], takes: Sequence[str]) -> list[Any]:
+    """Raises TypeError or FileNotFoundError for what a task that `takes` these kinds cannot."""
+    medium = next((medium for medium in MEDIA if medium in takes), None)
+    if isinstance(values, str | bytes | os.PathLike) or _is_image(values):
+        one = noun(medium or "text")
+        raise TypeError(f"Pass a list of {one}s, such as predict([{one}]).")
+    if medium:
+        return [_file(index, value, medium) for index, value in enumerate(values)]
+    return [_text(index, value, takes) for index, value in enumerate(values)]
+
+
+def in_chunks(values: list[Any], folder: Path) -> Iterator[list[Input]]:
+    """Images become files in `folder`, which the next chunk overwrites."""
+    for chunk in chunks(values, _CHUNK_IMAGES if any(map(_is_image, values)) else _CHUNK_TEXTS):
+        yield [_saved(v, folder, index) if _is_image(v) else v for index, v in enumerate(chunk)]
+
+
+def _saved(image: Any, folder: Path, index: int) -> str:
+    """The format loses nothing, and costs little."""
+    media.upright_rgb(image).save(path := folder / f"image-{index}.ppm")
+    return str(path)
+
+
+def _file(index: int, value: Any, medium: str) -> Any:
+    if medium == "image" and _is_image(value):
+        return value
+    if not isinstance(value, str | os.PathLike):
+        taken = "a path or an image of Pillow's" if medium == "image" else "a path"
+        raise TypeError(f"Item {index} is {type(value).__name__}. Pass {taken}.")
+    if not paths.is_file(path := paths.expanded(os.fspath(value))):
+        raise FileNotFoundError(f"Item {index}, '{str(value)[:200]}', is no file.")
+    return str(path.absolute())
+
+
+def _text(index: int, value: Any, takes: Sequence[str]) -> Input:
+    is_sequence = isinstance(value, list | tuple)
+    if is_sequence and chats.is_chat(list(value)):
+        try:
+            value = chats.messages(value)
+        except ValueError as error:
+            raise TypeError(f"In item {index}, {error}.") from None
+        if value[-1]["role"] == "assistant":
+            raise TypeError(f"Item {index} ends with the assistant's turn. Leave that out.")
+    elif chats.is_chat([value]):
+        raise TypeError("Pass a list of chats, such as predict([messages]).")
+    elif is_sequence and [isinstance(text, str) for text in value] == [True, True]:
+        value = tuple(value)
+    elif not isinstance(value, str):
+        raise TypeError(f"Item {index} is {type(value).__name__}, and no text. Use '' for none.")
+    if (kind := kind_of(value)) not in takes:
+        taken = " or ".join(f"{name}s" for name in takes)
+        raise TypeError(f"Item {index} is a {kind}, and this model's task takes {taken}.")
+    return value
+
+
+def _is_image(value: Any) -> bool:
+    pillow = sys.modules.get("PIL.Image")  # whoever holds an image has imported it
+    return bool(pillow and isinstance(value, pillow.Image))
