@@ -96,10 +96,10 @@ ui: install ## Browse the results in MLflow
 	$(BIN)/python -m runner ui
 
 test: install ## Run the quick tests
-	$(BIN)/python -m pytest -n 2 -m 'not slow'
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not slow'
 
 test-slow: install optimum llama ## Run the tests that need Chromium, llama-server, a second environment, a compile or many processes
-	$(BIN)/python -m pytest -n 2 -m slow
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
 test-cuda: ## Run the CUDA tests and a job of each kind, offline. DEVICE=cpu rehearses it
 	@$(call check_python,$(CUDA_PYTHON))$(CUDA_PYTHON) tests/run_cuda.py $(DEVICE)

@@ -1,5 +1,6 @@
 """A workload whose worker ends in the way that a test asks for."""
 
+import json
 import os
 import signal
 import subprocess
@@ -58,3 +59,26 @@ def perform(job, channel):
         outputs=[{"prompt": "p", "output": job.workload.note}],
         observed={"pid": os.getpid(), "omp": os.environ.get("OMP_NUM_THREADS")},
     )
+
+
+@dataclass(frozen=True)
+class Nap(Workload):
+    """An item takes the milliseconds that naps.json lists for the batch size."""
+
+    batch_size: int
+    team: bool
+
+    libraries = ()
+
+    def run(self, job, session):
+        return session.repeat(job, nap)
+
+
+def nap(job, channel):
+    with Path("pids").open("a") as file:
+        file.write(f"{os.getpid()}\n")
+    ms = json.loads(Path("naps.json").read_text())[job.workload.batch_size - 1]
+    ms *= float(os.environ.get("NAP_FACTOR", 1))
+    team = {"team": channel} if job.workload.team else {}
+    bench = Bench(job.timing, time.sleep, count=lambda *_: {"items": 1}, **team)
+    return Measurement(samples={name: [own] for name, own in bench.run([ms / 1000]).items()})

@@ -226,7 +226,7 @@ def test_the_page_works_offline_fits_the_window_and_sorts(page, count):
     page.on("request", lambda r: r.url.startswith(("file:", "data:")) or problems.append(r.url))
     Path("report.html").write_text(html.render(many(count)))
     page.goto(Path("report.html").absolute().as_uri())
-    assert page.locator("h2").first.inner_text() == "Best settings"
+    assert page.locator("h2").first.inner_text() == "What to choose"
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     assert page.evaluate("document.documentElement.scrollHeight") < 6000
     heading = page.locator(".jobs th", has_text="tokens out/s")

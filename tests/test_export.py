@@ -33,6 +33,7 @@ from conftest import (
     save_whisper,
     start,
 )
+from PIL import Image
 from test_chat import adapt
 from test_contract import TASKS, TEXTS, assert_same, job_of, saved
 from test_embeddings import embedder, modules
@@ -60,11 +61,15 @@ def exported(*overrides, **options):
     import mlflow.pyfunc
 
     assert main(["export", config("hardware=cpu", *overrides), "--out", "made/here"]) == 0
-    assert os.listdir("made") == ["here"]
+    assert names_in("made") == ["here"]
     Path("made/here").rename("moved")
     for source in filter(Path.exists, map(Path, ("model", "lora"))):
         shutil.rmtree(source)
     return mlflow.pyfunc.load_model("moved", **options)
+
+
+def names_in(folder):
+    return sorted(path.name for path in Path(folder).iterdir())
 
 
 def packages():
@@ -143,7 +148,6 @@ def test_images_come_as_paths_bytes_data_urls_and_pillows_own():
         path.read_bytes(),
     )
     url = f"data:image/jpeg;base64,{base64.b64encode(data).decode()}"
-    from PIL import Image
 
     assert_same(model.predict([path, data, url, Image.open(path)]), [expected] * 4)
     with pytest.raises(Exception, match="item-0"):
@@ -174,7 +178,7 @@ def test_a_tunes_winner_is_registered_served_and_described():
     assert f"{result.metrics['top1_agreement']:.1%}" in card
     assert result.environment["cpu_model"] in card
     assert "own &lt;b&gt;\\|terms" in card
-    client, runs = mlflow_runs()
+    client, _ = mlflow_runs()
     version = client.get_model_version("my ranker", "1")
     assert client.get_run(version.run_id).data.tags["result_id"] == result.id
     pairs = TASKS["ranks"].inputs
@@ -225,7 +229,7 @@ def test_an_export_whose_answers_differ_fails_and_leaves_nothing(bert, monkeypat
     given = config(f"model.name={bert}", "workload=encoder", "hardware=cpu")
     assert main(["export", given, "--out", "made/here"]) == 1
     assert "answers differ from runner.load's" in capsys.readouterr().err
-    assert os.listdir("made") == []
+    assert names_in("made") == []
 
 
 @slow
@@ -235,7 +239,7 @@ def test_an_interrupted_export_leaves_no_folder(bert):
     eventually(lambda: any(Path("made").glob(".scratch-*/export/README.md")), 120)
     process.terminate()
     process.communicate()
-    assert (process.returncode, os.listdir("made")) == (130, [])
+    assert (process.returncode, names_in("made")) == (130, [])
 
 
 @pytest.mark.parametrize(
@@ -256,7 +260,7 @@ def test_what_cannot_be_exported_is_refused_before_a_model_loads(overrides, flag
     Path("full/.keep").write_text("mine")
     assert main(["export", config(overrides), *flags]) == 2
     assert reason in capsys.readouterr().err
-    assert (sorted(os.listdir()), os.listdir("full")) == (["full", "job.yaml"], [".keep"])
+    assert (names_in("."), names_in("full")) == (["full", "job.yaml"], [".keep"])
 
 
 @pytest.mark.parametrize(

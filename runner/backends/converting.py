@@ -13,6 +13,7 @@ from runner.job import Job
 class ConvertingBackend(Backend):
     modes = ("forward", "generate")
     media = ("image",)
+    casts_at_load = False
 
     @abstractmethod
     def load_encoder(self, harness: Harness, head: str) -> LoadedModel: ...

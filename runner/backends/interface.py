@@ -75,6 +75,7 @@ class Backend(Optimization, ABC):
     is_pytorch: ClassVar[bool] = False  # whether attention kernels and autocast apply
     # Whether a new batch size or thread count costs a new set-up, as a compile does.
     specializes: ClassVar[bool] = False
+    casts_at_load: ClassVar[bool] = True  # or else its files hold the job's precision
     is_served: ClassVar[bool] = False  # whether it is a `runner.backends.served.ServedBackend`
 
     @property

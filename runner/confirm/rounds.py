@@ -119,7 +119,7 @@ class _Rounds:
         free = min(s.result.environment.get("gpu_free_bytes", 0) for s in self.sides.values())
         is_spread = any(job.hardware.device_map for job in jobs.values())
         self.is_interleaved &= interleave.fit_together(stored, 0 if is_spread else free)
-        while self.verdict is Verdict.UNCLEAR and session.elapsed_s + self.round_s < self.budget_s:
+        while self.verdict is Verdict.UNCLEAR and self._has_time():
             start_s = session.elapsed_s
             try:
                 with session.until(self.budget_s):
@@ -133,6 +133,10 @@ class _Rounds:
             raise JobError(
                 f"No round ended within {self.budget_s:.0f} s. Raise --budget-s.", "timeout"
             )
+
+    def _has_time(self) -> bool:
+        """Goes by the last round, since the first may have had to export or compile."""
+        return self.session.elapsed_s + self.round_s < self.budget_s
 
     def _with_labels(self, text: str) -> str:
         for name, side in self.sides.items():

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from runner.backends.interface import backend_of
 from runner.export.pyfunc import CONFIG_KEYS
 from runner.job import Job
 from runner.metric import figure
@@ -106,12 +107,9 @@ def _files(job: Job, saved: dict[str, Any]) -> str:
     ]
     rows += [["settings.json", "The task's keys, the precision, the batching and the length limit"]]
     rows += [["code/", "The task's and the back end's code"]]
-    is_converted = bool(saved["facts"]["conversions"]) and saved["recipe"]
     notes = []
-    if (
-        job.precision.format != "fp32"
-        and job.optimization.name in ("eager", "compile", "ctranslate2")
-        and not is_converted
-    ):
-        notes.append(f"The weights become {job.precision.format} as they load.")
+    if job.precision.format != "fp32" and backend_of(job).casts_at_load:
+        notes.append(
+            f"The weights are saved as they were, and become {job.precision.format} as they load."
+        )
     return markdown.render(Table(["path", "holds"], rows, notes))

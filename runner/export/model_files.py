@@ -104,14 +104,12 @@ def _needs_vnni(harness: Harness) -> bool:
 
 def _shared(harness: Harness, target: Path) -> list[str]:
     names = [*_ALWAYS, *_FOR_MEDIUM.get(harness.task.medium or "", ())]
-    if harness.tokenizer is not None:
-        names += ["tokenizers"] if (target / "tokenizer.json").exists() else []
-        names += ["sentencepiece"] * any(target.glob("*.spm")) or ["sentencepiece"] * any(
-            target.glob("*.model")
-        )
-        names += ["jinja2"] * (
-            "chat" in harness.task.takes and bool(harness.tokenizer.chat_template)
-        )
+    if (target / "tokenizer.json").exists():
+        names.append("tokenizers")
+    elif any(path.suffix in (".model", ".spm") for path in target.iterdir()):
+        names.append("sentencepiece")
+    if "chat" in harness.task.takes and harness.tokenizer.chat_template:
+        names.append("jinja2")
     return names
 
 
@@ -137,6 +135,7 @@ def _source(harness: Harness, target: Path) -> dict[str, Any]:
 
 def _origin(files: Any, target: Path, prefix: str) -> dict[str, Any]:
     import huggingface_hub
+    import yaml
 
     from runner.models.files import FetchError
 
@@ -150,8 +149,6 @@ def _origin(files: Any, target: Path, prefix: str) -> dict[str, Any]:
             if path := files.find(f"/{file}"):
                 shutil.copyfile(path, target / f"{prefix}{file}")
                 origin["licence_files"].append(f"{prefix}{file}")
-    except FetchError:
-        origin["is_unread"] = True
-    except Exception:  # a model card's header is whatever its author wrote
+    except (FetchError, ValueError, yaml.YAMLError):
         origin["is_unread"] = True
     return origin

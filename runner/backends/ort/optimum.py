@@ -12,6 +12,7 @@ from runner.job import Job
 @dataclass(frozen=True)
 class Optimum(Backend):
     modes = ("forward", "generate")
+    casts_at_load = False
 
     def check(self, job: Job) -> None:
         if job.model.random_weights or job.model.config:
