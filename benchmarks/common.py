@@ -1,10 +1,11 @@
 """Shared by the benchmarks."""
 
+import contextlib
 import importlib
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,16 @@ from runner.workloads.interleave import speedup
 def heading() -> None:
     kind = "AVX-512 bf16" if "avx512_bf16" in machine.instruction_sets() else "no AVX-512 bf16"
     print(f"{machine.cpu_model()}, {machine.usable_cores()} cores, {kind}", flush=True)
+
+
+@contextlib.contextmanager
+def longer_by(share: float) -> Iterator[None]:
+    """Makes a block or a function slower, by a busy wait."""
+    start = time.perf_counter()
+    yield
+    end = start + (1 + share) * (time.perf_counter() - start)
+    while time.perf_counter() < end:
+        pass
 
 
 def result_of(*overrides: str) -> Result:

@@ -1,5 +1,6 @@
-"""Measures reference/ again with the shipped experiments. make reference"""
+"""Measures reference/ again with the shipped experiments, and confirms them. make reference"""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -15,8 +16,12 @@ EXPERIMENTS = (
 FOLDER = Path(__file__).parent.parent / "reference"
 
 
+def rounded(value):
+    return float(f"{value:.5g}") if isinstance(value, float) else value
+
+
 def publish(name, source):
-    """Without what names the machine or its folders."""
+    """Without what names the machine or its folders, and with each key of a result on one line."""
     found = stored.read([source])
     shutil.rmtree(FOLDER / name, ignore_errors=True)
     for result in found.results:
@@ -24,12 +29,21 @@ def publish(name, source):
         for key in ("host", "python_executable"):
             result.environment.pop(key, None)
         result.outputs = result.outputs[:4]
-        result.save(FOLDER / name / found.folders[result.id].name / stored.NAME)
+        for key, processes in result.samples.items():
+            result.samples[key] = [list(map(rounded, own)) for own in processes]
+        _, *place = found.folders[result.id].relative_to(source).parts
+        (path := FOLDER.joinpath(name, *place, stored.NAME)).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        values = json.loads(result.to_json()).items()
+        lines = (f'"{key}":{json.dumps(value, separators=(",", ":"))}' for key, value in values)
+        path.write_text("{" + ",\n".join(lines) + "}\n")
 
 
 if __name__ == "__main__":
+    runner = [sys.executable, "-m", "runner"]
     for name in sys.argv[1:] or EXPERIMENTS:
         with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "-m", "runner", f"+experiment={name}"]
-            subprocess.run([*command, f"output_dir={folder}"], check=True)
+            subprocess.run([*runner, f"+experiment={name}", f"output_dir={folder}"], check=True)
+            subprocess.run([*runner, "confirm", folder], check=True)
             publish(name, Path(folder))

@@ -3,16 +3,14 @@
 python -m benchmarks.verdicts [compare] [agreement] [agreement-slowed]
 """
 
-import contextlib
 import dataclasses
 import os
 import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.common import heading
+from benchmarks.common import heading, longer_by
 from runner.backends.pytorch import Eager
 from runner.config.compose import compose_jobs
 from runner.reporting.comparison import Comparison
@@ -29,15 +27,6 @@ AGREED = ("workload=agreement", "model=minilm", "hardware=cpu", "data.limit=8")
 AGREED += ("timing.warmup=1", "timing.max_seconds=0.5")
 
 
-@contextlib.contextmanager
-def a_fifth_longer():
-    start = time.perf_counter()
-    yield
-    end = start + 1.2 * (time.perf_counter() - start)
-    while time.perf_counter() < end:
-        pass
-
-
 class Tokenizer(tokenizer.Tokenizer):
     """The same config, slowed by its environment, as a library's upgrade would do it."""
 
@@ -49,7 +38,7 @@ def tokenize(job, channel):
     from runner.workloads.tokenizer.libraries import HuggingFace
 
     if os.environ.get(SLOWED):
-        HuggingFace.encode = a_fifth_longer()(HuggingFace.encode)
+        HuggingFace.encode = longer_by(0.2)(HuggingFace.encode)
     return tokenizer.measure(job, channel)
 
 
@@ -57,7 +46,7 @@ def tokenize(job, channel):
 class SlowedBackend(Eager):
     def load(self, harness, head):
         model = super().load(harness, head)
-        model.forward = a_fifth_longer()(model.forward)
+        model.forward = longer_by(0.2)(model.forward)
         return model
 
 

@@ -1,5 +1,6 @@
 """One small job of each workload and each back end, as a command."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from conftest import (
     require,
     require_backend,
     results,
+    save,
     save_image_model,
     save_whisper,
 )
@@ -108,6 +110,29 @@ def test_back_end(name, request):
     require_backend(name)
     model, overrides, metric = BACKENDS[name]
     run(request, f"optimization={name}", model, f"{overrides} data.limit=2 {RUNS}", metric)
+
+
+def test_confirm_interleaves_two_jobs(bert):
+    given = (f"model.name={bert}", f"hardware={DEVICE}", "workload=forward", "timing.runs=2")
+    command("-m", *given, "workload.batch_size=1,64")
+    assert command("confirm").returncode == 0
+    (own,) = (result["observed"] for result in results() if "verdict" in result["observed"])
+    assert (own["verdict"], own["turns"]) == ("faster", "run by run")
+    assert own["fastest"].endswith("batch_size=64")
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision"), [("eager", "nf4"), ("onnx", "fp16"), ("ctranslate2", "int8")]
+)
+def test_an_export_passes_its_check(backend, precision):
+    require("mlflow", "pandas", *["bitsandbytes"] * (precision == "nf4"))
+    require_backend(backend)
+    given = f"model.name={save('model', make_llama())} hardware={DEVICE} workload.new_tokens=4"
+    Path("job.yaml").write_text(f"cases: [{given} optimization={backend} precision={precision}]")
+    done = command("export", "job.yaml", "--out", "out")
+    assert done.returncode == 0, done.stderr
+    facts = json.loads(Path("out/settings.json").read_text())["facts"]
+    assert facts["device"].partition(":")[0] == DEVICE
 
 
 @pytest.mark.parametrize("backend", ["eager", "onnx"])
