@@ -9,12 +9,12 @@ import time
 from pathlib import Path
 
 from benchmarks.common import heading
-from runner.reporting import stored
+from runner.reporting import confirmation, stored
 
 
 def fill(folder, count):
     """Copies of the reference results, as sweeps of batch sizes over many models."""
-    sources = stored.read([Path("reference")]).results
+    sources = confirmation.jobs_of(stored.read([Path("reference")]).results)
     for number, source in zip(range(count), itertools.cycle(sources)):
         result, turn = copy.deepcopy(source), number // len(sources)
         result.id = f"{number:032}"
