@@ -123,9 +123,13 @@ def _run_jobs(command: "Command") -> int:
             if (sweep.folder / "report.html").exists():
                 say(f"Report: {sweep.folder / 'report.html'} and report.md")
             if folders := sweep.unsure_folders():
-                command_line = shlex.join(["python", "-m", "runner", "confirm", *map(str, folders)])
+                command_line = _command_line("confirm", folders)
                 say(f"The fastest setting is not sure yet. To settle it: {command_line}")
     return 0 if sweep.succeeded else 1
+
+
+def _command_line(name: str, paths: Sequence[Path]) -> str:
+    return shlex.join(["python", "-m", "runner", name, *map(str, paths)])
 
 
 def ui(arguments: Sequence[str]) -> int:
@@ -186,6 +190,8 @@ def compare(arguments: Sequence[str]) -> int:
     failures = [] if args.max_slowdown is None else comparison.gate_failures(args.max_slowdown)
     for failure in failures:
         say(f"Gate missed: {failure}")
+    for doubt in [] if args.max_slowdown is None else comparison.gate_doubts(args.max_slowdown):
+        say(f"Warning: {doubt}")
     return int(bool(failures) or not is_whole)
 
 
@@ -204,6 +210,8 @@ def confirm(arguments: Sequence[str]) -> int:
     confirmations = command.run(contests, loaded, args.budget_s)
     say("")
     show(ranking.best_settings(loaded.results).as_text())
+    if confirmations:
+        say(f"For a page with these verdicts: {_command_line('report', args.paths)}")
     return int(any(result.status != "ok" for result in confirmations))
 
 
@@ -221,6 +229,9 @@ def export(arguments: Sequence[str]) -> int:
     except JobError as error:
         say(f"Error: {error}")
         return 1
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return 130
     return 0
 
 

@@ -78,6 +78,12 @@ def test_the_gate_fails_only_a_slowdown_that_the_data_supports(capsys, ms, word,
     assert (found[0], word in found[1]) == (status, True)
 
 
+@pytest.mark.parametrize(("ms", "is_doubted"), [(90, False), (106, True), (130, False)])
+def test_a_pass_that_the_data_does_not_show_gets_a_warning(capsys, ms, is_doubted):
+    said = compare(capsys, [timed(100)], [timed(ms)], "--max-slowdown", "5")[1]
+    assert ("cannot rule out 5% more time" in said) == is_doubted
+
+
 def test_one_process_a_side_gives_no_verdict_and_passes_no_gate(capsys):
     status, said = compare(capsys, [timed(100, 1)], [timed(300, 1)], "--max-slowdown", "5")
     assert (status, "cannot tell" in said, "timing.processes=5" in said) == (1, True, True)

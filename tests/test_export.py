@@ -43,7 +43,7 @@ from runner.__main__ import main
 from runner.backends import stepping
 from runner.backends.interface import Decoding
 from runner.errors import JobError
-from runner.export import check
+from runner.export import check, pyfunc
 from runner.export.code import Code
 from runner.inputs import synthetic
 
@@ -114,13 +114,15 @@ def test_an_embedder_keeps_its_prefix_pooling_and_layers_and_opens_in_sentence_t
     source = embedder(modules.Dense(64, 8), modules.Normalize(), pooling="cls")
     expected = SentenceTransformer(str(source), device="cpu").encode(TEXTS, prompt="query: ")
     given = (f"model.name={source}", "workload=encoder", "workload.workers=2")
-    model = exported(*given, "task.prefix=query:")
+    model = exported(*given, "task.prefix='query: '")
     assert np.array(model.predict(pd.DataFrame({"text": TEXTS}))) == pytest.approx(
         expected, abs=1e-5
     )
     own = SentenceTransformer("moved/model", device="cpu").encode(TEXTS, prompt="query: ")
     assert own == pytest.approx(expected, abs=1e-6)
-    assert "--workers 2" in Path("moved/README.md").read_text()
+    card = Path("moved/README.md").read_text()
+    for fact in ("--workers 2", "pooling='cls'", "prefix='query: '", "a vector of 8 float32"):
+        assert fact in card
 
 
 @slow
@@ -134,6 +136,7 @@ def test_a_chat_model_keeps_its_adapter_template_and_system_message():
     given += ("task.system=Briefly.", "workload.do_sample=true", "workload.new_tokens=3")
     model = exported(*given, model_config={"do_sample": False, "new_tokens": 6})
     assert model.predict([PROMPTS[1], chat[1:], chat]) == [tokenizer.decode(row[0, -6:])] * 3
+    assert "exactly 3 tokens" in Path("moved/README.md").read_text()
     assert ("jinja2" in packages(), "torch" in packages()) == (True, False)
 
 
@@ -150,7 +153,7 @@ def test_images_come_as_paths_bytes_data_urls_and_pillows_own():
     url = f"data:image/jpeg;base64,{base64.b64encode(data).decode()}"
 
     assert_same(model.predict([path, data, url, Image.open(path)]), [expected] * 4)
-    with pytest.raises(Exception, match="item-0"):
+    with pytest.raises(Exception, match="Cannot read 'item 0'"):
         model.predict([b"no image"])
 
 
@@ -295,6 +298,12 @@ def test_copied_code_names_only_its_own_copy():
         "_target_": f"{package.name}.tasks.X",
         "prefix": "runner.up",
     }
+
+
+@pytest.mark.parametrize("names", [("question", "context"), ("Context", "Question"), ("b", "a")])
+def test_a_tables_pairs_go_by_their_usual_names_or_else_by_their_order(names):
+    row = ["Who?", "Ann."][:: -1 if names[0] == "Context" else 1]
+    assert pyfunc._listed(pd.DataFrame([row], columns=names)) == [["Who?", "Ann."]]
 
 
 @pytest.mark.parametrize("seed", range(12))

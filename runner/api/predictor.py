@@ -36,7 +36,8 @@ def load(path: str | os.PathLike[str], *, trust: bool = True) -> "Predictor":
 def job_of(path: str | os.PathLike[str], trust: bool = True) -> Job:
     file = Path(path).expanduser().absolute()
     if not file.is_file() or not options.is_yaml(file.name):
-        raise RefusedError(f"'{path}' is no YAML file. Name the best.yaml in a tune's folder.")
+        problem = "is no YAML file" if file.exists() else "does not exist"
+        raise RefusedError(f"'{path}' {problem}. Name the best.yaml in a tune's folder.")
     # The texts that it was tuned on may be gone.
     no_data = [f"data.{field.name}=null" for field in dataclasses.fields(Data)]
     composer = Composer([f"+experiment={file}", *no_data], multirun=True)

@@ -90,9 +90,10 @@ class Backend(Optimization, ABC):
     def check(self, job: Job) -> None:
         """Raises UnsupportedError, before anything is fetched."""
         if job.workload.mode not in self.modes:
+            other_way = "workload=generation, or " * (self.modes == ("generate",))
             raise UnsupportedError(
                 f"optimization={self.name} has no {_WORK[job.workload.mode]}. "
-                "Use optimization=eager."
+                f"Use {other_way}optimization=eager."
             )
         if job.precision.format not in self.precisions:
             other = "onnx" if job.precision.format == "int4" else "eager"

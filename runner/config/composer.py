@@ -32,6 +32,8 @@ _HYDRA_KEYS = (
 _HYDRA_HABITS = ("hydra.job.chdir=false", "hydra.output_subdir=null")
 _READS_HYDRA = re.compile(r"\$\{\s*hydra[.:]")
 
+_OVERRIDE = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")  # in a case; quotes may hold spaces
+
 
 @dataclass
 class _Base:
@@ -90,7 +92,8 @@ class Composer:
                     "cases must be a list of texts, such as '- model=gpt2 precision=bf16'."
                 )
             swept = [f"{key}={value}" for key, value in params.items()]
-            texts = [[t for t in swept + case.split() if key_of(t) not in given] for case in cases]
+            listed = (swept + _OVERRIDE.findall(case) for case in cases)
+            texts = [[text for text in case if key_of(text) not in given] for case in listed]
         added = (tuple(extra) for case in texts for extra in expand(case, self.catalog.browser))
         return list(dict.fromkeys(added))
 

@@ -78,13 +78,13 @@ def _defer(job: Job, function: Callable[..., Measurement], stage: str = "") -> M
 class _Rounds:
     def __init__(self, contest: Contest, session: Session, budget_s: float) -> None:
         self.contest, self.session, self.budget_s = contest, session, budget_s
-        self.sides = {f"side{number}": side for number, side in enumerate(contest.sides, 1)}
+        self.sides = {f"{side.label} (side {n})": side for n, side in enumerate(contest.sides, 1)}
         samples = contest.earlier.samples if contest.earlier else {}
         self.costs: dict[Key, Costs] = {
             side.key: list(samples.get(confirmation.sample_name(side.key), ()))
             for side in contest.sides
         }
-        self.round_s = 0.0
+        self._leader, self.round_s = next(iter(self.sides)), 0.0
         self.measurement = Measurement(
             observed={"confirms": contest.title, "metric": contest.metric.name}
         )
@@ -107,7 +107,7 @@ class _Rounds:
         try:
             self._run_rounds()
         except JobError as error:
-            raise JobError(self._with_labels(str(error)), error.status, self.measurement) from None
+            raise JobError(str(error), error.status, self.measurement) from None
         return self._conclude()
 
     def _run_rounds(self) -> None:
@@ -138,11 +138,6 @@ class _Rounds:
         """Goes by the last round, since the first may have had to export or compile."""
         return self.session.elapsed_s + self.round_s < self.budget_s
 
-    def _with_labels(self, text: str) -> str:
-        for name, side in self.sides.items():
-            text = text.replace(name, side.label, 1) if text.startswith(name) else text
-        return text
-
     def _round(self, jobs: dict[str, Job]) -> None:
         """Each side is first as often as any other."""
         names, shift = list(jobs), self.count % len(jobs)
@@ -169,7 +164,7 @@ class _Rounds:
         """Lets each workload get ready. One that times itself in its own way fills `measured`."""
         deferring: Any = copy.copy(self.session)
         deferring.repeat, deferring.result = _defer, copy.deepcopy(self.session.result)
-        if isinstance(jobs["side1"].workload, Agreement):
+        if isinstance(jobs[self._leader].workload, Agreement):
             return self._agreement_calls(jobs, deferring)
         deferred = {}
         for name, job in jobs.items():
@@ -188,8 +183,8 @@ class _Rounds:
             workload, job = job.workload, session.open_inputs(job)
             job = workload.narrow(job, inference.task_of(job, session), session)
             narrowed[name] = job.as_baseline() if self.sides[name].is_baseline else job
-        amounts = map(jobs["side1"].get, ("workload.timed_items", "workload.timed_tokens"))
-        timed, items = inference.of(narrowed["side1"]).for_timing(narrowed, *amounts)
+        amounts = map(jobs[self._leader].get, ("workload.timed_items", "workload.timed_tokens"))
+        timed, items = inference.of(narrowed[self._leader]).for_timing(narrowed, *amounts)
         return {n: _Call(job, inference.measure, {"max_items": items}) for n, job in timed.items()}
 
     def _time(self, calls: dict[str, _Call]) -> dict[str, Measurement]:

@@ -118,6 +118,8 @@ def _make(measured: Job, tune: Result | None, work: Path) -> Path:
         expected = predictor(inputs)
         saved |= predictor.call(model_files.save, folder=str(work / MODEL))[0]
 
+    if warning := card.runs_past_the_end(job, saved):
+        say(f"Warning: {warning}")
     values = _portable(job, saved)
     sections = (values["workload"], values["optimization"], values["task"], *values["task_options"])
     code = Code([section["_target_"] for section in sections if "_target_" in section])
@@ -135,7 +137,7 @@ def _make(measured: Job, tune: Result | None, work: Path) -> Path:
     (work / MODEL).rename(folder / MODEL)
     settings = {"job": code.renamed(values), "facts": saved["facts"]}
     (folder / SETTINGS).write_text(json.dumps(settings, indent=1) + "\n")
-    text = card.render(measured, tune, saved, len(inputs))
+    text = card.render(measured, tune, saved, expected)
     (folder / "README.md").write_text(text, encoding="utf-8", errors="replace")
 
     say(f"Checking it on {len(inputs)} inputs, offline and with only its requirements")

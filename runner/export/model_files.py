@@ -26,7 +26,9 @@ def describe(job: Job, channel: Channel) -> Measurement:
     has_template = bool(getattr(tokenizer, "chat_template", None))
     takes_chats = has_template and getattr(task, "chat", None) is not False
     takes = [kind for kind in task.takes if kind != "chat" or takes_chats]
-    return Measurement(observed={"task": task.name, "takes": takes, "texts": task.builtin_texts})
+    keys = task.observe() | {"max_length": getattr(task, "max_length", None)}
+    observed = {"task": task.name, "takes": takes, "texts": task.builtin_texts, "task_keys": keys}
+    return Measurement(observed=observed)
 
 
 def save(job: Job, channel: Channel, folder: str) -> Measurement:

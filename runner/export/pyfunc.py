@@ -10,12 +10,15 @@ from typing import Any
 
 from runner.errors import JobError, RefusedError, suggest
 from runner.inputs import requests
+from runner.inputs.columns import PAIR_NAMES
 from runner.job import Job
 from runner.schema import build
 from runner.system import machine
 
 # What `model_config` may change, where the workload has that key.
-CONFIG_KEYS = {"threads": "hardware", "new_tokens": "workload", "do_sample": "workload"}
+CONFIG_KEYS = {"threads": "hardware"} | dict.fromkeys(
+    ("new_tokens", "fixed_length", "do_sample"), "workload"
+)
 
 
 class ExportedModel:
@@ -49,19 +52,22 @@ class ExportedModel:
             try:
                 values = _listed(model_input)
                 if task.medium and isinstance(values, list):
-                    values = [_as_file(v, Path(name, f"item-{i}")) for i, v in enumerate(values)]
+                    values = [_as_file(v, Path(name, f"item {i}")) for i, v in enumerate(values)]
                 for chunk in requests.in_chunks(requests.checked(values, task.takes), Path(name)):
                     own = inference.predict(self._harness, chunk)
                     answers += [own[index] for index in range(len(chunk))]
             except (TypeError, FileNotFoundError, JobError) as error:
                 # A server answers this with 400 and the message.
-                raise MlflowException.invalid_parameter_value(str(error)) from None
+                reason = str(error).replace(f"{name}{os.sep}", "")
+                raise MlflowException.invalid_parameter_value(reason) from None
         return answers
 
 
 def _listed(values: Any) -> Any:
-    """A table has one column of inputs, or two of pairs."""
+    """A table has one column of inputs, or two of pairs: by their usual names, or else in order."""
     if getattr(values, "ndim", 0) == 2:
+        if tuple(str(name).lower() for name in getattr(values, "columns", ()))[::-1] in PAIR_NAMES:
+            values = values.iloc[:, ::-1]
         rows = getattr(values, "values", values).tolist()
         return [row[0] if len(row) == 1 else row for row in rows]
     if isinstance(values, dict):

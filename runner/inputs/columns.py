@@ -17,13 +17,13 @@ TEXT_NAMES = (
     {"feedback", "instruction", "query"},
 )
 ALL_TEXT_NAMES = set().union(*TEXT_NAMES)
-_PAIRS = (
+PAIR_NAMES = (
     *(("query", second) for second in ("passage", "document", "text")),
     *(("question", "context"), ("premise", "hypothesis"), ("sentence1", "sentence2")),
 )
 # Alpaca's names, and then Dolly's.
 _INSTRUCTIONS = (("instruction", "input", "output"), ("instruction", "context", "response"))
-LAYOUT_NAMES = [{names[0], names[-1]} for names in (*_PAIRS, *_INSTRUCTIONS)]
+LAYOUT_NAMES = [{names[0], names[-1]} for names in (*PAIR_NAMES, *_INSTRUCTIONS)]
 _MEDIA_ANSWERS = {
     "image": ("label", "class", "category"),
     "audio": ("transcription", "transcript", "sentence", "text", "reference"),
@@ -166,7 +166,7 @@ class _Table:
 
     def usual_pair(self, chosen: dict[Role, Column]) -> tuple[Column, Column] | None:
         """The first pair of usual names that fits what the user has chosen."""
-        for first, second in _PAIRS:
+        for first, second in PAIR_NAMES:
             pair = [
                 chosen.get(role) or self.named(name)
                 for role, name in zip(_PAIR_ROLES, (first, second), strict=True)

@@ -60,6 +60,8 @@ def _text(index: int, value: Any, takes: Sequence[str]) -> Input:
         raise TypeError("Pass a list of chats, such as predict([messages]).")
     elif is_sequence and [isinstance(text, str) for text in value] == [True, True]:
         value = tuple(value)
+    elif "text" not in takes and not isinstance(value, str):
+        raise TypeError(f"Item {index} is {type(value).__name__}. Pass a tuple of two texts.")
     elif not isinstance(value, str):
         raise TypeError(f"Item {index} is {type(value).__name__}, and no text. Use '' for none.")
     if (kind := kind_of(value)) not in takes:

@@ -126,7 +126,10 @@ class Comparison:
                 verdict += f": {'confirm again' if pair.confirmation else difference.hint()}"
             rows.append([label, *sides, figure(pair.metrics, "speedup"), counts, verdict])
         note = f"Speedup is the old time over the new, by median runs. {tables.INTERVAL_NOTE}"
-        return Table(["job", "old", "new", "speedup", "processes", "verdict"], rows, [note])
+        notes = [note, *tables.rough_note(rows)]
+        if any(pair.confirmation for pair in self.pairs):
+            notes.append("An interleaved speedup is from new runs. The rates are the stored jobs'.")
+        return Table(["job", "old", "new", "speedup", "processes", "verdict"], rows, notes)
 
     def _environments(self) -> Table:
         changes: dict[tuple[str, str, str], None] = {}
@@ -153,6 +156,15 @@ class Comparison:
                 "timing.processes=5."
             )
         return failures
+
+    def gate_doubts(self, percent: float) -> list[str]:
+        """Names the pairs that pass `--max-slowdown` only because their interval is wide."""
+        return [
+            f"{label} passes the gate, but the data cannot rule out {percent:g}% more time."
+            for pair, label in zip(self.pairs, self.labels, strict=True)
+            if pair.metrics and not pair.is_slower_than(percent)
+            if pair.metrics.get("speedup_low", 0) * (1 + percent / 100) < 1
+        ]
 
 
 def _by_setting(results: Sequence[Result], others: Sequence[Result]) -> dict[str, list[Result]]:

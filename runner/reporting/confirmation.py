@@ -59,11 +59,12 @@ def deciding(ranked: Sequence[Standing]) -> Standing:
 
 def in_words(ranked: Sequence[Standing]) -> str:
     best, rival = ranked[0].setting, deciding(ranked)
-    times = f"{figure(rival.metrics, 'speedup')} times its speed"
+    speedup = f"The speedup is {figure(rival.metrics, 'speedup')}"
     if rival.verdict is Verdict.UNCLEAR:
-        return f"Cannot tell {best} from {rival.setting}: it has {times}."
+        why = "" if "speedup_low" in rival.metrics else ", but too few rounds give no interval"
+        return f"Cannot tell whether {best} is faster than {rival.setting}. {speedup}{why}."
     link = "as" if rival.verdict is Verdict.SAME else "than"
-    return f"{best} is {rival.verdict} {link} {rival.setting}, with {times}."
+    return f"{best} is {rival.verdict} {link} {rival.setting}. {speedup}."
 
 
 def is_confirmation(result: Result) -> bool:

@@ -38,6 +38,7 @@ def best_settings(results: Sequence[Result]) -> Table:
         is_marked |= is_unchecked
     header = ["model", "workload", *["machine"] * has_machines, "choose", "figure", "how sure"]
     notes = [tables.INTERVAL_NOTE, *(note for lead, note in _NOTES.items() if lead in leads)]
+    notes += tables.rough_note(rows)
     notes += [_UNSURE_NOTE] * any(group.is_unsure for group in groups)
     return Table(header, rows, [" ".join(notes), *[_SPEED_NOTE] * is_marked], is_prose=True)
 
@@ -88,7 +89,8 @@ def _confirmed(group: Group) -> tuple[Setting | None, str, str]:
             best, rival = side, side._replace(setting=best.setting)
     chosen = group.setting_of(best.key)
     if rival.verdict is Verdict.UNCLEAR:
-        return chosen, "Cannot tell", f"{_times(rival.metrics, rival.setting)}, measured again."
+        why = "measured again" if "speedup_low" in rival.metrics else "in too few rounds"
+        return chosen, "Cannot tell", f"{_times(rival.metrics, rival.setting)}, {why}."
     left_out = len(group.close_rivals) + 1 - len(group.confirmed)
     rest = f" {left_out} more close settings were not measured again." * (left_out > 0)
     if rival.verdict is Verdict.SAME:

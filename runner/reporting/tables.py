@@ -199,7 +199,12 @@ def confirmations(results: Sequence[Result]) -> Table | None:
             rows.append([title, ranked[0].setting, rival.setting, *figures, str(rival.verdict)])
     header = ["jobs", "fastest", "rival", "speedup", "rounds", "verdict"]
     note = "Each round has fresh processes. The 95% intervals allow for stopping at any round."
-    return Table(header, rows, [note], is_prose=True) if rows else None
+    return Table(header, rows, [note, *rough_note(rows)], is_prose=True) if rows else None
+
+
+def rough_note(rows: Sequence[Sequence[str]]) -> list[str]:
+    is_marked = any(word.startswith("~") for row in rows for cell in row for word in cell.split())
+    return ["~ marks a figure whose interval is too wide to show."] * is_marked
 
 
 def has_rates(result: Result) -> bool:

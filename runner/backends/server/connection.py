@@ -82,7 +82,8 @@ class ServerConnection(Connection):
     def _start(self, stack: contextlib.ExitStack, channel: Alone) -> str:
         backend, job, port = self._backend, self._job, free_port()
         line = backend.command_line(job, port, self._gguf and self._gguf.path)
-        side = "" if channel.name in ("", "candidate") else f"{channel.name}-"
+        usual = {"": "", "candidate": "", "baseline": "baseline-"}
+        side = usual.get(channel.name, f"side{channel.side}-")
         log = channel.folder / f"{side}server.log"
         channel.stage("starting the server")
         process = ServerProcess(line, backend.variables(job), log)
