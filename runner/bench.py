@@ -84,7 +84,10 @@ class Bench:
         parts = list(itertools.starmap(range, itertools.pairwise(ends)))
         for number in itertools.count(1):
             run = f"run {number} of {self.timing.runs}" if self.timing.runs else f"run {number}"
-            samples["run_ms"].append(sum(self._run_part(batches, p, run, samples) for p in parts))
+            turn_ms = [self._run_part(batches, part, run, samples) for part in parts]
+            samples["run_ms"].append(sum(turn_ms))
+            if self.team.turns > 1:
+                samples["turn_ms"] += turn_ms
             if self._is_done(samples["run_ms"]):
                 break
         self.team.timed = (self, batches)

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, median, pvariance, stdev
+from statistics import fmean, stdev
 
 _Z = 1.959964
 _MIN_FOR_QUANTILE = 6  # the range of fewer holds the median with less than 95% confidence
-# Of the normal prior on the effect size in `sequential_factor`. It suits 4 to 10 rounds.
-_PRIOR_PRECISION = 0.1
 _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
 
 
@@ -24,32 +22,6 @@ def error_factor(values: Sequence[float]) -> float | None:
         return None
     spread = stdev(math.log(value) for value in values)
     return math.exp(t_quantile(len(values) - 1) * spread / math.sqrt(len(values)))
-
-
-def sequential_factor(values: Sequence[float]) -> float | None:
-    """As `error_factor`, but all the intervals of a growing sample hold at once, with 95%.
-
-    So one may stop at any of them. It is the confidence sequence of the t-test (Wang and Ramdas,
-    2023), and needs three values.
-    """
-    if (count := len(values)) < 2:
-        return None
-    weight = count + _PRIOR_PRECISION
-    root = (0.05**2 * _PRIOR_PRECISION / weight) ** (1 / count)
-    if weight * root <= _PRIOR_PRECISION:
-        return None
-    spread = pvariance([math.log(value) for value in values])
-    return math.exp(math.sqrt(spread * weight * (1 - root) / (weight * root - _PRIOR_PRECISION)))
-
-
-def paired_ratios(
-    first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]
-) -> list[float]:
-    """Takes the times of each round's runs, and returns each round's median ratio."""
-    return [
-        median(a / b for a, b in zip(*runs, strict=False))
-        for runs in zip(first, second, strict=True)
-    ]
 
 
 def with_factor(name: str, value: float, factor: float | None) -> dict[str, float]:

@@ -191,3 +191,9 @@ def test_a_preset_is_the_label_only_while_the_model_is_that_preset():
 
 def test_there_are_32_distinct_prompts():
     assert len(set(PROMPTS)) >= 32
+
+
+def test_a_case_keeps_the_spaces_of_a_quoted_value():
+    Path("own.yaml").write_text("""cases:\n  - task.system="Be brief, Ann's friend" seed=3\n""")
+    job = one_job("+experiment=own.yaml")
+    assert (job.task["system"], job.seed) == ("Be brief, Ann's friend", 3)

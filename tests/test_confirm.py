@@ -7,6 +7,7 @@ import shlex
 import sys
 from collections import Counter
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from conftest import QUICK, ROOT, command, mlflow_runs, results
@@ -18,7 +19,7 @@ from runner import stats
 from runner.__main__ import main
 from runner.bench import Bench
 from runner.channel import Alone
-from runner.confirm import rounds
+from runner.confirm import rounds, sequential
 from runner.job import Timing
 from runner.metric import figure
 from runner.reporting import confirmation, groups, markdown, page, ranking, stored
@@ -26,28 +27,41 @@ from runner.reporting.confirmation import Key
 from runner.reporting.difference import Verdict
 from runner.workloads.agreement import Agreement
 
+LOGS = [0.02, 0.07, 0.04, 0.03, 0.08]
 
-def test_the_interval_ends_where_the_t_tests_bayes_factor_reaches_twenty():
-    values = [1.02, 1.07, 1.04, 1.03, 1.08]
-    logs, count = [math.log(value) for value in values], len(values)
-    edge = sum(logs) / count + math.log(stats.sequential_factor(values))
-    t = scipy_stats.ttest_1samp(logs, edge).statistic
-    prior = scipy_stats.norm(0, stats._PRIOR_PRECISION**-0.5)
+
+def test_a_rounds_interval_ends_where_the_t_tests_bayes_factor_reaches_fifty():
+    count, edge = len(LOGS), fmean(LOGS) + sequential.running_margin(LOGS)
+    t = scipy_stats.ttest_1samp(LOGS, edge).statistic
+    prior = scipy_stats.norm(0, sequential._PRIOR_PRECISION**-0.5)
     mixed, _ = integrate.quad(
-        lambda d: scipy_stats.nct.pdf(t, count - 1, d * count**0.5) * prior.pdf(d), -12, 3
+        lambda d: scipy_stats.nct.pdf(t, count - 1, d * count**0.5) * prior.pdf(d), -14, 1
     )
-    assert mixed / scipy_stats.t.pdf(t, count - 1) == pytest.approx(20, rel=2e-3)
-    assert stats.sequential_factor(values[:2]) is None
+    assert mixed / scipy_stats.t.pdf(t, count - 1) == pytest.approx(50, rel=2e-3)
+    assert sequential.running_margin(LOGS[:2]) == math.inf
+
+
+def test_all_the_intervals_at_a_budgets_end_share_three_percent():
+    edges = (fmean(LOGS) + sequential.final_margin(LOGS, attempt) for attempt in range(1, 9))
+    spent = sum(scipy_stats.ttest_1samp(LOGS, edge).pvalue for edge in edges)
+    assert 0.0299 < spent < 0.03
+
+
+def test_a_ratio_is_that_of_whole_runs_whatever_the_turns_and_one_spike_does_not_move_it():
+    first, second = [[10, 1, 1], [10, 90, 1], [11, 1.1, 1.1]], [[2, 2, 2], [2, 2, 2], [2.2] * 3]
+    assert sequential.ratio(first, second) == pytest.approx(2, rel=0.02)
+    assert sequential.ratio(first, second) * sequential.ratio(second, first) == pytest.approx(1)
 
 
 def simulated(chance, slowdowns, noise):
-    """Looks after each round, and stops at the first verdict."""
-    costs = {Key(str(number)): [] for number in range(len(slowdowns))}
-    for _ in range(15):
+    """Looks after each round, stops at the first verdict, and tries three budgets of 5 rounds."""
+    rounds = {Key(str(number)): [] for number in range(len(slowdowns))}
+    for count in range(1, 16):
         drift = chance.uniform(1, 2)
-        for own, slowdown in zip(costs.values(), slowdowns, strict=True):
-            own.append([drift * slowdown * chance.lognormvariate(0, noise)])
-        ranked = confirmation.standings(dict.fromkeys(costs, ""), costs)
+        for own, slowdown in zip(rounds.values(), slowdowns, strict=True):
+            own.append([[drift * slowdown * chance.lognormvariate(0, noise)]])
+        attempt = None if count % 5 else count // 5
+        ranked = sequential.standings(dict.fromkeys(rounds, ""), rounds, attempt)
         if (verdict := confirmation.deciding(ranked).verdict) is not Verdict.UNCLEAR:
             break
     return verdict
@@ -141,7 +155,7 @@ def test_a_second_attempt_goes_on_from_the_first_ones_rounds(naps, monkeypatch):
     naps([10, 12])
     set_naps([10, 30])
     with monkeypatch.context() as patch:
-        patch.setattr(rounds._Rounds, "_has_time", lambda self: self.count < 2)
+        patch.setattr(rounds._Rounds, "_has_time", lambda self: not self.count)
         assert main(["confirm"]) == 0
     (first,) = confirmations()
     assert (first["observed"]["verdict"], "lead_low" in first["metrics"]) == ("cannot tell", False)
@@ -151,7 +165,7 @@ def test_a_second_attempt_goes_on_from_the_first_ones_rounds(naps, monkeypatch):
         "faster",
         first["id"],
     )
-    assert {name: own[:2] for name, own in second["samples"].items()} == first["samples"]
+    assert {name: own[:1] for name, own in second["samples"].items()} == first["samples"]
 
 
 @pytest.mark.slow
@@ -235,6 +249,17 @@ def test_the_rivals_are_the_runner_up_and_all_that_may_be_ahead():
     assert contenders(timed(100), timed(50, precision="bf16"))[1] is False
     near, far = agreement(1.05, 1.1, "bf16"), agreement(0.5, 1.1, "nf4")
     assert contenders(near, far) == (["eager bf16", "the baseline"], True)
+
+
+def test_a_tune_whose_given_back_end_is_slower_says_to_keep_the_baseline():
+    tune = agreement(0.3, 1.1, "int8")
+    tune.observed["winner"] = "onnx int8"
+    (row,) = ranking.best_settings([tune]).rows
+    assert (row[2], row[-1].startswith("Sure"), "onnx int8" in row[-1]) == (
+        "the baseline",
+        True,
+        True,
+    )
 
 
 def test_no_interval_that_is_too_wide_stands_beside_a_verdict(capsys):

@@ -1,13 +1,15 @@
 """A confirmation: rounds of fresh processes, until every verdict is settled or time is up."""
 
-import contextlib
 import copy
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from runner.confirm import sequential
+from runner.confirm.sequential import Round
 from runner.confirm.sides import Side
 from runner.errors import JobError
 from runner.execution import summary
@@ -15,7 +17,7 @@ from runner.inputs.batches import chunks
 from runner.job import Job, Timing, Workload
 from runner.metric import Metric
 from runner.reporting import confirmation
-from runner.reporting.confirmation import Costs, Key, Standing
+from runner.reporting.confirmation import Key, Standing
 from runner.reporting.difference import Verdict
 from runner.result import Measurement, Result
 from runner.schema import path_of
@@ -28,7 +30,7 @@ from runner.workloads.agreement import Agreement
 TURN_S = 0.15
 # For each side in a round. Processes differ, so more rounds tell more than longer ones.
 TIMED_S = 3.0
-_MIN_ROUNDS = 3  # fewer give no interval
+_MIN_RUNS = 3  # for a median
 _INTERPRETER_KEYS = ("python", "python_executable", "libraries")
 LEAD = Metric("lead", "times the speed of the nearest rival", better="higher")
 ROUNDS = Metric("rounds", "rounds")
@@ -79,10 +81,8 @@ class _Rounds:
     def __init__(self, contest: Contest, session: Session, budget_s: float) -> None:
         self.contest, self.session, self.budget_s = contest, session, budget_s
         self.sides = {f"{side.label} (side {n})": side for n, side in enumerate(contest.sides, 1)}
-        samples = contest.earlier.samples if contest.earlier else {}
-        self.costs: dict[Key, Costs] = {
-            side.key: list(samples.get(confirmation.sample_name(side.key), ()))
-            for side in contest.sides
+        self.rounds = {
+            side.key: _stored_rounds(contest.earlier, side.key) for side in contest.sides
         }
         self._leader, self.round_s = next(iter(self.sides)), 0.0
         self.measurement = Measurement(
@@ -92,16 +92,15 @@ class _Rounds:
 
     @property
     def count(self) -> int:
-        return min(map(len, self.costs.values()))
+        return min(map(len, self.rounds.values()))
 
-    @property
-    def standings(self) -> list[Standing]:
+    def standings(self, attempt: int | None = None) -> list[Standing]:
         labels = {side.key: side.label for side in self.contest.sides}
-        return confirmation.standings(labels, self.costs)
+        return sequential.standings(labels, self.rounds, attempt)
 
     @property
     def verdict(self) -> Verdict:
-        return confirmation.deciding(self.standings).verdict if self.count else Verdict.UNCLEAR
+        return confirmation.deciding(self.standings()).verdict if self.count else Verdict.UNCLEAR
 
     def run(self) -> Measurement:
         try:
@@ -113,6 +112,7 @@ class _Rounds:
     def _run_rounds(self) -> None:
         if self.contest.refusal:
             raise JobError(self.contest.refusal, "unsupported")
+        before = self.count
         session, matcher = self.session, self.session.memo.setdefault("matcher", Matcher())
         jobs = {name: side.job(matcher) for name, side in self.sides.items()}
         stored = [side.stored for side in self.sides.values()]
@@ -129,7 +129,7 @@ class _Rounds:
                     raise
                 break
             self.round_s = session.elapsed_s - start_s
-        if not self.count:
+        if self.count == before:
             raise JobError(
                 f"No round ended within {self.budget_s:.0f} s. Raise --budget-s.", "timeout"
             )
@@ -152,11 +152,9 @@ class _Rounds:
                 return
         for name, side in self.sides.items():
             side.check(measured[name])
-        costs = {
-            name: _costs(measured[name], self.contest.metric, self.sides[name]) for name in jobs
-        }
-        for name, side in self.sides.items():
-            self.costs[side.key].append(costs[name])
+        costs = [_costs(measured[n], self.contest.metric, side) for n, side in self.sides.items()]
+        for rounds, own in zip(self.rounds.values(), _paired(costs), strict=True):
+            rounds.append(own)
 
     def _timed_calls(
         self, jobs: dict[str, Job], measured: dict[str, Measurement]
@@ -193,7 +191,8 @@ class _Rounds:
         # Workers wait for each other after a turn, which must not happen more often than in a job.
         has_workers = any(call.job.workload.worker_count > 1 for call in calls.values())
         turns = 1 if has_workers else max(1, int(run_s / TURN_S))
-        timing = Timing(runs=math.ceil(TIMED_S / (run_s * passes)))
+        runs = math.ceil(TIMED_S / (run_s * passes))
+        timing = Timing(runs=max(runs, _MIN_RUNS) if runs > 1 else 1)
         stage, measured = f"round {self.count + 1}", dict[str, Measurement]()
         for names in [list(calls)] if self.is_interleaved else [[name] for name in calls]:
             jobs = {name: _timed(calls[name].job, timing) for name in names}
@@ -209,15 +208,20 @@ class _Rounds:
         return measured
 
     def _conclude(self) -> Measurement:
-        measurement, ranked = self.measurement, self.standings
-        rival, earlier = confirmation.deciding(ranked), self.contest.earlier
+        measurement, earlier = self.measurement, self.contest.earlier
+        attempt = 1 + (earlier.observed["attempt"] if earlier else 0)
+        ranked = self.standings(attempt if self.verdict is Verdict.UNCLEAR else None)
+        rival = confirmation.deciding(ranked)
         measurement.trials = [side.row() for side in ranked]
-        measurement.samples = {confirmation.sample_name(k): c for k, c in self.costs.items()}
+        for key, rounds in self.rounds.items():
+            measurement.samples[_sample_name(key)] = [list(itertools.chain(*own)) for own in rounds]
+            measurement.samples["turns"] = [[len(own[0])] for own in rounds]
         lead = rival.metrics
         interval = (lead["speedup_low"], lead["speedup_high"]) if "speedup_low" in lead else None
         measurement.record(LEAD, lead["speedup"], interval)
         measurement.record(ROUNDS, self.count)
         measurement.observed |= {
+            "attempt": attempt,
             "fastest": ranked[0].setting,
             "rival": rival.setting,
             "verdict": str(rival.verdict),
@@ -226,15 +230,14 @@ class _Rounds:
         } | ({"continues": earlier.id} if earlier else {})
         if rival.verdict is Verdict.UNCLEAR:
             cost = f" A round takes {self.round_s:.0f} s." if self.round_s else ""
-            least = f" A verdict needs at least {_MIN_ROUNDS}." * (self.count < _MIN_ROUNDS)
             measurement.warn(
-                f"The budget ran out after round {self.count}.{least}{cost} Confirm again to add "
+                f"The budget ran out after round {self.count}.{cost} Confirm again to add "
                 "rounds, or raise --budget-s."
             )
         environments = [side.result.environment for side in self.sides.values()]
-        for key in _INTERPRETER_KEYS:  # each side's own result holds these
-            if any(env.get(key) != environments[0].get(key) for env in environments):
-                self.session.result.environment.pop(key, None)
+        for name in _INTERPRETER_KEYS:  # each side's own result holds these
+            if any(env.get(name) != environments[0].get(name) for env in environments):
+                self.session.result.environment.pop(name, None)
         return measurement
 
 
@@ -244,16 +247,37 @@ def _timed(job: Job, timing: Timing) -> Job:
     return dataclasses.replace(job, timing=timing)
 
 
-def _costs(measurement: Measurement, metric: Metric, side: Side) -> list[float]:
-    """Each run's milliseconds for a unit of the metric's work, or else one figure for them all."""
+def _sample_name(key: Key) -> str:
+    return f"{key.result_id}{'.baseline' * key.is_baseline}.cost_ms"
+
+
+def _stored_rounds(earlier: Result | None, key: Key) -> list[Round]:
+    if not earlier:
+        return []
+    rounds = zip(earlier.samples[_sample_name(key)], earlier.samples["turns"], strict=True)
+    return [chunks(costs, int(turns)) for costs, (turns,) in rounds]
+
+
+def _costs(measurement: Measurement, metric: Metric, side: Side) -> Round:
+    """In milliseconds for a unit of the metric's work: of each turn, or else one figure for all."""
     samples, unit = measurement.samples, metric.name.removesuffix("_per_s")
     if "run_ms" in samples and unit in samples:
-        (times,), (counts,) = samples["run_ms"], samples[unit]
-        work = map(sum, chunks(counts, len(counts) // len(times)))
-        with contextlib.suppress(ZeroDivisionError):
-            return [ms / units for ms, units in zip(times, work, strict=True)]
+        runs, (counts,) = len(samples["run_ms"][0]), samples[unit]
+        (times,) = samples.get("turn_ms", samples["run_ms"])
+        work = list(map(sum, chunks(counts, len(counts) // runs)))
+        if all(work):
+            by_run = zip(chunks(times, len(times) // runs), work, strict=True)
+            return [[ms / units for ms in turns] for turns, units in by_run]
     is_pooled = metric.name in measurement.metrics or "run_ms" not in samples
     metrics = (measurement if is_pooled else summary.pool([measurement])).metrics
     if not (value := metrics.get(metric.name)):
         raise JobError(f"{side.label} gave no {metric.label} this time. Run the job again.")
-    return [1000 / value if metric.unit == "per_s" else value]
+    return [[1000 / value if metric.unit == "per_s" else value]]
+
+
+def _paired(rounds: list[Round]) -> list[Round]:
+    """Goes by whole runs unless every side has worked in every turn."""
+    shapes = {tuple(map(len, own)) for own in rounds}
+    if len(shapes) == 1 and all(all(turns) for own in rounds for turns in own):
+        return rounds
+    return [[[sum(turns)] for turns in own] for own in rounds]

@@ -1,16 +1,13 @@
-"""What a confirmation's rounds show, and how its stored result is read."""
+"""A confirmation's verdicts, and how its stored result is read."""
 
 from collections.abc import Sequence
-from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from runner import stats
 from runner.metric import figure
 from runner.reporting.difference import Verdict
 from runner.result import Result
 
 NAME = "confirm"  # stands for the workload in a confirmation's config
-Costs = list[list[float]]  # for each round, each run's time for a unit of work
 
 
 class Key(NamedTuple):
@@ -36,21 +33,6 @@ class Standing(NamedTuple):
         return {"setting": self.setting, **self.key._asdict(), **self.metrics, **verdict}
 
 
-def standings(labels: dict[Key, str], costs: dict[Key, Costs]) -> list[Standing]:
-    """The fastest side comes first. The intervals hold whenever the rounds are stopped."""
-    first = next(iter(costs.values()))
-    best, *rivals = sorted(
-        costs, key=lambda key: geometric_mean(stats.paired_ratios(costs[key], first))
-    )
-    ranked = [Standing(best, labels[best], {})]
-    for key in rivals:
-        ratios = stats.paired_ratios(costs[key], costs[best])
-        factor = stats.sequential_factor(ratios)
-        speedup = stats.with_factor("speedup", geometric_mean(ratios), factor)
-        ranked.append(Standing(key, labels[key], speedup))
-    return ranked
-
-
 def deciding(ranked: Sequence[Standing]) -> Standing:
     """The rival whose verdict is the group's: an unsettled one, else a tie, else the nearest."""
     order = (Verdict.UNCLEAR, Verdict.SAME, Verdict.FASTER)
@@ -61,7 +43,7 @@ def in_words(ranked: Sequence[Standing]) -> str:
     best, rival = ranked[0].setting, deciding(ranked)
     speedup = f"The speedup is {figure(rival.metrics, 'speedup')}"
     if rival.verdict is Verdict.UNCLEAR:
-        why = "" if "speedup_low" in rival.metrics else ", but too few rounds give no interval"
+        why = "" if "speedup_low" in rival.metrics else ", but one round gives no interval"
         return f"Cannot tell whether {best} is faster than {rival.setting}. {speedup}{why}."
     link = "as" if rival.verdict is Verdict.SAME else "than"
     return f"{best} is {rival.verdict} {link} {rival.setting}. {speedup}."
@@ -95,7 +77,3 @@ def stored_standings(result: Result) -> list[Standing]:
         )
         for row in (result.trials if result.status == "ok" else ())
     ]
-
-
-def sample_name(key: Key) -> str:
-    return f"{key.result_id}{'.baseline' * key.is_baseline}.cost_ms"

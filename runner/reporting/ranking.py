@@ -1,7 +1,9 @@
 """Says what to choose in each group of jobs, and how sure that is."""
 
+import re
 from collections.abc import Sequence
 
+from runner.job import SERVED
 from runner.metric import ABSENT, figure, is_too_wide
 from runner.reporting import confirmation, load, tables
 from runner.reporting.difference import Verdict
@@ -11,6 +13,7 @@ from runner.result import Result
 
 __all__ = ["best_settings", "grouped", "subject"]
 
+_MAKERS_WORDS = re.compile(r"\((R|TM)\)| (CPU|Processor)\b")
 _SPEED_ALONE = "*"
 _NOTES = {
     "Confirmed": "Confirmed: measured again in fresh processes, interleaved with its close rivals.",
@@ -31,7 +34,7 @@ def best_settings(results: Sequence[Result]) -> Table:
         chosen, lead, verdict = _choose(group)
         mark = _SPEED_ALONE * (is_unchecked := bool(chosen and _may_change_answers(chosen)))
         cells = [_name(chosen) + mark, _figure(group, chosen)] if chosen else ["none", ABSENT]
-        where = [group.machine] if has_machines else []
+        where = [_MAKERS_WORDS.sub("", group.machine)] if has_machines else []
         verdict = f"{lead}: {verdict}" if lead else verdict
         rows.append([group.model, group.workload, *where, *cells, verdict])
         leads.add(lead)
@@ -77,8 +80,11 @@ def _of_tune(tune: Setting) -> tuple[Setting, str, str]:
     verdict = Verdict.of(tune.metrics)
     if verdict is Verdict.FASTER:
         return tune, "Sure", "faster than the baseline."
-    if verdict is Verdict.SLOWER:
-        return tune, "Sure", "the best with the values given, and slower than the baseline."
+    if tune.metrics["speedup"] <= 1:
+        best = f"the best with the values given is {_name(tune)}"
+        lead = "Sure" if verdict is Verdict.SLOWER else "Cannot tell"
+        baseline = Setting("the baseline", tune.results, is_baseline=True)
+        return baseline, lead, f"{best}, with {_times(tune.metrics, 'the baseline')}."
     return tune, "Cannot tell", "it may be no faster than the baseline."
 
 
@@ -89,7 +95,7 @@ def _confirmed(group: Group) -> tuple[Setting | None, str, str]:
             best, rival = side, side._replace(setting=best.setting)
     chosen = group.setting_of(best.key)
     if rival.verdict is Verdict.UNCLEAR:
-        why = "measured again" if "speedup_low" in rival.metrics else "in too few rounds"
+        why = "measured again" if "speedup_low" in rival.metrics else "in one round"
         return chosen, "Cannot tell", f"{_times(rival.metrics, rival.setting)}, {why}."
     left_out = len(group.close_rivals) + 1 - len(group.confirmed)
     rest = f" {left_out} more close settings were not measured again." * (left_out > 0)
@@ -117,7 +123,8 @@ def _times(lead: dict[str, float], rival: str) -> str:
 
 
 def _name(setting: Setting) -> str:
-    return str(setting.result.observed.get("winner", setting.label))
+    winner = None if setting.is_baseline else setting.result.observed.get("winner")
+    return str(winner or setting.label)
 
 
 def _figure(group: Group, setting: Setting) -> str:
@@ -132,5 +139,6 @@ def _figure(group: Group, setting: Setting) -> str:
 
 def _may_change_answers(setting: Setting) -> bool:
     result = setting.result
+    is_narrowed = result.config["precision"]["name"] not in ("fp32", SERVED)
     is_compared = "baseline" in result.observed or "speedup" in result.metrics
-    return bool(result.outputs and result.config["precision"]["name"] != "fp32" and not is_compared)
+    return bool(result.outputs and is_narrowed and not is_compared)

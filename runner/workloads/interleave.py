@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import Any
 
 from runner import stats
@@ -134,5 +134,8 @@ def _allow_for_lengths(both: Measurement) -> None:
 
 def speedup(baseline: list[list[float]], candidate: list[list[float]]) -> dict[str, float]:
     """From the run times of each round's two processes. The round is the sample, not the run."""
-    ratios = stats.paired_ratios(baseline, candidate)
+    ratios = [
+        median(old / new for old, new in zip(*processes, strict=False))
+        for processes in zip(baseline, candidate, strict=True)
+    ]
     return stats.with_factor("speedup", geometric_mean(ratios), stats.error_factor(ratios))
