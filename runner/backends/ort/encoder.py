@@ -21,9 +21,9 @@ _TYPES = {
 
 class OnnxEncoder(OrtModel):
     def __init__(self, harness: Harness, head: str) -> None:
-        # With torch's tensors, a GPU pools the output and nothing is copied through the host.
-        on_gpu = harness.device.is_cuda and not harness.exported
-        self.namespace, self._place = ("torch", harness.device.name) if on_gpu else ("numpy", "cpu")
+        # A job's workload gets torch's tensors, which a GPU pools itself. An export has no torch.
+        in_job = not harness.exported
+        self.namespace, self._place = ("torch", harness.device.name) if in_job else ("numpy", "cpu")
         super().__init__(harness)
         file, self._takes_images = self.job.model.file, harness.task.medium == "image"
         self.open(
@@ -111,7 +111,8 @@ class OnnxEncoder(OrtModel):
     def _buffer(self, array: Any, kind: str) -> tuple[Any, ...]:
         if isinstance(array, np.ndarray):
             return "cpu", 0, np.dtype(kind), array.shape, array.ctypes.data
-        return array.device.type, array.device.index, np.dtype(kind), array.shape, array.data_ptr()
+        device = array.device
+        return device.type, device.index or 0, np.dtype(kind), array.shape, array.data_ptr()
 
     def to_numpy(self, array: Any) -> np.ndarray:
         return array if isinstance(array, np.ndarray) else np.asarray(array.cpu().numpy())
