@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import string
 import subprocess
 import sys
@@ -249,6 +250,12 @@ def own_cache(tmp_path_factory):
     os.environ["RUNNER_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     # Or the test processes would wait for each other, and for the machine's real jobs.
     os.environ["RUNNER_LOCKS"] = str(tmp_path_factory.mktemp("locks"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell's background job ignores SIGINT, and so would each command that a test starts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
