@@ -10,6 +10,7 @@ from runner.export.pyfunc import CONFIG_KEYS
 from runner.job import Job
 from runner.metric import figure
 from runner.reporting import markdown, tables
+from runner.reporting.naming import plural
 from runner.reporting.tables import Table
 from runner.reporting.view import View
 from runner.reporting.what_ran import ran_as
@@ -132,7 +133,8 @@ def _measured(tune: Result | None) -> list[list[str]]:
         rows += [[metric.label, metric.show(view.metrics)] for metric in others]
     elif "speedup" not in tune.metrics:
         rows.append(["agreement", "this setting is the tune's baseline"])
-    machine = f"{env.get('cpu_model')}, {env.get('cpu_usable_cores')} cores"
+    cores = env["cpu_usable_cores"]
+    machine = f"{env.get('cpu_model')}, {cores} {plural('core', cores)}"
     rows.append(["machine", f"{env['gpu']}; {machine}" if "gpu" in env else machine])
     return [*rows, ["measured", f"{tune.started_at[:10]}, by runner {env.get('runner_version')}"]]
 
