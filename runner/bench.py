@@ -137,6 +137,9 @@ class Bench:
     def _is_done(self, run_ms: list[float]) -> bool:
         if self.timing.runs:
             return len(run_ms) >= self.timing.runs
+        # A check reads all the runs, so it comes only after each 1% more of them.
+        if len(run_ms) % max(1, 2 ** len(run_ms).bit_length() // 256):
+            return False
         elapsed_ms, steady = zip(*self.team.gather((sum(run_ms), is_steady(run_ms))), strict=True)
         return max(elapsed_ms) >= self.timing.max_seconds * 1000 or all(steady)
 

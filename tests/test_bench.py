@@ -85,6 +85,15 @@ def test_a_number_of_runs_is_exact_whatever_the_time():
     assert len(bench.run([None, None])["latency_ms"]) == 14
 
 
+def test_the_stopping_rule_costs_no_more_for_each_run_where_there_are_very_many(monkeypatch):
+    bench, clock = make_bench(Timing(max_seconds=3), [1e-4] * 40_000)
+    read = []
+    monkeypatch.setattr("runner.bench.is_steady", lambda run_ms: read.append(len(run_ms)))
+    runs = len(bench.run([None])["run_ms"])
+    assert 0 < sum(read) / runs < 250
+    assert 3 <= clock.now < 3.03
+
+
 def test_open_ended_runs_stop_when_steady_or_out_of_time():
     steady, _ = make_bench(Timing(max_seconds=60), [1] * 99)
     assert len(steady.run([None])["run_ms"]) == 5
