@@ -2,22 +2,18 @@
 
 import copy
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from runner.confirm import sequential
-from runner.confirm.sequential import Round
+from runner.confirm import samples, sequential
 from runner.confirm.sides import Side
 from runner.errors import JobError
-from runner.execution import summary
-from runner.inputs.batches import chunks
 from runner.job import Job, Timing, Workload
 from runner.metric import Metric
 from runner.reporting import confirmation
-from runner.reporting.confirmation import Key, Standing
+from runner.reporting.confirmation import Standing
 from runner.reporting.difference import Verdict
 from runner.result import Measurement, Result
 from runner.schema import path_of
@@ -82,13 +78,17 @@ class _Rounds:
         self.contest, self.session, self.budget_s = contest, session, budget_s
         self.sides = {f"{side.label} (side {n})": side for n, side in enumerate(contest.sides, 1)}
         self.rounds = {
-            side.key: _stored_rounds(contest.earlier, side.key) for side in contest.sides
+            side.key: samples.stored(contest.earlier, side.key) for side in contest.sides
         }
-        self._leader, self.round_s = next(iter(self.sides)), 0.0
+        self.round_s = 0.0
         self.measurement = Measurement(
             observed={"confirms": contest.title, "metric": contest.metric.name}
         )
         self.is_interleaved = all(side.run_s for side in contest.sides)
+
+    @property
+    def _leader(self) -> str:
+        return next(iter(self.sides))
 
     @property
     def count(self) -> int:
@@ -152,8 +152,9 @@ class _Rounds:
                 return
         for name, side in self.sides.items():
             side.check(measured[name])
-        costs = [_costs(measured[n], self.contest.metric, side) for n, side in self.sides.items()]
-        for rounds, own in zip(self.rounds.values(), _paired(costs), strict=True):
+        metric = self.contest.metric
+        costs = [samples.costs(measured[name], metric, side) for name, side in self.sides.items()]
+        for rounds, own in zip(self.rounds.values(), samples.paired(costs), strict=True):
             rounds.append(own)
 
     def _timed_calls(
@@ -213,9 +214,7 @@ class _Rounds:
         ranked = self.standings(attempt if self.verdict is Verdict.UNCLEAR else None)
         rival = confirmation.deciding(ranked)
         measurement.trials = [side.row() for side in ranked]
-        for key, rounds in self.rounds.items():
-            measurement.samples[_sample_name(key)] = [list(itertools.chain(*own)) for own in rounds]
-            measurement.samples["turns"] = [[len(own[0])] for own in rounds]
+        measurement.samples |= samples.to_store(self.rounds)
         lead = rival.metrics
         interval = (lead["speedup_low"], lead["speedup_high"]) if "speedup_low" in lead else None
         measurement.record(LEAD, lead["speedup"], interval)
@@ -245,39 +244,3 @@ def _timed(job: Job, timing: Timing) -> Job:
     """A job that asked for no warm-up gets the usual one, since every round is a cold start."""
     timing = dataclasses.replace(timing, warmup=job.timing.warmup or None)
     return dataclasses.replace(job, timing=timing)
-
-
-def _sample_name(key: Key) -> str:
-    return f"{key.result_id}{'.baseline' * key.is_baseline}.cost_ms"
-
-
-def _stored_rounds(earlier: Result | None, key: Key) -> list[Round]:
-    if not earlier:
-        return []
-    rounds = zip(earlier.samples[_sample_name(key)], earlier.samples["turns"], strict=True)
-    return [chunks(costs, int(turns)) for costs, (turns,) in rounds]
-
-
-def _costs(measurement: Measurement, metric: Metric, side: Side) -> Round:
-    """In milliseconds for a unit of the metric's work: of each turn, or else one figure for all."""
-    samples, unit = measurement.samples, metric.name.removesuffix("_per_s")
-    if "run_ms" in samples and unit in samples:
-        runs, (counts,) = len(samples["run_ms"][0]), samples[unit]
-        (times,) = samples.get("turn_ms", samples["run_ms"])
-        work = list(map(sum, chunks(counts, len(counts) // runs)))
-        if all(work):
-            by_run = zip(chunks(times, len(times) // runs), work, strict=True)
-            return [[ms / units for ms in turns] for turns, units in by_run]
-    is_pooled = metric.name in measurement.metrics or "run_ms" not in samples
-    metrics = (measurement if is_pooled else summary.pool([measurement])).metrics
-    if not (value := metrics.get(metric.name)):
-        raise JobError(f"{side.label} gave no {metric.label} this time. Run the job again.")
-    return [[1000 / value if metric.unit == "per_s" else value]]
-
-
-def _paired(rounds: list[Round]) -> list[Round]:
-    """Goes by whole runs unless every side has worked in every turn."""
-    shapes = {tuple(map(len, own)) for own in rounds}
-    if len(shapes) == 1 and all(all(turns) for own in rounds for turns in own):
-        return rounds
-    return [[[sum(turns)] for turns in own] for own in rounds]
