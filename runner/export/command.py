@@ -13,7 +13,7 @@ from runner.errors import JobError, RefusedError, one_line
 from runner.execution import scratch
 from runner.export import card, check, examples, mlmodel, model_files
 from runner.export.code import Code
-from runner.export.pyfunc import CONFIG_KEYS
+from runner.export.pyfunc import CONFIG_KEYS, MODEL, SETTINGS
 from runner.job import Data, Job, Model, Tracking
 from runner.reporting import stored
 from runner.result import Result
@@ -23,8 +23,6 @@ from runner.system.redact import scrub
 from runner.tracking import sync
 from runner.tracking.tracker import Tracker
 from runner.workloads.tune.space import describe
-
-MODEL, SETTINGS = "model", "settings.json"
 
 
 def export(config: Path, out: Path, name: str | None = None) -> None:

@@ -16,8 +16,6 @@ from runner.job import Job
 from runner.models.checkpoint import Checkpoint
 from runner.system import machine
 
-MODEL, SETTINGS = "model", "settings.json"
-
 
 @dataclasses.dataclass(frozen=True)
 class Facts:
@@ -93,6 +91,6 @@ class ExportedHarness(Harness):
         return next(self._folders)
 
 
-def read_settings(folder: Path) -> tuple[dict[str, Any], Facts]:
-    settings = json.loads((folder / SETTINGS).read_bytes())
+def read_settings(path: Path) -> tuple[dict[str, Any], Facts]:
+    settings = json.loads(path.read_bytes())
     return settings["job"], Facts(**settings["facts"])

@@ -15,6 +15,7 @@ from runner.job import Job
 from runner.schema import build
 from runner.system import machine
 
+MODEL, SETTINGS = "model", "settings.json"
 # What `model_config` may change, where the workload has that key.
 CONFIG_KEYS = {"threads": "hardware"} | dict.fromkeys(
     ("new_tokens", "fixed_length", "do_sample"), "workload"
@@ -27,7 +28,7 @@ class ExportedModel:
         from runner.export import harness
         from runner.workloads import inference
 
-        values, facts = harness.read_settings(folder)
+        values, facts = harness.read_settings(folder / SETTINGS)
         values["hardware"]["threads"] = min(facts.threads, machine.usable_cores())
         for key, value in config.items():
             if key not in CONFIG_KEYS:
@@ -36,7 +37,7 @@ class ExportedModel:
                 values[CONFIG_KEYS[key]][key] = value
         self._scratch, self._lock = tempfile.TemporaryDirectory(), threading.Lock()
         self._harness = harness.ExportedHarness(
-            build(Job, values), folder / harness.MODEL, facts, Path(self._scratch.name)
+            build(Job, values), folder / MODEL, facts, Path(self._scratch.name)
         )
         inference.running(self._harness).load_task(self._harness)
         self._harness.load()
