@@ -140,3 +140,22 @@ def test_empty_and_overlong_prompts_get_eagers_text():
 def test_what_it_cannot_do_is_unsupported_with_the_reason(model, overrides, reason):
     result = run(save("model", model()), CT2, *overrides.split())
     assert (result.status, reason in result.error) == ("unsupported", True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "engine", "method"),
+    [("gpt", "Generator", "generate_batch"), ("t5", "Translator", "translate_batch")],
+)
+def test_a_prediction_leaves_no_callback_to_abort_the_exit(
+    kind, engine, method, request, monkeypatch
+):
+    callbacks, real = [], getattr(getattr(ctranslate2, engine), method)
+
+    def recorded(*arguments, **options):
+        callbacks.append(options.get("callback"))
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(getattr(ctranslate2, engine), method, recorded)
+    given = (f"model.name={request.getfixturevalue(kind)}", "hardware=cpu", *QUICK)
+    assert predict(one_job(*given, CT2), PROMPTS[:2]) == predict(one_job(*given), PROMPTS[:2])
+    assert set(callbacks) == {None}

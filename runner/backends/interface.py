@@ -188,6 +188,10 @@ class Generated:
     counts: dict[str, int] | None = None
 
 
+def ignore_step() -> None:
+    """The `on_step` of a call that is not timed. A back end need not call it."""
+
+
 class LoadedModel(ABC):
     """A model that is ready to run. Implement `forward`, or the generation methods, or both."""
 

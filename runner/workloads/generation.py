@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypeVar
 
 from runner.backends import resident
 from runner.backends.harness import Harness
-from runner.backends.interface import Decoding, Generated, PromptIds
+from runner.backends.interface import Decoding, Generated, PromptIds, ignore_step
 from runner.errors import JobError
 from runner.inputs import batches, spool
 from runner.inputs.records import kind_of
@@ -88,7 +88,7 @@ class Generation(GenerationKeys, inference.Inference):
         rows = harness.checkpoint.never_empty(task.tokenize(texts, self.new_tokens))
         rows = list(map(PromptIds, rows, texts))
         placed = map(harness.loaded.place_prompts, batches.chunks(rows, self.batch_size))
-        generated = (harness.loaded.generate(batch, self, lambda: None, False) for batch in placed)
+        generated = (harness.loaded.generate(batch, self, ignore_step, False) for batch in placed)
         return dict(enumerate(teacher_forcing.texts_of(harness, generated)))
 
     def compare(

@@ -14,7 +14,7 @@ import numpy as np
 
 from runner import stats
 from runner.backends.harness import Harness
-from runner.backends.interface import Decoding, Generated, PromptIds, TopTokens
+from runner.backends.interface import Decoding, Generated, PromptIds, TopTokens, ignore_step
 from runner.errors import UnsupportedError
 from runner.inputs.batches import chunks
 from runner.inputs.records import Input
@@ -180,7 +180,7 @@ def _generate(
         harness.channel.progress(f"comparing outputs, batch {number} of {len(groups)}")
         placed = model.place_prompts(rows)
         model.seed(harness.job.seed)
-        yield placed, model.generate(placed, decoding, lambda: None, is_plain)
+        yield placed, model.generate(placed, decoding, ignore_step, is_plain)
 
 
 def _logits(harness: Harness, placed: Any, generated: Generated, targets: Rows) -> list[np.ndarray]:

@@ -11,7 +11,7 @@ import ctranslate2
 import numpy as np
 
 from runner.backends.harness import Harness
-from runner.backends.interface import Decoding, Generated, LoadedModel
+from runner.backends.interface import Decoding, Generated, LoadedModel, ignore_step
 from runner.errors import UnsupportedError
 
 CONTENTS = "contents.json"
@@ -79,7 +79,9 @@ class CTranslate2Model(LoadedModel):
     ) -> Generated:
         options: dict[str, Any] = {"beam_size": decoding.num_beams, "return_end_token": True}
         options |= {"end_token": self._special.end_ids, "return_scores": self._checks_scores}
-        hook = on_step if decoding.num_beams == 1 else None  # it has no callback for beams
+        # It has no callback for beams. Its own thread frees a callback after the call has returned,
+        # which aborts a Python that is exiting by then, as a script that uses an export may be.
+        hook = on_step if decoding.num_beams == 1 and on_step is not ignore_step else None
         if decoding.do_sample:
             options["sampling_topk"] = decoding.top_k or 0
             options["sampling_topp"] = decoding.top_p or 1
