@@ -79,7 +79,8 @@ class Bench:
         if self.team.turns > 1:
             count = min(self.team.turns, *self.team.gather(len(batches)))
         if self.load:
-            count = max(count, *self.team.gather(self.parts))
+            needed = self.parts * self.team.passes if self.parts > 1 else 1
+            count = max(count, *self.team.gather(needed))
         ends = [index * len(batches) // count for index in range(count + 1)]
         parts = list(itertools.starmap(range, itertools.pairwise(ends)))
         for number in itertools.count(1):
@@ -98,7 +99,8 @@ class Bench:
     ) -> float:
         if self.load:
             with self.team.turn():
-                self.load([batches[index] for index in part])
+                distinct = len(batches) // self.team.passes
+                self.load([batches[index] for index in part[:distinct]])
         own_ms = 0.0
         with self.team.turn():
             start = self.clock()

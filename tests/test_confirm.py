@@ -99,6 +99,30 @@ def test_short_runs_are_repeated_in_a_turn_and_long_ones_are_split():
     assert turns("ab", turns=9) == "a|b|"
 
 
+@pytest.mark.parametrize(("parts", "loads"), [(1, ["abcd"]), (2, ["ab", "cd"] * 3)])
+def test_a_repeated_run_loads_no_more_inputs_at_once_than_a_single_one(parts, loads):
+    team, loaded = Alone(), []
+    team.passes = 3
+    bench = Bench(Timing(runs=1), str, lambda *_: {"items": 1}, team=team, parts=parts)
+    bench.load = lambda part: loaded.append("".join(part))
+    assert len(bench.run("abcd")["items"]) == 12
+    assert loaded == loads
+
+
+def test_every_side_is_timed_for_seconds_in_a_round_however_unequal_their_runs():
+    chance = random.Random(0)
+    for _ in range(2000):
+        run_s = {name: 10 ** chance.uniform(-4.5, 2) for name in "abc"[: chance.randint(2, 3)]}
+        pace = rounds.pace_of(run_s)
+        for name, own in run_s.items():
+            assert 3 <= own * pace.passes[name] * pace.runs <= max(18, own)
+
+
+def test_close_sides_do_the_same_work_in_a_round():
+    assert rounds.pace_of({"a": 0.04, "b": 0.07}) == (19, 1, {"a": 4, "b": 4})
+    assert rounds.pace_of({"a": 0.8, "b": 1.5}) == (4, 5, {"a": 1, "b": 1})
+
+
 @pytest.fixture
 def naps(own_folder, importable, monkeypatch):
     """Runs jobs of workload=nap, whose time follows a file that a test can change."""
@@ -148,6 +172,22 @@ def test_a_sweep_prints_the_command_that_overturns_its_leader(naps, capsys):
     assert len(confirmations()) == 1
     html = Path("outputs/report/report.html").read_text()
     assert ("Confirmed: faster" in html, "3 jobs" in html, ">Confirmations<" in html) == (True,) * 3
+
+
+@pytest.mark.slow
+def test_a_short_run_beside_a_long_one_is_repeated_and_the_speedup_is_still_for_an_item(naps):
+    naps([10, 12])
+    for path in Path("outputs").rglob("result.json"):
+        result = json.loads(path.read_text())
+        if result["config"]["workload"]["batch_size"] == 2:
+            result["samples"]["run_ms"] = [[100] * 4]
+            path.write_text(json.dumps(result))
+    set_naps([10, 100])
+    assert main(["confirm"]) == 0
+    (own,) = confirmations()
+    assert own["metrics"]["lead"] == pytest.approx(10, rel=0.25)
+    # The long side's one pass fills the round, so neither takes a second run.
+    assert {len(runs) for rounds in own["samples"].values() for runs in rounds} == {1}
 
 
 @pytest.mark.slow

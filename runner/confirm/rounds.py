@@ -59,6 +59,32 @@ class Confirm(Workload):
         return _Rounds(contest, session, self.budget_s).run()
 
 
+class Pace(NamedTuple):
+    """What the sides do in a round."""
+
+    runs: int
+    turns: int  # in a run
+    passes: dict[str, int]  # that each side makes over its batches in a run
+
+
+def pace_of(run_s: dict[str, float]) -> Pace:
+    """From each side's stored time for a run. Sides within a factor of two do the same work.
+
+    A side that is far shorter, such as one call at a small batch size, repeats its batches until
+    it is about as long as the others, or fills the round.
+    """
+    span_s = min(max(run_s.values()), 2 * TIMED_S)
+    repeats = {name: max(1, int(span_s / own)) for name, own in run_s.items()}
+    shortest_s = min(own * repeats[name] for name, own in run_s.items())
+    passes = math.ceil(TURN_S / shortest_s)
+    runs = math.ceil(TIMED_S / (shortest_s * passes))
+    return Pace(
+        runs=max(runs, _MIN_RUNS) if runs > 1 else 1,
+        turns=max(1, int(shortest_s / TURN_S)),
+        passes={name: passes * own for name, own in repeats.items()},
+    )
+
+
 class _Call(NamedTuple):
     job: Job
     function: Callable[..., Measurement]
@@ -187,24 +213,21 @@ class _Rounds:
         return {n: _Call(job, inference.measure, {"max_items": items}) for n, job in timed.items()}
 
     def _time(self, calls: dict[str, _Call]) -> dict[str, Measurement]:
-        run_s = min(side.run_s or TIMED_S for side in self.sides.values())
-        passes = math.ceil(TURN_S / run_s)
+        pace = pace_of({name: side.run_s or TIMED_S for name, side in self.sides.items()})
         # Workers wait for each other after a turn, which must not happen more often than in a job.
         has_workers = any(call.job.workload.worker_count > 1 for call in calls.values())
-        turns = 1 if has_workers else max(1, int(run_s / TURN_S))
-        runs = math.ceil(TIMED_S / (run_s * passes))
-        timing = Timing(runs=max(runs, _MIN_RUNS) if runs > 1 else 1)
         stage, measured = f"round {self.count + 1}", dict[str, Measurement]()
         for names in [list(calls)] if self.is_interleaved else [[name] for name in calls]:
-            jobs = {name: _timed(calls[name].job, timing) for name in names}
+            jobs = {name: _timed(calls[name].job, pace.runs) for name in names}
             call = calls[names[0]]
-            pace: dict[str, Any] = {
-                "timed": path_of(call.function),
-                "passes": passes,
-                "turns": turns,
-            }
             measured |= self.session.call_sides(
-                jobs, interleave.paced, stage, **pace, options=call.options
+                jobs,
+                interleave.paced,
+                stage,
+                timed=path_of(call.function),
+                passes=pace.passes,
+                turns=1 if has_workers else pace.turns,
+                options=call.options,
             )
         return measured
 
@@ -240,7 +263,6 @@ class _Rounds:
         return measurement
 
 
-def _timed(job: Job, timing: Timing) -> Job:
+def _timed(job: Job, runs: int) -> Job:
     """A job that asked for no warm-up gets the usual one, since every round is a cold start."""
-    timing = dataclasses.replace(timing, warmup=job.timing.warmup or None)
-    return dataclasses.replace(job, timing=timing)
+    return dataclasses.replace(job, timing=Timing(runs=runs, warmup=job.timing.warmup or None))

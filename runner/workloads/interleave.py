@@ -111,10 +111,15 @@ def compare_speed(
 
 
 def paced(
-    job: Job, channel: Channel, timed: str, passes: int, turns: int, options: dict[str, Any]
+    job: Job,
+    channel: Channel,
+    timed: str,
+    passes: dict[str, int],
+    turns: int,
+    options: dict[str, Any],
 ) -> Measurement:
     """Calls any workload's worker function, with turns of the length that the parent chose."""
-    channel.passes, channel.turns = passes, turns
+    channel.passes, channel.turns = passes[channel.name], turns
     measurement: Measurement = locate(timed)(job, channel, **options)
     measurement.observed["took_turns"] = channel.timed is not None
     return measurement
