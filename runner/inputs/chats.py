@@ -1,20 +1,101 @@
-"""Reads conversations in OpenAI's and ShareGPT's layouts."""
+"""Reads conversations in OpenAI's and ShareGPT's layouts, for a chat template or a server."""
 
+import json
 from typing import Any
 
-from runner.inputs.records import Message
+from runner.inputs import tools
+from runner.inputs.records import Chat, Message
 
-_SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bard", "bing"), "assistant")
+_SYSTEM_KEYS = ("system", "system_prompt", "instructions")
+_VARIABLE_KEYS = ("documents", "reasoning_effort")
+# The keys beside a chat's messages that `prompt` applies.
+KEYS = ("tools", "functions", "chat_template_kwargs", *_SYSTEM_KEYS, *_VARIABLE_KEYS)
+
+_ROLES = {"human": "user", "observation": "tool", "function": "tool"}
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing"), "assistant")
+# As variables, these would replace the chat, or be taken for options of `apply_chat_template`.
+_RESERVED = {
+    *("self", "messages", "conversation", "conversations", "tools", "chat_template"),
+    *("add_generation_prompt", "continue_final_message", "sanitize_control_tokens"),
+    *("tokenize", "tokenizer_kwargs", "padding", "truncation", "max_length"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
+}
 
 
 def is_chat(value: Any) -> bool:
+    """Whether it is a list of messages."""
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
 
 
+def prompt(value: Any) -> Chat:
+    """Makes an input of a list of messages, or of a dict of `messages` and any of KEYS.
+
+    Raises ValueError, with the cause.
+    """
+    chat = parse(value)
+    if chat["messages"][-1]["role"] == "assistant":
+        raise ValueError("the chat ends with the assistant's turn, which must be left out")
+    return chat if len(chat) > 1 else chat["messages"]
+
+
 def messages(turns: list[Any]) -> list[Message]:
-    """Raises ValueError, with the cause, for a turn that is no text message."""
-    return [_message(turn, number) for number, turn in enumerate(turns, 1)]
+    return parse(turns)["messages"]
+
+
+def parse(value: Any) -> dict[str, Any]:
+    """Returns `messages`, and any `tools` and `chat_template_kwargs`. Raises ValueError."""
+    row = value if isinstance(value, dict) else {"messages": value}
+    row = {key: cell for key, cell in row.items() if cell is not None}
+    if unknown := sorted(map(str, row.keys() - {"messages", *KEYS})):
+        raise ValueError(
+            f"the key {unknown[0][:40]!r} cannot be applied: a chat has messages, and may have "
+            "tools and chat_template_kwargs"
+        )
+    if not isinstance(row.get("messages"), list | tuple) or not row["messages"]:
+        raise ValueError("messages is no list of messages")
+    turns = [_message(turn, number) for number, turn in enumerate(row["messages"], 1)]
+    for key in _SYSTEM_KEYS:
+        turns = _with_own_system(turns, row.get(key), key)
+    variables = {key: row[key] for key in _VARIABLE_KEYS if row.get(key)}
+    chat = {
+        "messages": tools.with_ids(turns),
+        "tools": tools.definitions(row.get("tools")) + tools.definitions(row.get("functions")),
+        "chat_template_kwargs": variables | template_variables(row.get("chat_template_kwargs")),
+    }
+    chat = {key: part for key, part in chat.items() if part}
+    try:
+        json.dumps(chat)
+    except (TypeError, RecursionError) as error:
+        raise ValueError(f"the chat is not plain JSON ({error})") from None
+    return chat
+
+
+def template_variables(value: Any) -> dict[str, Any]:
+    """Takes a mapping, or its JSON. Raises ValueError."""
+    variables = tools.decoded(value, "chat_template_kwargs") or {}
+    if not isinstance(variables, dict) or not all(isinstance(key, str) for key in variables):
+        raise ValueError("chat_template_kwargs is no mapping of names to values")
+    if reserved := variables.keys() & _RESERVED:
+        raise ValueError(f"{min(reserved)!r} cannot be a variable of the chat template")
+    return variables
+
+
+def request(
+    asked: str | Chat, system: str | None = None, variables: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """The keys of a request to OpenAI's chat route, for a text or for what `prompt` returns.
+
+    A text becomes the user's message. A chat's own system message and variables win.
+    """
+    chat = asked if isinstance(asked, dict) else {"messages": asked}
+    turns = tools.with_text_arguments(with_system(chat["messages"], system))
+    body = {
+        "messages": turns,
+        "tools": chat.get("tools"),
+        "chat_template_kwargs": (variables or {}) | chat.get("chat_template_kwargs", {}),
+    }
+    return {key: part for key, part in body.items() if part}
 
 
 def split(chat: list[Message]) -> tuple[list[Message], str | None]:
@@ -25,21 +106,31 @@ def split(chat: list[Message]) -> tuple[list[Message], str | None]:
     return chat[:end], chat[end]["content"].strip() or None if chat[end:] else None
 
 
-def with_system(prompt: str | list[Message], system: str | None) -> list[Message]:
+def with_system(asked: str | list[Message], system: str | None) -> list[Message]:
     """A text becomes the user's message. A chat keeps a system message of its own."""
-    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    chat = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
     if system and not any(turn["role"] in ("system", "developer") for turn in chat):
         return [{"role": "system", "content": system}, *chat]
     return chat
 
 
-def transcript(chat: list[Message]) -> str:
-    """Empty where there is nothing to answer."""
-    if not any(turn["content"].strip() for turn in chat if turn["role"] != "system"):
+def transcript(chat: Chat) -> str:
+    """The messages as a text to show. Empty where there is nothing to answer."""
+    turns = chat["messages"] if isinstance(chat, dict) else chat
+    if not any(turn["content"].strip() for turn in turns if turn["role"] != "system"):
         return ""
-    if len(chat) == 1:
-        return str(chat[0]["content"])
-    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in chat)
+    if len(turns) == 1:
+        return str(turns[0]["content"])
+    return "\n".join(f"{turn['role']}: {turn['content']}{tools.shown(turn)}" for turn in turns)
+
+
+def _with_own_system(turns: list[Message], system: Any, key: str) -> list[Message]:
+    """Puts a row's system text first, unless the messages start with it already."""
+    text = _text_of(system or "")
+    if text is None:
+        raise ValueError(f"{key} is not text")
+    message = {"role": "system", "content": text}
+    return [message, *turns] if text.strip() and turns[0] != message else turns
 
 
 def _message(turn: Any, number: int) -> Message:
@@ -49,12 +140,23 @@ def _message(turn: Any, number: int) -> Message:
     turn = turn if turn.get("role") else {"content": turn.get("value")}
     # Parquet gives every message the keys that any has.
     message = {key: value for key, value in turn.items() if value is not None}
-    content = message.get("content", "")
+    if role == "function_call":
+        role, message = "assistant", {"tool_calls": message.get("content")}
+    if "function_call" in message:  # OpenAI's first form of a tool call
+        message["tool_calls"] = message.pop("function_call")
+    if calls := tools.calls(message.pop("tool_calls", None), number):
+        message["tool_calls"] = calls
+    content = _text_of(message.get("content", ""))
+    if content is None or not ("content" in turn or calls):
+        raise ValueError(f"the content of message {number} is not text")
+    return message | {"role": _ROLES.get(role, role), "content": content}
+
+
+def _text_of(content: Any) -> str | None:
+    """Joins a list of text parts. None where there is anything else."""
     if isinstance(content, list):
         parts: list[Any] = [
             part.get("text") if isinstance(part, dict) else part for part in content
         ]
-        content = "\n".join(parts) if all(isinstance(part, str) for part in parts) else None
-    if not isinstance(content, str) or not ("content" in turn or "tool_calls" in message):
-        raise ValueError(f"the content of message {number} is not text")
-    return message | {"role": _SHAREGPT_ROLES.get(role, role), "content": content}
+        return "\n".join(parts) if all(isinstance(part, str) for part in parts) else None
+    return content if isinstance(content, str) else None

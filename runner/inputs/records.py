@@ -4,7 +4,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 Message = dict[str, Any]  # `role` and `content`, as in OpenAI's API
-Input = str | tuple[str, str] | list[Message] | Path
+# Messages, or a dict of `messages` with their `tools` or `chat_template_kwargs`.
+Chat = list[Message] | dict[str, Any]
+Input = str | tuple[str, str] | Chat | Path
 Medium = Literal["image", "audio"]
 Kind = Literal["text", "pair", "chat", "image", "audio"]
 MEDIA: tuple[Medium, ...] = ("image", "audio")
@@ -22,11 +24,14 @@ class Record(NamedTuple):
     messages: list[Message] | None = None
     references: list[str] | None = None
     file: tuple[Medium, str] | None = None  # with its absolute path
+    extras: dict[str, Any] | None = None  # a chat's `tools` and `chat_template_kwargs`
 
     @property
     def input(self) -> Input:
         if self.file:
             return Path(self.file[1])
+        if self.extras:
+            return {"messages": self.messages} | self.extras
         return self.messages or (self.text if self.pair is None else (self.text, self.pair))
 
     @property
@@ -51,4 +56,6 @@ def noun(kind: str) -> str:
 
 def kind_of(value: Any) -> Kind:
     """Of an input that is no file."""
-    return "text" if isinstance(value, str) else "pair" if isinstance(value[0], str) else "chat"
+    if isinstance(value, str):
+        return "text"
+    return "chat" if isinstance(value, dict) or isinstance(value[0], dict) else "pair"

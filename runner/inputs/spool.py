@@ -97,7 +97,10 @@ def _digest(records: Iterable[Record], copy: IO[bytes] | None, is_builtin: bool)
 
 def _line(record: Record) -> bytes:
     """A text's line must stay as it is, since stored results are paired by its digest."""
-    fields = record if record.file else record[:5] if any(record[2:]) else record[:2]
+    if record.file or record.extras:
+        fields = record[:]
+    else:
+        fields = record[:5] if any(record[2:]) else record[:2]
     return json.dumps(fields).encode() + b"\n"
 
 

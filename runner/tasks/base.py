@@ -12,6 +12,7 @@ import numpy as np
 
 from runner import stats
 from runner.errors import UnsupportedError
+from runner.inputs import chats
 from runner.inputs.records import MEDIA, ONE_MESSAGE_HINT, Input, Kind, Medium, Record, noun
 from runner.inputs.texts import CALIBRATION_PAIRS, CALIBRATION_TEXTS, Texts
 from runner.inputs.tokens import Row
@@ -268,6 +269,10 @@ class GenerativeTask(Task):
     def is_templated(self, prompt: Input) -> bool:
         return False
 
+    def chat_request(self, prompt: Any) -> dict[str, Any]:
+        """What a server's chat route is sent for a templated prompt."""
+        return chats.request(prompt)
+
     def render(self, prompt: Any) -> str:
         """The text that is tokenized for a prompt."""
         return str(prompt)
@@ -284,7 +289,7 @@ class GenerativeTask(Task):
 
     @abstractmethod
     def tokenize(self, texts: list[Any], new_tokens: int | None = None) -> list[list[int]]:
-        """With `new_tokens`, a prompt is cut so that those fit. Without, it stays whole."""
+        """Cuts no prompt. With `new_tokens`, raises UnsupportedError where those do not fit."""
 
     @abstractmethod
     def detokenize(self, rows: list[list[int]]) -> list[str]: ...

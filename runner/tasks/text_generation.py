@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from runner.errors import UnsupportedError, one_line
-from runner.inputs import chats
+from runner.inputs import chats, tools
 from runner.inputs.records import ONE_MESSAGE_HINT, Input
-from runner.inputs.tokens import MAX_CHARS_PER_TOKEN
 from runner.result import Measurement
 from runner.schema import Text
 from runner.tasks import generated, scoring
@@ -18,13 +17,14 @@ if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
     from runner.models.files import Files
 
-_USUAL_MAX_LENGTH = 2048
+_MAX_WARNINGS = 20
 
 
 @dataclass
 class TextGeneration(GenerativeTask):
     chat: bool | None = None
     system: Text | None = None
+    template_kwargs: dict[str, Any] | None = None
 
     takes = ("text", "chat")
 
@@ -40,72 +40,118 @@ class TextGeneration(GenerativeTask):
 
     def load(self, checkpoint: Checkpoint, workload: Any) -> None:
         super().load(checkpoint, workload)
-        if self.system and self.chat is False:
-            raise UnsupportedError("task.system needs the chat template. Unset it, or task.chat.")
-        if self.chat or self.system:
-            self.render("")  # so that what cannot work is refused before the weights load
-            if getattr(workload, "input_tokens", None):
-                raise UnsupportedError(
-                    "Synthetic prompts take no chat template. Unset workload.input_tokens, or "
-                    "task.chat and task.system."
-                )
+        try:
+            chats.template_variables(self.template_kwargs)
+        except ValueError as error:
+            raise UnsupportedError(f"In task.template_kwargs, {error}. Unset it.") from None
+        if not (key := self._templating_key):
+            return
+        if self.chat is False:
+            raise UnsupportedError(f"{key} needs the chat template. Unset it, or task.chat.")
+        self.render("")  # so that what cannot work is refused before the weights load
+        if getattr(workload, "input_tokens", None):
+            raise UnsupportedError(
+                f"Synthetic prompts take no chat template. Unset workload.input_tokens, or {key}."
+            )
+
+    @property
+    def _templating_key(self) -> str | None:
+        """A key that is set, and that gives plain texts the chat template."""
+        keys = ("system", "template_kwargs", "chat")
+        return next((f"task.{key}" for key in keys if getattr(self, key)), None)
 
     def built_in(self, prompt: str) -> Input:
         is_chat = self.chat is None and self.tokenizer.chat_template
         return [{"role": "user", "content": prompt}] if is_chat else prompt
 
     def is_templated(self, prompt: Input) -> bool:
-        return not isinstance(prompt, str) or bool(self.chat or self.system)
+        return not isinstance(prompt, str) or bool(self._templating_key)
+
+    def chat_request(self, prompt: Any) -> dict[str, Any]:
+        return chats.request(prompt, self.system, self.template_kwargs)
 
     def render(self, prompt: Any) -> str:
-        if not self.is_templated(prompt):
-            return str(prompt)
+        return str(self._apply_template(prompt, False) if self.is_templated(prompt) else prompt)
+
+    def _apply_template(self, prompt: Any, tokenize: bool) -> Any:
         if self.chat is False:
             raise UnsupportedError("Messages need the chat template. Unset task.chat.")
         if not self.tokenizer.chat_template:
-            fix = (
-                "Unset task.chat and task.system." if isinstance(prompt, str) else ONE_MESSAGE_HINT
-            )
+            fix = f"Unset {self._templating_key}." if isinstance(prompt, str) else ONE_MESSAGE_HINT
             raise UnsupportedError(f"This model has no chat template. {fix}")
-        messages = chats.with_system(prompt, self.system)
+        request = self.chat_request(prompt)
         try:
-            options = {"tokenize": False, "add_generation_prompt": True}
-            return str(self.tokenizer.apply_chat_template(messages, **options))
+            self._report_unused(request)
+            return self.tokenizer.apply_chat_template(
+                tools.with_mapped_arguments(request["messages"]),
+                tools=request.get("tools"),
+                add_generation_prompt=True,
+                tokenize=tokenize,
+                return_dict=False,
+                **request.get("chat_template_kwargs", {}),
+            )
         except Exception as error:  # a template raises what its author likes
-            roles = ", ".join(message["role"] for message in messages[:12])
+            roles = ", ".join(message["role"] for message in request["messages"][:12])
             raise UnsupportedError(
                 f"The model's chat template refuses a chat with the roles {roles}. Change the "
                 f"chats or task.system. ({one_line(error, 200)})"
             ) from error
 
-    def tokenize(self, texts: list[Any], new_tokens: int | None = None) -> list[list[int]]:
-        """An overlong prompt keeps its end where the model continues it, and else its start."""
-        if new_tokens is None:
-            return [self._encode(prompt, self.render(prompt)) for prompt in texts]
-        is_causal = self.checkpoint.is_causal
-        limit = self.checkpoint.positions or self.stated_max_length or _USUAL_MAX_LENGTH
-        limit = max(1, limit - new_tokens) if is_causal else limit
-        characters = limit * MAX_CHARS_PER_TOKEN
-        kept = slice(-characters, None) if is_causal else slice(characters)
-        self.tokenizer.truncation_side = "left" if is_causal else "right"
-        options = {"truncation": True, "max_length": limit}
-        return [self._encode(prompt, self.render(prompt)[kept], **options) for prompt in texts]
+    def _report_unused(self, request: dict[str, Any]) -> None:
+        """A template passes over what it does not know, in transformers and in servers alike."""
+        template = self.tokenizer.get_chat_template(tools=request.get("tools"))
+        given = list(request.get("chat_template_kwargs", ()))
+        if "tools" in request:
+            given.append("tools")
+        if any("tool_calls" in message for message in request["messages"]):
+            given.append("tool_calls")
+        warnings = self.checkpoint.warnings
+        for name in given:
+            warning = f"The model's chat template has no use for {name!r}, so no prompt holds it."
+            # A served model's clients may send ever new names.
+            if name not in template and warning not in warnings and len(warnings) < _MAX_WARNINGS:
+                warnings.append(warning)
 
-    def _encode(self, prompt: Input, text: str, **options: Any) -> list[int]:
-        """A template writes the special tokens itself, also where the user has applied it."""
-        is_plain = not self.is_templated(prompt)
-        ids = list(self.tokenizer(text, add_special_tokens=is_plain, **options)["input_ids"])
+    def tokenize(self, texts: list[Any], new_tokens: int | None = None) -> list[list[int]]:
+        rows = [self._encode(prompt) for prompt in texts]
+        if new_tokens is not None and rows:
+            self._check_length(max(map(len, rows)), new_tokens)
+        return rows
+
+    def _check_length(self, length: int, new_tokens: int) -> None:
+        limit = self.checkpoint.positions
+        if limit and length > limit:
+            raise UnsupportedError(
+                f"A prompt has {length:,} tokens, and the model's limit is {limit:,}. Shorten it."
+            )
+        if limit and self.checkpoint.is_causal and length + new_tokens > limit:
+            raise UnsupportedError(
+                f"A prompt of {length:,} tokens and {new_tokens:,} new ones pass the model's limit "
+                f"of {limit:,}. Shorten it, or lower new_tokens."
+            )
+
+    def _encode(self, prompt: Any) -> list[int]:
+        if self.is_templated(prompt):
+            return list(self._apply_template(prompt, True))
+        return self._encode_text(prompt, add_special_tokens=True)
+
+    def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        """A text that the user has templated holds the start token already."""
+        ids = list(self.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"])
         bos = self.tokenizer.bos_token
-        is_doubled = is_plain and bos and text.startswith(bos) and not text.startswith(bos * 2)
-        return ids[1:] if is_doubled and ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
+        has_one = (
+            add_special_tokens and bos and text.startswith(bos) and not text.startswith(bos * 2)
+        )
+        return ids[1:] if has_one and ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
 
     def tokenize_reference(self, prompt: Input, reference: str) -> list[int]:
         if not self.checkpoint.is_causal:
             return list(self.tokenizer(text_target=reference)["input_ids"])
         # Tokenized with the prompt, since a word's tokens depend on the space before it.
-        text = self.render(prompt)
-        space = "" if self.is_templated(prompt) or text[-1:].isspace() else " "
-        start, whole = self._encode(prompt, text), self._encode(prompt, text + space + reference)
+        text, is_plain = self.render(prompt), not self.is_templated(prompt)
+        space = " " if is_plain and not (text[-1:].isspace() or reference[:1].isspace()) else ""
+        start = self._encode_text(text, is_plain)
+        whole = self._encode_text(text + space + reference, is_plain)
         if whole[: len(start)] == start:
             return whole[len(start) :]
         return super().tokenize_reference(prompt, space + reference)
