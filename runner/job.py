@@ -65,6 +65,7 @@ class Model:
     trust_remote_code: bool = False
     preset: str | None = None  # the option that `config` comes from, as a label
     adapter: Text | None = None
+    generation_config: dict[str, Any] | None = None
 
     @property
     def folder(self) -> Path | None:

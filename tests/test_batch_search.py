@@ -9,6 +9,7 @@ from conftest import QUICK, call, command, edit_json, make_gpt, mlflow_runs, one
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from runner.backends.decoding import resolve
 from runner.errors import JobError
 from runner.models import memory
 from runner.reporting import grids
@@ -148,8 +149,8 @@ def test_the_estimated_cache_is_the_real_one(kind, t5):
     steps = 100 + (kind == "grouped")
     lengths = {"min_new_tokens": steps, "max_new_tokens": steps}
     out = model.generate(torch.full((1, 7), 5), **lengths, return_dict_in_generate=True)
-    workload = one_job("workload.new_tokens=100").workload
-    parts = estimate.per_item(memory.shape_of(model.config), 7, 4, task, workload)
+    decoding = resolve(one_job("workload.new_tokens=100").workload, {})
+    parts = estimate.per_item(memory.shape_of(model.config), 7, 4, task, decoding)
     assert parts["kv_cache"] == cache_bytes(out.past_key_values)
 
 

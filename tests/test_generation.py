@@ -37,7 +37,9 @@ def tokens(model, *overrides):
     rows = job.workload.prompts(harness, job.workload.load_task(harness)).rows
     harness.load()
     placed = harness.loaded.place_prompts(rows)
-    return harness.loaded.generate(placed, job.workload, lambda: None, False).tokens
+    return harness.loaded.generate(
+        placed, job.workload.decoding(harness), lambda: None, False
+    ).tokens
 
 
 @pytest.mark.parametrize("kind", ["gpt", "t5"])
@@ -96,15 +98,6 @@ def test_a_job_past_the_models_positions_is_unsupported(gpt, t5):
         measure(gpt, "workload.input_tokens=1000", "workload.new_tokens=24").metrics["items"] == 1
     )
     assert measure(t5, "workload.input_tokens=600").metrics["input_tokens"] == 600
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [{"do_sample": True, "temperature": 5.0}, {"num_beams": 4}, {"no_repeat_ngram_size": 1}],
-)
-def test_the_jobs_settings_win_over_saved_ones(gpt, saved):
-    edit_json(Path(shutil.copytree(gpt, "model"), "generation_config.json"), **saved)
-    assert tokens("model", "data.limit=6") == tokens(gpt, "data.limit=6")
 
 
 def test_sampling_follows_the_seed_and_beams_change_the_text(gpt):

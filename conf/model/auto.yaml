@@ -7,5 +7,6 @@ tokenizer: null
 adapter: null
 random_weights: false
 config: null
+generation_config: null
 trust_remote_code: false
 preset: null

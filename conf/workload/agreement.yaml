@@ -7,7 +7,7 @@ defaults:
 workload:
   _target_: runner.workloads.agreement.Agreement
   name: agreement
-  new_tokens: 64
+  default_new_tokens: 64
   fixed_length: false
   min_agreement: null
   timed_items: null

@@ -1,7 +1,7 @@
 defaults: [generation, _self_]
 _target_: runner.workloads.batch_search.BatchSearch
 name: batch_search
-new_tokens: 10
+default_new_tokens: 10
 input_tokens: 128
 min_batch_size: 1
 max_batch_size: 10000

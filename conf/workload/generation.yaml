@@ -1,10 +1,11 @@
 _target_: runner.workloads.generation.Generation
 name: generation
 batch_size: 1
-new_tokens: 32
+new_tokens: null
+default_new_tokens: 32
 input_tokens: null
 fixed_length: true
-num_beams: 1
+num_beams: null
 do_sample: false
 top_k: null
 top_p: null

@@ -1,7 +1,8 @@
 """What a plug-in imports: `open_backend` for a workload, and the rest for a back end."""
 
+from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness, open_backend
-from runner.backends.interface import Backend, Decoding, Generated, LoadedModel, Setting, Target
+from runner.backends.interface import Backend, Generated, LoadedModel, Setting, Target
 
 __all__ = [
     "Backend",

@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 
+from runner.backends import rules, stepping
+from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
 from runner.backends.interface import Backend, LoadedModel
 from runner.errors import UnsupportedError
@@ -14,6 +16,14 @@ class ConvertingBackend(Backend):
     modes = ("forward", "generate")
     media = ("image",)
     casts_at_load = False
+
+    @property
+    def decoding_settings(self) -> tuple[str, ...]:
+        return rules.SETTINGS
+
+    def check_decoding(self, decoding: Decoding) -> None:
+        stepping.check_no_beams(self.name, decoding)
+        super().check_decoding(decoding)
 
     @abstractmethod
     def load_encoder(self, harness: Harness, head: str) -> LoadedModel: ...

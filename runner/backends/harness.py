@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from runner.backends.decoding import Decoding, DecodingKeys, resolve
 from runner.backends.device_harness import DeviceHarness
 from runner.backends.interface import LoadedModel, backend_of
 from runner.channel import Channel
@@ -113,6 +114,12 @@ class Harness(DeviceHarness):
     def arithmetic(self) -> contextlib.AbstractContextManager[Any]:
         return self.loaded.arithmetic()
 
+    def decoding(self, keys: DecodingKeys, new_tokens: int | None = None) -> Decoding:
+        """As `decoding.resolve`. Raises UnsupportedError where the back end cannot honour it."""
+        decoding = resolve(keys, self.checkpoint.generation_config, new_tokens)
+        self.backend.check_decoding(decoding)
+        return decoding
+
     def calibration(self) -> list[Row]:
         """Inputs for quantizing, of the task's own kind where the workload has loaded one."""
         if isinstance(self.task, EncoderTask) and hasattr(self.task, "max_length"):
@@ -169,6 +176,7 @@ class Harness(DeviceHarness):
         return folder
 
     def finish(self, samples: dict[str, list[float]]) -> Measurement:
+        self.warn(*self.checkpoint.warnings)  # a task adds to them while it tokenizes
         observed = super().finish(samples).observed
         if self._head == self.checkpoint.head:
             observed["task"] = self.task.name

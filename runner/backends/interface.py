@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from runner.backends.decoding import Decoding
 from runner.errors import UnsupportedError
 from runner.job import Job, Mode, Optimization
-from runner.schema import Count, Index, Positive, TopP, build
+from runner.schema import build
 
 if TYPE_CHECKING:
     import numpy as np
@@ -24,6 +25,16 @@ if TYPE_CHECKING:
 _WORK = {"forward": "forward pass", "generate": "generation loop", "train": "training step"}
 TOP_TOKENS = 20  # the most that OpenAI's API, and vLLM by default, list for a step
 _DECODER_KEYS = ("block_size", "float_head")  # of `precision`
+# The entries of a generation config that transformers' own loop applies. The others need code from
+# the Hub, or change the prompt or the number of answers.
+TRANSFORMERS_SETTINGS = (
+    *("sequence_bias", "repetition_penalty", "no_repeat_ngram_size", "bad_words_ids"),
+    *("encoder_repetition_penalty", "encoder_no_repeat_ngram_size", "remove_invalid_values"),
+    *("min_length", "min_new_tokens", "forced_bos_token_id", "forced_eos_token_id"),
+    *("suppress_tokens", "begin_suppress_tokens", "stop_strings", "max_time"),
+    *("length_penalty", "early_stopping", "exponential_decay_length_penalty", "renormalize_logits"),
+    *("min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"),
+)
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,11 @@ class Backend(Optimization, ABC):
     is_served: ClassVar[bool] = False  # whether it is a `runner.backends.served.ServedBackend`
 
     @property
+    def decoding_settings(self) -> tuple[str, ...]:
+        """The entries of `Decoding.settings` that it applies as transformers does."""
+        return ()
+
+    @property
     def takes_threads(self) -> bool:
         """Whether `hardware.threads` reaches it."""
         return True
@@ -89,6 +105,11 @@ class Backend(Optimization, ABC):
 
     def check(self, job: Job) -> None:
         """Raises UnsupportedError, before anything is fetched."""
+        if job.model.is_gguf and not self.is_served:
+            raise UnsupportedError(
+                f"model.file is a GGUF file, which optimization={self.name} cannot run. "
+                "Use optimization=llama_cpp."
+            )
         if job.workload.mode not in self.modes:
             other_way = "workload=generation, or " * (self.modes == ("generate",))
             raise UnsupportedError(
@@ -112,6 +133,19 @@ class Backend(Optimization, ABC):
                 f"optimization={self.name} chooses its own attention, and has no autocast. "
                 "Use optimization.attention=auto, and unset precision.autocast."
             )
+
+    def check_decoding(self, decoding: Decoding) -> None:
+        """Raises UnsupportedError where its text would not be that of transformers' `generate`."""
+        names = [name for name in decoding.settings if name not in self.decoding_settings]
+        if not names:
+            return
+        fix = "Set " + " ".join(f"model.generation_config.{name}=null" for name in names)
+        if set(names) <= set(TRANSFORMERS_SETTINGS):
+            fix += ", or use optimization=eager"
+        raise UnsupportedError(
+            f"optimization={self.name} cannot apply {' or '.join(names)}, which the model's "
+            f"generation config sets. {fix}."
+        )
 
     def requirements(self, job: Job, is_cuda: bool) -> list[str]:
         """The packages that an export needs to run it. Without torch among them, it gets none."""
@@ -149,19 +183,6 @@ def backend_of(job: Job) -> Backend:
     backend = backend if isinstance(backend, Backend) else build(Optimization, vars(backend))
     assert isinstance(backend, Backend), f"{backend._target_} must extend Backend"
     return backend
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """How tokens are chosen. No setting that a checkpoint has saved applies."""
-
-    new_tokens: Count
-    fixed_length: bool
-    num_beams: Count
-    do_sample: bool
-    top_k: Index | None
-    top_p: TopP | None
-    temperature: Positive | None
 
 
 class PromptIds(list[int]):
@@ -229,7 +250,7 @@ class LoadedModel(ABC):
         raise self._lacks(_WORK["generate"])
 
     def teacher_force(self, prompts: Any, targets: list[list[int]]) -> list[np.ndarray]:
-        """Feeds `targets` through the path that `generate` takes, and returns each row's logits."""
+        """Feeds `targets` through `generate`'s path. Returns each row's logits, before any rule."""
         raise self._lacks("teacher forcing")
 
     def top_tokens(self, prompts: Any, targets: list[list[int]]) -> list[TopTokens]:

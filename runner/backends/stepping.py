@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from runner.backends.interface import Decoding, Generated, LoadedModel
+from runner.backends.decoding import Decoding
+from runner.backends.interface import Generated, LoadedModel
+from runner.backends.rules import Rules, stop_strings
 from runner.errors import UnsupportedError
 
 Choose = Callable[[np.ndarray], np.ndarray]
@@ -31,33 +33,41 @@ class SteppedModel(LoadedModel):
     def generate(
         self, prompts: Any, decoding: Decoding, on_step: Callable[[], None], keep_logits: bool
     ) -> Generated:
-        if decoding.num_beams > 1:
-            name = self.job.optimization.name
-            raise UnsupportedError(
-                f"optimization={name} has no beam search. Use optimization=eager or ctranslate2."
-            )
+        check_no_beams(self.job.optimization.name, decoding)
         special = self.checkpoint.special_tokens
         ends = [index for index in special.end_ids if index < self.checkpoint.vocabulary]
         choose = self._sampler(decoding) if decoding.do_sample else _greedy
+        rules, stop = Rules(decoding, ends), stop_strings(decoding, self.harness.tokenizer)
+        # Each row's tokens so far, where a setting reads them.
+        texts = [list(prompt) for prompt in prompts] if decoding.settings else []
         logits = self.prefill(prompts, decoding.new_tokens)
         rows, done = np.arange(len(logits)), np.zeros(len(logits), bool)
-        chosen, kept = [], []
+        chosen: list[np.ndarray] = []
+        kept = []
         while True:
             if keep_logits:
                 kept.append(logits.copy())
             if decoding.fixed_length:
                 logits[:, ends] = -np.inf
+            for row, ids in enumerate(texts):
+                rules.apply(logits[row], ids, len(chosen))
             chosen.append(tokens := choose(logits))
             if not np.isfinite(logits[rows, tokens]).all():  # argmax finds a NaN first
                 raise self.harness.not_finite()
             on_step()
             for end in ends:
                 done |= tokens == end
+            for row, ids in enumerate(texts):
+                ids.append(int(tokens[row]))
+                if stop and stop.ends(ids):
+                    done[row] = True
             if len(chosen) == decoding.new_tokens or done.all():
                 break
             logits = self.step(tokens)
-        texts = list(map(special.until_end, np.stack(chosen, 1).tolist()))
-        return Generated(texts, list(np.stack(kept, 1)) if kept else None)
+        answers = list(map(special.until_end, np.stack(chosen, 1).tolist()))
+        if stop:
+            answers = list(map(stop.cut, prompts, answers))
+        return Generated(answers, list(np.stack(kept, 1)) if kept else None)
 
     def teacher_force(self, prompts: Any, targets: list[list[int]]) -> list[np.ndarray]:
         steps = max(map(len, targets))
@@ -84,8 +94,16 @@ class SteppedModel(LoadedModel):
         return torch.empty(shape).exponential_().numpy()
 
 
+def check_no_beams(backend: str, decoding: Decoding) -> None:
+    if decoding.num_beams > 1:
+        raise UnsupportedError(
+            f"optimization={backend} has no beam search, and num_beams is {decoding.num_beams}. "
+            "Set workload.num_beams=1, or use optimization=eager."
+        )
+
+
 def _chances(logits: np.ndarray, decoding: Decoding) -> np.ndarray:
-    """Each token's probability, unscaled, after transformers' temperature, top-k and top-p."""
+    """Each token's probability, unscaled, after transformers' temperature and its cut-offs."""
     scores = logits / np.float32(decoding.temperature or 1)
     chances = np.exp(scores - scores.max(1, keepdims=True))
     if count := min(decoding.top_k or 0, scores.shape[1]):
@@ -95,6 +113,8 @@ def _chances(logits: np.ndarray, decoding: Decoding) -> np.ndarray:
         is_kept = rising.cumsum(1) > (1 - decoding.top_p) * rising.sum(1, keepdims=True)
         is_kept[:, -1] = True
         chances[chances < np.take_along_axis(rising, is_kept.argmax(1)[:, None], 1)] = 0
+    if least := decoding.settings.get("min_p"):  # the likeliest token has 1
+        chances[chances < least] = 0
     return np.asarray(chances)
 
 

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 import transformers
 
-from runner.backends.interface import Decoding, Generated, LoadedModel
+from runner.backends import rules, unpadded
+from runner.backends.decoding import Decoding
+from runner.backends.interface import Generated, LoadedModel
 from runner.errors import UnsupportedError
 from runner.inputs import batches
 
@@ -44,7 +46,7 @@ class _Processor:
 
 class TransformersModel(TensorModel):
     model: Any
-    _settings: tuple[Decoding, Any] | None = None
+    _settings: tuple[Decoding, tuple[Any, list[Any]]] | None = None
 
     @property
     def module(self) -> Any:
@@ -67,30 +69,32 @@ class TransformersModel(TensorModel):
 
     @functools.cached_property
     def _plain_settings(self) -> Any:
-        """Replaces what the checkpoint has saved, such as sampling, beams or penalties."""
+        """Takes the place of the model's own, so that a call gets only what its `Decoding` says."""
         tokens = self.checkpoint.special_tokens
-        self.model.generation_config = transformers.GenerationConfig(
+        settings = transformers.GenerationConfig(
             bos_token_id=tokens.bos_id,
             eos_token_id=tokens.end_ids or None,
             pad_token_id=tokens.pad_id,
             decoder_start_token_id=tokens.decoder_start_id,
-            forced_bos_token_id=tokens.forced_bos_id,
+            use_cache=True,
         )
-        return self.model.generation_config
+        if self.job.model.trust_remote_code:  # which may read entries of its own
+            for key, value in self.checkpoint.generation_config.items():
+                vars(settings).setdefault(key, value)
+        self.model.generation_config = settings
+        return settings
 
-    def settings(self, decoding: Decoding) -> Any:
-        """Returns the generation config, which is made once and not in each timed call."""
+    def settings(self, decoding: Decoding) -> tuple[Any, list[Any]]:
+        """The generation config and the stopping criteria, made once and not in each timed call."""
         if not self._settings or self._settings[0] != decoding:
-            settings = copy.deepcopy(self._plain_settings)
-            settings.max_new_tokens, settings.use_cache = decoding.new_tokens, True
-            settings.num_beams, settings.do_sample = decoding.num_beams, decoding.do_sample
-            if decoding.fixed_length and settings.eos_token_id:
-                settings.min_new_tokens = decoding.new_tokens
-            if decoding.do_sample:
-                # Left unset, transformers would sample from the top 50.
-                settings.top_k, settings.top_p = decoding.top_k or 0, float(decoding.top_p or 1)
-                settings.temperature = float(decoding.temperature or 1)
-            self._settings = decoding, settings
+            settings, arguments = copy.deepcopy(self._plain_settings), decoding.describe()
+            criteria = []
+            if strings := arguments.pop("stop_strings", None):
+                criteria.append(transformers.StopStringCriteria(self.harness.tokenizer, strings))
+            if settings.eos_token_id is None:
+                arguments.pop("min_new_tokens", None)
+            vars(settings).update(arguments)
+            self._settings = decoding, (settings, criteria)
         return self._settings[1]
 
     def loop(self, **arguments: Any) -> torch.Tensor:
@@ -99,14 +103,28 @@ class TransformersModel(TensorModel):
     def generate(
         self, prompts: Any, decoding: Decoding, on_step: Callable[[], None], keep_logits: bool
     ) -> Generated:
-        settings = self.settings(decoding)
+        settings, criteria = self.settings(decoding)
+        is_causal, special = self.checkpoint.is_causal, self.checkpoint.special_tokens
+        processors = []
+        if unpadded.is_needed(decoding, prompts, is_causal):
+            processors.append(unpadded.RowRules(decoding, prompts, is_causal, special.end_ids))
+            settings = copy.copy(settings)
+            for key in unpadded.SETTINGS:
+                setattr(settings, key, getattr(self._plain_settings, key))
         generate = functools.partial(self.loop, **prompts, generation_config=settings)
-        return self.run_hooked(generate, prompts, on_step, keep_logits)
+        generated = self.run_hooked(
+            generate, prompts, on_step, keep_logits, processors=processors, criteria=criteria
+        )
+        if stop := rules.stop_strings(decoding, self.harness.tokenizer):
+            # A row that ends before the others is filled up.
+            starts = prompts["input_ids"].tolist() if is_causal else [[]] * len(generated.tokens)
+            generated.tokens = list(map(stop.cut, starts, generated.tokens))
+        return generated
 
     def teacher_force(self, prompts: Any, targets: list[list[int]]) -> list[np.ndarray]:
         forced = torch.tensor(batches.pad(targets, 0, left=False)["input_ids"])
         settings = copy.deepcopy(self._plain_settings)
-        settings.max_new_tokens, settings.use_cache = forced.shape[1], True
+        settings.max_new_tokens = forced.shape[1]
         # A token that ends this model's text need not end the text that it is fed.
         settings.eos_token_id = [self.checkpoint.vocabulary]
         generate = functools.partial(self.loop, **prompts, generation_config=settings)
@@ -120,6 +138,8 @@ class TransformersModel(TensorModel):
         on_step: Callable[[], None],
         keep_logits: bool = False,
         forced: torch.Tensor | None = None,
+        processors: Iterable[Any] = (),
+        criteria: Iterable[Any] = (),
     ) -> Generated:
         """Calls `generate` with hooks that time its steps, check its scores and feed `forced`."""
         best_scores: list[torch.Tensor] = []
@@ -142,8 +162,10 @@ class TransformersModel(TensorModel):
         try:
             with self.arithmetic():
                 sequences = generate(
-                    logits_processor=transformers.LogitsProcessorList([_Processor(watch)]),
-                    stopping_criteria=transformers.StoppingCriteriaList([count_step]),
+                    logits_processor=transformers.LogitsProcessorList(
+                        [*processors, _Processor(watch)]
+                    ),
+                    stopping_criteria=transformers.StoppingCriteriaList([*criteria, count_step]),
                 )
         except RuntimeError as error:
             if "probability tensor contains" in str(error):

@@ -11,6 +11,7 @@ import transformers
 
 from runner.errors import JobError, UnsupportedError, one_line, suggest
 from runner.job import Model
+from runner.models import generation_config
 from runner.models.files import Files
 
 # These count positions from after the pad id, so RoBERTa's 514 hold 512 tokens.
@@ -20,13 +21,10 @@ BASE_MODELS = ("", "TextEncoding")  # the heads that end in hidden states
 
 @dataclass
 class SpecialTokens:
-    """All that is kept of a checkpoint's own generation settings."""
-
     end_ids: list[int]
     pad_id: int
     bos_id: int | None
     decoder_start_id: int | None
-    forced_bos_id: int | None
 
     def until_end(self, row: list[int]) -> list[int]:
         """Cuts a row after its first end token."""
@@ -83,19 +81,34 @@ class Checkpoint(Files):
         return {name: tensor.float().numpy().copy() for name, tensor in tensors.items()}
 
     @functools.cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return generation_config.read(self, self.config)
+
+    @functools.cached_property
     def special_tokens(self) -> SpecialTokens:
-        saved = {} if self.model.random_weights else self.read_json("generation_config.json")
-        if not saved:
-            configs = (vars(self.config.get_text_config(decoder=True)), vars(self.config))
-            layers = (self.saved_config, *configs)
-            saved = {k: v for layer in layers for k, v in layer.items() if v is not None}
-        ends = saved.get("eos_token_id")
-        ends = self.tokenizer.eos_token_id if ends is None else ends
-        end_ids = [ends] if isinstance(ends, int) else list(ends or [])
+        saved = self.generation_config
+        ends = saved.get("eos_token_id", [])
+        end_ids = [ends] if isinstance(ends, int) else list(ends)
         pads = (self.tokenizer.pad_token_id, *end_ids, 0)
         pad_id = next(i for i in pads if i is not None and i < self.vocabulary)
-        others = (saved.get(f"{name}_token_id") for name in ("bos", "decoder_start", "forced_bos"))
-        return SpecialTokens(end_ids, pad_id, *others)
+        bos_id = saved.get("bos_token_id")
+        return SpecialTokens(end_ids, pad_id, bos_id, saved.get("decoder_start_token_id", bos_id))
+
+    def saved_limit(self, prompt_tokens: int) -> int | None:
+        """The most new tokens that the generation config allows this prompt, if it says."""
+        saved = self.generation_config
+        if "max_new_tokens" in saved:
+            return int(saved["max_new_tokens"])
+        if "max_length" not in saved:
+            return None
+        # It counts the prompt, or else the token that starts the decoder.
+        limit = int(saved["max_length"]) - (prompt_tokens if self.is_causal else 1)
+        if limit < 1:
+            raise UnsupportedError(
+                f"A prompt has {prompt_tokens:,} tokens, and the model's generation config has a "
+                f"max_length of {saved['max_length']:,}. Give new_tokens."
+            )
+        return limit
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -152,7 +165,7 @@ class Checkpoint(Files):
     def whisper_tokens(self) -> Any:
         from runner.models.whisper import WhisperTokens
 
-        return WhisperTokens(self.read_json("generation_config.json"), self.config)
+        return WhisperTokens(self.generation_config, self.config)
 
     @functools.cached_property
     def takes_token_types(self) -> bool:

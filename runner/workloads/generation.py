@@ -11,8 +11,9 @@ from statistics import fmean
 from typing import Any, ClassVar, TypeVar
 
 from runner.backends import resident
+from runner.backends.decoding import Decoding, DecodingKeys
 from runner.backends.harness import Harness
-from runner.backends.interface import Decoding, Generated, PromptIds, ignore_step
+from runner.backends.interface import Generated
 from runner.errors import JobError
 from runner.inputs import batches, spool
 from runner.inputs.records import kind_of
@@ -21,7 +22,7 @@ from runner.result import Measurement
 from runner.schema import Count
 from runner.session import Session
 from runner.tasks.base import Comparison, GenerativeTask
-from runner.workloads import inference, teacher_forcing
+from runner.workloads import completion, inference, teacher_forcing
 from runner.workloads.teacher_forcing import Prompts
 
 TIMED_PROMPTS = 4
@@ -29,7 +30,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class GenerationKeys(Decoding):
+class GenerationKeys(DecodingKeys):
     batch_size: Count
     input_tokens: Count | None
     resident: list[str]
@@ -65,11 +66,12 @@ class Generation(GenerationKeys, inference.Inference):
         measurement = self._time(harness, prompts, probes_bandwidth=max_items is None)
         if max_items is None:
             outputs = [row["output"] for row in measurement.outputs]
-            teacher_forcing.score(harness, prompts, outputs, self, self.batch_size)
+            teacher_forcing.score(harness, prompts, outputs, self.fixed_length, self.batch_size)
         return measurement
 
     def answer(self, harness: Harness, side: str) -> Measurement:
-        pairs = teacher_forcing.answer(harness, self._load(harness), self, self.batch_size, side)
+        prompts, decoding = self._load(harness), self.decoding(harness)
+        pairs = teacher_forcing.answer(harness, prompts, decoding, self.batch_size, side)
         return dataclasses.replace(harness.finish({}), outputs=pairs)
 
     def trial(self, harness: Harness, side: str | None) -> Measurement:
@@ -78,18 +80,22 @@ class Generation(GenerationKeys, inference.Inference):
         first = Prompts(prompts.texts, prompts.rows[: self.batch_size])
         measurement = dataclasses.replace(self, fixed_length=True)._time(harness, first)
         prompts.references = []  # a search goes by agreement alone
-        pairs = (
-            teacher_forcing.answer(harness, prompts, self, self.batch_size, side) if side else []
-        )
+        if not side:
+            return dataclasses.replace(measurement, outputs=[])
+        decoding = self.decoding(harness)
+        pairs = teacher_forcing.answer(harness, prompts, decoding, self.batch_size, side)
         return dataclasses.replace(measurement, outputs=pairs)
 
-    def predict(self, harness: Harness, texts: list[Any]) -> dict[int, Any]:
-        task: Any = harness.task
-        rows = harness.checkpoint.never_empty(task.tokenize(texts, self.new_tokens))
-        rows = list(map(PromptIds, rows, texts))
-        placed = map(harness.loaded.place_prompts, batches.chunks(rows, self.batch_size))
-        generated = (harness.loaded.generate(batch, self, ignore_step, False) for batch in placed)
-        return dict(enumerate(teacher_forcing.texts_of(harness, generated)))
+    def predict(
+        self, harness: Harness, texts: list[Any], new_tokens: int | None = None
+    ) -> dict[int, Any]:
+        return dict(
+            enumerate(completion.complete(harness, self, texts, self.batch_size, new_tokens))
+        )
+
+    def decoding(self, harness: Harness) -> Decoding:
+        """What is measured."""
+        return harness.decoding(self)
 
     def compare(
         self, task: GenerativeTask, scratch: Path, baseline: Measurement, candidate: Measurement
@@ -105,7 +111,7 @@ class Generation(GenerationKeys, inference.Inference):
     ) -> tuple[dict[str, Job], int]:
         """Whole batches at one fixed length, since one side may generate more than the other."""
         rows = math.lcm(*(job.get("workload.batch_size") for job in jobs.values()))
-        length = min(tokens or self.new_tokens, self.new_tokens)
+        length = min(tokens or self.measured_tokens, self.measured_tokens)
         fixed = {"workload.new_tokens": length, "workload.fixed_length": True}
         jobs = {side: job.updated(fixed) for side, job in jobs.items()}
         return jobs, math.ceil((items or TIMED_PROMPTS) / rows) * rows
@@ -126,9 +132,9 @@ class Generation(GenerationKeys, inference.Inference):
         self, harness: Harness, prompts: Prompts, on_step: Callable[[], None]
     ) -> Callable[[list[list[int]]], Callable[[], Generated]]:
         """Returns a function that turns a batch of prompts into the call that is timed."""
-        model = harness.loaded
+        model, decoding = harness.loaded, self.decoding(harness)
         return lambda rows: functools.partial(
-            model.generate, model.place_prompts(rows), self, on_step, False
+            model.generate, model.place_prompts(rows), decoding, on_step, False
         )
 
     def groups(self, harness: Harness, inputs: list[T], name: str = "prompts") -> list[list[T]]:
@@ -147,11 +153,12 @@ class Generation(GenerationKeys, inference.Inference):
         if not all(prompts.rows):
             raise JobError("A prompt gives no tokens with this tokenizer. Remove it.")
         checkpoint.check_ids(max(map(max, prompts.rows)))
-        longest, new = max(map(len, prompts.rows)), self.new_tokens
+        longest, new = max(map(len, prompts.rows)), self.measured_tokens
         needed = longest + new if checkpoint.is_causal else max(longest, new + 1)
         checkpoint.need_positions(needed, f"{longest:,} prompt tokens and {new:,} new ones")
         if not self.do_sample and (self.top_k or self.top_p or self.temperature):
             harness.warn("top_k, top_p and temperature do nothing unless do_sample is true.")
+        harness.measurement.observed["decoding"] = self.decoding(harness).describe()
         with harness.channel.turn():
             if not harness.resident:
                 resident.hold(harness, self.resident)
@@ -195,7 +202,8 @@ class Generation(GenerationKeys, inference.Inference):
             from runner.workloads import bandwidth
 
             cached = fmean(widths) + fmean(max(map(len, batch.tokens)) for batch in latest) / 2
-            measurement.metrics |= bandwidth.figures(harness, size * self.num_beams, cached)
+            rows = size * self.decoding(harness).num_beams
+            measurement.metrics |= bandwidth.figures(harness, rows, cached)
         return measurement
 
 

@@ -122,10 +122,20 @@ def answer(job: Job, channel: Channel, side: str) -> Measurement:
     return running(harness).answer(harness, side)
 
 
-def predict(harness: Harness, texts: list[Any]) -> dict[int, Any]:
+def predict(harness: Harness, texts: list[Any], new_tokens: int | None = None) -> dict[int, Any]:
+    """Raises TypeError for a `new_tokens` that is no count, or that this task has no use for."""
     if not harness.task.medium:  # tokenizers refuse a lone surrogate, which a path may hold
         texts = json.loads(json.dumps(texts, ensure_ascii=False).encode(errors="replace"))
-    return running(harness).predict(harness, texts)
+    workload: Any = running(harness)
+    if new_tokens is None:
+        return dict(workload.predict(harness, texts))
+    if workload.mode != "generate":
+        raise TypeError(
+            f"new_tokens is for generation, and this model's task is {harness.task.name}."
+        )
+    if type(new_tokens) is not int or new_tokens < 1:
+        raise TypeError(f"new_tokens must be a whole number of 1 or more, not {new_tokens!r:.40}.")
+    return dict(workload.predict(harness, texts, new_tokens))
 
 
 def running(harness: Harness) -> Inference:

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from runner import stats
+from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.backends.interface import Decoding, Generated, PromptIds, TopTokens, ignore_step
+from runner.backends.interface import Generated, PromptIds, TopTokens, ignore_step
 from runner.errors import UnsupportedError
 from runner.inputs.batches import chunks
 from runner.inputs.records import Input
@@ -42,7 +43,13 @@ def answer(
     """For the candidate, returns each prompt's two texts, and its token-level figures."""
     if side == "candidate":
         pairs = _compare(harness, prompts, decoding, batch_size)
-        score(harness, prompts, [pair["candidate"] for pair in pairs], decoding, batch_size)
+        score(
+            harness,
+            prompts,
+            [pair["candidate"] for pair in pairs],
+            decoding.fixed_length,
+            batch_size,
+        )
         return pairs
     scratch, rows, texts, unforced = harness.channel.scratch, [], [], None
     for index, (placed, generated) in enumerate(_generate(harness, prompts, decoding, batch_size)):
@@ -55,16 +62,16 @@ def answer(
     notes = {"rows": rows, "texts": texts, "prompts": vars(prompts), "unforced": unforced}
     notes["gives_logits"] = harness.loaded.gives_logits
     (scratch / "baseline.json").write_text(json.dumps(notes | {"ids": vocabulary_id(harness)}))
-    score(harness, prompts, texts, decoding, batch_size)
+    score(harness, prompts, texts, decoding.fixed_length, batch_size)
     return []
 
 
 def score(
-    harness: Harness, prompts: Prompts, outputs: list[str], decoding: Decoding, batch_size: int
+    harness: Harness, prompts: Prompts, outputs: list[str], fixed_length: bool, batch_size: int
 ) -> None:
     """Records one side's own quality. A text that is held to a length is not its answer."""
     task: Any = harness.task
-    if not decoding.fixed_length:
+    if not fixed_length:
         review = task.review(prompts.inputs, outputs, prompts.references or [[]] * len(outputs))
         harness.measurement.include(review)
         harness.warn(*review.warnings)
@@ -174,13 +181,12 @@ def _generate(
     harness: Harness, prompts: Prompts, decoding: Decoding, batch_size: int
 ) -> Iterator[tuple[Any, Generated]]:
     """Yields each batch and its free outputs, with their logits where no setting has bent them."""
-    is_plain = not (decoding.fixed_length or decoding.do_sample or decoding.num_beams > 1)
     groups, model = chunks(prompts.rows, batch_size), harness.loaded
     for number, rows in enumerate(groups, 1):
         harness.channel.progress(f"comparing outputs, batch {number} of {len(groups)}")
         placed = model.place_prompts(rows)
         model.seed(harness.job.seed)
-        yield placed, model.generate(placed, decoding, ignore_step, is_plain)
+        yield placed, model.generate(placed, decoding, ignore_step, decoding.is_plain)
 
 
 def _logits(harness: Harness, placed: Any, generated: Generated, targets: Rows) -> list[np.ndarray]:

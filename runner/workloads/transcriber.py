@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.backends.interface import Decoding
 from runner.inputs import batches, media
 from runner.tasks.base import SpeechTask
 
@@ -76,7 +76,7 @@ class Transcriber:
         decoding = self.decoding
         if self.is_whole:
             room = self.harness.config.max_target_positions - len(starts[0])
-            decoding = dataclasses.replace(decoding, new_tokens=room, fixed_length=False)
+            decoding = dataclasses.replace(decoding, new_tokens=min(room, decoding.new_tokens))
         rows = self.model.transcribe(encoded, starts, decoding)
         for transcript, start, row in zip(transcripts, starts, rows, strict=True):
             transcript.windows.append(Window(transcript.frame, start, row))

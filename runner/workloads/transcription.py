@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from runner.backends import resident
+from runner.backends.decoding import Decoding, resolve
 from runner.backends.harness import Harness
 from runner.errors import UnsupportedError
 from runner.inputs import batches, spool, synthetic
@@ -20,6 +21,13 @@ from runner.workloads import teacher_forcing
 from runner.workloads.generation import Generation
 from runner.workloads.sketch import Sketch
 from runner.workloads.transcriber import Recording, Transcriber, Transcript, Window
+
+_SUPPRESSING = ("suppress_tokens", "begin_suppress_tokens")
+# Entries of the generation config that Whisper's own `generate` reads, and no back end applies.
+_WHISPER_ONLY = (
+    *("return_timestamps", "condition_on_prev_tokens", "no_speech_threshold"),
+    *("logprob_threshold", "compression_ratio_threshold"),
+)
 
 
 @dataclass(frozen=True)
@@ -51,11 +59,28 @@ class Transcription(Generation):
         pairs = self._answer(records, transcriber, side) if side else []
         return dataclasses.replace(measurement, outputs=pairs)
 
-    def predict(self, harness: Harness, texts: list[Any]) -> dict[int, Any]:
-        transcriber = Transcriber(harness, self, is_whole=True)
+    def predict(
+        self, harness: Harness, texts: list[Any], new_tokens: int | None = None
+    ) -> dict[int, Any]:
+        if new_tokens:
+            raise TypeError("A recording is transcribed whole. Leave out new_tokens.")
+        transcriber = Transcriber(harness, self.decoding(harness, is_whole=True), is_whole=True)
         groups = transcriber.batches(list(map(Path, texts)), self.batch_size, "transcribing")
         transcripts = (own for group in groups for own in transcriber.transcribe(group))
         return dict(enumerate(_texts(harness, list(transcripts))))
+
+    def decoding(self, harness: Harness, is_whole: bool = False) -> Decoding:
+        """Less the suppressed tokens, which the back ends take from `checkpoint.whisper_tokens`."""
+        saved = harness.checkpoint.generation_config
+        limit = None
+        if is_whole:  # Whisper's `max_length` does not count the steering tokens
+            limit = saved.get("max_new_tokens") or saved.get("max_length")
+            limit = limit or harness.config.max_target_positions
+        decoding = resolve(self, {k: v for k, v in saved.items() if k not in _SUPPRESSING}, limit)
+        lacking = {key: saved[key] for key in _WHISPER_ONLY if saved.get(key)}
+        decoding = dataclasses.replace(decoding, settings=decoding.settings | lacking)
+        harness.backend.check_decoding(decoding)
+        return decoding
 
     def load_task(self, harness: Harness) -> Any:
         task = super().load_task(harness)
@@ -83,14 +108,16 @@ class Transcription(Generation):
             task.check_kind(records[0].kind)
         is_whole = bool(harness.job.data.path)
         room = config.max_target_positions - len(task.start(1, is_long=False))
-        if not is_whole and self.new_tokens > room:
+        if not is_whole and self.measured_tokens > room:
             raise UnsupportedError(f"A window holds {room} new tokens. Lower workload.new_tokens.")
         harness.measurement.observed["whole_transcripts"] = is_whole
+        decoding = self.decoding(harness, is_whole)
+        harness.measurement.observed["decoding"] = decoding.describe()
         with harness.channel.turn():
             if not harness.resident:
                 resident.hold(harness, self.resident)
             harness.load()
-        return records, Transcriber(harness, self, is_whole)
+        return records, Transcriber(harness, decoding, is_whole)
 
     def _time_all(self, transcriber: Transcriber, records: list[Record]) -> Measurement:
         harness, groups = (

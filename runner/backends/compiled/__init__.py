@@ -4,7 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.backends.harness import Harness
-from runner.backends.interface import Backend, LoadedModel, Setting, Target, Tried
+from runner.backends.interface import (
+    TRANSFORMERS_SETTINGS,
+    Backend,
+    LoadedModel,
+    Setting,
+    Target,
+    Tried,
+)
 from runner.job import Job
 
 _MAX_FORWARD_GAIN = 1.8
@@ -16,6 +23,10 @@ class Compiled(Backend):
     precisions = ("fp32", "tf32", "fp16", "bf16", "int8")
     media = ("image",)
     is_pytorch = specializes = True
+
+    @property
+    def decoding_settings(self) -> tuple[str, ...]:
+        return TRANSFORMERS_SETTINGS
 
     def load(self, harness: Harness, head: str) -> LoadedModel:
         from runner.backends.compiled.model import CompiledModel

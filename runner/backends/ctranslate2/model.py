@@ -92,7 +92,7 @@ class CTranslate2Model(LoadedModel):
             results = self._continue(prompts, shortest, longest, hook, **options)
             rows = [result.sequences_ids[0] for result in results]
         else:
-            starts = [self._forced_start] * len(prompts)
+            starts = [[]] * len(prompts)
             options["callback"] = hook and _once_a_step(hook, first_step=0)
             results = self._translate(prompts, starts, shortest, longest, **options)
             rows = [[self._ids[token] for token in result.hypotheses[0]] for result in results]
@@ -124,15 +124,7 @@ class CTranslate2Model(LoadedModel):
             np.stack([to_numpy(step) for step in result.logits[0][start : start + len(target)]])
             for result, start, target in zip(results, starts, targets, strict=False)
         ]
-        for table, token in itertools.product(tables, self._forced_start):
-            table[0] = np.where(np.arange(table.shape[1]) == token, 0, -np.inf)
         return tables
-
-    @property
-    def _forced_start(self) -> list[int]:
-        """BART begins every text with a given token, which counts as a new one."""
-        forced = None if self.checkpoint.is_causal else self._special.forced_bos_id
-        return [] if forced is None else [forced]
 
     def _continue(
         self, prompts: Any, shortest: int, longest: int, on_step: Any, **options: Any

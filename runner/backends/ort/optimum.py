@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from runner.backends.harness import Harness
-from runner.backends.interface import Backend, LoadedModel, Target, Tried
+from runner.backends.interface import TRANSFORMERS_SETTINGS, Backend, LoadedModel, Target, Tried
 from runner.errors import UnsupportedError
 from runner.job import Job
 
@@ -13,6 +13,10 @@ from runner.job import Job
 class Optimum(Backend):
     modes = ("forward", "generate")
     casts_at_load = False
+
+    @property
+    def decoding_settings(self) -> tuple[str, ...]:
+        return TRANSFORMERS_SETTINGS
 
     def check(self, job: Job) -> None:
         if job.model.random_weights or job.model.config:

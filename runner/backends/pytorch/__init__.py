@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from runner.backends.interface import Backend, LoadedModel, Setting, Target
+from runner.backends.interface import TRANSFORMERS_SETTINGS, Backend, LoadedModel, Setting, Target
 
 if TYPE_CHECKING:
     from runner.backends.harness import Harness
@@ -14,6 +14,10 @@ class Eager(Backend):
     modes = ("forward", "generate", "train")
     media = ("image", "audio")
     is_pytorch = True
+
+    @property
+    def decoding_settings(self) -> tuple[str, ...]:
+        return TRANSFORMERS_SETTINGS
 
     def load(self, harness: "Harness", head: str) -> LoadedModel:
         from runner.backends.pytorch.model import EagerModel

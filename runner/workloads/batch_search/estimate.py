@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from runner.backends import resident
+from runner.backends.decoding import Decoding, resolve
 from runner.channel import Channel
 from runner.errors import UnsupportedError
 from runner.inputs import spool, synthetic
@@ -17,7 +18,6 @@ from runner.system import machine
 from runner.system.device import open_device
 from runner.tasks import selection
 from runner.tasks.base import GenerativeTask, ImageTask, Task
-from runner.workloads.generation import GenerationKeys
 
 # Tensors as wide as the model that are alive inside a block: embeddings, residuals, norms.
 _HIDDEN_COPIES = 6
@@ -60,7 +60,7 @@ def estimate(job: Job, channel: Channel) -> Measurement:
             length = max(len(task.tokenize([prompt])[0]) for prompt in prompts)
         elif not length:
             length = max(len(tokenizer.encode(record.text, record.pair)) for record in records)
-    new = search.new_tokens if checkpoint.is_causal else 0
+    new = search.measured_tokens if checkpoint.is_causal else 0
     description = f"{length:,} tokens and {new:,} new ones" if new else f"{length:,} tokens"
     if not task.medium:
         checkpoint.need_positions(length + new, description)
@@ -73,7 +73,7 @@ def estimate(job: Job, channel: Channel) -> Measurement:
         shape = memory.shape_of(checkpoint.config)
         if not shape.heads:
             measurement.warn("This model has no attention, so the estimate leaves out its state.")
-        generation = search if generates else None
+        generation = resolve(search, checkpoint.generation_config) if generates else None
         per_row = per_item(shape, length, dtype.itemsize, checkpoint.head, generation)
     parts = {"weights": weights[0]} | ({"resident": sum(weights[1:])} if others else {})
     parts |= {"runtime": machine.data_bytes() + _FIRST_CALL_BYTES} if on_cpu else {}
@@ -91,7 +91,7 @@ def _open(job: Job) -> tuple[Checkpoint, Task]:
 
 
 def per_item(
-    shape: memory.Shape, length: int, itemsize: int, head: str, generation: GenerationKeys | None
+    shape: memory.Shape, length: int, itemsize: int, head: str, generation: Decoding | None
 ) -> dict[str, int]:
     """The bytes that each item adds to a batch, in the phase where their sum peaks."""
     widths = shape.inner_copies * shape.inner + _HIDDEN_COPIES * shape.hidden
@@ -118,7 +118,7 @@ def per_item(
     return max(prefill, last_step, key=lambda parts: sum(parts.values()))
 
 
-def _logit_copies(generation: GenerationKeys) -> int:
+def _logit_copies(generation: Decoding) -> int:
     """How many vocabulary-sized FP32 rows are alive at once while a token is chosen."""
     copies = 3  # the logits, the last step's scores, and the scores with the end token masked
     if generation.do_sample:
