@@ -21,6 +21,11 @@ if nvidia-smi -L 2>/dev/null | grep -q GPU; then \
 	$(1)/pip uninstall -y onnxruntime onnxruntime-gpu && $(1)/pip install onnxruntime-gpu; fi
 endef
 
+# CTranslate2's wheel is built for CUDA 12, whichever version torch brings.
+define add_cublas_12
+if nvidia-smi -L 2>/dev/null | grep -q GPU; then $(1)/pip install nvidia-cublas-cu12; fi
+endef
+
 CONDA := $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 export PATH := $(PATH):$(CURDIR)/.venv-llama/bin
 
@@ -39,6 +44,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/pip install -c constraints.txt torch
 	$(BIN)/pip install -c constraints.txt -e '.[ctranslate2,dev,openvino,ray,submitit]'
 	$(call use_gpu_runtime,$(BIN))
+	$(call add_cublas_12,$(BIN))
 	$(BIN)/python -m compileall -q runner
 	touch $@
 

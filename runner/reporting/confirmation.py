@@ -1,6 +1,6 @@
 """A confirmation's verdicts, and how its stored result is read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from runner.metric import figure
@@ -8,6 +8,8 @@ from runner.reporting.difference import Verdict
 from runner.result import Result
 
 NAME = "confirm"  # stands for the workload in a confirmation's config
+# A peak must be this much lower to count, since it wanders with the allocator.
+_CHEAPER = 0.9
 
 
 class Key(NamedTuple):
@@ -37,6 +39,39 @@ def deciding(ranked: Sequence[Standing]) -> Standing:
     """The rival whose verdict is the group's: an unsettled one, else a tie, else the nearest."""
     order = (Verdict.UNCLEAR, Verdict.SAME, Verdict.FASTER)
     return min(ranked[1:], key=lambda rival: order.index(rival.verdict))
+
+
+def choice(ranked: Sequence[Standing], results: Mapping[Key, Result]) -> tuple[Standing, str]:
+    """Returns the side to choose, and a sentence on why if that is for its memory.
+
+    Among the sides that cannot be told from the fastest, it is the one with the least memory.
+    Where none needs clearly less, a baseline that ties wins, since a tie is no reason to change.
+    """
+    fastest = ranked[0]
+    level = [
+        side
+        for side in ranked[1:]
+        if side.verdict is not Verdict.FASTER and "speedup_low" in side.metrics
+    ]
+    baselines = (side for side in level if side.key.is_baseline and side.verdict is Verdict.SAME)
+    usual = next(baselines, fastest)
+    peaks = {side.key: _peaks(side.key, results[side.key]) for side in (fastest, *level)}
+    for name in ("peak_cuda_reserved_bytes", "peak_rss_bytes"):
+        if not any(own.get(name) for own in peaks.values()):
+            continue
+        if not all(own.get(name) for own in peaks.values()):
+            break  # some back ends give no peak for the GPU
+        cheapest = min((fastest, *level), key=lambda side: peaks[side.key][name])
+        least, other = peaks[cheapest.key][name], peaks[usual.key][name]
+        if least <= _CHEAPER * other:
+            sizes = f"{least / 2**20:,.0f} MiB against {other / 2**20:,.0f}"
+            return cheapest, f" It needs less memory than {usual.setting}: {sizes}."
+        break
+    return usual, ""
+
+
+def _peaks(key: Key, result: Result) -> dict[str, float]:
+    return result.metrics | result.side("baseline" if key.is_baseline else "candidate").metrics
 
 
 def in_words(ranked: Sequence[Standing]) -> str:
