@@ -58,7 +58,7 @@ def through_load(best, result):
             start = time.perf_counter()
             predict(texts)
             times.append(time.perf_counter() - start)
-        work = len(texts) * (predict.job.workload.new_tokens if generates else 1)
+        work = len(texts) * (predict.job.workload.measured_tokens if generates else 1)
     view = View(result)
     rate, reported = 3 * work / sum(times), view.metrics[view.rate.name]
     print(f"runner.load: {rate:.1f} a second, {rate / reported:.0%} of the reported {reported:.1f}")

@@ -164,9 +164,12 @@ class Harness(DeviceHarness):
 
         seed = self.job.seed if self.job.model.random_weights else None
         module = Path(inspect.getfile(convert))
+        entries = (self.job.model.generation_config or {}).items()
+        # A conversion may hold the special tokens, and those that Whisper suppresses.
+        tokens = {key: ids for key, ids in entries if key.endswith(("_id", "suppress_tokens"))}
         key = arguments | {
             "model": self.checkpoint.identity,
-            "changes": [self.config.to_dict(), self.job.model.tokenizer, seed],
+            "changes": [self.config.to_dict(), self.job.model.tokenizer, seed, tokens],
             "libraries": environment.library_versions(),
             "code": _code_digest(module, *sources),
         }
@@ -215,6 +218,10 @@ def open_backend(job: Job, channel: Channel) -> Harness:
     harness = Harness(job, channel)
     prefix = "baseline_" * (channel.name == "baseline")
     channel.send(environment={prefix + k: v for k, v in harness.checkpoint.version.items()})
+    if not (job.dry_run or harness.backend.is_served):
+        from runner.models import digest  # imports the Hub's client
+
+        harness.measurement.observed |= digest.observe(harness.checkpoint)
     return harness
 
 

@@ -40,7 +40,7 @@ _TEXT_OF_SERVER = re.compile(_SERVER_KEY + r"(url|served_name|api_key_env|comman
 _COMMAND_LINE = re.compile(_SERVER_KEY + r"(command|args)")  # which keeps its commas
 # Mappings that take any key, so that it needs no +.
 _OPEN_KEYS = re.compile(
-    r"^\+*(?=((baseline\.)?model\.config|baseline\.server|tracking\.tags)[.=]|task\.)"
+    r"^\+*(?=((baseline\.)?model\.(generation_)?config|baseline\.server|tracking\.tags)[.=]|task\.)"
 )
 _HYDRA_SYNTAX = re.compile(r"""^['"]|^(choice|range)\(.*\)$|\$\{""")
 MAX_JOBS = 10_000

@@ -1,9 +1,10 @@
 """A checkpoint's generation config, and which of its entries change an answer."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from runner.errors import UnsupportedError, suggest
+from runner.errors import RefusedError, UnsupportedError, suggest
 from runner.models.files import Files
+from runner.schema import Count, Index, Positive, Rule, check
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 # `Decoding` and `SpecialTokens` have fields for these.
@@ -32,6 +33,22 @@ _SAME_ANSWER = (
     *("assistant_confidence_threshold", "assistant_early_exit", "assistant_lookbehind"),
 )
 
+_Words = Annotated[
+    list, Rule("a list of lists of token ids", lambda words: all(map(_is_word, words)))
+]
+# transformers checks few of these, and only in the middle of a call.
+_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("num_beams", "max_length", "max_new_tokens"), Count),
+    **dict.fromkeys(("min_length", "min_new_tokens", "top_k", "forced_bos_token_id"), Index),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), Index),
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty"), Positive),
+    **dict.fromkeys(("length_penalty", "temperature", "top_p", "min_p", "typical_p"), float),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), list[int]),
+    **dict.fromkeys(("eos_token_id", "forced_eos_token_id"), int | list[int]),
+    "stop_strings": str | list[str],
+    "bad_words_ids": _Words,
+}
+
 
 def known_keys() -> set[str]:
     """The entries that `generate` reads. It ignores any other."""
@@ -48,7 +65,10 @@ def read(files: Files, config: Any) -> dict[str, Any]:
     changes = model.generation_config or {}
     if changes:
         _check_changes(changes, known_keys() | saved.keys())
-    return {key: value for key, value in (saved | changes).items() if value is not None}
+    entries = {key: value for key, value in (saved | changes).items() if value is not None}
+    for key in entries.keys() & _TYPES.keys():
+        entries[key] = _checked(key, entries[key], config)
+    return entries
 
 
 def settings(entries: dict[str, Any], num_beams: int, do_sample: bool) -> dict[str, Any]:
@@ -69,6 +89,30 @@ def settings(entries: dict[str, Any], num_beams: int, do_sample: bool) -> dict[s
     if isinstance(found.get("stop_strings"), str):
         found["stop_strings"] = [found["stop_strings"]]
     return found
+
+
+def _checked(key: str, value: Any, config: Any) -> Any:
+    try:
+        check(_TYPES[key], value, f"model.generation_config.{key}")
+    except RefusedError as error:
+        raise UnsupportedError(str(error)) from None
+    if key in ("bad_words_ids", "forced_bos_token_id", "forced_eos_token_id"):
+        largest = max(_flat(value), default=0)
+        if largest >= config.get_text_config(decoder=True).vocab_size:
+            raise UnsupportedError(
+                f"model.generation_config.{key} holds the id {largest}, which the model lacks. "
+                "Set it to ids of this model's tokenizer."
+            )
+    # transformers refuses a penalty of 2, and takes 2.0.
+    return float(value) if _TYPES[key] in (float, Positive) else value
+
+
+def _flat(ids: Any) -> list[int]:
+    return [token for part in ids for token in _flat(part)] if isinstance(ids, list) else [ids]
+
+
+def _is_word(word: Any) -> bool:
+    return isinstance(word, list) and {type(token) for token in word} == {int} and min(word) >= 0
 
 
 def _is_neutral(key: str, value: Any) -> bool:

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from runner.backends.ctranslate2 import search
+from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
 from runner.backends.interface import Backend, LoadedModel, Setting, Target
 from runner.errors import UnsupportedError
 from runner.job import Job
+from runner.system import cublas
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
@@ -16,6 +19,14 @@ class CTranslate2(Backend):
     modes = ("generate",)
     media = ("audio",)
     precisions = ("fp32", "fp16", "bf16", "int8")
+
+    @property
+    def decoding_settings(self) -> tuple[str, ...]:
+        return search.SETTINGS
+
+    def check_decoding(self, decoding: Decoding) -> None:
+        super().check_decoding(decoding)
+        search.check_beams(decoding)
 
     def check(self, job: Job) -> None:
         super().check(job)
@@ -38,6 +49,8 @@ class CTranslate2(Backend):
             raise UnsupportedError(
                 "CTranslate2 takes one GPU, with no limit. Unset device_map and memory_limit."
             )
+        if device.is_cuda:
+            cublas.load()
         dtype: str = precision.format
         if precision.quantized:
             dtype = precision.compute_dtype or str(device.compute_dtype).removeprefix("torch.")
@@ -54,7 +67,7 @@ class CTranslate2(Backend):
         return model
 
     def requirements(self, job: Job, is_cuda: bool) -> list[str]:
-        return ["ctranslate2"]
+        return ["ctranslate2", cublas.PACKAGE] if is_cuda else ["ctranslate2"]
 
     def candidates(self, target: Target) -> list[Setting]:
         halves = ("bf16", "fp16") if target.is_cuda else ()

@@ -10,8 +10,11 @@ from typing import Any
 import ctranslate2
 import numpy as np
 
+from runner.backends.ctranslate2 import search
+from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.backends.interface import Decoding, Generated, LoadedModel, ignore_step
+from runner.backends.interface import Generated, LoadedModel, ignore_step
+from runner.backends.rules import stop_strings
 from runner.errors import UnsupportedError
 
 CONTENTS = "contents.json"
@@ -26,6 +29,8 @@ class CTranslate2Model(LoadedModel):
         super().__init__(harness)
         contents = json.loads((folder / CONTENTS).read_bytes())
         self._sizes, self._tokens = contents["sizes"], contents["tokens"]
+        self._max_length = contents.get("max_length")
+        self._max_length_reason = contents.get("max_length_reason")
         self._ids = {token: index for index, token in enumerate(self._tokens)}
         self._special = self.checkpoint.special_tokens
         device, index = location(harness)
@@ -77,27 +82,44 @@ class CTranslate2Model(LoadedModel):
     def generate(
         self, prompts: Any, decoding: Decoding, on_step: Callable[[], None], keep_logits: bool
     ) -> Generated:
-        options: dict[str, Any] = {"beam_size": decoding.num_beams, "return_end_token": True}
-        options |= {"end_token": self._special.end_ids, "return_scores": self._checks_scores}
+        is_causal, longest = self.checkpoint.is_causal, decoding.new_tokens
+        self._check_length(prompts, longest)
+        options = search.options(decoding, self._tokens, self._special.end_ids, is_causal)
+        options["return_scores"] = self._checks_scores
         # It has no callback for beams. Its own thread frees a callback after the call has returned,
         # which aborts a Python that is exiting by then, as a script that uses an export may be.
         hook = on_step if decoding.num_beams == 1 and on_step is not ignore_step else None
-        if decoding.do_sample:
-            options["sampling_topk"] = decoding.top_k or 0
-            options["sampling_topp"] = decoding.top_p or 1
-            options["sampling_temperature"] = decoding.temperature or 1
-        longest = decoding.new_tokens
-        shortest = longest if decoding.fixed_length else 0
-        if self.checkpoint.is_causal:
+        shortest = search.fewest_tokens(decoding)
+        if is_causal:
             results = self._continue(prompts, shortest, longest, hook, **options)
             rows = [result.sequences_ids[0] for result in results]
         else:
-            starts = [[]] * len(prompts)
+            # BART begins every text with a given token, which counts as a new one.
+            forced = decoding.settings.get("forced_bos_token_id")
+            starts = [[] if forced is None else [forced]] * len(prompts)
             options["callback"] = hook and _once_a_step(hook, first_step=0)
             results = self._translate(prompts, starts, shortest, longest, **options)
-            rows = [[self._ids[token] for token in result.hypotheses[0]] for result in results]
+            rows = [self._ids_of(result.hypotheses[0]) for result in results]
         self.check_scores(results)
+        rows = [search.with_forced_end(row, decoding) for row in rows]
+        if stop := stop_strings(decoding, self.harness.tokenizer):
+            starts = [self._ids_of(prompt) if is_causal else [] for prompt in prompts]
+            rows = list(map(stop.cut, starts, rows))
         return Generated(rows)
+
+    def _ids_of(self, tokens: list[str]) -> list[int]:
+        return [self._ids[token] for token in tokens]
+
+    def _check_length(self, prompts: Any, new_tokens: int) -> None:
+        """The conversion says up to which length it gives the model's logits."""
+        longest = max(map(len, prompts))
+        length = longest + new_tokens if self.checkpoint.is_causal else max(longest, new_tokens)
+        if self._max_length and length > self._max_length:
+            raise UnsupportedError(
+                f"CTranslate2 does not reproduce {self._max_length_reason}, so it takes "
+                f"{self._max_length:,} tokens at most, and {longest:,} prompt tokens and "
+                f"{new_tokens:,} new ones pass that. Use fewer tokens, or optimization=eager."
+            )
 
     def check_scores(self, results: list[Any]) -> None:
         if not all(math.isfinite(score) for result in results for score in result.scores):
@@ -105,6 +127,7 @@ class CTranslate2Model(LoadedModel):
 
     def teacher_force(self, prompts: Any, targets: list[list[int]]) -> list[np.ndarray]:
         """Runs the decode loop on a forced prefix. `forward_batch` would be another code path."""
+        self._check_length(prompts, max(map(len, targets)))
         fed = [target[:-1] for target in targets]
         # With an end token, its logit would be masked within the prefix.
         options = {"beam_size": 1, "return_logits_vocab": True, "end_token": []}

@@ -5,8 +5,9 @@ from typing import Any
 import ctranslate2
 import numpy as np
 
+from runner.backends.ctranslate2 import search
 from runner.backends.ctranslate2.model import CTranslate2Model, to_numpy
-from runner.backends.interface import Decoding
+from runner.backends.decoding import Decoding
 
 
 class CTranslate2Whisper(CTranslate2Model):
@@ -25,6 +26,7 @@ class CTranslate2Whisper(CTranslate2Model):
     def transcribe(
         self, encoded: Any, starts: list[list[int]], decoding: Decoding
     ) -> list[list[int]]:
+        search.check_whisper(decoding)
         tokens, longest = self.checkpoint.whisper_tokens, decoding.new_tokens
         first = tokens.max_first_timestamp
         results = self._engine.generate(

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import transformers
 
-from runner.backends.interface import Decoding
+from runner.backends.decoding import Decoding
 from runner.backends.pytorch.model import EagerModel
 
 
