@@ -171,12 +171,6 @@ def test_every_column_that_a_message_offers_reads(tmp_path_factory, row, lacking
         assert inputs(read(rows, name, column=int(position[1]) if position else item))
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
-def test_only_a_templated_prompt_keeps_its_line_end(name):
-    rows = [{"prompt": "<|im_start|>assistant\n"}, {"prompt": "<p>Plain</p>\n"}]
-    assert inputs(read(rows, name)) == ["<|im_start|>assistant\n", "<p>Plain</p>"]
-
-
 def test_a_lone_header_is_known_or_doubted():
     lines = "\nGreat\nToo slow for me\nIt broke at once\n"
     assert len(inputs(read("feedback" + lines, "a.csv"))) == 3
@@ -186,17 +180,22 @@ def test_a_lone_header_is_known_or_doubted():
 
 @pytest.mark.parametrize(
     ("codec", "rows"),
-    [("cp1251", ["Отличный фильм", "Скучно"]), ("shift_jis", ["良い映画でした", "つまらない"])],
+    [
+        ("cp1251", ["Отличный фильм", "Скучно"]),
+        ("shift_jis", ["良い映画でした", "つまらない"]),
+        ("cp1254", ["Çok teşekkürler", "Beğenmedim"]),
+        ("cp1252", ["It costs £5", "El niño"]),
+    ],
 )
-def test_another_legacy_encoding_must_be_named(codec, rows):
+def test_a_legacy_encoding_is_found_or_named(codec, rows):
     content = f"text,label\n{rows[0]},1\n{rows[1]},0\n".encode(codec)
-    assert "data.encoding" in refusal(read(content, "a.csv"))
+    assert inputs(read(content, "a.csv")) == rows
     assert inputs(read(content, "a.csv", encoding=codec)) == rows
 
 
 def test_a_guessed_encoding_is_recorded():
-    texts = read("text\ncafé\n".encode("cp1252"), "a.csv")
-    assert (inputs(texts), texts.observe()["encoding"]) == (["café"], "cp1252")
+    texts = read("text\nteşekkürler\n".encode("cp1254"), "a.csv")
+    assert (inputs(texts), texts.observe()["encoding"]) == (["teşekkürler"], "cp1254")
 
 
 @given(st.text(st.characters(categories=["L", "S", "P", "Nd"]), min_size=1), st.integers(1, 9))

@@ -1,2 +1,3 @@
 _target_: runner.tasks.token_classification.TokenClassification
 name: token-classification
+stride: 128

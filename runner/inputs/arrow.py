@@ -72,7 +72,8 @@ def _rows(
     first = next(batches(unique), None)
     rows = [] if first is None else first.select(unique).slice(0, _SAMPLE_ROWS).to_pylist()
     columns.choose(names, [[row.get(name) for name in names] for row in rows])
-    selected = {column.position: names[column.position] for column in columns.chosen.values()}
+    needed = [*columns.chosen.values(), *columns.neighbors]
+    selected = {column.position: names[column.position] for column in needed}
     if not set(selected.values()) <= set(unique):
         raise FileError("several columns have the same name. Rename them.")
     size = count = 0
@@ -81,4 +82,11 @@ def _rows(
         size, count = size + sum(batch[n].nbytes for n in selected.values()), count + len(batch)
         source.check_size(size, count)
         for cells in zip(*(batch[name].to_pylist() for name in selected.values()), strict=True):
-            yield columns.pick(dict(zip(selected, cells, strict=True)))
+            yield columns.pick(dict(zip(selected, map(_without_nulls, cells), strict=True)))
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys that any row's has, and a template would print them."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(cell) for key, cell in value.items() if cell is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from runner.inputs import chats, paths
+from runner.inputs import beside, chats, paths
 from runner.inputs.records import Medium
 from runner.inputs.source import FileError
 from runner.job import Data
@@ -30,8 +30,8 @@ _MEDIA_ANSWERS = {
 }
 _MAX_LISTED, _MAX_DEPTH = 40, 4
 
-# `input` follows an instruction in its prompt.
-Role = Literal["text", "input", "pair", "label", "references"]
+# `input` follows an instruction in its prompt. `beside` is a dict of the keys of `beside.KEYS`.
+Role = Literal["text", "input", "pair", "label", "references", "beside"]
 Fields = dict[Role, Any]  # a row's values. A blank row has none
 
 
@@ -68,13 +68,28 @@ class Columns:
         self.data, self.pairs, self.medium = data, pairs, medium
         self.has_media = False
         self.chosen: dict[Role, Column] = {}
+        self.neighbors: list[Column] = []  # those that may hold what stands beside a prompt
         self.unused: str | None = None
         self.has_pairs = False
         self.warnings: list[str] = []
 
     def pick(self, cells: Any) -> Fields:
-        """`cells` gives a value for the position of each chosen column."""
-        return {role: column.of(cells) for role, column in self.chosen.items()}
+        """`cells` gives a value for the position of each chosen column, and of each neighbor."""
+        fields = {role: column.of(cells) for role, column in self.chosen.items()}
+        if self.neighbors:
+            row = {column.name: column.of(cells) for column in self.neighbors}
+            fields["beside"] = self.beside(row)
+        return fields
+
+    def beside(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Those of a row's other values that bear on its prompt, such as `tools`."""
+        text = self.chosen["text"]
+        if text.path and not text.path[0].isdigit():  # inside an object, as in `body.messages`
+            outer = text.name.removesuffix("." + ".".join(text.path))
+            cell = next((row[key] for key in row if fold(key) == fold(outer)), None)
+            row = _children(Column("", 0, text.path[:-1]).of([cell]))
+        taken = {fold(column.name) for column in self.chosen.values()}
+        return beside.of({fold(key): row[key] for key in row if fold(key) not in taken})
 
     def choose(
         self,
@@ -106,7 +121,7 @@ class Columns:
             return
         usual = None if data.pair_column is False else table.usual_pair(chosen)
         if "text" not in chosen and not usual:
-            chosen |= table.instructions()
+            chosen |= table.batch_request() or table.instructions()
         if "text" not in chosen:
             single = None if usual and self.pairs else table.usual_text()
             chosen["text"] = single or (usual[0] if usual else table.only_column(files[:1]))
@@ -117,6 +132,7 @@ class Columns:
                 )
         first, second = usual or (chosen["text"], chosen.get("pair"))
         chosen["text"] = table.first_turn(chosen["text"])
+        self.neighbors = table.neighbors(chosen["text"])
         self.has_pairs = second is not None
         if second and self.pairs:
             chosen["pair"] = second
@@ -175,6 +191,19 @@ class _Table:
                 is_text = all(_is_scalar(v) for c in pair if c for v in self._values(c))
                 return (pair[0], pair[1]) if is_text else None
         return None
+
+    def batch_request(self) -> dict[Role, Column]:
+        """In OpenAI's batch files, `body` holds each request."""
+        if body := self.named("body"):
+            for key in ("messages", "prompt", "input"):
+                column = Column(f"{body.name}.{key}", body.position, (key,))
+                if self._values(column) and self._suits(column, "text"):
+                    return {"text": column}
+        return {}
+
+    def neighbors(self, text: Column) -> list[Column]:
+        own = [self.columns[text.position]] if text.path else []
+        return own + [c for c in self._free() if self.is_named and fold(c.name) in beside.KEYS]
 
     def instructions(self) -> dict[Role, Column]:
         # A `text` beside them holds the answer too, but a `prompt` is ready to be asked.

@@ -44,7 +44,7 @@ def _objects(rows: Iterator[Any], columns: Columns) -> Iterator[Fields]:
     everywhere = set.intersection(*(set(map(fold, row)) for row in objects))
     gaps = {position for position, name in enumerate(names) if fold(name) not in everywhere}
     columns.choose(names, [_Cells(row, names) for row in objects], gaps=gaps)
-    text = names[columns.chosen["text"].position]
+    text, known = names[columns.chosen["text"].position], set(names)
     for number, row in enumerate(itertools.chain(sample, rows), 1):
         if row is None:
             yield {}
@@ -56,7 +56,10 @@ def _objects(rows: Iterator[Any], columns: Columns) -> Iterator[Fields]:
                 f"row {number} has no key {text!r}. Add it (null drops the row), "
                 "or set data.column."
             )
-        yield columns.pick(_Cells(row, names))
+        fields = columns.pick(_Cells(row, names))
+        if not row.keys() <= known:  # such as `tools`, which the first rows need not have
+            fields["beside"] = columns.beside(row)
+        yield fields
 
 
 class _Cells:

@@ -14,6 +14,7 @@ FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
     **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
+    **dict.fromkeys((".conll", ".conllu", ".iob", ".iob2", ".bio"), "conll"),
     **{".json": "json", ".parquet": "parquet", ".txt": "text"},
 }
 # With common formats that cannot be decoded, so that those are refused and not left out.

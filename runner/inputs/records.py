@@ -41,7 +41,7 @@ class Record(NamedTuple):
     @property
     def answers(self) -> list[str]:
         """What a text that the model gives is scored against."""
-        return [self.label] if self.label else self.references or []
+        return self.references or ([self.label] if self.label else [])
 
     def cells(self) -> dict[str, str]:
         """For a table of outputs."""

@@ -16,7 +16,7 @@ MAX_LINES = 20_000_000
 MAX_ROW_CHARS = 8_000_000
 MAX_TEXT_CHARS = 1_000_000
 
-_CHUNK, _MAX_BLOCK = 2**16, 2**18
+_CHUNK, _SAMPLE_BYTES = 2**16, 2**20
 _UNSUPPORTED_FORMATS = {
     b"PK\x03\x04": "a zip archive, or a spreadsheet not named .xlsx. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an old Office file. Save it as .xlsx or CSV",
@@ -29,6 +29,7 @@ _UNSUPPORTED_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer. Run git lfs pull",
 }
 _BINARY = re.compile("[\0-\x06]")
+_IS_BINARY = "it holds binary data. Save it as CSV, TXT or JSON Lines in UTF-8."
 
 
 class FileError(Exception):
@@ -88,7 +89,7 @@ def chunks(path: Path, encoding: str | None, guessed: set[str]) -> Iterator[str]
         for number, piece in enumerate(_decoded(file, encoding, guessed)):
             chunk = newlines.decode(piece if number else piece.removeprefix("\ufeff"))
             if _BINARY.search(chunk):
-                raise FileError("it holds binary data. Save it as CSV, TXT or JSON Lines in UTF-8.")
+                raise FileError(_IS_BINARY)
             count += chunk.count("\n")
             check_size(file.tell(), count)
             if chunk:
@@ -96,37 +97,32 @@ def chunks(path: Path, encoding: str | None, guessed: set[str]) -> Iterator[str]
 
 
 def _decoded(file: IO[bytes], encoding: str | None, guessed: set[str]) -> Iterator[str]:
-    """ASCII tells nothing of the encoding, so the first block with more decides it."""
-    for block in () if encoding else _blocks(file):
+    """ASCII tells nothing of the encoding, so the sample starts at the first block with more."""
+    blocks = iter(lambda: file.read(_CHUNK), b"")
+    for block in () if encoding else blocks:
         if not block.isascii() or b"\0" in block:
-            guessed.add(encoding := _encoding(block))
-            file.seek(-len(block), io.SEEK_CUR)
+            sample = block + file.read(_SAMPLE_BYTES)
+            guessed.add(encoding := _encoding(sample))
+            file.seek(-len(sample), io.SEEK_CUR)
             break
         yield block.decode()
     if encoding:
-        yield from codecs.iterdecode(_blocks(file), encoding)
+        yield from codecs.iterdecode(blocks, encoding)
 
 
-def _encoding(block: bytes) -> str:
-    """Given a free choice, the library misreads short files: "1€" in UTF-8 as Windows-1252."""
-    has_mark = block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    is_wide = has_mark or block.count(0) > len(block) / 8
-    if not is_wide and block.decode(errors="ignore").encode() == block:
-        return "utf-8"
-    import charset_normalizer
+def _encoding(sample: bytes) -> str:
+    import chardet
 
-    choices = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"] if is_wide else ["cp1252"]
-    if not (best := charset_normalizer.from_bytes(block, cp_isolation=choices).best()):
-        raise UnicodeError
-    return best.encoding
-
-
-def _blocks(file: IO[bytes]) -> Iterator[bytes]:
-    """Each ends with a whole character."""
-    while block := bytearray(file.read(_CHUNK)):
-        while block[-1] > 127 and len(block) < _MAX_BLOCK and (more := file.read(4)):
-            block += more
-        yield bytes(block)
+    # With the code pages of DOS and mainframes to choose from, it reads "£5" as Greek.
+    found = chardet.detect(
+        sample,
+        max_bytes=len(sample),
+        prefer_superset=True,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+    )
+    if not found["encoding"]:
+        raise FileError(_IS_BINARY)
+    return codecs.lookup(found["encoding"]).name.removesuffix("-sig")
 
 
 def lines(pieces: Iterable[str]) -> Iterator[str]:

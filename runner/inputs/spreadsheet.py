@@ -65,8 +65,8 @@ def _filled(sheet: Any) -> Iterator[list[str]]:
     sheet.reset_dimensions()  # some writers store a wrong size
     empty = 0
     for row in sheet.iter_rows(values_only=True):
-        cells = [values.to_string(unescape(v) if isinstance(v, str) else v) for v in row]
-        while cells and not cells[-1]:
+        cells = [values.as_written(unescape(v) if isinstance(v, str) else v) for v in row]
+        while cells and not cells[-1].strip():
             cells.pop()
         if cells:
             yield from [*[[]] * empty, cells]

@@ -12,6 +12,12 @@ from runner.inputs.source import FileError
 _SAMPLE_LINES = 200
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"\s*')
 _OPEN = re.compile(r'"(?:[^"]|"")*+')
+# What a spreadsheet holds, and saves as CSV, where a formula has failed.
+_ERRORS = {
+    *("#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NAME?", "#NULL!", "#ERROR!"),
+    *("#SPILL!", "#CALC!", "#FIELD!", "#BLOCKED!", "#CONNECT!", "#BUSY!", "#UNKNOWN!"),
+    "#GETTING_DATA",
+}
 
 
 def read(lines: Iterator[str], columns: Columns, separator: str | None = None) -> Iterator[Fields]:
@@ -35,7 +41,7 @@ def read(lines: Iterator[str], columns: Columns, separator: str | None = None) -
         if not names:
             # Spreadsheets pad rows with empty cells.
             last = max(i for i, cell in enumerate(cells) if cell)
-            names = cells[: last + 1 if shape.header else shape.width]
+            names = [cell.strip() for cell in cells[: last + 1 if shape.header else shape.width]]
             columns.choose(names, shape.rows, shape.header)
             if shape.header:
                 continue
@@ -54,8 +60,16 @@ def _sample(lines: Iterator[str]) -> list[str]:
     return sample
 
 
+def _cleaned(cell: str) -> str:
+    """Spaces around a cell are padding. One of several lines, such as code, stays as it is."""
+    stripped = cell.strip()
+    if stripped in _ERRORS:
+        return ""
+    return cell if stripped and "\n" in cell else stripped
+
+
 class _Rows:
-    """Iterates over a table's stripped rows. `line` is the line where the latest one began."""
+    """Iterates over a table's rows. `line` is the line where the latest one began."""
 
     def __init__(self, lines: Iterator[str], shape: layout.Layout) -> None:
         self.lines, self.shape = enumerate(lines, shape.start + 1), shape
@@ -66,13 +80,13 @@ class _Rows:
     def __iter__(self) -> Iterator[list[str]]:
         while entry := self._next():
             self.line, line = entry
-            cells = line.split(self.shape.separator)
+            cells = line.removesuffix("\n").split(self.shape.separator)
             if self.quoting and '"' in line:
                 if self.shape.separator == "\t" and self._stray_quote(cells):
                     self.quoting = False
                 else:
                     cells = self._unquoted(line)
-            yield [cell.strip() for cell in cells]
+            yield list(map(_cleaned, cells))
 
     def _next(self) -> tuple[int, str] | None:
         return self.lookahead.pop() if self.lookahead else next(self.lines, None)

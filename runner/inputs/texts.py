@@ -9,7 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import RefusedError
-from runner.inputs import arrow, json_cells, json_rows, paths, source, spreadsheet, tables, values
+from runner.inputs import (
+    arrow,
+    beside,
+    conll,
+    json_cells,
+    json_rows,
+    paths,
+    source,
+    spreadsheet,
+    tables,
+    values,
+)
 from runner.inputs.columns import Columns, Fields, Role
 from runner.inputs.records import Medium, Record
 from runner.inputs.source import FileError
@@ -39,7 +50,7 @@ class Texts:
     def _reset(self) -> None:
         self.count = self.blank = self.short = self.files = 0
         self.kind, self.columns = "text", Columns(self.data, self.pairs, self.medium)
-        self._reads_paths = False
+        self._reads_paths, self._unapplied = False, set[str]()
         self.reading, self._guessed = self.path, set[str]()
 
     def __iter__(self) -> Iterator[Record]:
@@ -53,8 +64,8 @@ class Texts:
             reason = "the gzip data is cut short or damaged. Copy or pack the file again."
         except UnicodeError:
             reason = (
-                f"it is not all in {self.data.encoding or 'UTF-8, UTF-16 or Windows-1252'}. Save "
-                "it as UTF-8, or set data.encoding to its codec, such as cp1251 or shift_jis."
+                f"it is not all in {self.data.encoding or 'one encoding'}. Save it as UTF-8, or "
+                "set data.encoding to its codec, such as cp1251 or shift_jis."
             )
         except OSError as error:
             reason = f"{error.strerror or error}. Check data.path."
@@ -83,6 +94,8 @@ class Texts:
                 f"This job takes single texts, so the column {self.columns.unused!r} was not used. "
                 "To silence this, set data.pair_column=false and data.column."
             )
+        if self._unapplied:
+            warnings.append(beside.warning(self._unapplied))
         if self._reads_paths and not self.medium:
             warnings.append(
                 "The texts look like the paths of images or recordings, and this job "
@@ -113,7 +126,10 @@ class Texts:
                     self.short += 1
                 else:
                     self._count(record, number)
-                    yield record
+                    if found := fields.get("beside"):
+                        column = self.columns.chosen["text"].name
+                        self._unapplied |= beside.unapplied(found, column, record.kind)
+                    yield record._replace(text=record.text.strip()) if self.medium else record
             source.check_size(0, self.count + self.blank + self.short)
         self.reading = self.path
         if not self.count and self.short:
@@ -168,6 +184,11 @@ def _read(path: Path, columns: Columns, guessed: set[str]) -> Iterator[Fields]:
     if kind == "jsonl":
         return json_cells.read(json_rows.from_lines(chunks), columns)
     lines = source.lines(chunks)
+    if kind != "conll" and data.column is None and data.label_column is None:
+        lines, sample = itertools.tee(lines)
+        kind = "conll" if conll.is_conll(sample) else kind
+    if kind == "conll":
+        return conll.read(lines, data)
     if kind == "table":
         return tables.read(lines, columns)
     first = next(lines, "")
@@ -184,4 +205,4 @@ def _read(path: Path, columns: Columns, guessed: set[str]) -> Iterator[Fields]:
             ".jsonl, or set data.column."
         )
     plain = itertools.islice(lines, int(bool(data.header)), None)
-    return ({"text": line.rstrip()} for line in plain)
+    return ({"text": line.strip()} for line in plain)

@@ -11,49 +11,57 @@ from runner.inputs.records import Record
 from runner.inputs.source import FileError
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# How a prompt starts that has been through a chat template.
-_TEMPLATED = re.compile(
-    r"<[|\uff5c][^<>]{1,40}[|\uff5c]>|</?s>|<(bos|start_of_turn|BOS_TOKEN)>|\[(INST|gMASK)\]"
-)
 
 
 def record(fields: Fields, number: int) -> Record | None:
     """Returns None for a blank row. `number` is the row's, for messages."""
-    value, label = fields.get("text"), _label(fields.get("label"), number)
+    value, given = fields.get("text"), fields.get("label")
     if chats.is_chat(value):
-        return _chat(value, label, number)
-    text = _text(value, number)
-    if text and "input" in fields:
-        text = _text(f"{text}\n\n{_text(fields['input'], number)}", number)
+        found = _chat(value, fields.get("beside", {}), number)
+    else:
+        found = _texts(fields, number)
+    if not found or not (label := _label(given, number)):
+        return found
+    # A label is matched without its white space, and a reference answer is scored with it.
+    is_padded = isinstance(given, str) and given != given.strip()
+    return found._replace(label=label, references=[_valid(given)] if is_padded else None)
+
+
+def _texts(fields: Fields, number: int) -> Record | None:
+    text = _text(fields.get("text"), number)
+    if text and (addition := _text(fields.get("input"), number)):
+        text = _text(f"{text}\n\n{addition}", number)
     pair = _text(fields["pair"], number) if "pair" in fields else None
     if not text or pair == "":
         return None
-    return Record(text, label, pair, references=_references(fields.get("references"), number))
+    return Record(text, None, pair, references=_references(fields.get("references"), number))
 
 
-def _chat(turns: Any, label: str | None, number: int) -> Record | None:
+def _chat(turns: Any, beside: dict[str, Any], number: int) -> Record | None:
+    row = {"messages": turns} | {key: beside[key] for key in chats.KEYS if key in beside}
     try:
         # Through JSON, so that no lone surrogate and no type of Arrow's is left in it.
-        turns = json.loads(_valid(json.dumps(turns, ensure_ascii=False, default=str)))
-        prompt, answer = chats.split(chats.messages(turns))
+        chat = chats.parse(json.loads(_valid(json.dumps(row, ensure_ascii=False, default=str))))
     except ValueError as error:
         raise FileError(f"in row {number}, {error}. Repair or remove that row.") from None
-    text = _text(chats.transcript(prompt), number)
-    return Record(text, label, None, prompt, [answer] if answer else None) if text else None
+    prompt, answer = chats.split(chat.pop("messages"))
+    if not (text := _text(chats.transcript(prompt), number)):
+        return None
+    references = [answer] if answer else None
+    return Record(text, messages=prompt, references=references, extras=chat or None)
 
 
 def _text(value: Any, number: int) -> str:
+    """With its white space, which changes the tokens. Empty where it has nothing else."""
     if isinstance(value, list | dict) and value:
         raise FileError(f"row {number} holds a list or an object, not a text. Check data.column.")
-    text = "" if isinstance(value, list | dict) else to_string(value)
-    if isinstance(value, str) and _TEMPLATED.match(text):
-        text = _valid(value).lstrip()  # its last line end is where the answer starts
+    text = "" if isinstance(value, list | dict) else as_written(value)
     if len(text) > source.MAX_TEXT_CHARS:
         raise FileError(
             f"the text in row {number} is over the limit of {source.MAX_TEXT_CHARS:,} characters. "
             "Shorten or split it."
         )
-    return text
+    return "" if text.isspace() else text
 
 
 def _label(value: Any, number: int) -> str | None:
@@ -62,7 +70,8 @@ def _label(value: Any, number: int) -> str | None:
     items = value if isinstance(value, list) else [value]
     if any(isinstance(item, list | dict) for item in items):
         raise FileError(f"the label in row {number} is nested. Check data.label_column.")
-    return ",".join(filter(None, map(to_string, items))) or None
+    names = (as_written(item).strip() for item in items)
+    return ",".join(filter(None, names)) or None
 
 
 def _references(value: Any, number: int) -> list[str] | None:
@@ -80,12 +89,12 @@ def _valid(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
-def to_string(value: Any) -> str:
+def as_written(value: Any) -> str:
     """Formats a typed value as it would appear in a CSV file."""
     if isinstance(value, str):
-        return _valid(value).strip()
+        return _valid(value)
     if isinstance(value, bytes):
-        return value.decode().strip()
+        return value.decode()
     if isinstance(value, bool):
         return str(value).lower()
     if value is None or (isinstance(value, float) and math.isnan(value)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from runner.models.files import Files
 
 _FRAMES_PER_TIMESTAMP = 2
+_STEERING = re.compile(r"<\|.*\|>")
 
 
 @dataclass
@@ -38,6 +40,8 @@ class SpeechRecognition(SpeechTask):
     def load(self, checkpoint: Checkpoint, workload: Any) -> None:
         super().load(checkpoint, workload)
         self.tokens, self._language = checkpoint.whisper_tokens, None
+        added = self.tokenizer.get_added_vocab()
+        self._added_words = {added[word] for word in added if not _STEERING.fullmatch(word)}
         languages = self.tokens.languages
         if asked := self.language or self.tokens.saved_language:
             code = self.tokens.code_of(asked)
@@ -82,7 +86,9 @@ class SpeechRecognition(SpeechTask):
         return tokens[: ends[-1] + 1], frames or self.window_frames
 
     def detokenize(self, rows: list[list[int]]) -> list[str]:
-        words = ([token for token in row if token < self.tokens.end_id] for row in rows)
+        """Steering tokens and timestamps are no words, whether or not the tokenizer knows them."""
+        end, added = self.tokens.end_id, self._added_words
+        words = ([token for token in row if token < end or token in added] for row in rows)
         return [self.tokenizer.decode(row, skip_special_tokens=True) for row in words]
 
     def review(self, _: list[Any], outputs: list[str], references: list[list[str]]) -> Measurement:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,7 +10,9 @@ import numpy as np
 
 from runner import stats
 from runner.errors import IncomparableError, UnsupportedError
+from runner.inputs.tokens import Row
 from runner.metric import Metric
+from runner.schema import Index
 from runner.tasks.base import Comparison, EncoderTask, Side
 
 if TYPE_CHECKING:
@@ -28,9 +31,13 @@ class _Token(NamedTuple):
     end: int
 
 
+@dataclass
 class TokenClassification(EncoderTask):
+    stride: Index = 128  # the tokens that a window shares with the next
+
     head = "TokenClassification"
     builtin_texts = "entities.txt"
+    has_many_rows = True
 
     def load(self, checkpoint: Checkpoint, workload: Any) -> None:
         super().load(checkpoint, workload)
@@ -46,9 +53,37 @@ class TokenClassification(EncoderTask):
         labels = self.checkpoint.config.id2label.values()
         return {"entity_groups": sorted({_group(label) for label in labels} - {"O"})}
 
-    def decode(self, text: str, output: np.ndarray) -> list[Entity]:
+    def encode(self, inputs: list[Any]) -> list[list[Row]]:
+        rows: list[list[Row]] = [[] for _ in inputs]
+        windows = self._windows(inputs)
+        for index, ids in zip(
+            windows["overflow_to_sample_mapping"], windows["input_ids"], strict=True
+        ):
+            rows[index].append(Row(ids))
+        return rows
+
+    def _windows(self, texts: list[str]) -> Any:
+        room = self.max_length - self.tokenizer.num_special_tokens_to_add()
+        return self.tokenizer(
+            texts,
+            truncation=True,
+            max_length=self.max_length,
+            stride=min(self.stride, room // 2),
+            return_overflowing_tokens=True,
+            return_offsets_mapping=True,
+            return_special_tokens_mask=True,
+        )
+
+    def decode(self, text: str, output: list[np.ndarray]) -> list[Entity]:
+        windows = self._windows([text]).encodings
+        entities = []
+        for window, logits in zip(windows, output, strict=True):
+            entities += self._entities(self._tokens(text, window, logits))
+        return _without_overlaps(entities) if len(windows) > 1 else entities
+
+    def _entities(self, tokens: list[_Token]) -> list[Entity]:
         groups: list[list[_Token]] = []
-        for token in self._tokens(text, output):
+        for token in tokens:
             begins = token.label.startswith("B-")
             if begins or not groups or _tag(token.label) != _tag(groups[-1][-1].label):
                 groups.append([])
@@ -65,14 +100,12 @@ class TokenClassification(EncoderTask):
             if (name := _group(group[0].label)) != "O"
         ]
 
-    def _tokens(self, text: str, logits: np.ndarray) -> list[_Token]:
-        wanted = {"return_offsets_mapping": True, "return_special_tokens_mask": True}
-        encoded = self.tokenizer(text, truncation=True, max_length=self.max_length, **wanted)
+    def _tokens(self, text: str, window: Any, logits: np.ndarray) -> list[_Token]:
         scores = 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1)
         tokens = []
-        for index, (start, end) in enumerate(encoded["offset_mapping"]):
-            if not encoded["special_tokens_mask"][index]:
-                token_id = encoded["input_ids"][index]
+        facts = zip(window.ids, window.offsets, window.special_tokens_mask, strict=True)
+        for index, (token_id, (start, end), is_special) in enumerate(facts):
+            if not is_special:
                 is_unknown = token_id == self.tokenizer.unk_token_id
                 piece = self.tokenizer.convert_ids_to_tokens(token_id)
                 piece = text[start:end] if is_unknown else piece
@@ -106,6 +139,17 @@ class TokenClassification(EncoderTask):
             comparison.warn(f"{mismatch} Entities are matched by those names.")
         comparison.record(ENTITIES, sum(sizes))
         return comparison
+
+
+def _without_overlaps(entities: list[Entity]) -> list[Entity]:
+    """Of two that overlap, the longer stays, or else the surer."""
+    kept: list[Entity] = []
+    for entity in sorted(entities, key=lambda entity: entity["start"]):
+        if kept and entity["start"] < kept[-1]["end"]:
+            kept[-1] = max(kept[-1], entity, key=lambda e: (e["end"] - e["start"], e["score"]))
+        else:
+            kept.append(entity)
+    return kept
 
 
 def _group(label: str) -> str:

@@ -1,0 +1,114 @@
+"""Reads the sentences of a CoNLL file: a word on each line, and an empty line after a sentence."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+
+from runner.inputs import source
+from runner.inputs.columns import Fields
+from runner.inputs.source import FileError
+from runner.job import Data
+
+_SAMPLE_LINES = 2000
+_TAG = re.compile(r"O|[BIESLU]-[\w.-]+")
+_FIRST_LINES = ("-DOCSTART-", "# sent_id", "# newdoc", "#begin document")
+_FIRST_ID = re.compile(r"1(-\d+)?")
+_CONLLU_COLUMNS, _ONTONOTES_WORD = 10, 3
+
+
+def is_conll(lines: Iterable[str]) -> bool:
+    """For a file with another ending, such as train.txt. Reads no further than it must."""
+    has_entity = has_break = False
+    for number, line in enumerate(itertools.islice(lines, _SAMPLE_LINES)):
+        cells = _cells(line)
+        if number == 0 and line.startswith(_FIRST_LINES):
+            return True
+        if not cells:
+            has_break = True
+        elif len(cells) > 1 and _TAG.fullmatch(cells[-1]) and " " not in cells[0]:
+            has_entity = has_entity or cells[-1] != "O"
+        elif not line.startswith("#"):
+            return False
+    return has_entity and has_break
+
+
+def read(lines: Iterable[str], data: Data) -> Iterator[Fields]:
+    if isinstance(data.column, str) or data.label_column is not None or data.pair_column:
+        raise FileError(
+            "it is read as CoNLL, which gives sentences alone. Unset data.label_column and "
+            "data.pair_column, and give data.column only as the position of the words."
+        )
+    position = data.column
+    for block in _blocks(lines):
+        if position is None:
+            position = _word_position(block)
+        if text := _sentence(block, position or 0):
+            yield {"text": text}
+
+
+def _blocks(lines: Iterable[str]) -> Iterator[list[str]]:
+    """The lines of each sentence, with the comments above it."""
+    block: list[str] = []
+    size = 0
+    for line in lines:
+        if line.strip() and not line.startswith("-DOCSTART-"):
+            block.append(line.strip())
+            size += len(line)
+        elif block:
+            yield block
+            block, size = [], 0
+        if size > source.MAX_ROW_CHARS:
+            raise FileError(
+                f"a sentence is over the limit of {source.MAX_ROW_CHARS:,} characters. Put an "
+                "empty line after each."
+            )
+    if block:
+        yield block
+
+
+def _word_position(block: list[str]) -> int | None:
+    """The words come first, unless they are numbered. None where the block has none."""
+    if block[0].startswith("#begin document"):
+        return _ONTONOTES_WORD
+    rows = [_cells(line) for line in block if not line.startswith("#")]
+    if not rows:
+        return None
+    is_numbered = len(rows[0]) > 2 and all(row[0][0].isdigit() for row in rows)
+    return 1 if is_numbered and _FIRST_ID.fullmatch(rows[0][0]) else 0
+
+
+def _sentence(block: list[str], position: int) -> str:
+    """CoNLL-U keeps the sentence as it was written. Elsewhere, a space goes between the words."""
+    text, covered = "", 0
+    for line in block:
+        if line.startswith("# text ="):
+            return line.partition("=")[2].strip()
+        if _is_comment(line, position):
+            continue
+        cells = _cells(line)
+        if len(cells) <= position:
+            raise FileError(f"{line[:80]!r} has no column {position}. Check data.column.")
+        space = " "
+        if len(cells) == _CONLLU_COLUMNS and position == 1:
+            # "2-3" is a word as written, and its parts follow. "2.1" is one that was left out.
+            first, _, last = cells[0].partition("-")
+            if not first.isdecimal() or int(first) <= covered:
+                continue
+            covered = int(last if last.isdecimal() else first)
+            space = "" if "SpaceAfter=No" in cells[-1] else " "
+        text += cells[position] + space
+    return text.strip()
+
+
+def _is_comment(line: str, position: int) -> bool:
+    """Where the words come first, one may be # or a hashtag."""
+    if not line.startswith("#"):
+        return False
+    if position > 0:
+        return True
+    return line.startswith("# ") and "\t" not in line and not _TAG.fullmatch(line.split()[-1])
+
+
+def _cells(line: str) -> list[str]:
+    cells = line.split("\t" if "\t" in line else " ")
+    return [cell.strip() for cell in cells if cell.strip()]
