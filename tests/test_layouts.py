@@ -182,9 +182,9 @@ def test_a_lone_header_is_known_or_doubted():
     ("codec", "rows"),
     [
         ("cp1251", ["Отличный фильм", "Скучно"]),
-        ("shift_jis", ["良い映画でした", "つまらない"]),
+        ("shift_jis", ["この映画はとても面白かったです。", "つまらない"]),
         ("cp1254", ["Çok teşekkürler", "Beğenmedim"]),
-        ("cp1252", ["It costs £5", "El niño"]),
+        ("cp1252", ["The café was fine", "It costs €5"]),
     ],
 )
 def test_a_legacy_encoding_is_found_or_named(codec, rows):

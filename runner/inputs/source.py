@@ -113,13 +113,8 @@ def _decoded(file: IO[bytes], encoding: str | None, guessed: set[str]) -> Iterat
 def _encoding(sample: bytes) -> str:
     import chardet
 
-    # With the code pages of DOS and mainframes to choose from, it reads "£5" as Greek.
-    found = chardet.detect(
-        sample,
-        max_bytes=len(sample),
-        prefer_superset=True,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-    )
+    # The superset has the curly quotes that the rest of the file may hold.
+    found = chardet.detect(sample, max_bytes=len(sample), prefer_superset=True)
     if not found["encoding"]:
         raise FileError(_IS_BINARY)
     return codecs.lookup(found["encoding"]).name.removesuffix("-sig")

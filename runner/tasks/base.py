@@ -143,7 +143,7 @@ class EncoderTask(Task):
         return []
 
     def default_max_length(self) -> int:
-        return _USUAL_LENGTH
+        return self.longest_input
 
     @property
     def longest_input(self) -> int:

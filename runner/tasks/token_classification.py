@@ -46,9 +46,6 @@ class TokenClassification(EncoderTask):
                 "This tokenizer gives no offsets for entities. Name another with model.tokenizer."
             )
 
-    def default_max_length(self) -> int:
-        return self.longest_input
-
     def observe(self) -> dict[str, Any]:
         labels = self.checkpoint.config.id2label.values()
         return {"entity_groups": sorted({_group(label) for label in labels} - {"O"})}

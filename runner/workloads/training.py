@@ -70,6 +70,11 @@ def measure(job: Job, channel: Channel) -> Measurement:
     harness, size, length = open_backend(job, channel), workload.batch_size, workload.input_tokens
     if not harness.checkpoint.is_causal:
         raise UnsupportedError("Training takes a causal model, such as model=gpt_nano.")
+    if adapter := harness.checkpoint.adapter:
+        raise UnsupportedError(
+            f"workload=training trains all the weights, and cannot train the adapter "
+            f"'{adapter.name}' alone. Name a model with no adapter, or merge it with peft first."
+        )
     harness.checkpoint.need_positions(length, f"{length:,} tokens")
     steps = min(MAX_BATCHES, (job.timing.warmup or 0) + (job.timing.runs or MAX_BATCHES) + 1)
     rows = pack(harness.tokenizer, spool.plain_texts(channel.scratch), steps * size, length)
