@@ -11,13 +11,17 @@ CHANGES: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
     "big_bird": {"block_size": 4, "num_random_blocks": 1},
     "bigbird_pegasus": {"block_size": 4, "num_random_blocks": 1},
+    "blt": {"use_cache": False},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": _ROTARY | {"mrope_section": [2, 2, 4]}}
     },
-    "cvt": {"depth": [1, 1, 1]},
+    "cvt": {"depth": [1, 2, 3]},
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}},
     "dots1": {"n_shared_experts": 1},
-    "dots3_note": {"vision_config": {"adapter_in_dim": 64, "adapter_out_dim": 64}},
+    "dots3_note": {
+        "vision_config": {"adapter_in_dim": 64, "adapter_out_dim": 64},
+        "audio_config": {"adapter_input_size": 64, "adapter_output_size": 64},
+    },
     "efficientnet": {
         "image_size": 64,
         "width_coefficient": 0.5,
@@ -67,19 +71,24 @@ CHANGES: dict[str, dict[str, Any]] = {
         "axial_pos_embds_dim": [32, 32],
         "local_attn_chunk_length": 8,
     },
-    "smollm3": {"no_rope_layers": [1, 0], "layer_types": ["full_attention", "sliding_attention"]},
+    "smollm3": {
+        "use_sliding_window": True,
+        "sliding_window": 8,
+        "no_rope_layers": [1, 0],
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
     "t5": {"decoder_start_token_id": 0},
     "vibevoice_asr": {
         "acoustic_tokenizer_encoder_config": _AUDIO_CODEC,
         "semantic_tokenizer_encoder_config": _AUDIO_CODEC,
     },
-    "xlm": {"causal": True},
     "xlstm": {"num_blocks": 2, "hidden_size": 128, "embedding_dim": 128},
     "xmod": {"default_language": "en_XX"},
     "zamba": {
         "num_hidden_layers": 3,
         "layers_block_type": ["linear_attention", "hybrid", "hybrid"],
         "attention_head_dim": 32,
+        "attention_hidden_size": 128,
     },
     "zaya": {"num_experts_per_tok": 1},
 }

@@ -12,41 +12,43 @@ PAD, END, START, UNKNOWN = range(4)
 FIRST_WORD = 24  # the ids before it are special, such as the one that stands for an image
 
 _LAYERS = "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers depth"
-_NAMES_BY_SIZE = {
-    VOCABULARY: """vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size text_vocab_size
+# fmt: off
+_NAMES_BY_SIZE = [
+    (VOCABULARY, """vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size text_vocab_size
         vocab_size_per_layer_input entity_vocab_size shape_vocab_size pronunciation_vocab_size
-        unpadded_vocab_size encoder_hash_byte_group_vocab""",
-    POSITIONS: """max_position_embeddings n_positions max_seq_len max_target_positions
-        max_encoder_position_embeddings max_decoder_position_embeddings context_length""",
-    WINDOW: """sliding_window sliding_window_size window_size local_attention attention_window
+        unpadded_vocab_size encoder_hash_byte_group_vocab"""),
+    (POSITIONS, """max_position_embeddings n_positions max_seq_len max_target_positions
+        max_encoder_position_embeddings max_decoder_position_embeddings context_length"""),
+    (WINDOW, """sliding_window sliding_window_size window_size local_attention attention_window
         attention_window_size attention_chunk_size local_radius chunk_size mamba_chunk_size
-        index_topk keep_window_size block_size global_block_size""",
-    64: """hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim
+        index_topk keep_window_size block_size global_block_size"""),
+    (64, """hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim
         word_embed_proj_dim input_embedding_size output_embedding_size pooler_hidden_size
         attention_hidden_size lru_width d_latents cross_attention_hidden_size out_hidden_size
-        projection_dim""",
-    96: """intermediate_size ffn_dim d_ff d_inner n_inner dff dim_ff hidden_dim ffn_hidden_size
+        projection_dim"""),
+    (96, """intermediate_size ffn_dim d_ff d_inner n_inner dff dim_ff hidden_dim ffn_hidden_size
         encoder_ffn_dim decoder_ffn_dim intermediate_size_mlp feed_forward_size
-        dense_intermediate_size prefix_dense_intermediate_size mlp_dim""",
-    32: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
+        dense_intermediate_size prefix_dense_intermediate_size mlp_dim"""),
+    (32, """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         moe_shared_expert_intermediate_size expert_ffn_hidden_size q_lora_rank o_lora_rank
-        entity_emb_size""",
-    16: """head_dim d_kv d_head dim_head kv_channels attention_head_size global_head_dim
+        entity_emb_size"""),
+    (16, """head_dim d_kv d_head dim_head kv_channels attention_head_size global_head_dim
         swa_head_dim v_head_dim kv_lora_rank index_head_dim linear_key_head_dim linear_head_dim
         linear_value_head_dim mamba_d_state state_size ssm_state_size hidden_size_per_layer_input
-        mamba_d_head mamba_head_dim mamba_headdim""",
-    8: """qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads""",
-    4: """num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads
+        mamba_d_head mamba_head_dim mamba_headdim"""),
+    (8, """qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads"""),
+    (4, """num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads
         decoder_attention_heads num_encoder_attention_heads num_decoder_attention_heads
         swa_num_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts
-        linear_num_value_heads linear_num_heads index_n_heads""",
-    2: f"""{_LAYERS} num_encoder_layers num_decoder_layers num_key_value_heads kv_n_heads
+        linear_num_value_heads linear_num_heads index_n_heads"""),
+    (2, f"""{_LAYERS} num_encoder_layers num_decoder_layers num_key_value_heads kv_n_heads
         swa_num_key_value_heads num_experts_per_tok moe_topk moe_top_k moe_k top_k_experts
-        linear_num_key_heads""",
-    1: """n_group topk_group n_groups mamba_n_groups first_k_dense_replace max_window_layers
-        num_dense_layers""",
-}
-_SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.split()}
+        linear_num_key_heads"""),
+    (1, """n_group topk_group n_groups mamba_n_groups first_k_dense_replace max_window_layers
+        num_dense_layers"""),
+]
+# fmt: on
+_SIZES = {name: size for size, names in _NAMES_BY_SIZE for name in names.split()}
 # These are set even where the default leaves them out.
 _SWITCHED_ON = {
     "sliding_window",

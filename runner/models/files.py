@@ -13,6 +13,7 @@ from huggingface_hub import errors as hub_errors
 
 from runner.errors import JobError, one_line
 from runner.job import Model
+from runner.models import tables
 from runner.result import write_whole
 from runner.system import cache
 
@@ -25,7 +26,7 @@ _WEIGHTS = (
 ADAPTER_CONFIG = "adapter_config.json"
 _AUDIO_KEYS = {"num_mel_bins", "input_feat_per_channel", "conv_dim"}
 _IMAGE_KEYS = {"image_size", "num_channels", "pretrained_cfg"}
-_GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_TEXT_KEYS = {"vocab_size", "text_config"}
 
 
 class FetchError(JobError):
@@ -105,28 +106,29 @@ class Files:
     @property
     def heads(self) -> list[str]:
         """The architectures that are more than a base model."""
-        return [
-            name
-            for name in self.architectures
-            if not name.endswith("Model") or "For" in name[1:] or "Head" in name
-        ]
+        return [name for name in self.architectures if tables.has_head(name)]
 
     @property
     def generates(self) -> bool:
         """Goes by what it was saved as. BERT has a causal head too, but never learned to use it."""
         if self.heads:
-            return any(name.endswith(_GENERATIVE) for name in self.heads)
+            return any(map(tables.generates, self.heads))
         remote = self.saved_config.get("auto_map", {})
         if any(name.endswith(("CausalLM", "SeqLM")) for name in remote):
             return True
         if self.architectures:
             return False
-        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-        is_encoder = self.saved_config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        is_encoder = tables.holds(tables.MASKED_LM, self.saved_config.get("model_type"))
         return not is_encoder or any(
             map(self.saved_config.get, ("is_decoder", "is_encoder_decoder"))
         )
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether its head is that of an encoder's pretraining."""
+        masks = any(tables.holds(tables.MASKED_LM, name) for name in self.heads)
+        by_name = any(name.endswith(("MaskedLM", "PreTraining")) for name in self.heads)
+        return by_name or (masks and not self.saved_config.get("is_encoder_decoder"))
 
     @property
     def medium(self) -> str | None:
@@ -135,7 +137,18 @@ class Files:
         encoder = saved["encoder"] if isinstance(saved.get("encoder"), dict) else saved
         if encoder.keys() & _AUDIO_KEYS:
             return "audio"
-        return "image" if encoder.keys() & _IMAGE_KEYS and "vocab_size" not in encoder else None
+        if encoder.keys() & _IMAGE_KEYS and not encoder.keys() & _TEXT_KEYS:
+            return "image"
+        return None
+
+    @property
+    def is_dual_encoder(self) -> bool:
+        """Whether each call needs a text and an image or a recording, as CLIP's does."""
+        saved = self.saved_config
+        if self.heads:
+            return False
+        is_listed = tables.holds(tables.IMAGE_TEXT_MATCHING, saved.get("model_type"))
+        return is_listed or {"text_config", "logit_scale_init_value"} <= saved.keys()
 
     def modules(self) -> list[dict[str, Any]]:
         """Returns sentence-transformers' modules, each `path` relative to the top folder."""

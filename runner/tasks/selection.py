@@ -28,6 +28,7 @@ def task_for(job: Job, files: Files) -> Task:
     if "_target_" in job.task:
         task = build(Task, job.task, "task")
         if not (task.match(files) or job.model.random_weights):
+            _check_one_input(files, saved_as)
             raise UnsupportedError(f"A {saved_as} cannot run {task.name}. Use task=auto.")
         return task
     tasks = []
@@ -38,6 +39,7 @@ def task_for(job: Job, files: Files) -> Task:
             files.warnings.append(f"task=auto did not consider {option['name']}. {error}")
     suited = [task for task in tasks if task.suits(job, files) >= Match.FALLBACK]
     if not suited:
+        _check_one_input(files, saved_as)
         usual = f"Use a model for one of: {', '.join(task.name for task in tasks)}."
         fix = _FIX.get(files.medium or "", usual)
         raise UnsupportedError(f"No task runs the head of {saved_as}. {fix}")
@@ -49,6 +51,14 @@ def task_for(job: Job, files: Files) -> Task:
             raise UnsupportedError(f"This model's task is {task.name}. Unset task.{key}.")
         setattr(task, key, value)
     return task
+
+
+def _check_one_input(files: Files, saved_as: Any) -> None:
+    if files.is_dual_encoder:
+        raise UnsupportedError(
+            f"A {saved_as} matches texts with images or recordings, which no task does. Save its "
+            "text model alone for feature-extraction, or use a classifier."
+        )
 
 
 def check_keys(job: Job) -> None:
