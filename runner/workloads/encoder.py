@@ -89,7 +89,7 @@ class Encoder(EncoderKeys, inference.Inference):
         # Sharded by characters, so that each worker tokenizes only its own texts.
         sizes = [min(len("".join(text)), 4 * task.max_length) + 8 for text in texts]
         indices = batches.shards(sizes, self.workers)[harness.channel.rank]
-        limit, answers = task.max_length * tokens.MAX_CHARS_PER_TOKEN, {}
+        answers = {}
 
         def encode(task: EncoderTask, inputs: list[Any]) -> list[list[tokens.Row]]:
             blank = tokens.Row(harness.checkpoint.never_empty([[]])[0])
@@ -97,7 +97,7 @@ class Encoder(EncoderKeys, inference.Inference):
 
         for kind in {kind_of(texts[index]) for index in indices}:
             own = [index for index in indices if kind_of(texts[index]) == kind]
-            inputs = [texts[index][:limit] for index in own]
+            inputs = [texts[index] for index in own]
             task = self._for_pairs(harness) if kind == "pair" else harness.task
             tokenized = tokens.tokenize(functools.partial(encode, task), inputs)
             placed = text_shard.place(harness, self, tokenized, range(len(own)))
