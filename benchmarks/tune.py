@@ -9,6 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import yaml
+
 import runner
 from benchmarks.common import heading, result_of
 from runner.config.compose import compose_jobs
@@ -50,7 +52,10 @@ def through_load(best, result):
     texts = [record.text for record in Texts(Data(**result.config["data"]), builtin)]
     if generates:
         # At a fixed length, as the reported figure is, so that the tokens are known.
-        best.write_text(best.read_text().replace("fixed_length: false", "fixed_length: true"))
+        config = yaml.safe_load(best.read_text())
+        tokens = config["workload"]["new_tokens"] or config["workload"]["default_new_tokens"]
+        config["model"]["generation_config"] = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        best.write_text(yaml.safe_dump(config, sort_keys=False))
         texts = texts[:PROMPTS]
     with runner.load(best) as predict:
         times = []

@@ -169,8 +169,14 @@ def test_a_padded_batch_gets_generates_texts_or_the_entry_is_named(kind, backend
 
 
 def test_a_job_measures_the_saved_entries_and_records_them(causal):
-    texts = Library(causal).texts(PROMPTS, max_new_tokens=4, repetition_penalty=2.0)
-    prompt, text = next(pair for pair in zip(PROMPTS, texts, strict=True) if pair[1].isascii())
+    library = Library(causal)
+    rows = library.tokens(PROMPTS[:32], max_new_tokens=4, repetition_penalty=2.0)
+    prompt, text = next(
+        (prompt, last)
+        for prompt, row in zip(PROMPTS, rows, strict=False)
+        if (last := library.tokenizer.decode(row[3])).isascii()
+        and last not in library.tokenizer.decode(row[:3])
+    )
     Path("prompts.txt").write_text(prompt)
     entries = {"repetition_penalty": 2.0, "stop_strings": [text]}
     model = saved_with(causal, **entries, do_sample=True, temperature=5.0, min_p=0.1)
@@ -180,6 +186,15 @@ def test_a_job_measures_the_saved_entries_and_records_them(causal):
     search = {"max_new_tokens": 32, "num_beams": 1, "do_sample": False}
     assert result.observed["decoding"] == search | entries
     assert run_here(one_job(*given)).metrics["output_tokens"] == 32
+
+
+@pytest.mark.parametrize("workload", ["generation", "pipeline"])
+def test_a_measured_text_that_may_end_keeps_to_the_saved_entries_and_limit(causal, workload):
+    model = saved_with(causal, max_new_tokens=6, no_repeat_ngram_size=1)
+    given = (f"workload={workload}", f"model.name={model}", "hardware=cpu", "data.limit=4")
+    given += ("workload.fixed_length=false", "workload.batch_size=2", *QUICK[1:])
+    outputs = [row["output"] for row in run_here(one_job(*given)).outputs]
+    assert outputs == Library(model).texts(PROMPTS[:4])
 
 
 def test_the_workloads_keys_win_over_the_users_entries_and_those_over_the_saved(causal):

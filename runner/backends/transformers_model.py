@@ -84,7 +84,7 @@ class TransformersModel(TensorModel):
         self.model.generation_config = settings
         return settings
 
-    def settings(self, decoding: Decoding) -> tuple[Any, list[Any]]:
+    def _arguments(self, decoding: Decoding) -> tuple[Any, list[Any]]:
         """The generation config and the stopping criteria, made once and not in each timed call."""
         if not self._settings or self._settings[0] != decoding:
             settings, arguments = copy.deepcopy(self._plain_settings), decoding.describe()
@@ -103,7 +103,19 @@ class TransformersModel(TensorModel):
     def generate(
         self, prompts: Any, decoding: Decoding, on_step: Callable[[], None], keep_logits: bool
     ) -> Generated:
-        settings, criteria = self.settings(decoding)
+        loop = functools.partial(self.loop, **prompts)
+        return self.generate_with(loop, prompts, decoding, on_step, keep_logits)
+
+    def generate_with(
+        self,
+        loop: Callable[..., torch.Tensor],
+        prompts: dict[str, Any],
+        decoding: Decoding,
+        on_step: Callable[[], None],
+        keep_logits: bool = False,
+    ) -> Generated:
+        """`loop` holds the prompts, and takes the other arguments of transformers' `generate`."""
+        settings, criteria = self._arguments(decoding)
         is_causal, special = self.checkpoint.is_causal, self.checkpoint.special_tokens
         processors = []
         if unpadded.is_needed(decoding, prompts, is_causal):
@@ -111,8 +123,8 @@ class TransformersModel(TensorModel):
             settings = copy.copy(settings)
             for key in unpadded.SETTINGS:
                 setattr(settings, key, getattr(self._plain_settings, key))
-        generate = functools.partial(self.loop, **prompts, generation_config=settings)
-        generated = self.run_hooked(
+        generate = functools.partial(loop, generation_config=settings)
+        generated = self._run_hooked(
             generate, prompts, on_step, keep_logits, processors=processors, criteria=criteria
         )
         if stop := rules.stop_strings(decoding, self.harness.tokenizer):
@@ -128,10 +140,10 @@ class TransformersModel(TensorModel):
         # A token that ends this model's text need not end the text that it is fed.
         settings.eos_token_id = [self.checkpoint.vocabulary]
         generate = functools.partial(self.loop, **prompts, generation_config=settings)
-        logits = self.run_hooked(generate, prompts, lambda: None, True, forced).logits or []
+        logits = self._run_hooked(generate, prompts, lambda: None, True, forced).logits or []
         return [steps[: len(target)] for steps, target in zip(logits, targets, strict=True)]
 
-    def run_hooked(
+    def _run_hooked(
         self,
         generate: Callable[..., torch.Tensor],
         prompts: dict[str, Any],

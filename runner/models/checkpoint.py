@@ -35,6 +35,7 @@ class SpecialTokens:
 class Checkpoint(Files):
     head = ""  # that the job's task needs, as the end of an auto class's name
     merged: Files | None = None  # the weights with the adapter in them, once they are needed
+    added_tokens = 0  # those of `vocabulary` that an adapter brings
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -51,6 +52,10 @@ class Checkpoint(Files):
                 hint = suggest(key, self.config.to_dict())
                 raise JobError(f"model.config: this model has no '{key}'. {hint}")
             setattr(self.config, key, value)
+        if self.adapter and self.adapter.find("tokenizer_config.json"):
+            # As in peft's auto classes, the embeddings grow to the adapter's tokenizer.
+            self.added_tokens = max(0, len(self.tokenizer) - self.vocabulary)
+            self.config.get_text_config().vocab_size += self.added_tokens
 
     @property
     def task(self) -> str:
@@ -94,18 +99,19 @@ class Checkpoint(Files):
         bos_id = saved.get("bos_token_id")
         return SpecialTokens(end_ids, pad_id, bos_id, saved.get("decoder_start_token_id", bos_id))
 
-    def saved_limit(self, prompt_tokens: int) -> int | None:
-        """The most new tokens that the generation config allows this prompt, if it says."""
+    def saved_limit(self, prompt_tokens: int | None) -> int | None:
+        """The most new tokens that the generation config allows this prompt, or any prompt."""
         saved = self.generation_config
         if "max_new_tokens" in saved:
             return int(saved["max_new_tokens"])
-        if "max_length" not in saved:
+        # `max_length` counts the prompt, or else the token that starts the decoder.
+        counted = prompt_tokens if self.is_causal else 1
+        if "max_length" not in saved or counted is None:
             return None
-        # It counts the prompt, or else the token that starts the decoder.
-        limit = int(saved["max_length"]) - (prompt_tokens if self.is_causal else 1)
+        limit = int(saved["max_length"]) - counted
         if limit < 1:
             raise UnsupportedError(
-                f"A prompt has {prompt_tokens:,} tokens, and the model's generation config has a "
+                f"A prompt has {counted:,} tokens, and the model's generation config has a "
                 f"max_length of {saved['max_length']:,}. Give new_tokens."
             )
         return limit

@@ -94,8 +94,11 @@ class Generation(GenerationKeys, inference.Inference):
         )
 
     def decoding(self, harness: Harness) -> Decoding:
-        """What is measured."""
-        return harness.decoding(self)
+        """What is measured. A text that is free to end keeps to a saved limit that is lower."""
+        if self.new_tokens or self.fixed_length:
+            return harness.decoding(self)
+        saved = harness.checkpoint.saved_limit(None) or self.default_new_tokens
+        return harness.decoding(self, min(saved, self.default_new_tokens))
 
     def compare(
         self, task: GenerativeTask, scratch: Path, baseline: Measurement, candidate: Measurement
@@ -153,12 +156,13 @@ class Generation(GenerationKeys, inference.Inference):
         if not all(prompts.rows):
             raise JobError("A prompt gives no tokens with this tokenizer. Remove it.")
         checkpoint.check_ids(max(map(max, prompts.rows)))
-        longest, new = max(map(len, prompts.rows)), self.measured_tokens
+        decoding = self.decoding(harness)
+        longest, new = max(map(len, prompts.rows)), decoding.new_tokens
         needed = longest + new if checkpoint.is_causal else max(longest, new + 1)
         checkpoint.need_positions(needed, f"{longest:,} prompt tokens and {new:,} new ones")
         if not self.do_sample and (self.top_k or self.top_p or self.temperature):
             harness.warn("top_k, top_p and temperature do nothing unless do_sample is true.")
-        harness.measurement.observed["decoding"] = self.decoding(harness).describe()
+        harness.measurement.observed["decoding"] = decoding.describe()
         with harness.channel.turn():
             if not harness.resident:
                 resident.hold(harness, self.resident)

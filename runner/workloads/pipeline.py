@@ -50,7 +50,7 @@ class Pipeline(Generation):
         tokenizer.padding_side = "left"
         if tokenizer.pad_token_id != pad_id:
             tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
-        settings, generate = loaded.settings(self), model.generate
+        decoding, generate = self.decoding(harness), model.generate
         # A model that a device map has placed must not be given a device.
         where = {} if getattr(model, "hf_device_map", None) else {"device": harness.device.name}
         pipe = transformers.pipeline("text-generation", model, tokenizer=tokenizer, **where)
@@ -64,25 +64,29 @@ class Pipeline(Generation):
         def keep_ids(**arguments: Any) -> Any:
             """Tokens are counted as generated: a text need not tokenize back to those."""
             # The job's settings win over the pipeline's own, which sample.
-            seen["ids"] = generate(**arguments | {"generation_config": settings})
+            seen["ids"] = generate(**arguments | {"generation_config": seen["settings"]})
             return seen["ids"]
 
-        def run(rows: list[list[int]], **hooks: Any) -> Any:
+        def run(rows: list[list[int]], generation_config: Any, **hooks: Any) -> Any:
             options = {
                 "batch_size": len(rows),
                 "return_full_text": False,
                 "add_special_tokens": adds_special,
             }
-            model.generate = keep_ids
+            model.generate, seen["settings"] = keep_ids, generation_config
             try:
                 batch = [texts[tuple(row)] for row in rows]
-                pipe(batch, generation_config=settings, **options, **hooks)
+                pipe(batch, generation_config=generation_config, **options, **hooks)
             finally:
                 model.generate = generate
             return seen["ids"]
 
         return lambda rows: functools.partial(
-            loaded.run_hooked, functools.partial(run, rows), loaded.place_prompts(rows), on_step
+            loaded.generate_with,
+            functools.partial(run, rows),
+            loaded.place_prompts(rows),
+            decoding,
+            on_step,
         )
 
 
