@@ -149,6 +149,7 @@ _BUILT_IN = [
             *("latency_mean_ms", "latency_min_ms", "latency_max_ms", "latency_p95_ms"),
             *("ttft_p95_ms", "inter_token_p95_ms", "schedule_lag_max_ms", "client_cpu_ms"),
             *("labelled_items", "compared_items", "compared_tokens", "gate_passed"),
+            *("needed_items", "distinct_share", "output_difference_max"),
         )
     ),
 ]

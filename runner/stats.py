@@ -1,10 +1,15 @@
-"""95% intervals. docs/metrics.md gives the reasons for each."""
+"""95% intervals. docs/metrics.md gives the reasons, and benchmarks/coverage.py tests each."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-_Z = 1.959964
+_Z, _EACH_END = 1.959964, 0.025
+_TINY = 1e-15
+# Of `_guessed_ceiling`. They are the least that keep the coverage of skewed means.
+_FEW, _TAIL_POWER, _MAX_TAIL, _SKEW = 3, 2, 3, 2
+_MIN_FOR_SKEWED = 8
 _MIN_FOR_QUANTILE = 6  # the range of fewer holds the median with less than 95% confidence
 _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
 
@@ -34,31 +39,101 @@ def with_interval(name: str, value: float, interval: tuple[float, float]) -> dic
     return {name: value, f"{name}_low": interval[0], f"{name}_high": interval[1]}
 
 
-def wilson(share: float, count: float) -> tuple[float, float]:
-    weight = _Z**2 / count
-    centre = (share + weight / 2) / (1 + weight)
-    half = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
-    return max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))
+def lowest_share(share: float, count: float, risk: float = _EACH_END) -> float:
+    """Clopper and Pearson's lower limit, which the true share is below with at most this risk."""
+    if share <= 0:
+        return 0.0
+    return _beta_quantile(risk, share * count, (1 - share) * count + 1)
+
+
+def share_interval(share: float, count: float) -> tuple[float, float]:
+    """Clopper and Pearson's. Wilson's covers only 84% where a miss is rare."""
+    return lowest_share(share, count), 1 - lowest_share(1 - share, count)
 
 
 def rate(name: str, hits: float, count: int) -> dict[str, float]:
-    return with_interval(name, hits / count, wilson(hits / count, count))
-
-
-def trials_to_show(share: float, bound: float) -> float:
-    """Returns how many trials at this share raise Wilson's lower bound to `bound`."""
-    return _Z**2 * bound * (1 - bound) / (share - bound) ** 2
+    return with_interval(name, hits / count, share_interval(hits / count, count))
 
 
 def share_of_groups(name: str, hits: Sequence[float], sizes: Sequence[int]) -> dict[str, float]:
-    """A share over groups whose members are correlated, such as the tokens of a prompt.
+    """A share over groups whose members may all miss together, such as the tokens of a prompt."""
+    return mean_of_groups(name, hits, sizes, (0.0, 1.0))
 
-    The interval is Wilson's, with an effective sample size from the variance between groups.
+
+def mean_of_shares(name: str, shares: Sequence[float]) -> dict[str, float]:
+    return share_of_groups(name, shares, [1] * len(shares))
+
+
+def skewed_mean(
+    name: str, sums: Sequence[float], sizes: Sequence[int], min_groups: int = _MIN_FOR_SKEWED
+) -> dict[str, float]:
+    """A mean that a few groups may dominate, such as a KL. Too few give no interval."""
+    mean = sum(sums) / sum(sizes)
+    if len(sizes) < min_groups or mean <= 0:
+        return {name: mean}
+    values = [total / size for total, size in zip(sums, sizes, strict=True)]
+    return mean_of_groups(name, sums, sizes, (0.0, _SKEW * _guessed_ceiling(values, 0.0)))
+
+
+def error_rate(name: str, errors: Sequence[float], sizes: Sequence[int]) -> dict[str, float]:
+    """Errors over words, such as WER. A group may be all wrong, and insertions may pass that."""
+    worst = max(error / size for error, size in zip(errors, sizes, strict=True))
+    return mean_of_groups(name, errors, sizes, (0.0, max(1.0, 2 * worst)))
+
+
+def mean_of_groups(
+    name: str,
+    sums: Sequence[float],
+    sizes: Sequence[int],
+    bounds: tuple[float, float] = (0.0, math.inf),
+) -> dict[str, float]:
+    """A mean over the members of groups, with the group as the sample.
+
+    A sample may lack the rare groups that matter most. So each end of the interval allows for one
+    more group that lies at that bound, as in Gaffke's interval. For values of 0 and 1, that is
+    Clopper and Pearson's. Where there is no bound, one is guessed from the sample's tail.
     """
-    share, count = sum(hits) / sum(sizes), float(sum(sizes))
-    if variance := _variance_of_ratio(hits, sizes):
-        count = min(count, max(len(sizes), share * (1 - share) / variance))
-    return with_interval(name, share, wilson(share, count))
+    mean, (floor, ceiling) = sum(sums) / sum(sizes), bounds
+    if math.isinf(floor) or math.isinf(ceiling):
+        values = [total / size for total, size in zip(sums, sizes, strict=True)]
+        if min(values) == max(values):
+            return {name: mean}
+        if math.isinf(ceiling):
+            ceiling = _guessed_ceiling(values, min(values) if math.isinf(floor) else floor)
+        if math.isinf(floor):
+            floor = -_guessed_ceiling([-value for value in values], -max(values))
+    width = ceiling - floor
+    above = [(total - floor * size) / width for total, size in zip(sums, sizes, strict=True)]
+    below = [size - part for part, size in zip(above, sizes, strict=True)]
+    low = floor + width * _lowest_mean(above, sizes)
+    high = ceiling - width * _lowest_mean(below, sizes)
+    return with_interval(name, mean, (min(low, mean), max(high, mean)))
+
+
+def _guessed_ceiling(values: Sequence[float], floor: float) -> float:
+    """The largest value, raised by more where the values are few or their tail is heavy."""
+    ordered = sorted((value - floor for value in values if value > floor), reverse=True)
+    tail = ordered[: 1 + math.ceil(math.sqrt(len(values)))]
+    heaviness = fmean(math.log(value / tail[-1]) for value in tail)  # as in Hill's estimator
+    factor = (1 + _FEW / len(values)) * math.exp(min(_TAIL_POWER * heaviness, _MAX_TAIL))
+    return floor + ordered[0] * factor
+
+
+def _lowest_mean(sums: Sequence[float], sizes: Sequence[int]) -> float:
+    """The lower limit of a mean of values from 0 to 1, with one more group of zeros.
+
+    Gaffke's limit weights the groups at random. This is the quantile of the beta distribution
+    that has the same mean and variance.
+    """
+    unseen = sum(size**2 for size in sizes) / sum(sizes)  # the size of a typical member's group
+    total = sum(sizes) + unseen
+    mean = sum(sums) / total
+    if mean <= _TINY:
+        return 0.0
+    squares = sum((part - mean * size) ** 2 for part, size in zip(sums, sizes, strict=True))
+    variance = (squares + (mean * unseen) ** 2) / (total * (total + unseen))
+    count = max(1.0, mean * (1 - mean) / variance - 1)
+    return _beta_quantile(_EACH_END, mean * count, (1 - mean) * count)
 
 
 def quantile(ordered: Sequence[float], share: float) -> float:
@@ -80,7 +155,7 @@ def quantile_of_blocks(
         return {name: estimate}
     below = [sum(value <= estimate for value in block) for block in blocks]
     count = _effective_count(share, below, list(map(len, blocks)))
-    low, high = (end * (len(ordered) - 1) for end in wilson(share, count))
+    low, high = (end * (len(ordered) - 1) for end in share_interval(share, count))
     return with_interval(name, estimate, (ordered[math.floor(low)], ordered[math.ceil(high)]))
 
 
@@ -88,7 +163,7 @@ def share_of_blocks(name: str, blocks: Sequence[Sequence[float]]) -> dict[str, f
     """As `share_of_groups`, for so few groups that their variance is itself uncertain."""
     hits, sizes = list(map(sum, blocks)), list(map(len, blocks))
     share = sum(hits) / sum(sizes)
-    return with_interval(name, share, wilson(share, _effective_count(share, hits, sizes)))
+    return with_interval(name, share, share_interval(share, _effective_count(share, hits, sizes)))
 
 
 def _effective_count(share: float, hits: Sequence[float], sizes: Sequence[int]) -> float:
@@ -98,33 +173,46 @@ def _effective_count(share: float, hits: Sequence[float], sizes: Sequence[int]) 
     return min(sum(sizes), share * (1 - share) / variance * (_Z / t_quantile(len(sizes) - 1)) ** 2)
 
 
-def mean_of_groups(
-    name: str,
-    sums: Sequence[float],
-    sizes: Sequence[int],
-    bounds: tuple[float, float] = (0.0, math.inf),
-) -> dict[str, float]:
-    """A mean over the members of groups, with a t interval that takes the group as the sample."""
-    mean = sum(sums) / sum(sizes)
-    if len(sizes) < 2:
-        return {name: mean}
-    half = t_quantile(len(sizes) - 1) * math.sqrt(_variance_of_ratio(sums, sizes))
-    return with_interval(name, mean, (max(bounds[0], mean - half), min(bounds[1], mean + half)))
-
-
-def mean_of_shares(name: str, shares: Sequence[float]) -> dict[str, float]:
-    """Equal shares show no spread, and yet prove no more than so many hits do."""
-    if len(set(shares)) == 1:
-        return rate(name, sum(shares), len(shares))
-    return mean_of_groups(name, shares, [1] * len(shares), (0.0, 1.0))
-
-
 def _variance_of_ratio(sums: Sequence[float], sizes: Sequence[int]) -> float:
     if len(sizes) < 2:
         return 0.0
     ratio = sum(sums) / sum(sizes)
     squares = sum((total - ratio * size) ** 2 for total, size in zip(sums, sizes, strict=True))
     return squares / (len(sizes) * (len(sizes) - 1) * fmean(sizes) ** 2)
+
+
+def _beta_quantile(probability: float, a: float, b: float) -> float:
+    """By bisection, because workers may lack SciPy."""
+    low, high = 0.0, 1.0
+    for _ in range(44):
+        middle = (low + high) / 2
+        if _beta_cdf(middle, a, b) < probability:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+def _beta_cdf(x: float, a: float, b: float) -> float:
+    """The incomplete beta function's continued fraction, evaluated by Lentz's method."""
+    if x > (a + 1) / (a + b + 2):  # where the fraction converges slowly
+        return 1 - _beta_fraction(1 - x, b, a)
+    return _beta_fraction(x, a, b)
+
+
+def _beta_fraction(x: float, a: float, b: float) -> float:
+    fraction, numerator, denominator = 1.0, 1.0, 0.0
+    for step in itertools.count(1):
+        m = step // 2
+        top = -(a + m) * (a + b + m) if step % 2 else m * (b - m)
+        term = top * x / ((a + step - 1) * (a + step))
+        numerator = (1 + term / numerator) or _TINY
+        denominator = 1 / ((1 + term * denominator) or _TINY)
+        fraction *= numerator * denominator
+        if abs(numerator * denominator - 1) < 1e-10:
+            break
+    log_beta = math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
+    return math.exp(a * math.log(x) + b * math.log1p(-x) - log_beta) / (a * fraction)
 
 
 def split(count: int, max_blocks: int = 10) -> list[range]:

@@ -247,8 +247,8 @@ def _side_by_side(result: Result) -> Table:
             rows += [["" if i else "  the share of", "", text, ""] for i, text in enumerate(lines)]
     if "gate_passed" in metrics and "winner" not in result.observed:
         bound = config["workload"]["min_agreement"]
-        passed = "passed" if metrics.get("top1_agreement_low", 0) >= bound else "passed, not shown"
-        remark = passed if metrics["gate_passed"] else "MISSED"
+        missed = "MISSED: too few" if "needed_items" in metrics else "MISSED"
+        remark = "passed" if metrics["gate_passed"] else missed
         rows.append(["gate", "", f"top-1 agreement >= {bound}", remark])
     base = config["baseline"]
     sides = [

@@ -24,6 +24,8 @@ SCORE_ERROR = Metric("score_error_mean", "score difference", better="lower", sec
 _NEAR_TIE = 0.05
 _LARGE_ERROR = 0.25  # of that standard deviation
 _BLOCK_ROWS = 256
+# Nearly all of the KL lies in the few texts near a boundary, which a smaller sample often lacks.
+_MIN_FOR_KL = 200
 _MAX_PARTNERS = 2000  # that a text's score is compared with
 _REORDERED = 0.05  # a text is listed as changed once this share of its pairs has
 
@@ -105,7 +107,8 @@ class Classification(EncoderTask):
         inputs, what = self.inputs_name, "set of labels" if kind == "multi_label" else "label"
         comparison = Comparison.of_texts(same, f"{inputs} with the same {what}")
         if kl:
-            comparison.add_mean("kl_mean", kl, 0, np.inf)
+            comparison.metrics |= stats.skewed_mean("kl_mean", kl, [1] * len(kl), _MIN_FOR_KL)
+            comparison.details["kl_mean"] = kl
         if is_scorer:
             _compare_order(comparison, inputs, *map(np.concatenate, zip(*scores, strict=True)))
         elif len(same) > 1 and len(answers) == 1:
@@ -150,7 +153,7 @@ def _compare_order(comparison: Comparison, inputs: str, old: np.ndarray, new: np
     }
     errors = np.abs(old.astype(np.float64) - new).mean(1).tolist()
     comparison.record(SCORE_ERROR, float(np.mean(errors)))
-    comparison.metrics |= stats.mean_of_groups(SCORE_ERROR.name, errors, [1] * len(errors))
+    comparison.metrics |= stats.skewed_mean(SCORE_ERROR.name, errors, [1] * len(errors))
     if (error := np.mean(errors)) > _LARGE_ERROR * (spread := old.std(0).mean()):
         comparison.warn(
             f"The scores differ by {error:.3g} on average, and the baseline's standard deviation "
@@ -169,7 +172,7 @@ def _compare_order(comparison: Comparison, inputs: str, old: np.ndarray, new: np
         comparison.changed = (reordered | comparison.changed).tolist()
         # n texts make n / 2 independent pairs, which bounds the variance over all pairs.
         share = float(alike.sum() / pairs.sum())
-        low, high = stats.wilson(share, len(old) / 2)
+        low, high = stats.share_interval(share, len(old) / 2)
         for end, value in (("", share), ("_low", low), ("_high", high)):
             name = f"top1_agreement{end}"
             comparison.metrics[name] = min(comparison.metrics[name], value)

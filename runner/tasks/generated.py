@@ -11,6 +11,7 @@ def compare(pairs: list[dict[str, Any]], inputs: str, hint: str = "") -> Compari
     """`inputs` names what was answered, and `hint` tells how to get answers that hold text."""
     pairs = [p | {"similarity": similarity(p["baseline"], p["candidate"])} for p in pairs]
     unforced = {pair.pop("unforced", None) for pair in pairs} - {None}
+    differences = [pair.pop("difference") for pair in pairs if "difference" in pair]
     comparison = Comparison(counts="steps with the same next token", outputs=pairs)
     # Two empty answers are equal whatever the candidate is like.
     pairs = [pair for pair in pairs if (pair["baseline"] + pair["candidate"]).strip()]
@@ -26,7 +27,7 @@ def compare(pairs: list[dict[str, Any]], inputs: str, hint: str = "") -> Compari
     comparison.metrics = {
         "compared_items": len(pairs),
         **stats.rate("exact_match_rate", matches, len(pairs)),
-        **stats.rate("text_similarity", sum(pair["similarity"] for pair in pairs), len(pairs)),
+        **stats.mean_of_shares("text_similarity", [pair["similarity"] for pair in pairs]),
     }
     if "tokens" not in pairs[0]:
         reason = min(unforced, default="The vocabularies differ")
@@ -38,8 +39,10 @@ def compare(pairs: list[dict[str, Any]], inputs: str, hint: str = "") -> Compari
     comparison.metrics |= {
         "compared_tokens": sum(tokens),
         **stats.share_of_groups("top1_agreement", hits, tokens),
-        **stats.mean_of_groups(kl, kl_sums, tokens),
+        **stats.skewed_mean(kl, kl_sums, tokens),
     }
+    if differences:
+        comparison.metrics["output_difference_max"] = max(differences)
     if "expected_misses" in pairs[0]:
         comparison.expected_agreement = 1 - sum(p["expected_misses"] for p in pairs) / sum(tokens)
     return comparison

@@ -91,7 +91,7 @@ class TextRanking(TextClassification):
         errors = [float(np.abs(old[rows] - new[rows]).sum()) for rows in every]
         comparison.record(SCORE_ERROR, sum(errors) / len(old))
         comparison.metrics |= {
-            **stats.mean_of_groups(SCORE_ERROR.name, errors, list(map(len, every))),
+            **stats.skewed_mean(SCORE_ERROR.name, errors, list(map(len, every))),
             **stats.mean_of_groups("rank_correlation", correlations, [1] * len(same), (-1, 1)),
         }
         if left_out := len(every) - len(queries):

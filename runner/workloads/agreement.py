@@ -1,19 +1,24 @@
 """Whether a candidate gives its baseline's answers, and what it saves."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import ClassVar
 
-from runner import stats
 from runner.errors import IncomparableError, UnsupportedError
+from runner.inputs import spool
 from runner.job import Job, Workload
 from runner.result import Measurement
 from runner.schema import Count, Share
 from runner.session import Session
 from runner.tasks.base import Comparison, Task
-from runner.workloads import inference, interleave
+from runner.workloads import gate, inference, interleave, rounding
 from runner.workloads.encoder import Encoder, EncoderKeys
 from runner.workloads.generation import Generation, GenerationKeys
+from runner.workloads.predictions import Predictions
+
+_CHECKED_FOR_REPEATS = 100_000
 
 
 @dataclass(frozen=True)
@@ -74,12 +79,9 @@ class Agreement(GenerationKeys, EncoderKeys, Workload):
         job = self.narrow(job, task, session)
         workload, jobs = inference.of(job), interleave.sides_of(job)
         alone = {side: answer(session, side, jobs[side], "fidelity") for side in jobs}
-        comparison = workload.comparison(task, job, session.scratch, *alone.values())
+        comparison = compare(task, job, session.scratch, *alone.values())
         if self.min_agreement is not None:
-            passed = not comparison.is_vacuous and top1_agreement(comparison) >= self.min_agreement
-            comparison.metrics["gate_passed"] = int(passed)
-            if passed and (doubt := gate_doubt(comparison, self.min_agreement)):
-                comparison.observed["conclusion"] = doubt
+            apply_gate(comparison, self.min_agreement)
         jobs, items = workload.for_timing(jobs, self.timed_items, self.timed_tokens)
         speed = interleave.compare_speed(interleave.Rounds(jobs), session, alone, max_items=items)
         return join(speed, comparison, alone)
@@ -89,32 +91,56 @@ def answer(session: Session, side: str, job: Job, stage: str) -> Measurement:
     return session.call_sides({side: job}, inference.answer, stage, side=side)[side]
 
 
-def top1_agreement(comparison: Comparison) -> float:
-    if "top1_agreement" not in comparison.metrics:
-        fix = "" if comparison.is_vacuous else " Unset workload.min_agreement."
-        raise IncomparableError(comparison.warnings[0] + fix)
-    return comparison.metrics["top1_agreement"]
+def compare(
+    task: Task, job: Job, scratch: Path, baseline: Measurement, candidate: Measurement
+) -> Comparison:
+    """The workload's comparison, with all that a gate goes by."""
+    workload = inference.of(job)
+    comparison = workload.comparison(task, job, scratch, baseline, candidate)
+    inputs = "prompts"
+    if isinstance(workload, Encoder):
+        inputs = "pairs" if next(spool.read(scratch)).pair else "texts"
+        difference = rounding.largest_difference(
+            Predictions(scratch, "baseline", baseline.observed["workers"]),
+            Predictions(scratch, "candidate", candidate.observed["workers"]),
+        )
+        if math.isfinite(difference):
+            comparison.metrics["output_difference_max"] = difference
+    if job.workload.builtin_texts and (share := _distinct_share(scratch)) < 1:
+        comparison.metrics["distinct_share"] = share
+    comparison.observed.setdefault("compared", inputs)
+    return comparison
+
+
+def _distinct_share(scratch: Path) -> float:
+    records = itertools.islice(spool.read(scratch), _CHECKED_FOR_REPEATS)
+    hashes = [hash(repr(record.input)) for record in records]
+    return len(set(hashes)) / len(hashes)
 
 
 def check_comparable(comparison: Comparison, bound: float | None) -> None:
-    """Without a bound, the texts alone will do."""
+    """Raises IncomparableError where there is no agreement. Without a bound, the texts will do."""
+    if "top1_agreement" in comparison.metrics:
+        return
     if bound is not None or "exact_match_rate" not in comparison.metrics:
-        top1_agreement(comparison)
+        fix = "" if comparison.is_vacuous else " Unset workload.min_agreement."
+        raise IncomparableError(comparison.warnings[0] + fix)
 
 
-def gate_doubt(measurement: Measurement, bound: float) -> str | None:
-    """For an agreement that has reached `bound`: says so where its interval has not."""
-    metrics, inputs = measurement.metrics, measurement.observed.get("compared", "texts")
-    share, count = metrics["top1_agreement"], metrics["compared_items"]
-    if (low := metrics.get("top1_agreement_low", 0)) >= bound:
-        return None
-    doubt = f"{count:,} {inputs} are too few to show {bound * 100:g}% agreement: "
-    doubt += f"the interval reaches down to {low:.1%}."
-    if low > 0 and share > bound:
-        # A text may hold several trials, such as tokens. The interval tells how many it is worth.
-        factor = stats.trials_to_show(share, bound) / stats.trials_to_show(share, low)
-        doubt += f" At this rate, about {math.ceil(count * factor):,} would show it."
-    return doubt
+def apply_gate(comparison: Comparison, bound: float) -> None:
+    if comparison.is_vacuous:
+        comparison.metrics["gate_passed"] = 0
+        return
+    check_comparable(comparison, bound)
+    verdict = gate.judge(comparison.metrics, bound, comparison.observed["compared"])
+    comparison.metrics["gate_passed"] = int(verdict.passed)
+    conclusion = f"The gate is {'passed' if verdict.passed else 'missed'}: {verdict.reason}."
+    if verdict.needed == math.inf:
+        conclusion += " Set workload.min_agreement below 1."
+    elif verdict.needed:
+        comparison.metrics["needed_items"] = verdict.needed
+        conclusion += " Give more with data.path."
+    comparison.observed["conclusion"] = conclusion
 
 
 def join(speed: Measurement, comparison: Comparison, alone: dict[str, Measurement]) -> Measurement:

@@ -68,6 +68,7 @@ class Sketch(NamedTuple):
             "top1_matches": int((self.ids[:, 0] == candidate.argmax(1)).sum()),
             "kl_mean": float(kl.mean()) if kl.mean() > 1e-15 else 0.0,
             "expected_misses": float(np.abs(_lead(old) - _lead(new)).sum()),
+            "difference": _relative_difference(old, new),
         }
 
 
@@ -101,7 +102,18 @@ def listed_divergence(old: TopTokens, new: TopTokens) -> dict[str, float]:
         "top1_matches": int((old.ids[:, 0] == new.ids[:, 0]).sum()),
         "kl_top20_mean": max(0.0, float(kl.mean())),
         "expected_misses": float(np.abs(_lead(old.logprobs) - _lead(at_old)).sum()),
+        "difference": _relative_difference(old.logprobs, at_old),
     }
+
+
+def _relative_difference(old: np.ndarray, new: np.ndarray) -> float:
+    """The largest difference of two logits, over the largest logit. A step's offset is none."""
+    is_known = np.isfinite(old)
+    if not np.isfinite(new[is_known]).all():
+        return 1.0
+    gaps = _difference(old, new)
+    largest = np.abs(gaps - gaps[:, :1])[is_known].max()
+    return float(largest / max(np.abs(old[is_known]).max(), 1e-30))
 
 
 def _lead(logits: np.ndarray) -> np.ndarray:

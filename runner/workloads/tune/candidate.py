@@ -8,9 +8,10 @@ from statistics import geometric_mean
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from runner.job import Job
-from runner.metric import figure, lookup, number
+from runner.metric import lookup, number
 from runner.result import Status
 from runner.schema import size_in_bytes
+from runner.workloads import gate
 from runner.workloads.tune.space import describe
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class Candidate:
     metrics: dict[str, float] = field(default_factory=dict)
     observed: dict[str, Any] = field(default_factory=dict)
     outcome: Outcome | None = None
+    verdict: gate.Verdict | None = None  # of its validation, where there is a bound
     seconds: float = 0.0
     setup_s: float = 0.0  # what its first trial took, if that was its engine's first
 
@@ -69,11 +71,8 @@ class Candidate:
     @property
     def misses(self) -> list[Miss]:
         misses, metrics, tune = [], self.metrics, self.tune
-        # Before the validation, a sample can only show that the bound is out of reach.
-        reach = metrics.get("top1_agreement" if self.stage == VALIDATION else AGREEMENT[2], 1)
-        if reach < (least := tune.min_agreement or 0):
-            text = f"agreement is {figure(metrics, 'top1_agreement')}, below {least * 100:g}%"
-            misses.append(Miss("agreement", 1 - metrics["top1_agreement"] / least, text))
+        if miss := self._missed_agreement():
+            misses.append(miss)
         latency, bound = metrics.get("latency_p50_ms", 0), tune.max_latency_ms or math.inf
         if latency > bound:
             text = f"latency is {number(latency)} ms, above {bound:g}"
@@ -86,6 +85,18 @@ class Candidate:
                 text = f"memory is {lookup('memory_bytes').format(peak)}, above {tune.max_memory}"
                 misses.append(Miss("memory", peak / limit - 1, text))
         return misses
+
+    def _missed_agreement(self) -> Miss | None:
+        metrics, bound = self.metrics, self.tune.min_agreement
+        if not bound or "top1_agreement" not in metrics:
+            return None
+        excess = max(0.0, 1 - metrics["top1_agreement"] / bound)
+        if self.verdict:
+            return None if self.verdict.passed else Miss("agreement", excess, self.verdict.reason)
+        # Before the validation, a sample can only show that the bound is out of reach.
+        if metrics.get("top1_agreement_high", 1) < bound:
+            return Miss("agreement", excess, gate.shortfall(metrics, bound))
+        return None
 
     @property
     def agrees(self) -> bool:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from runner.backends.interface import Target
 from runner.errors import IncomparableError, JobError
 from runner.execution import workers
 from runner.inputs import spool
-from runner.inputs.records import noun
 from runner.job import Job, Optimization
 from runner.metric import figure
 from runner.result import Measurement
 from runner.schema import build
 from runner.session import Session
-from runner.workloads import agreement, inference
+from runner.workloads import gate, inference
 from runner.workloads.tune import best_config, samples, trial_worker
 from runner.workloads.tune.candidate import SAMPLE, SEARCH, Candidate, Outcome
 from runner.workloads.tune.search import GAIN, Search
@@ -169,12 +169,17 @@ class _Decision:
 
     def _rule_out_like(self, failed: Candidate) -> None:
         """On a small sample, the KL tells two engines apart far better than the agreement does."""
-        kl = self.trials.fidelity(failed).kl
+        kl, own = self.trials.fidelity(failed).kl, self.baseline.job.precision.format
+        least = gate.count_to_pass(1, self.tune.min_agreement or 0)
+        are_too_few = failed.metrics["compared_items"] < least
         for other in self.trials.candidates:
             if other.outcome or other is self.baseline:
                 continue
             if engine_of(other.job) == engine_of(failed.job):
                 reason = "It has the arithmetic of a candidate that failed its validation."
+                other.outcome = Outcome(reason)
+            elif are_too_few and other.job.precision.format != own:
+                reason = "The held-out inputs are too few to pass a lower precision."
                 other.outcome = Outcome(reason)
             elif kl and (self.trials.fidelity(other).kl or 0) > _WORSE * kl:
                 reason = "Its KL is larger than that of a candidate that failed its validation."
@@ -194,26 +199,34 @@ class _Decision:
                 f"The budget ran out before {self._out_of_time} of the candidates were measured, "
                 "so a better one may exist. Raise workload.budget_s."
             )
+        if lacking := self._lacked_evidence(winner):
+            measurement.warn(lacking)
         if winner is None:
             observed |= self._nearest_miss()
             return measurement
         observed["winner"] = describe(winner.job)
         observed["conclusion"] = self._conclusion(winner, measurement.metrics)
-        bound = self.tune.min_agreement or 0
-        is_gated = bound and winner is not self.baseline
-        if is_gated and (doubt := agreement.gate_doubt(measurement, bound)):
-            hint = (
-                "Raise workload.budget_s"
-                if self.validation.is_cut_short
-                else f"Give more {noun(self.trials.task.medium or 'text')}s"
-            )
-            measurement.warn(f"{doubt} {hint}." if bound < 1 else doubt)
         job, session = winner.job, self.trials.session
         if job.data.path and job.data.pair_column is None:
             # So that `runner.load` knows of the pairs, and quantizes as the tune did.
             job = job.updated({"data.pair_column": session.reading.pair_column})
         best_config.write(job, self.trials.task, observed, session.folder)
         return measurement
+
+    def _lacked_evidence(self, winner: Candidate | None) -> str | None:
+        """Names the fastest that met the bound, and lost only for want of held-out inputs."""
+        to_beat = winner.speedup if winner else 0
+        for candidate in sorted(self.trials.candidates, key=lambda c: -c.speedup):
+            if not (candidate.verdict and candidate.verdict.needed and candidate.speedup > to_beat):
+                continue
+            if candidate.verdict.needed == math.inf:
+                fix = "Set workload.min_agreement below 1"
+            elif self.validation.is_cut_short:
+                fix = "Raise workload.budget_s"
+            else:
+                fix = "Give data.path a larger file: a fifth of it goes to the search"
+            return f"{describe(candidate.job)} did not pass: {candidate.verdict.reason}. {fix}."
+        return None
 
     def _why_it_lost(self, candidate: Candidate, winner: Candidate | None) -> str:
         if candidate.misses:

@@ -9,7 +9,7 @@ from runner.execution import summary
 from runner.job import Job
 from runner.result import Measurement
 from runner.tasks.base import Comparison
-from runner.workloads import agreement, inference, interleave
+from runner.workloads import agreement, gate, inference, interleave
 from runner.workloads.tune import samples
 from runner.workloads.tune.candidate import SEARCH, VALIDATION, Candidate, Outcome
 from runner.workloads.tune.space import BATCH_SIZE, describe
@@ -92,6 +92,9 @@ class Validation:
                 agreement.check_comparable(comparison, self.tune.min_agreement)
                 candidate.stage = VALIDATION
                 candidate.metrics |= comparison.metrics
+                if bound := self.tune.min_agreement:
+                    inputs = f"held-out {comparison.observed['compared']}"
+                    candidate.verdict = gate.judge(comparison.metrics, bound, inputs)
                 if not candidate.agrees:
                     return None
                 rounds, options = self._rounds(jobs)
@@ -159,7 +162,7 @@ class Validation:
         alone["candidate"] = agreement.answer(self.session, "candidate", jobs["candidate"], stage)
         self._answers_s = max(0, self.session.elapsed_s - ready_at) * speedup
         task, scratch = self.trials.task, self.session.scratch
-        return alone, self.workload.comparison(task, baseline, scratch, *alone.values())
+        return alone, agreement.compare(task, baseline, scratch, *alone.values())
 
     def _rounds(self, jobs: dict[str, Job]) -> tuple[interleave.Rounds, dict[str, Any]]:
         """Also returns the options of `measure`, with which all sides get the same inputs."""

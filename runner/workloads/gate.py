@@ -1,0 +1,107 @@
+"""The one rule by which a candidate keeps its baseline's answers, in an agreement and in a tune.
+
+The estimate must meet the bound, and the data must rule out twice the allowed share of misses. A
+candidate that differs from the baseline only by rounding needs no count.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from runner import stats
+from runner.metric import figure
+
+# Of the outputs' size. Two engines in FP32 differ by about a tenth of this, and FP16 by ten times.
+ROUNDING = 1e-4
+_RISK = 0.05  # one-sided
+_MAX_COUNT = 1e12
+
+
+class Verdict(NamedTuple):
+    passed: bool
+    reason: str  # a clause, such as "agreement is 97.0%, below 99%"
+    # Where the estimate meets the bound and only evidence lacks: how many inputs would give it.
+    needed: float | None = None
+
+
+def judge(metrics: Mapping[str, float], bound: float, inputs: str = "texts") -> Verdict:
+    """Takes a comparison's metrics. `inputs` is the name of what `compared_items` counts."""
+    share, count = metrics["top1_agreement"], metrics["compared_items"]
+    if share < bound:
+        return Verdict(False, shortfall(metrics, bound))
+    if is_rounding(metrics):
+        return Verdict(True, "the candidate differs from the baseline only by rounding")
+    if bound == 1:
+        reason = (
+            f"no number of {inputs} can show 100% agreement, where the outputs differ by more "
+            "than rounding"
+        )
+        return Verdict(False, reason, math.inf)
+    worth, needed = _worth(metrics), count_to_pass(share, bound)
+    if distinct := metrics.get("distinct_share"):  # a repeat is no more evidence
+        worth, count, inputs = worth * distinct, math.ceil(count * distinct), f"different {inputs}"
+    if worth >= needed:
+        return Verdict(True, f"the data rule out {_percent(_floor(bound))} agreement or less")
+    needed = max(count + 1, math.ceil(round(count * needed / worth, 3)))
+    reason = (
+        f"too few {inputs} ({count:,}) to rule out {_percent(_floor(bound))} agreement, which is "
+        f"twice the misses that {_percent(bound)} allows: at this rate, about {needed:,} would do"
+    )
+    return Verdict(False, reason, needed)
+
+
+def shortfall(metrics: Mapping[str, float], bound: float) -> str:
+    return f"agreement is {figure(metrics, 'top1_agreement')}, below {_percent(bound)}"
+
+
+def is_rounding(metrics: Mapping[str, float]) -> bool:
+    return metrics.get("output_difference_max", math.inf) <= ROUNDING
+
+
+def count_to_pass(share: float, bound: float) -> float:
+    """How many independent inputs a candidate needs that agrees on this share of them."""
+    floor = _floor(bound)
+    if floor == 0:
+        return 0
+    if share <= floor:
+        return math.inf
+    return _least_count(lambda count: stats.lowest_share(share, count, _RISK) > floor)
+
+
+def affordable_misses(bound: float, count: int) -> float:
+    """About the largest share of misses that passes on so many inputs, or 0 where none does."""
+    kept_for_the_unseen = -math.log(_RISK) / count
+    return max(0.0, min(1 - bound, 2 * (1 - bound) - kept_for_the_unseen))
+
+
+def _floor(bound: float) -> float:
+    """The agreement that has twice the allowed misses. From a bound of 0.5 down, it is 0."""
+    return max(0.0, 2 * bound - 1)
+
+
+def _worth(metrics: Mapping[str, float]) -> float:
+    """How many independent inputs would give the interval that the task has found.
+
+    So the rule holds for any task's share: of texts, of a prompt's tokens, or of ordered pairs.
+    """
+    share, low = metrics["top1_agreement"], metrics.get("top1_agreement_low")
+    if low is None or not 0 < low < share:
+        return metrics["compared_items"]
+    return _least_count(lambda count: stats.lowest_share(share, count) >= low)
+
+
+def _least_count(is_enough: Callable[[float], bool]) -> float:
+    low, high = 1e-3, 1.0
+    while not is_enough(high) and high < _MAX_COUNT:
+        low, high = high, 2 * high
+    for _ in range(30):
+        middle = (low + high) / 2
+        if is_enough(middle):
+            high = middle
+        else:
+            low = middle
+    return high
+
+
+def _percent(share: float) -> str:
+    return f"{share * 100:g}%"
