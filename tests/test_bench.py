@@ -154,20 +154,20 @@ def test_the_t_quantile_is_scipys(degrees):
     assert stats.t_quantile(degrees) == pytest.approx(scipy_stats.t.ppf(0.975, degrees), abs=1e-3)
 
 
-def test_five_matches_of_five_show_only_57_percent():
+def test_five_matches_of_five_show_only_48_percent():
     found = stats.share_of_groups("rate", [1] * 5, [1] * 5)
-    assert found == {"rate": 1, "rate_low": pytest.approx(0.566, abs=1e-3), "rate_high": 1}
+    assert found == {"rate": 1, "rate_low": pytest.approx(0.478, abs=1e-3), "rate_high": 1}
 
 
 @given(st.integers(1, 60), st.integers(0, 60))
-def test_a_plain_rate_has_wilsons_interval(hits, misses):
+def test_a_plain_rate_has_clopper_and_pearsons_interval(hits, misses):
     found = stats.share_of_groups("rate", [1] * hits + [0] * misses, [1] * (hits + misses))
-    expected = scipy_stats.binomtest(hits, hits + misses).proportion_ci(method="wilson")
+    expected = scipy_stats.binomtest(hits, hits + misses).proportion_ci(method="exact")
     assert (found["rate_low"], found["rate_high"]) == pytest.approx(tuple(expected), abs=1e-6)
 
 
 def test_tokens_that_miss_together_widen_the_interval():
-    spread = stats.share_of_groups("rate", [45] * 10, [50] * 10)
-    together = stats.share_of_groups("rate", [50] * 9 + [0], [50] * 10)
+    spread = stats.share_of_groups("rate", [45] * 100, [50] * 100)
+    together = stats.share_of_groups("rate", [50] * 90 + [0] * 10, [50] * 100)
     assert spread["rate"] == together["rate"] == 0.9
-    assert together["rate_low"] < 0.7 < 0.85 < spread["rate_low"]
+    assert together["rate_low"] < 0.83 < 0.86 < spread["rate_low"]

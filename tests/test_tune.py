@@ -101,7 +101,7 @@ class Machine(Session):
         ms = 50 * len(texts) / speed
         self.elapsed_s += 2 + ms / 1000 + 5 * (self.pool is None)
         if side:
-            logits = np.tile([1.0, 0.0], (len(texts), 1))
+            logits = np.tile([1.01 if "int8" in name else 1.0, 0.0], (len(texts), 1))
             logits[: int(len(texts) * flips[self.scratch.name == "proof"])] = 0, 1
             with Predictions(self.scratch, side, 1).writer(0) as write:
                 for index, row in enumerate(logits):
@@ -140,12 +140,27 @@ def test_a_leader_that_misses_in_the_proof_gives_way_to_the_next():
     assert found.observed["baseline_setting"] == "eager fp32, batch 2, file order"
     assert found.metrics["speedup"] == pytest.approx(4 * 1.5 * 1.1 / 1.1)
     assert found.metrics["top1_agreement"] == 403 / 405
-    assert "too few to show 99%" in found.warnings[-1]
+    assert not found.warnings
     (lost,) = (t for t in found.trials if t["stage"] == "proof" and "dynamic" in t["candidate"])
     assert "In the validation, agreement is 97.0%" in lost["outcome"]
     searched = {text for stage, _, _, texts in machine.calls if stage != "proof" for text in texts}
     for stage, is_fresh, _, texts in machine.calls:
         assert is_fresh == (stage == "proof") == searched.isdisjoint(texts)
+
+
+@pytest.mark.parametrize(("count", "winner"), [(100, "onnx fp32"), (200, "onnx int8")])
+def test_on_too_few_texts_only_what_differs_by_rounding_wins(count, winner):
+    engines = ENGINES | {"onnx int8 dynamic": (6, 0, 0), "onnx int8 smooth": (4, 0, 0)}
+    found, machine = tuned(engines, f"data.limit={count}")
+    assert found.observed["winner"].startswith(winner)
+    assert ("about 149 would do. Give data.path" in "".join(found.warnings)) == (count == 100)
+    assert "onnx int8 smooth" not in validated(machine)
+
+
+def test_a_given_precision_that_too_few_texts_cannot_show_is_no_winner():
+    found, _ = tuned(ENGINES, "data.limit=20", "precision=int8")
+    assert (found.metrics["gate_passed"], Path("job/best.yaml").exists()) == (0, False)
+    assert "too few held-out texts (16)" in found.observed["conclusion"]
 
 
 def validated(machine):
@@ -264,7 +279,8 @@ def test_a_late_miss_still_ends_with_a_winner(monkeypatch, missed_at_s, winner, 
     assert found.observed["winner"].startswith(winner)
     assert machine.elapsed_s <= 630
     assert (found.metrics.get("compared_items") == 405) == has_all_texts
-    assert has_all_texts or any("Raise workload.budget_s" in text for text in found.warnings)
+    is_short = any("Raise workload.budget_s" in text for text in found.warnings)
+    assert is_short == (not has_all_texts)
 
 
 @pytest.mark.parametrize(("smooth", "winner"), [(0.997, "onnx int8"), (0.97, "onnx fp32")])

@@ -11,6 +11,8 @@ from runner.inputs.records import Medium
 from runner.system import cache
 
 IMAGES, SOUNDS = 128, 8
+# A tune's own. Their seeds are apart from all the others.
+FOR_TUNING, _TUNING_SEED, _TUNING_SECONDS = 500, 10_000, 3
 _SIZES = ((500, 375), (375, 500), (640, 480), (400, 400))
 _SHAPES = 400
 _RATE, _SECONDS = 16_000, 10
@@ -26,9 +28,27 @@ def files(medium: Medium) -> list[Path]:
             else:
                 _save(sound(seed), folder / f"sound-{seed}.wav")
 
-    code = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
-    folder = cache.entry("inputs", [medium, code], make)
+    folder = cache.entry("inputs", [medium, _code()], make)
     return sorted(folder.glob("*.jpg" if medium == "image" else "*.wav"))
+
+
+def for_tuning(medium: Medium, limit: int | None) -> Path:
+    """A folder with enough of them for a gate."""
+    count = min(limit or FOR_TUNING, FOR_TUNING)
+
+    def make(folder: Path) -> None:
+        (folder / "files").mkdir()
+        for seed in range(_TUNING_SEED, _TUNING_SEED + count):
+            if medium == "image":
+                image(seed).save(folder / "files" / f"image-{seed}.jpg", quality=90)
+            else:
+                _save(sound(seed, _TUNING_SECONDS), folder / "files" / f"sound-{seed}.wav")
+
+    return cache.entry("inputs", [medium, _code(), count], make) / "files"
+
+
+def _code() -> str:
+    return hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
 
 
 def calibration_images(count: int) -> list[Any]:
@@ -54,17 +74,17 @@ def image(seed: int) -> Any:
     return Image.fromarray((soft + grain).clip(0, 255).astype(np.uint8))
 
 
-def sound(seed: int) -> np.ndarray:
+def sound(seed: int, seconds: int = _SECONDS) -> np.ndarray:
     """Vowels at the pace of syllables. They make no words."""
     random, syllables = np.random.default_rng(seed), []
-    for _ in range(4 * _SECONDS):
+    for _ in range(4 * seconds):
         times = np.arange(_RATE // 4) / _RATE
         harmonics = random.uniform(90, 220) * np.arange(1, 30)
         gains = (1 / (1 + ((harmonics[:, None] - random.choice(_VOWELS)) / 90) ** 2)).sum(1)
         voice = gains @ np.sin(2 * np.pi * harmonics[:, None] * times)
         loudness = random.choice([0, 0.2, 0.4, 0.6]) / np.abs(voice).max()
         syllables.append(voice * np.hanning(len(times)) * loudness)
-    return np.concatenate(syllables) + random.normal(0, 0.002, _RATE * _SECONDS)
+    return np.concatenate(syllables) + random.normal(0, 0.002, _RATE * seconds)
 
 
 def _save(samples: np.ndarray, path: Path) -> None:

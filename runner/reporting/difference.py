@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median, variance
+from typing import Any
 
 from runner import stats
 from runner.result import Result, flatten
@@ -45,9 +46,21 @@ class Verdict(enum.StrEnum):
 
 def setting_of(result: Result, with_texts: bool = True) -> str:
     """A key shared by jobs with the same model, settings and texts, on any machine."""
-    flat = flatten(result.config)
+    # A job that failed has observed nothing, and is paired with neither that nor its texts.
+    keys = workload_keys(result.config["workload"], result.observed if with_texts else {})
+    flat = flatten(result.config | {"workload": keys})
     settings = {k: v for k, v in flat.items() if v is not None and not k.startswith(_IGNORED_KEYS)}
     return json.dumps([settings, with_texts and result.observed.get("data_sha256")], sort_keys=True)
+
+
+def workload_keys(given: Mapping[str, Any], observed: Mapping[str, Any]) -> dict[str, Any]:
+    """The workload's keys, with the length and the beams that a null one stood for."""
+    keys = dict(given)
+    if default := keys.pop("default_new_tokens", None):
+        keys["new_tokens"] = keys.get("new_tokens") or default
+    if "num_beams" in keys and keys["num_beams"] is None:
+        keys["num_beams"] = observed.get("decoding", {}).get("num_beams", 1)
+    return keys
 
 
 def log_costs(results: Sequence[Result]) -> list[float]:

@@ -10,9 +10,9 @@ from runner import stats
 from runner.metric import ABSENT, Metric
 from runner.reporting import confirmation, load, naming
 from runner.reporting.confirmation import Key, Standing
-from runner.reporting.difference import Difference, Verdict, log_costs, setting_of
+from runner.reporting.difference import Difference, Verdict, log_costs, setting_of, workload_keys
 from runner.reporting.view import View
-from runner.result import Result
+from runner.result import Result, flatten
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -40,10 +40,13 @@ def subject(result: Result) -> tuple[str, str, str]:
 
 def _work(result: Result) -> dict[str, str]:
     """The settings that two jobs must share to be ranked against each other."""
-    keys = result.config["workload"].keys() - {"_target_", "name", *View(result).tuning_keys}
-    work = {key: result.config["workload"][key] for key in sorted(keys)}
-    task = result.config.get("task", {})
-    work |= {f"task.{key}": task[key] for key in sorted(task.keys() - {"_target_", "name"})}
+    workload = workload_keys(result.config["workload"], result.observed)
+    keys = workload.keys() - {"_target_", "name", *View(result).tuning_keys}
+    work = {key: workload[key] for key in sorted(keys)}
+    changes = result.config["model"].get("generation_config") or {}
+    work |= {f"generation_config.{key}": changes[key] for key in sorted(changes)}
+    task = flatten(result.config.get("task", {}))
+    work |= {f"task.{key}": task[key] for key in sorted(task.keys() - {"name"})}
     work |= {"task": result.observed.get("task"), "texts": naming.texts_of(result)}
     if "speedup" in result.metrics:
         baseline = result.config.get("baseline", {})

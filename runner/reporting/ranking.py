@@ -89,14 +89,18 @@ def _of_tune(tune: Setting) -> tuple[Setting, str, str]:
 
 
 def _confirmed(group: Group) -> tuple[Setting | None, str, str]:
-    best, rival = group.confirmed[0], confirmation.deciding(group.confirmed)
-    for side in group.confirmed[1:] if rival.verdict is Verdict.SAME else ():
-        if side.key.is_baseline and side.verdict is Verdict.SAME:  # a tie is no reason to change
-            best, rival = side, side._replace(setting=best.setting)
+    fastest, rival = group.confirmed[0], confirmation.deciding(group.confirmed)
+    results = {setting.key: setting.result for setting in group.settings}
+    best, why = confirmation.choice(group.confirmed, results)
     chosen = group.setting_of(best.key)
+    if best is not fastest:
+        if best.verdict is Verdict.SAME and rival.verdict is Verdict.SAME:
+            return chosen, "Confirmed", f"{Verdict.SAME} as {fastest.setting}.{why}"
+        lead = f"{fastest.setting} has {_times(best.metrics, 'this one')}, measured again"
+        return chosen, "Cannot tell", f"{lead}.{why}"
     if rival.verdict is Verdict.UNCLEAR:
-        why = "measured again" if "speedup_low" in rival.metrics else "in one round"
-        return chosen, "Cannot tell", f"{_times(rival.metrics, rival.setting)}, {why}."
+        when = "measured again" if "speedup_low" in rival.metrics else "in one round"
+        return chosen, "Cannot tell", f"{_times(rival.metrics, rival.setting)}, {when}."
     left_out = len(group.close_rivals) + 1 - len(group.confirmed)
     rest = f" {left_out} more close settings were not measured again." * (left_out > 0)
     if rival.verdict is Verdict.SAME:

@@ -266,11 +266,21 @@ def _side_by_side(result: Result) -> Table:
     inputs = result.observed.get("compared") or _inputs(result)
     if "timed_tokens" in result.observed:
         inputs = plural(_prompt(result), int(metrics["compared_items"]))
-        inputs += f", up to {config['workload']['new_tokens']} new tokens"
+        inputs += f", {_decoding(result)}"
     count = f"{metrics['compared_items']:,}" + " held-out" * ("winner" in result.observed)
     notes = [_speed_note(result), f"Fidelity: {count} {inputs}. {INTERVAL_NOTE}", AGREEMENT_NOTE]
     header = [model_label(config["model"]), *headings, ""]
     return Table(header, rows, notes + _conclusions([result]))
+
+
+def _decoding(result: Result) -> str:
+    """How the compared texts were generated: the length, and what is not plain greedy search."""
+    applied = dict(result.observed.get("decoding", {}))
+    length = applied.pop("max_new_tokens", None) or result.config["workload"]["new_tokens"]
+    is_fixed = applied.get("min_new_tokens") == length
+    plain = {"num_beams": 1, "do_sample": False, "min_new_tokens": length}
+    others = [f"{key}={value}" for key, value in applied.items() if plain.get(key) != value]
+    return ", ".join([f"{'exactly' if is_fixed else 'up to'} {length} new tokens", *others])
 
 
 def _method_notes(result: Result) -> list[str]:

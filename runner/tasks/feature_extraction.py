@@ -9,17 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from runner import stats
 from runner.errors import IncomparableError, UnsupportedError
-from runner.inputs import batches
+from runner.tasks import neighbors
 from runner.tasks.base import Comparison, EncoderTask, Match, Side
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
     from runner.models.files import Files
-
-SAME_COSINE = 0.99
-NEIGHBORS, _MAX_SAMPLE = 10, 2000
 
 # Older saves have a flag for each mode, and concatenate them in this order.
 _POOLING_FLAGS = {
@@ -142,43 +138,7 @@ class FeatureExtraction(EncoderTask):
                 f"The baseline pools by {old_pooling}, and the candidate by {new_pooling}. "
                 "Set workload.pooling for both."
             )
-        cosines = list(map(_cosine, baseline.predictions, candidate.predictions))
-        same = [cosine >= SAME_COSINE for cosine in cosines]
-        comparison = Comparison.of_texts(same, f"texts with a cosine of {SAME_COSINE} or more")
-        comparison.add_mean("cosine_mean", cosines, -1, 1)
-        if len(cosines) > NEIGHBORS + 1:  # or else all the others are every text's neighbours
-            shares = _neighbor_overlap(
-                *(_sample(side, len(cosines)) for side in (baseline, candidate))
-            )
-            comparison.metrics |= stats.mean_of_shares("neighbor_overlap", shares)
-        return comparison
-
-
-def _sample(side: Side, total: int) -> np.ndarray:
-    """Returns the unit vectors of texts that are spread evenly over the file."""
-    vectors = list(batches.spread(side.predictions, total, _MAX_SAMPLE))
-    return np.asarray(_unit_length(np.array(vectors, np.float64)))
-
-
-def _neighbor_overlap(old: np.ndarray, new: np.ndarray) -> list[float]:
-    """For each text, the share of the candidate's nearest neighbours that are the baseline's."""
-    before, after = old @ old.T, new @ new.T
-    for cosines in (before, after):
-        np.fill_diagonal(cosines, -np.inf)
-    # A repeat of the last neighbour is as near as that one, up to rounding.
-    bound = np.partition(before, -NEIGHBORS)[:, -NEIGHBORS, None] - 1e-6
-    found = np.argpartition(after, -NEIGHBORS)[:, -NEIGHBORS:]
-    return list((np.take_along_axis(before, found, 1) >= bound).mean(1).tolist())
-
-
-def _cosine(old: np.ndarray, new: np.ndarray) -> float:
-    if old.shape != new.shape:
-        raise IncomparableError(
-            f"The baseline gives {len(old)} values, and the candidate {len(new)}. "
-            "Compare models with the same modules."
-        )
-    old, new = old.astype(np.float64), new.astype(np.float64)
-    return max(-1.0, min(1.0, float(old @ new) / max(math.sqrt(old @ old * (new @ new)), 1e-30)))
+        return neighbors.compare(baseline.predictions, candidate.predictions)
 
 
 def _unsupported(what: str) -> UnsupportedError:

@@ -64,9 +64,12 @@ class Agreement(GenerationKeys, EncoderKeys, Workload):
             job = job.narrowed(Encoder)
         job = replace(job, workload=inference.of(job).for_task(task))
         inference.check_servers(job, session)
-        inference.read_inputs(job, task, session)
+        self.read_inputs(job, task, session)
         inference.of(job).check_workers(session)
         return job
+
+    def read_inputs(self, job: Job, task: Task, session: Session) -> None:
+        inference.read_inputs(job, task, session)
 
     def plan(self, job: Job, session: Session) -> Measurement:
         job = self.narrow(job, inference.task_of(job, session), session)
@@ -130,6 +133,7 @@ def check_comparable(comparison: Comparison, bound: float | None) -> None:
 def apply_gate(comparison: Comparison, bound: float) -> None:
     if comparison.is_vacuous:
         comparison.metrics["gate_passed"] = 0
+        comparison.observed["conclusion"] = "The gate is missed: there was nothing to compare."
         return
     check_comparable(comparison, bound)
     verdict = gate.judge(comparison.metrics, bound, comparison.observed["compared"])
@@ -150,6 +154,9 @@ def join(speed: Measurement, comparison: Comparison, alone: dict[str, Measuremen
     speed.observed |= comparison.observed | {"timed_items": speed.metrics["candidate.items"]}
     if "top1_agreement" in comparison.metrics:
         speed.observed["agreement_counts"] = comparison.counts
+    for side, observed in (("candidate", speed.observed), ("baseline", speed.observed["baseline"])):
+        if "decoding" in alone[side].observed:  # the timed calls had a fixed length
+            observed["decoding"] = alone[side].observed["decoding"]
     # These come from the pass over all the texts, which is also the one that exports.
     for side, part in alone.items():
         speed.definitions |= part.definitions

@@ -9,7 +9,7 @@ from runner.inputs.records import Record
 from runner.inputs.texts import CALIBRATION_PAIRS, CALIBRATION_TEXTS, Texts
 from runner.job import Data
 
-_MIN_TEXTS = 4
+_MIN_TEXTS, _MIN_FOR_SEARCH = 4, 3
 _MAX_TEXTS, _MAX_FOR_SEARCH, _SEARCH_SHARE = 20_000, 512, 0.2
 
 # A text's rank in a seeded shuffle, its place in the file, and the text.
@@ -32,7 +32,7 @@ def split(records: Iterable[Record], seed: int, builtin: str) -> tuple[list[Draw
         if len(drawn) >= 2 * _MAX_TEXTS:
             drawn = {item[0]: item for item in heapq.nsmallest(_MAX_TEXTS, drawn.values())}
     shuffled = sorted(drawn.values())[:_MAX_TEXTS]
-    count = min(_MAX_FOR_SEARCH, max(2, round(len(shuffled) * _SEARCH_SHARE)))
+    count = min(_MAX_FOR_SEARCH, max(_MIN_FOR_SEARCH, round(len(shuffled) * _SEARCH_SHARE)))
     while count < len(shuffled) and shuffled[count][2].text == shuffled[count - 1][2].text:
         count += 1
     # Quantization is calibrated on these, except in the workload whose inputs they are.

@@ -35,6 +35,8 @@ class Search:
         trials, best, worse = self.trials, self.trials.baseline, 0
         self.require(best, SEARCH, None)
         for size in self.space.baseline_sizes:
+            if size > self.space.affordable_rows(best.rate(SEARCH)):
+                break
             other = trials.candidate(best.job.updated({BATCH_SIZE: size}))
             if worse >= 2 or not trials.run(other, SEARCH, None):
                 break
@@ -44,6 +46,8 @@ class Search:
                 worse += 1 + (other.rate(SEARCH) < 0.8 * best.rate(SEARCH))
         trials.candidates = [c for c in trials.candidates if c.rates or c.outcome]
         trials.baseline = best
+        affordable = self.space.affordable_rows(best.rate(SEARCH))
+        self.space.max_rows = min(self.space.max_rows, affordable)
         self.require(best, SAMPLE, self._if_free("baseline"))
         self.require(best, SEARCH, "baseline")
         for other in trials.candidates:

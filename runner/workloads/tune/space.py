@@ -26,6 +26,9 @@ TOKEN_BUDGET = "workload.token_budget"
 WORKERS = "workload.workers"
 _SETTING_KEYS = ("recipe", "block_size", "float_head", "compute_dtype")
 _BATCH_SIZES = [2**power for power in range(11)]
+_CALL_SHARE, _ALWAYS_AFFORDABLE = 0.01, 16  # of the budget, for one call; and in rows
+# New tokens, and what they cost in tokens of a trial, since the prompt is as long as ever.
+_SHORTER_ANSWERS = {32: 32, 16: 24}
 
 # A key, and the values to try in order for as long as they help.
 Axis = tuple[str, list[Any]]
@@ -162,6 +165,15 @@ class Space(ABC):
         """In the unit of `rate`."""
         return 1
 
+    def answer_lengths(self) -> list[tuple[dict[str, Any], float]]:
+        """Keys for ever shorter answers in the validation, each with its share of the time."""
+        return [({}, 1.0)]
+
+    def affordable_rows(self, rate: float) -> int:
+        """The largest batch that a trial has time for, at the baseline's rate."""
+        items_per_s = rate / self.work_per_item(self.for_trial(self.plain, False))
+        return max(_ALWAYS_AFFORDABLE, int(_CALL_SHARE * self.tune.budget_s * items_per_s))
+
     @abstractmethod
     def limit_rows(self, search_items: int, held_out_items: int) -> None: ...
 
@@ -231,11 +243,22 @@ class GenerationSpace(Space):
 
     def for_trial(self, job: Job, is_sample: bool) -> Job:
         """A trial generates fewer tokens, unless there is a bound on the whole call's latency."""
-        tokens = min(self.tune.new_tokens, 16 if is_sample else 32)
+        tokens = min(self.tune.measured_tokens, 16 if is_sample else 32)
         return job if self.tune.max_latency_ms else job.updated({"workload.new_tokens": tokens})
 
     def work_per_item(self, job: Job) -> int:
-        return int(job.get("workload.new_tokens"))
+        assert isinstance(job.workload, Generation)
+        return job.workload.measured_tokens
+
+    def answer_lengths(self) -> list[tuple[dict[str, Any], float]]:
+        """A length that the user gave stays."""
+        lengths, usual = super().answer_lengths(), self.tune.measured_tokens
+        if self.tune.new_tokens:
+            return lengths
+        for tokens, work in _SHORTER_ANSWERS.items():
+            if tokens < usual:
+                lengths.append(({"workload.default_new_tokens": tokens}, work / usual))
+        return lengths
 
     def limit_rows(self, search_items: int, held_out_items: int) -> None:
         self.max_rows = held_out_items  # a trial repeats its prompts to fill a batch
@@ -282,6 +305,9 @@ class SpeechSpace(GenerationSpace):
 
     def work_per_item(self, job: Job) -> int:
         return 1
+
+    def answer_lengths(self) -> list[tuple[dict[str, Any], float]]:
+        return [({}, 1.0)]
 
     def limit_rows(self, search_items: int, held_out_items: int) -> None:
         self.max_rows = min(search_items, held_out_items)

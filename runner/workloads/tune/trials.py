@@ -14,7 +14,7 @@ from runner.job import Job, Timing
 from runner.result import Measurement
 from runner.session import Session
 from runner.tasks.base import Task
-from runner.workloads import agreement, inference
+from runner.workloads import agreement, gate, inference
 from runner.workloads.tune import samples, trial_worker
 from runner.workloads.tune.candidate import SAMPLE, SEARCH, Candidate, Outcome
 from runner.workloads.tune.space import Space, describe, engine_of
@@ -37,6 +37,7 @@ class Trials:
         self.candidates: list[Candidate] = []
         self.baseline = self.candidate(space.baseline)
         self.ends_at = space.tune.budget_s  # of the search, in the job's seconds
+        self.held_out = 0  # how many inputs the validation compares, where it has a file's
         self._root, self.count = session.scratch, 0
         self._reference = Measurement()  # the baseline's latest answers
         self._fidelity: dict[tuple[str, ...], Fidelity] = {}
@@ -122,7 +123,10 @@ class Trials:
         expected, bound = self.fidelity(candidate).expected_agreement, self.space.tune.min_agreement
         if expected is None or not bound:
             return 1
-        return _SURPRISE.cdf(math.log(max(1 - bound, 1e-9) / max(1 - expected, 1e-9)))
+        allowed = 1 - bound
+        if is_lossy and self.held_out:
+            allowed = gate.affordable_misses(bound, self.held_out)
+        return _SURPRISE.cdf(math.log(max(allowed, 1e-9) / max(1 - expected, 1e-9)))
 
     def _job(self, job: Job, stage: str) -> Job:
         seconds = min(2.0, self.space.tune.budget_s / 400) / (3 if stage == SAMPLE else 1)

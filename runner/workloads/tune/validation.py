@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,9 @@ from runner.workloads.tune.trials import Trials
 
 # Of the budget: the baseline's pass over the held-out texts, and all of the validation.
 _FIDELITY_SHARE, _MAX_SHARE = 0.15, 0.6
+_FOR_THE_GATE = 2  # that pass may take this many times its share, where the gate needs the texts
+_LIKELY_MISSES = 0.75  # of those that the bound allows
+_MIN_TEXTS = 3
 _OVERRUN = 1.05
 _LIKELY_SPEEDUP = 2.0  # of the candidate that `Space.answer_cost` is for
 _SPARE = 2  # one back end's answers can take this many times another's of the same speed
@@ -29,18 +33,36 @@ class Validation:
         self.tune, self.workload = self.space.tune, inference.of(self.space.plain)
         self._start_s = start_s
         self._item_s = self.space.work_per_item(self.space.plain) / trials.baseline.rate(SEARCH)
-        reference_s = self._item_s * self.space.reference_cost
-        count = max(2, int(_FIDELITY_SHARE * self.tune.budget_s / reference_s))
+        count, self._for_answers, answer_s = self._plan_answers(held_out)
         self.texts, self.is_cut_short = held_out[:count], count < len(held_out)
+        trials.held_out = len({drawn[2].text for drawn in self.texts})
         usual = int(self.space.timed_share * self.tune.budget_s / self._item_s)
         usual = min(max(usual, self.space.min_timed_items), len(self.texts) or 1)
         self._timed_items = self.tune.timed_items or usual
         self._reference: tuple[Job, Measurement] | None = None
         self._timed_baseline: Measurement | None = None
-        pass_s = len(self.texts) * self._item_s
+        pass_s = len(self.texts) * answer_s
         self._reference_s = pass_s * self.space.reference_cost
         # Of a candidate that is only as fast as the baseline. A guess, until one has answered.
         self._answers_s = _LIKELY_SPEEDUP * pass_s * self.space.answer_cost
+
+    def _plan_answers(self, held_out: list[samples.Drawn]) -> tuple[int, dict[str, Any], float]:
+        """Returns how many inputs are compared, with what keys, and the baseline's time for one.
+
+        The gate counts inputs. To get enough, answers are shortened, and then take more time.
+        """
+        bound, wanted = self.tune.min_agreement, 0
+        if bound and bound < 1 and held_out:
+            rows_per_text = len(held_out) / len({drawn[2].text for drawn in held_out})
+            needed = gate.count_to_pass(1 - _LIKELY_MISSES * (1 - bound), bound)
+            wanted = min(len(held_out), math.ceil(needed * rows_per_text))
+        share_s = _FIDELITY_SHARE * self.tune.budget_s / self.space.reference_cost
+        for keys, cost in self.space.answer_lengths():  # noqa: B007
+            answer_s = cost * self._item_s
+            if wanted * answer_s <= share_s:
+                break
+        usual = int(share_s / answer_s)
+        return max(_MIN_TEXTS, usual, min(wanted, _FOR_THE_GATE * usual)), keys, answer_s
 
     def starts_by_s(self, attempts: int, speedup: float = 0) -> float:
         """When the search must end, for a leader of `speedup` and likely candidates after it."""
@@ -147,6 +169,7 @@ class Validation:
     def _answers(
         self, jobs: dict[str, Job], speedup: float
     ) -> tuple[dict[str, Measurement], Comparison]:
+        jobs = {side: job.updated(self._for_answers) for side, job in jobs.items()}
         baseline, texts = jobs["baseline"], self.texts
         if not self.space.timing_gives_answers:
             # Both sides get the same batches, since batching can change greedy text.
