@@ -22,12 +22,20 @@ SETTINGS = {
     "tokens_per_event": 1,
     "word": " the",
     "slots": 0,  # requests that it works on at once; 0 is any number
-    "field": "content",  # of a chat's delta
+    "field": "content",  # of a chat's delta, which may be "tool_calls"
+    "empty": 0,  # the first so many tokens come as empty text, as Ollama sends thinking
     "usage": 1,
     "length": 0,  # of every answer, whatever was asked for
     "is_noisy": 0,  # sends pings, and splits each event over two writes
-    "fault": "",  # a status, "cut", "error", "hang" or "die"
-    "fault_every": 1,
+    # A status, "cut", "error", "hang", "die", "no_token", "stays_open" or "endless".
+    "fault": "",
+    "fault_every": 1,  # where negative, all but every so many
+    "message": "Try <b>later</b>.",  # of an error
+    "limit": 0,  # more requests than these in flight get a 429
+    "retry_after": "",
+    "loads_s": 0.0,  # for so long it lists its model, and answers all else with a 503
+    "owner": "",
+    "refuses": "",  # the names of fields
     "key": "",
     "models": "mock",
     "is_strict": 0,  # refuses a field that OpenAI's API lacks
@@ -43,6 +51,7 @@ class Mock:
     def __init__(self, settings):
         self.settings, self.waiting, self.prompts = settings, deque(), set()
         self.count = self.in_flight = self.max_in_flight = self.working = 0
+        self.ready_at = time.monotonic() + settings.loads_s
         self.requests, self.ttft_ms, self.inter_token_ms = [], [], []
 
     def seen(self):
@@ -81,29 +90,44 @@ class Exchange(asyncio.Protocol):
         if settings.key and (given := headers.get("authorization")) != f"Bearer {settings.key}":
             return self.answer(401, {"error": {"message": f"Incorrect API key: {given}"}})
         if path == "/v1/models":
-            return self.answer(200, {"data": [{"id": n} for n in settings.models.split(",")]})
+            cards = [{"id": n, "owned_by": settings.owner} for n in settings.models.split(",")]
+            return self.answer(200, {"data": cards})
+        if time.monotonic() < mock.ready_at:
+            return self.answer(503, {"error": {"message": "Loading model"}})
         if not path.endswith("/completions") or body.get("model") not in settings.models.split(","):
             return self.answer(404, {"error": {"message": "No such model or route."}})
         if settings.is_strict and (unknown := body.keys() - KNOWN):
             return self.answer(422, {"detail": f"Unexpected fields: {sorted(unknown)}"})
+        if refused := body.keys() & set(settings.refuses.split(",")):
+            return self.answer(400, {"error": {"message": f"Unsupported: {min(refused)}"}})
         if not body.get("stream"):
             return self.answer(400, {"error": {"message": "It only streams."}})
         mock.count += 1
         if len(mock.requests) < KEPT:
             mock.requests.append(body | {"path": path, "at_s": self.arrived_at})
-        self.body, self.fault = body, settings.fault * (mock.count % settings.fault_every == 0)
+        is_faulty = (mock.count % settings.fault_every == 0) == (settings.fault_every > 0)
+        self.body, self.fault = body, settings.fault if is_faulty else ""
+        if settings.limit and mock.in_flight >= settings.limit:
+            self.fault = "429"
         if self.fault == "die":
             print("The mock has lost its will.", flush=True)
             os._exit(3)
         if self.fault.isdigit():
-            return self.answer(int(self.fault), {"error": {"message": "Try <b>later</b>."}})
+            wait = f"Retry-After: {settings.retry_after}\r\n" if settings.retry_after else ""
+            return self.answer(int(self.fault), {"error": {"message": settings.message}}, wait)
         self.transport.write(
             b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
             b"Transfer-Encoding: chunked\r\n\r\n"
         )
         if "messages" in body:
             self.send({"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]})
-        if self.fault != "hang":
+        if self.fault == "no_token":
+            self.send(self.choice("", finish_reason="stop"))
+            self.send("[DONE]")
+            self.transport.write(b"0\r\n\r\n")
+        elif self.fault == "endless":
+            self.flood()
+        elif self.fault != "hang":
             mock.in_flight += 1
             mock.max_in_flight = max(mock.max_in_flight, mock.in_flight)
             mock.waiting.append(self)
@@ -122,17 +146,26 @@ class Exchange(asyncio.Protocol):
                 if self.settings.is_noisy:
                     time.sleep(0.0005)
 
+    def flood(self):
+        if not self.transport.is_closing():
+            self.send(self.choice(self.settings.word * 2**14))
+            self.loop.call_later(0.001, self.flood)
+
     def choice(self, text, **more):
-        own = {"delta": {self.settings.field: text}} if "messages" in self.body else {"text": text}
+        field, value = self.settings.field, text
+        if field == "tool_calls":
+            value = [{"index": 0, "function": {"arguments": text}}] if text else None
+        own = {"delta": {field: value}} if "messages" in self.body else {"text": text}
         return {"choices": [{"index": 0, **own, **more}]}
 
     def begin(self):
-        self.length, self.done = self.settings.length or self.body["max_tokens"], 0
+        asked = self.body.get("max_tokens") or self.body["max_completion_tokens"]
+        self.length, self.done = self.settings.length or asked, 0
         self.due_at = self.loop.time() + self.settings.ttft_ms / 1000
         self.loop.call_at(self.due_at, self.step)
 
     def step(self):
-        if self.done and self.fault:
+        if self.done and self.fault in ("cut", "error"):
             if self.fault == "error":
                 self.send({"error": {"message": "The engine has stalled."}})
             self.transport.close()
@@ -140,7 +173,9 @@ class Exchange(asyncio.Protocol):
         count = min(self.settings.tokens_per_event, self.length - self.done)
         self.first_at = self.first_at if self.done else self.loop.time()
         self.done += count
-        self.send(self.choice(self.settings.word * count))
+        self.send(
+            self.choice(self.settings.word * count if self.done > self.settings.empty else "")
+        )
         if self.done == self.length:
             return self.end()
         self.due_at += self.settings.gap_ms / 1000
@@ -161,7 +196,8 @@ class Exchange(asyncio.Protocol):
         if self.settings.usage and self.body.get("stream_options"):
             self.send({"choices": [], "usage": usage})
         self.send("[DONE]")
-        self.transport.write(b"0\r\n\r\n")
+        if self.fault != "stays_open":
+            self.transport.write(b"0\r\n\r\n")
         self.leave()
 
     def leave(self):

@@ -51,7 +51,7 @@ def require_llama_server(on_gpu=False):
     pytest.importorskip("gguf")
 
 
-def save_llama(folder, kinds=("F32",), seed=0):
+def save_llama(folder, kinds=("F32",), seed=0, template=TEMPLATE):
     """A checkpoint, and beside it a GGUF file of each kind."""
     from examples import save_gguf
 
@@ -60,7 +60,7 @@ def save_llama(folder, kinds=("F32",), seed=0):
     is_odd = [not tokenizer.decode([index]).isascii() for index in range(len(tokenizer))]
     torch.manual_seed(seed)
     model.lm_head.weight.data = torch.randn(320, 64) * 0.3 * ~torch.tensor(is_odd)[:, None]
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template = template
     save(folder, model, tokenizer)
     for kind in kinds:
         save_gguf.save(model, tokenizer, folder.with_name(f"{kind}.gguf"), kind, "gpt-2")

@@ -5,6 +5,8 @@ attention: auto
 url: null
 command: llama-server
 args: null
+slots: null
+context: null
 served_name: null
 api_key_env: null
 prefix_cache: false

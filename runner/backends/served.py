@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from runner.backends.interface import Backend, Decoding
+from runner.backends.decoding import Decoding
+from runner.backends.interface import Backend
 from runner.channel import Alone
-from runner.inputs.records import Message
 from runner.job import Job
 from runner.result import Measurement
 
 T = TypeVar("T")
-Prompt = str | list[Message] | list[int]
+Prompt = str | list[int] | dict[str, Any]  # a text, its tokens, or what `chats.request` returns
+# Gets each new text. Where the answer ends in it, returns the part that belongs to the answer.
+EndFinder = Callable[[str], str | None]
 UNKNOWN = "unknown"  # in `observed`, for what a server does not tell
 
 
@@ -30,15 +32,27 @@ class Reply:
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
-    text_events: int = 0
+    token_events: int = 0  # from the first text on
+    hidden_tokens: int = 0  # of `output_tokens`, those that came before the first text
     has_reasoning: bool = False
+    has_tool_calls: bool = False
+    has_empty_start: bool = False  # whether the events or the counts show unshown thinking
+    is_cut: bool = False  # whether the client ended it, at a stop string
     error: str | None = None  # why it failed
     status: int | None = None  # of HTTP
+    retry_after_s: float | None = None
+
+    @property
+    def is_parsed(self) -> bool:
+        """Whether the server has taken the model's text apart."""
+        return self.has_reasoning or self.has_tool_calls or self.has_empty_start
 
     @property
     def later_tokens(self) -> int:
         """Those after the first text, which is taken to hold as many as the usual event does."""
-        tokens, events = self.output_tokens or 0, max(1, self.text_events)
+        if self.has_tool_calls:  # the server has held back an unknown number, as the call's syntax
+            return self.token_events - 1
+        tokens, events = (self.output_tokens or 0) - self.hidden_tokens, max(1, self.token_events)
         # Rounded down from three quarters on, since an end token has no text.
         return max(0, tokens - max(1, int(tokens / events + 0.25)))
 
@@ -46,7 +60,17 @@ class Reply:
 class Connection(ABC):
     """A server that is ready. One that was started for it ends with it."""
 
-    tokenizer: Any = None  # counts the tokens of a server that reports no usage
+    @abstractmethod
+    def use_checkpoint(self, checkpoint: Any) -> None:
+        """Gives it the end tokens, and a tokenizer for a server that does not count."""
+
+    @abstractmethod
+    def check_decoding(self, decoding: Decoding) -> None:
+        """Raises UnsupportedError, with the name of what this server would not apply."""
+
+    @abstractmethod
+    def make_room(self, prompts: Iterable[Prompt], new_tokens: int) -> None:
+        """Sizes the context of a server that leaves that to the job. It may start it again."""
 
     @abstractmethod
     def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:

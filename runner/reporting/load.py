@@ -35,7 +35,8 @@ def is_met(result: Result) -> bool:
     """Whether enough requests met the objectives, at a load that the server can go on taking."""
     keys, metrics = result.config["workload"], result.metrics
     keeps_up = metrics.get("steady", 1) or not keys["rate"]
-    return bool(metrics["attainment"] >= keys["attainment"] and keeps_up)
+    is_served = metrics.get("gate_passed", 1)
+    return bool(metrics["attainment"] >= keys["attainment"] and keeps_up and is_served)
 
 
 def _runs(result: Result) -> list[Run]:

@@ -7,12 +7,14 @@ import shutil
 from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 from urllib.parse import urlsplit
 
+from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
 from runner.backends.interface import LoadedModel, Setting, Target
 from runner.backends.served import Connection, ServedBackend
+from runner.backends.server.fields import HONOURED
 from runner.channel import Alone
 from runner.errors import Planned, RefusedError, UnsupportedError
 from runner.job import SERVED, Job
@@ -43,6 +45,28 @@ class Server(ServedBackend):
     @property
     def takes_threads(self) -> bool:
         return not self.url
+
+    @property
+    def decoding_settings(self) -> tuple[str, ...]:
+        """Those of any engine. Once connected, `Connection.check_decoding` knows which it is."""
+        return tuple(sorted({name for names in HONOURED.values() for name in names}))
+
+    @property
+    def sizes_context(self) -> bool:
+        """Whether the job's prompts decide how much context the server starts with."""
+        return False
+
+    def with_context(self, tokens: int) -> Self:
+        """The same, with room for a request of so many tokens."""
+        return self
+
+    def check_decoding(self, decoding: Decoding) -> None:
+        if decoding.num_beams > 1:
+            raise UnsupportedError(
+                f"A server has no beam search, and num_beams is {decoding.num_beams}. Set "
+                "model.generation_config.num_beams=1, and unset workload.num_beams."
+            )
+        super().check_decoding(decoding)
 
     @property
     def base_url(self) -> str:
@@ -103,8 +127,8 @@ class Server(ServedBackend):
         for key in _LOCAL_KEYS:
             if job.get(key) is not None and job.get(key) is not False:
                 raise UnsupportedError(f"{key} does not reach a server. Unset it.")
-        if job.profile or (job.get("workload.num_beams") or 1) > 1:
-            raise UnsupportedError("A server gives no profile and no beam search. Unset that.")
+        if job.profile:
+            raise UnsupportedError("A server gives no profile. Unset that.")
         if job.model.file and not job.model.is_gguf:
             raise UnsupportedError("A server's model.file is a GGUF file. Name one, or unset it.")
         if self.command and not shutil.which(program := words(self.command)[0]):

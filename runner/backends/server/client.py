@@ -1,6 +1,8 @@
 """HTTP requests to one address, with no redirect, proxy or retry."""
 
+import asyncio
 import contextlib
+import email.utils
 import errno
 import json
 import resource
@@ -10,15 +12,17 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from runner.backends.served import Reply
+from runner.backends.served import EndFinder, Reply
 from runner.backends.server.events import EventStream
+from runner.backends.server.quoting import quoted
 from runner.errors import JobError, one_line
-from runner.system.redact import scrub
 
 _CONNECT_S = 5.0
 # Servers close an idle connection after 5 s, and a request that meets the close fails.
 _KEEP_ALIVE_S = 2.0
-_MAX_BODY = 2**26
+_LINGER_S = 1.0  # for a stream to end after its answer, so that its connection serves again
+_MAX_BODY, _MAX_ERROR_BODY = 2**26, 2**16
+_STREAM_BYTES, _STREAM_BYTES_PER_TOKEN = 2**22, 2**12  # the most that an answer may take
 _OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL)
 
 
@@ -32,12 +36,23 @@ class Response(NamedTuple):
     server: str | None  # the header
 
     @property
+    def mapping(self) -> dict[str, Any]:
+        """The JSON object of a success, or else an empty one."""
+        return self.body if self.status == 200 and isinstance(self.body, dict) else {}
+
+    @property
     def error(self) -> str:
         detail = self.body
         for key in ("error", "message", "detail"):
             detail = detail.get(key, detail) if isinstance(detail, dict) else detail
-        text = scrub(str(detail or "")).strip()
-        return f"HTTP {self.status}" + (f": {one_line(Exception(text), 200)}" if text else "")
+        text = quoted(detail or "")
+        return f"HTTP {self.status}" + (f": {text}" if text else "")
+
+
+class Request(NamedTuple):
+    url: str
+    body: dict[str, Any]
+    new_tokens: int
 
 
 class Client:
@@ -79,18 +94,28 @@ class Client:
                 f"No server answers at {url} ({reason}). Start it, or check optimization.url."
             ) from error
 
-    async def stream(self, url: str, body: Any, on_first_token: Callable[[], None] | None) -> Reply:
-        reply = Reply(time.perf_counter())
-        events = EventStream(reply, on_first_token)
+    async def stream(
+        self,
+        request: Request,
+        on_first_token: Callable[[], None] | None = None,
+        find_end: EndFinder | None = None,
+    ) -> Reply:
+        url, reply = request.url, Reply(time.perf_counter())
+        events = EventStream(reply, on_first_token, find_end)
         try:
-            async with self._session.post(url, json=body, allow_redirects=False) as response:
+            response = await self._session.post(url, json=request.body, allow_redirects=False)
+            try:
                 reply.status = response.status
-                if response.status != 200:
-                    reply.error = (await _whole(response)).error
+                if response.status == 200:
+                    await _read_answer(response, events, reply, request.new_tokens)
                 else:
-                    async for data in response.content.iter_any():
-                        events.feed(data, time.perf_counter())
-                    events.end()
+                    reply.retry_after_s = _retry_after_s(response.headers.get("Retry-After", ""))
+                    reply.error = (await _whole(response)).error
+            finally:
+                if events.is_done and not (reply.is_cut or response.closed):
+                    asyncio.get_running_loop().call_later(_LINGER_S, response.close)
+                else:
+                    response.close()
         except TimeoutError:
             reply.error = f"no whole answer in {self._timeout_s:g} s (request_timeout_s)"
         except aiohttp.ClientConnectorError as error:
@@ -106,25 +131,50 @@ class Client:
                 ) from error
             reply.error = f"no connection ({_reason(error.os_error)})"
         except aiohttp.ClientError as error:
-            if events.is_done:
-                events.end()
-            else:
-                reply.error = reply.error or f"the connection broke off ({type(error).__name__})"
+            reply.error = f"the connection broke off ({type(error).__name__})"
         reply.ended_at = reply.ended_at or time.perf_counter()
         return reply
 
 
+async def _read_answer(
+    response: aiohttp.ClientResponse, events: EventStream, reply: Reply, new_tokens: int
+) -> None:
+    limit, size = _STREAM_BYTES + _STREAM_BYTES_PER_TOKEN * new_tokens, 0
+    async for data in response.content.iter_any():
+        events.feed(data, time.perf_counter())
+        if events.is_done or reply.error:
+            break
+        size += len(data)
+        if size > limit:
+            reply.error = f"no end of the answer in {limit / 2**20:,.1f} MiB"
+            break
+    events.end()
+
+
+def _retry_after_s(header: str) -> float | None:
+    """The header holds seconds, or a date."""
+    try:
+        seconds = float(header)
+    except ValueError:
+        try:
+            seconds = email.utils.parsedate_to_datetime(header).timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return None
+    return seconds if seconds > 0 else None
+
+
 async def _whole(response: aiohttp.ClientResponse) -> Response:
     data = bytearray()
-    while len(data) < _MAX_BODY and (more := await response.content.readany()):
+    limit = _MAX_BODY if response.status == 200 else _MAX_ERROR_BODY
+    while len(data) < limit and (more := await response.content.readany()):
         data += more
     try:
         body = json.loads(data)
-    except ValueError:
+    except (ValueError, RecursionError):
         body = data[:2000].decode(errors="replace")
     return Response(response.status, body, response.headers.get("Server"))
 
 
 def _reason(error: BaseException) -> str:
     is_refused = isinstance(error, ConnectionRefusedError)
-    return "connection refused" if is_refused else scrub(one_line(error, 160))
+    return "connection refused" if is_refused else quoted(one_line(error), 160)

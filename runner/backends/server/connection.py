@@ -1,68 +1,73 @@
-"""A worker's connection to a server: what each request says, and what is known of the server."""
+"""A worker's connection to a server: it sends the requests, and reports what they have shown."""
 
 import asyncio
 import contextlib
+import dataclasses
 import gc
-import secrets
-import time
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 import uvloop
 
-from runner.backends.interface import Decoding
-from runner.backends.served import UNKNOWN, Connection, Prompt, Reply
-from runner.backends.server import HOST, Server, gguf_file, identity
-from runner.backends.server.client import Client, NoServerError, Response
-from runner.backends.server.identity import LLAMA_CPP, VLLM
-from runner.backends.server.process import ServerProcess, free_port
+from runner.backends.decoding import Decoding
+from runner.backends.served import UNKNOWN, Connection, EndFinder, Prompt, Reply
+from runner.backends.server import Server, dialect, gguf_file, identity, llama_probes, stop_strings
+from runner.backends.server.client import Client, Request, Response
+from runner.backends.server.dialect import Dialect
+from runner.backends.server.fields import LLAMA_CPP, VLLM, Engine
+from runner.backends.server.quoting import quoted
+from runner.backends.server.started import StartedServer
 from runner.backends.server.tally import Tally
 from runner.channel import Alone
 from runner.errors import JobError, UnsupportedError
 from runner.job import Job
 from runner.result import Measurement
-from runner.system import gpus, machine
+from runner.system import machine
 from runner.system.redact import redact
 
 T = TypeVar("T")
 # A strict server refuses a request that has a field which it does not know.
 _REFUSED = (400, 422)
-_PROBE = Decoding(1, True, 1, False, None, None, None)
+_GREEDY = Decoding(1, True, 1, False, None, None, None)
+_TEXT, _CHAT = "/completions", "/chat/completions"
+_PROBES: dict[str, Prompt] = {
+    _TEXT: "Hello",
+    _CHAT: {"messages": [{"role": "user", "content": "Hello"}]},
+}
 
 
 class _RefusedFirstError(Exception):
-    """The server refused a request before it had answered any."""
+    """A route has refused a request before it had answered any."""
+
+    def __init__(self, prompt: Prompt, decoding: Decoding) -> None:
+        self.prompt, self.decoding = prompt, decoding
 
 
 class ServerConnection(Connection):
     def __init__(self, backend: Server, job: Job, channel: Alone) -> None:
         gc.collect()  # ends any earlier connection and its server, while no event loop runs
-        self._backend, self._job, self._key = backend, job, backend.api_key()
-        self._gguf, self._tally = gguf_file.of(job), Tally()
-        self._facts = self._gguf.measurement() if self._gguf else Measurement()
+        self._backend, self._job, self._channel = backend, job, channel
+        self._key, self._gguf, self._tally = backend.api_key(), gguf_file.of(job), Tally()
         if version := job.model.gguf_version:
             channel.send(
                 environment={"baseline_" * (channel.name == "baseline") + "model_gguf": version}
             )
-        self._left_out: set[str] = set()  # the extensions that this server refuses
-        self._has_answered = False
-        self._process: ServerProcess | None = None
+        self._tokenizer: Any = None
+        self._engine = Engine(None, job.seed, backend.prefix_cache)
+        self._dialects: dict[str, Dialect] = {}  # of the routes that have answered
+        self._left_out: set[str] = set()  # the wanted fields that a route has refused
+        self._server: StartedServer | None = None
         # It takes a fifth less CPU than asyncio's own loop, so the client bears more load.
-        self._loop, stack = uvloop.new_event_loop(), contextlib.ExitStack()
-        stack.callback(self._loop.close)
-        self.close = weakref.finalize(self, stack.close)
+        self._loop, self._stack = uvloop.new_event_loop(), contextlib.ExitStack()
+        self._stack.callback(self._loop.close)
+        self.close = weakref.finalize(self, self._stack.close)
         try:
-            self._client = self._open(stack, keeps_alive=False)
-            self.url = backend.base_url if backend.url else self._start(stack, channel)
-            named, has_key = backend.served_name, bool(self._key)
-            self._identity = self.run(
-                lambda: identity.ask(self._client, self.url, has_key, named, job.model.name)
-            )
-            self._check_file()
+            self._client = self._open(keeps_alive=False)
+            self._reach(backend)
             # llama-server drops a connection after a stream, though it has offered to keep it.
             if not self.is_llama_cpp:
-                self._client = self._open(stack, keeps_alive=True)
+                self._client = self._open(keeps_alive=True)
         except BaseException:
             self.close()
             raise
@@ -71,58 +76,87 @@ class ServerConnection(Connection):
     def is_llama_cpp(self) -> bool:
         return self._identity.engine == LLAMA_CPP
 
-    def _open(self, stack: contextlib.ExitStack, keeps_alive: bool) -> Client:
+    @property
+    def refuses_greedy(self) -> bool:
+        return "temperature" in self._left_out
+
+    def _open(self, keeps_alive: bool) -> Client:
         async def make() -> Client:
             return Client(self._key, self._backend.request_timeout_s, keeps_alive)
 
         client, loop = self.run(make), self._loop
-        stack.callback(lambda: loop.run_until_complete(client.close()))
+        self._stack.callback(lambda: loop.run_until_complete(client.close()))
         return client
 
-    def _start(self, stack: contextlib.ExitStack, channel: Alone) -> str:
-        backend, job, port = self._backend, self._job, free_port()
-        line = backend.command_line(job, port, self._gguf and self._gguf.path)
-        usual = {"": "", "candidate": "", "baseline": "baseline-"}
-        side = usual.get(channel.name, f"side{channel.side}-")
-        log = channel.folder / f"{side}server.log"
-        channel.stage("starting the server")
-        process = ServerProcess(line, backend.variables(job), log)
-        stack.callback(process.stop)
-        channel.at_exit(process.stop)
-        url = f"http://{HOST}:{port}/v1"
-
-        def is_ready() -> bool:
-            with contextlib.suppress(NoServerError):
-                return self.run(lambda: self._client.fetch(f"{url}/models")).status < 500
-            return False
-
-        process.wait_until(is_ready, backend.ready_timeout_s, channel.progress)
-        self._facts.metrics["load_s"] = time.perf_counter() - process.started_at
-        self._process = process
-        self._facts.observed |= backend.observe(job, process.log_start())
-        self._facts.warn(*backend.doubts(self._facts.observed))
-        if process.is_public(port):
-            self._facts.warn("The server listens on every interface. Add --host 127.0.0.1.")
-        return url
-
-    def _check_file(self) -> None:
-        """llama-server tells the size of the tensors that it has loaded."""
+    def _reach(self, backend: Server) -> None:
+        """Starts the server if the job is to, waits until it is ready, and asks what it is."""
+        job, client = self._job, self._client
+        if backend.url:
+            self.url = backend.base_url
+            self.run(lambda: identity.await_loading(client, self.url, backend.ready_timeout_s))
+        else:
+            server = StartedServer(backend, job, self._channel, self._gguf and self._gguf.path)
+            self._stack.callback(server.process.stop)
+            self._server, self.url = server, server.url
+            server.wait_until(lambda: self.run(lambda: identity.is_ready(client, self.url)))
+        named, has_key = backend.served_name, bool(self._key)
+        self._identity = self.run(
+            lambda: identity.ask(client, self.url, has_key, named, job.model.name)
+        )
+        self._engine.name, self._engine.context = self._identity.engine, self._identity.context
+        # llama-server tells the size of the tensors that it has loaded.
         size, gguf = self._identity.facts.get("size"), self._gguf
-        if gguf and (size != gguf.weights_bytes if size else not self._process):
+        if gguf and (size != gguf.weights_bytes if size else not self._server):
             doubt = "has loaded other weights than" if size else "does not tell whether it runs"
             raise UnsupportedError(f"The server {doubt} {gguf.path.name}. Unset model.file.")
+
+    def use_checkpoint(self, checkpoint: Any) -> None:
+        self._tokenizer = checkpoint.tokenizer
+        self._engine.end_ids = tuple(checkpoint.special_tokens.end_ids)
+
+    def check_decoding(self, decoding: Decoding) -> None:
+        self._engine.check(decoding)
+        if decoding.fixed_length or self._tokenizer is None:
+            return
+        tokenizer, end_ids = self._tokenizer, list(self._engine.end_ids)
+        stop_strings.check(decoding.settings.get("stop_strings", []), tokenizer, end_ids)
+
+        async def check_end_tokens() -> None:
+            for token in set(end_ids) - {tokenizer.eos_token_id}:
+                name = self._identity.name
+                await llama_probes.check_end_token(self._client, self.url, name, token)
+
+        if self.is_llama_cpp:
+            self.run(check_end_tokens)
+
+    def make_room(self, prompts: Iterable[Prompt], new_tokens: int) -> None:
+        if self._backend.sizes_context:
+            root = identity.root_of(self.url)
+            longest = self.run(lambda: llama_probes.longest_prompt(self._client, root, prompts))
+            self.reserve(longest, new_tokens)
+
+    def reserve(self, prompt_tokens: int, new_tokens: int) -> None:
+        """Starts the server again with more context, where the job sizes that and it is short."""
+        context = self._identity.context
+        if not (self._server and self._backend.sizes_context and context):
+            return
+        needed = prompt_tokens + prompt_tokens // 8 + new_tokens + 1  # counts may differ a little
+        needed = min(needed, self._identity.facts.get("n_ctx_train", needed))
+        if needed > context:
+            self._server.process.stop()
+            self._reach(self._backend.with_context(needed))
 
     def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         try:
             return self._loop.run_until_complete(work())
-        except _RefusedFirstError:
+        except _RefusedFirstError as refused:
             self._cancel()
-            self.negotiate()
+            self.negotiate([refused.prompt], refused.decoding)
             return self.run(work)
         except JobError:
             self._cancel()
-            if self._process:
-                self._process.check(wait_s=0.5)
+            if self._server:
+                self._server.process.check(wait_s=0.5)
             raise
 
     def _cancel(self) -> None:
@@ -131,95 +165,101 @@ class ServerConnection(Connection):
                 task.cancel()
             self._loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
 
-    def negotiate(self) -> None:
-        """Finds the extensions that the server refuses, with requests for one token."""
+    def negotiate(
+        self, prompts: Iterable[Prompt] = _PROBES.values(), decoding: Decoding = _GREEDY
+    ) -> None:
+        """Finds the fields that are refused with the first prompt whose route answers at all."""
+        probe = dataclasses.replace(decoding, new_tokens=1, fixed_length=True)
+        for prompt in prompts:
+            route = _route(prompt)
 
-        def refusal(prompt: Prompt, left_out: set[str]) -> str | None:
-            self._left_out = left_out
-            reply = self.run(lambda: self._client.stream(*self._request(prompt, _PROBE), None))
-            self._check_access(reply.status, reply.error or "")
-            return reply.error if reply.status in (*_REFUSED, 404, 405) else None
+            def refusal(fields: dict[str, Any], route: str = route) -> str | None:
+                request = self._request(_PROBES[route], fields, 1)
+                reply = self.run(lambda: self._client.stream(request))
+                self._check_access(reply)
+                return reply.error if reply.status in (*_REFUSED, 404, 405) else None
 
-        names = set(self._extensions(_PROBE))
-        for prompt in ("Hello", [{"role": "user", "content": "Hello"}]):
-            if not (error := refusal(prompt, names)):
-                break
-        else:
-            raise JobError(
-                f"{self.url} refuses a plain request for '{self._identity.name}' ({error}). "
-                "Check optimization.url and optimization.served_name."
-            )
-        refuses_any = refusal(prompt, set())
-        self._left_out = {n for n in names if refuses_any and refusal(prompt, names - {n})}
-        self._has_answered = True
+            found = dialect.negotiate(refusal, self._engine.fields(probe, _extras(prompt)))
+            if isinstance(found, Dialect):
+                self._dialects[route] = found
+                return
+        raise self._unserved(route, found)
 
-    def _extensions(self, decoding: Decoding) -> dict[str, Any]:
-        """The fields beyond OpenAI's oldest. Each server ignores or refuses the others' own."""
-        fields: dict[str, Any] = {"stream_options": {"include_usage": True}}
-        if decoding.fixed_length:
-            fields |= {"ignore_eos": True, "min_tokens": decoding.new_tokens}
-        if not self._backend.prefix_cache:
-            fields |= {"cache_prompt": False, "cache_salt": secrets.token_hex(16)}
-        # These two apply what a checkpoint has saved, unless told otherwise.
-        if self.is_llama_cpp:
-            fields |= {"repeat_penalty": 1, "min_p": 0, "top_k": 0, "reasoning_format": "none"}
-        elif self._identity.engine == VLLM:
-            fields |= {"repetition_penalty": 1, "min_p": 0, "top_k": -1}
-        return fields
-
-    def _request(self, prompt: Prompt, decoding: Decoding) -> tuple[str, dict[str, Any]]:
-        is_chat = not isinstance(prompt, str) and isinstance(prompt[0], dict)
-        body = {k: v for k, v in self._extensions(decoding).items() if k not in self._left_out}
-        body |= {"messages" if is_chat else "prompt": prompt, "stream": True}
-        body |= {"max_tokens": decoding.new_tokens, "temperature": 0}
+    def _request(self, prompt: Prompt, fields: dict[str, Any], new_tokens: int) -> Request:
+        body = {"messages": prompt["messages"]} if isinstance(prompt, dict) else {"prompt": prompt}
+        body |= fields | {"stream": True}
         if self._identity.name:
             body["model"] = self._identity.name
-        if decoding.do_sample:
-            body |= {"temperature": decoding.temperature or 1, "top_p": decoding.top_p or 1}
-            body |= {"seed": self._job.seed} | ({"top_k": decoding.top_k} if decoding.top_k else {})
-        return f"{self.url}{'/chat' * is_chat}/completions", body
+        return Request(self.url + _route(prompt), body, new_tokens)
 
     async def send(
-        self, prompt: Prompt, decoding: Decoding, on_first_token: Callable[[], None] | None = None
+        self,
+        prompt: Prompt,
+        decoding: Decoding,
+        on_first_token: Callable[[], None] | None = None,
+        find_end: EndFinder | None = None,
     ) -> Reply:
-        url, body = self._request(prompt, decoding)
-        reply = await self._client.stream(url, body, on_first_token)
+        route = _route(prompt)
+        spoken = self._dialects.get(route, Dialect())
+        fields = self._engine.fields(decoding, _extras(prompt))
+        if find_end:
+            del fields.needed["stop"]
+        self._left_out |= spoken.refused & fields.wanted.keys()
+        request = self._request(
+            prompt, spoken.body(fields, decoding.new_tokens), decoding.new_tokens
+        )
+        reply = await self._client.stream(request, on_first_token, find_end)
         if reply.error:
-            self._check_failure(reply, url)
+            self._check_failure(reply, prompt, decoding)
             return reply
-        self._has_answered = True
-        if not (has_usage := bool(reply.output_tokens)):
-            if self.tokenizer is None:
-                raise UnsupportedError(
-                    "The server does not count its tokens. Name its tokenizer with model.name."
-                )
-            reply.output_tokens = len(self.tokenizer.encode(reply.text, add_special_tokens=False))
+        self._dialects[route] = spoken
+        has_usage = bool(reply.output_tokens)
+        self._count_tokens(reply)
         self._tally.add(reply, decoding, has_usage)
         return reply
 
-    def _check_failure(self, reply: Reply, url: str) -> None:
-        """Raises where this request's failure is that of all."""
-        if self._process:
-            self._process.check()
-        if not self._has_answered and reply.status in _REFUSED:
-            raise _RefusedFirstError
-        if not self._tally.replies:
-            self._check_access(reply.status, reply.error or "")
-            if reply.status in (404, 405):
-                route = "" if "/chat/" in url else ", and for a chat server set task.chat=true"
-                raise JobError(
-                    f"{url} does not serve '{self._identity.name}' ({reply.error}). Check "
-                    f"optimization.url and optimization.served_name{route}."
-                )
+    def _count_tokens(self, reply: Reply) -> None:
+        """Counts the text where the server has not, or has counted more than its events hold."""
+        shown = (reply.output_tokens or 0) - reply.hidden_tokens
+        if reply.output_tokens and (shown <= reply.token_events + 1 or self._tokenizer is None):
+            return
+        if self._tokenizer is None:
+            raise UnsupportedError(
+                "The server does not count its tokens. Name its tokenizer with model.name."
+            )
+        counted = len(self._tokenizer.encode(reply.text, add_special_tokens=False))
+        if reply.output_tokens:  # one more may be the end token
+            reply.hidden_tokens += max(0, shown - max(counted + 1, reply.token_events))
+        else:
+            reply.output_tokens = counted
 
-    def _check_access(self, status: int | None, detail: str) -> None:
-        if error := identity.refusal(status, detail, self.url, bool(self._key)):
+    def _check_failure(self, reply: Reply, prompt: Prompt, decoding: Decoding) -> None:
+        """Raises where this request's failure is that of all."""
+        if self._server:
+            self._server.process.check()
+        if (route := _route(prompt)) in self._dialects:
+            return
+        if reply.status in _REFUSED:
+            raise _RefusedFirstError(prompt, decoding)
+        self._check_access(reply)
+        if reply.status in (404, 405):
+            raise self._unserved(route, reply.error or "")
+
+    def _check_access(self, reply: Reply) -> None:
+        if error := identity.refusal(reply.status, reply.error or "", self.url, bool(self._key)):
             raise error
+
+    def _unserved(self, route: str, reason: str) -> JobError:
+        for_chat = ", and for a chat server set task.chat=true" if route == _TEXT else ""
+        return JobError(
+            f"{self.url}{route} does not serve '{quoted(self._identity.name)}' ({reason}). Check "
+            f"optimization.url and optimization.served_name{for_chat}."
+        )
 
     async def complete(self, body: dict[str, Any]) -> Response:
         """An untimed request to the completions route, with no streaming."""
         named = {"model": self._identity.name} if self._identity.name else {}
-        return await self._client.fetch(f"{self.url}/completions", named | body)
+        return await self._client.fetch(self.url + _TEXT, named | body)
 
     def begin_timing(self) -> None:
         self._tally = Tally()
@@ -229,30 +269,25 @@ class ServerConnection(Connection):
         is_defeated = engine in (LLAMA_CPP, VLLM) and not allows_cache and not self._left_out
         report = self._tally.report(allows_cache, not (is_defeated or has_new_prompts))
         observed: dict[str, Any] = {"engine": engine or "server"}
-        observed["served_model"] = self._identity.name or UNKNOWN
+        observed["served_model"] = quoted(self._identity.name or UNKNOWN)
         observed |= dict.fromkeys(("device", "dtype", "quantization", "threads"), UNKNOWN)
-        observed |= self._facts.observed | report.observed | {"server": self._identity.facts}
+        parts = [self._gguf.measurement()] if self._gguf else []
+        parts += [self._server.report()] if self._server else []
+        for part in parts:
+            observed |= part.observed
+            report.metrics |= part.metrics
+            report.warn(*part.warnings)
+        client = report.metrics["client_peak_rss_bytes"] = machine.peak_rss_bytes() or 0
+        if server := report.metrics.get("server_peak_rss_bytes"):
+            report.metrics["peak_rss_bytes"] = client + server
+        observed |= report.observed | {"server": self._identity.facts}
         if self._left_out:
             observed["refused_fields"] = ", ".join(sorted(self._left_out))
+        if self.refuses_greedy:
+            report.warn("The server refuses temperature=0, so these are times of sampled texts.")
         report.observed = redact(observed)
-        report.metrics |= self._facts.metrics | self._peaks()
-        report.warn(*self._facts.warnings)
-        if report.metrics.get("server_gpu_bytes"):
-            report.observed["device"] = "cuda"
         self._check_hardware(report)
         return report
-
-    def _peaks(self) -> dict[str, float]:
-        """Of a server that runs already, the memory is not known, and so there is no total."""
-        client = machine.peak_rss_bytes() or 0
-        peaks: dict[str, float] = {"client_peak_rss_bytes": client}
-        if self._process:
-            self._process.check()
-            server = self._process.peak_rss_bytes()
-            peaks |= {"server_peak_rss_bytes": server, "peak_rss_bytes": client + server}
-            if on_gpu := gpus.bytes_used_by(self._process.pids()):
-                peaks["server_gpu_bytes"] = on_gpu
-        return peaks
 
     def _check_hardware(self, report: Measurement) -> None:
         hardware, device = self._job.hardware, report.observed["device"]
@@ -260,5 +295,16 @@ class ServerConnection(Connection):
             raise UnsupportedError("This server runs on the CPU. Use a GPU build, or hardware=cpu.")
         if hardware.device == "cuda" and device == UNKNOWN:
             report.warn("It is not known whether the server runs on a GPU.")
-        if hardware.threads and not self._process:
+        if hardware.threads and not self._server:
             report.warn("hardware.threads does not reach a server that runs already.")
+
+
+def _extras(prompt: Prompt) -> dict[str, Any]:
+    """A chat's tools and template variables."""
+    if not isinstance(prompt, dict):
+        return {}
+    return {key: value for key, value in prompt.items() if key != "messages"}
+
+
+def _route(prompt: Prompt) -> str:
+    return _CHAT if isinstance(prompt, dict) else _TEXT

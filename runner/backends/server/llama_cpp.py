@@ -1,19 +1,48 @@
 """optimization=llama_cpp: starts llama-server on a GGUF file."""
 
+import dataclasses
+import itertools
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from runner.backends.server import KnownServer, words
+from runner.backends.server.fields import HONOURED, LLAMA_CPP
 from runner.errors import RefusedError
 from runner.job import SERVED, Job
+from runner.schema import Count
 from runner.system import machine
+
+_SLOTS_AT_A_RATE, _MAX_SLOTS = 16, 256  # llama.cpp has no more sequences than that
+_MIN_CONTEXT = 256  # llama.cpp rounds a slot's context up to a multiple of this
+# The name in llama.cpp's system info of each CPU flag that its kernels use.
+_VECTOR_FEATURES = {
+    **{"avx": "AVX", "avx2": "AVX2", "fma": "FMA", "f16c": "F16C", "avx_vnni": "AVX_VNNI"},
+    **{"avx512f": "AVX512", "avx512_vnni": "AVX512_VNNI", "avx512_bf16": "AVX512_BF16"},
+    **{"amx_int8": "AMX_INT8", "asimd": "NEON", "asimddp": "DOTPROD", "i8mm": "MATMUL_INT8"},
+}
 
 
 @dataclass(frozen=True)
 class LlamaCpp(KnownServer):
+    slots: Count | None = None
+    context: Count | None = None
+
     precisions = (SERVED, "fp32", "fp16", "bf16", "int8", "int4")  # which the file must hold
+
+    @property
+    def decoding_settings(self) -> tuple[str, ...]:
+        return HONOURED[LLAMA_CPP]
+
+    @property
+    def sizes_context(self) -> bool:
+        return not (self.context or self._given("--ctx-size", "-c"))
+
+    def with_context(self, tokens: int) -> Self:
+        # A power of two, so that ever longer prompts start it again only a few times.
+        return dataclasses.replace(self, context=1 << (tokens - 1).bit_length())
 
     def check_config(self, job: Job) -> None:
         super().check_config(job)
@@ -27,10 +56,31 @@ class LlamaCpp(KnownServer):
         # Left alone, it counts the machine's cores, whatever a container may use.
         threads = job.hardware.threads or min(machine.usable_cores(), _physical_cores())
         flags = ["--model", str(file), "--threads", str(threads)]
+        flags += self._sizes(job)
         flags += ["--device", "none"] if job.hardware.device == "cpu" else []
         flags += ["--alias", self.served_name] if self.served_name else []
         # It would copy each idle slot to RAM, for prompts that are never read from there.
         return flags if self.prefix_cache else [*flags, "--cache-ram", "0"]
+
+    def _sizes(self, job: Job) -> list[str]:
+        """Left alone, it has 4 slots, and sets aside a cache for all of the model's positions."""
+        flags, given = [], self._given("--parallel", "-np")
+        if given.isdigit() and int(given):
+            slots = int(given)
+        else:
+            at_once = job.get("workload.concurrency") or job.get("workload.batch_size")
+            slots = self.slots or min(at_once or _SLOTS_AT_A_RATE, _MAX_SLOTS)
+            flags += ["--parallel", str(slots)]
+        if not self._given("--ctx-size", "-c"):
+            blocks = math.ceil((self.context or _MIN_CONTEXT) / _MIN_CONTEXT)
+            flags += ["--ctx-size", str(slots * blocks * _MIN_CONTEXT)]
+        return flags
+
+    def _given(self, *names: str) -> str:
+        """The value that the user's own flags give an option, or an empty text."""
+        line = [*words(self.command), *words(self.args)]
+        values = [value for flag, value in itertools.pairwise(line) if flag in names]
+        return values[-1] if values else ""
 
     def variables(self, job: Job) -> dict[str, str]:
         key = self.api_key()
@@ -38,24 +88,21 @@ class LlamaCpp(KnownServer):
 
     def observe(self, job: Job, log: str) -> dict[str, Any]:
         observed: dict[str, Any] = {}
-        if system := re.search(r"system_info: n_threads = (\d+)[^|]*\| (.*)", log):
-            features = re.findall(r"(\w+) = 1\b", system[2])
-            observed = {"threads": int(system[1]), "server_features": " ".join(features)}
+        if threads := re.search(r"system_info: n_threads = (\d+)", log):
+            observed = {"threads": int(threads[1]), "server_features": " ".join(features_in(log))}
         if self._is_on_cpu(job):
             observed["device"] = "cpu"
         return observed
 
     def doubts(self, observed: dict[str, Any]) -> list[str]:
-        features = observed.get("server_features", "AVX2").split()
-        if (
-            observed.get("device") != "cpu"
-            or "AVX2" in features
-            or "avx2" not in machine.instruction_sets()
-        ):
+        if observed.get("device") != "cpu" or "server_features" not in observed:
+            return []
+        missing = missing_features(observed["server_features"].split(), machine.instruction_sets())
+        if not missing:
             return []
         return [
-            "This llama-server was built without AVX2, and so is slow. Build llama.cpp "
-            "on this machine, and name its llama-server with optimization.command."
+            f"This llama-server was built without {', '.join(missing)}, and so is slow. Build "
+            "llama.cpp on this machine, and name its llama-server with optimization.command."
         ]
 
     def _is_on_cpu(self, job: Job) -> bool:
@@ -63,6 +110,20 @@ class LlamaCpp(KnownServer):
             return not {"--device", "-dev"} & set(words(self.args))
         listing = machine.output_of(*words(self.command), "--list-devices")
         return listing is not None and set(re.findall(r"^ +(\w+):", listing, re.M)) <= {"BLAS"}
+
+
+def features_in(log: str) -> list[str]:
+    """What the build says it uses, in the system info that it logs as it starts."""
+    line = re.search(r"system_info: .*", log)
+    return re.findall(r"\b([A-Z][A-Z\d_]*) = 1\b", line[0]) if line else []
+
+
+def missing_features(features: list[str], cpu_flags: list[str]) -> list[str]:
+    """The vector instructions that the CPU has, and the build does not use."""
+    needed = [name for flag, name in _VECTOR_FEATURES.items() if flag in cpu_flags]
+    if "AVX512_VNNI" in features:  # its kernels then have no use for the narrower kind
+        needed = [name for name in needed if name != "AVX_VNNI"]
+    return [name for name in needed if name not in features]
 
 
 def _physical_cores() -> int:

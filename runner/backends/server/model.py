@@ -1,18 +1,21 @@
 """A served model, for `generation`, `agreement`, `tune` and `runner.load`."""
 
 import asyncio
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.backends.interface import Decoding, Generated, LoadedModel, PromptIds, TopTokens
+from runner.backends.interface import Generated, LoadedModel, PromptIds, TopTokens, ignore_step
 from runner.backends.served import Prompt, Reply, mismatches
 from runner.backends.server.forcing import Forcing
+from runner.backends.server.stop_strings import StopFinder
 from runner.errors import JobError, UnsupportedError
-from runner.inputs import chats
+from runner.inputs import tools
 
 Placed = list[tuple[Prompt, list[int]]]  # what is sent, and its ids by the local tokenizer
 
@@ -25,7 +28,17 @@ class ServedModel(LoadedModel):
     def __init__(self, harness: Harness, connection: Any) -> None:
         super().__init__(harness)
         self._connection, self._tokenizer = connection, harness.tokenizer
-        connection.tokenizer = harness.tokenizer
+        keys: Any = harness.job.workload
+        self._measured_tokens = keys.measured_tokens
+        connection.use_checkpoint(harness.checkpoint)
+        self._checked: set[str] = set()
+        self._check(harness.decoding(keys))
+
+    def _check(self, decoding: Decoding) -> None:
+        kind = repr(dataclasses.replace(decoding, new_tokens=0))
+        if kind not in self._checked:
+            self._connection.check_decoding(decoding)
+            self._checked.add(kind)
 
     def observe(self) -> dict[str, Any]:
         report = self._connection.report()
@@ -34,6 +47,7 @@ class ServedModel(LoadedModel):
         return dict(report.observed)
 
     def place_prompts(self, rows: list[list[int]]) -> Placed:
+        self._connection.reserve(max(map(len, rows)), self._measured_tokens)
         return [(self._prompt(row), list(row)) for row in rows]
 
     def _prompt(self, row: list[int]) -> Prompt:
@@ -41,7 +55,7 @@ class ServedModel(LoadedModel):
         if not isinstance(row, PromptIds):
             return list(row) if self._takes_ids else str(self._tokenizer.decode(row))
         if task.is_templated(row.source):
-            return chats.with_system(row.source, getattr(task, "system", None))
+            return dict(task.chat_request(row.source))
         return task.render(row.source) or list(row)
 
     @functools.cached_property
@@ -53,6 +67,29 @@ class ServedModel(LoadedModel):
     def generate(
         self, prompts: Placed, decoding: Decoding, on_step: Callable[[], None], keep_logits: bool
     ) -> Generated:
+        self._check(decoding)
+        self._connection.reserve(max(len(row) for _, row in prompts), decoding.new_tokens)
+        replies = self._send(prompts, decoding, on_step)
+        # An event may hold several tokens.
+        for _ in range(max(reply.later_tokens for reply in replies)):
+            on_step()
+        work = {"input_tokens": 0, "output_tokens": 0}
+        for reply, (prompt, row) in zip(replies, prompts, strict=True):
+            if reply.input_tokens and reply.input_tokens != len(row):
+                self._note_other_length(prompt, reply.input_tokens)
+            work["input_tokens"] += reply.input_tokens or len(row)
+            work["output_tokens"] += reply.output_tokens or 0
+        if on_step is ignore_step:  # it is the texts that count, and not the time
+            texts = self._own_texts(prompts, replies, decoding)
+        else:
+            texts = [reply.text for reply in replies]
+        return Generated([], texts=texts, counts=work)
+
+    def _send(
+        self, prompts: Placed, decoding: Decoding, on_step: Callable[[], None]
+    ) -> list[Reply]:
+        stops = decoding.settings.get("stop_strings")
+
         async def send_all() -> list[Reply]:
             waiting = list(prompts)
 
@@ -61,37 +98,56 @@ class ServedModel(LoadedModel):
                 if not waiting:  # as in a local batch, whose first step ends for every row at once
                     on_step()
 
-            sent = (
-                self._connection.send(prompt, decoding, on_first_token) for prompt, _ in prompts
-            )
+            sent = []
+            for prompt, row in prompts:
+                find_end = StopFinder(stops, self._tokenizer, row) if stops else None
+                sent.append(self._connection.send(prompt, decoding, on_first_token, find_end))
             return await asyncio.gather(*sent)
 
-        replies = self._connection.run(send_all)
+        replies: list[Reply] = self._connection.run(send_all)
         if error := next((reply.error for reply in replies if reply.error), None):
-            raise JobError(f"A request to the server failed: {error}.")
-        counts = [reply.output_tokens for reply in replies]
-        # An event may hold several tokens.
-        for _ in range(max(reply.later_tokens for reply in replies)):
-            on_step()
-        lengths = [
-            self._prompt_length(reply, len(row))
-            for reply, (_, row) in zip(replies, prompts, strict=True)
-        ]
-        work = {"input_tokens": sum(lengths), "output_tokens": sum(counts)}
-        return Generated([], texts=[reply.text for reply in replies], counts=work)
+            raise JobError(f"A request to the server failed: {error.rstrip('.')}.")
+        return replies
 
-    def _prompt_length(self, reply: Reply, expected: int) -> int:
-        if reply.has_reasoning:
-            self.harness.warn(
-                "The server parts reasoning from the answer. The two are joined, without the "
-                "marks that the model wrote between them."
+    def _own_texts(self, prompts: Placed, replies: list[Reply], decoding: Decoding) -> list[str]:
+        """A chat route may take reasoning or tool calls out of a text. The other route does not."""
+        if self._connection.refuses_greedy:
+            raise UnsupportedError(
+                "The server refuses temperature=0, so its answers are not the model's greedy "
+                "ones. It can only be timed, with workload=load_test or generation."
             )
-        if reply.input_tokens and reply.input_tokens != expected:
-            self.harness.warn(
-                "The server makes another number of tokens of a prompt than model.name does: "
-                "its tokenizer or its chat template differs."
+        texts = []
+        for reply, (prompt, row) in zip(replies, prompts, strict=True):
+            if not (reply.is_parsed and isinstance(prompt, dict)):
+                texts.append(reply.text)
+                continue
+            try:
+                texts.append(self._send([(self._prompt(row), row)], decoding, ignore_step)[0].text)
+            except JobError as error:
+                raise UnsupportedError(
+                    "The server takes reasoning or tool calls out of a chat's answer, and gives "
+                    f"no whole text on its completions route. Switch its parser off. ({error})"
+                ) from error
+            self.harness.measurement.observed["answers_from"] = "completions route"
+        return texts
+
+    def _note_other_length(self, prompt: Prompt, length: int) -> None:
+        """For a prompt of which the server has made another number of tokens than we have."""
+        if isinstance(prompt, dict) and (extras := sorted(prompt.keys() - {"messages"})):
+            bare = self._tokenizer.apply_chat_template(
+                tools.with_mapped_arguments(prompt["messages"]),
+                add_generation_prompt=True,
+                return_dict=False,
             )
-        return reply.input_tokens or expected
+            if length == len(bare):
+                raise UnsupportedError(
+                    f"The server ignores a chat's {' and '.join(extras)}. Use one that applies "
+                    "them, such as llama-server or vLLM, or leave them out."
+                )
+        self.harness.warn(
+            "The server makes another number of tokens of a prompt than model.name does: "
+            "its tokenizer or its chat template differs."
+        )
 
     def teacher_force(self, prompts: Any, targets: list[list[int]]) -> list[np.ndarray]:
         raise UnsupportedError("A server gives only its likeliest tokens.")

@@ -20,7 +20,8 @@ from pathlib import Path
 import psutil
 
 from runner.backends.server import HOST
-from runner.errors import JobError, is_out_of_memory, one_line
+from runner.backends.server.quoting import quoted
+from runner.errors import JobError, is_out_of_memory
 from runner.system import machine
 from runner.system.redact import scrub
 
@@ -28,6 +29,8 @@ GRACE_S = 5.0
 # With no `ready_timeout_s`: how long a server may be idle, and how long it may take in all.
 _IDLE_S, _LOADING_S = 15.0, 1800.0
 _BUSY_CPU_S, _BUSY_BYTES = 0.75, 2**22
+# These have a daemon or another machine run the server, so their own work and memory say nothing.
+_LAUNCHERS = {"docker", "docker-compose", "podman", "nerdctl", "kubectl", "ssh", "srun"}
 _PR_SET_PDEATHSIG = 1
 _BLOCK = 2**20
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
@@ -39,9 +42,11 @@ def free_port() -> int:
 
 
 class ServerProcess:
-    def __init__(self, line: list[str], variables: dict[str, str], log: Path) -> None:
+    def __init__(
+        self, line: list[str], variables: dict[str, str], log: Path, port: int | None = None
+    ) -> None:
         """`log` gets its output when it has ended, with any secret taken out."""
-        self.log, self._lock = log, threading.Lock()
+        self.log, self._port, self._lock = log, port, threading.Lock()
         self._output = tempfile.TemporaryFile(dir=log.parent)  # noqa: SIM115
         self.started_at, prctl = time.perf_counter(), ctypes.CDLL(None).prctl
         self._process = subprocess.Popen(
@@ -64,6 +69,8 @@ class ServerProcess:
             if latest[0] - work[0] > _BUSY_CPU_S or latest[1] - work[1] > _BUSY_BYTES:
                 busy_at, work = now, latest
             is_idle = not timeout_s and now - busy_at > _IDLE_S
+            if is_idle and (self.is_launcher or self._takes_connections()):
+                busy_at, is_idle = now, False
             if is_idle or now - self.started_at > (timeout_s or _LOADING_S):
                 raise JobError(
                     f"The server was not ready after {now - self.started_at:.0f} s"
@@ -95,15 +102,30 @@ class ServerProcess:
     def peak_rss_bytes(self) -> int:
         return sum(machine.peak_rss_bytes(pid) or 0 for pid in self.pids())
 
-    def is_public(self, port: int) -> bool:
-        """Whether it listens on more than loopback."""
+    @property
+    def is_launcher(self) -> bool:
+        """Whether one of its processes is a program such as `docker`."""
         for process in self._family():
             with contextlib.suppress(psutil.Error):
-                if {(c.laddr.ip, c.laddr.port) for c in process.net_connections() if c.laddr} & {
-                    ("0.0.0.0", port),
-                    ("::", port),
-                }:
+                # A script's name is the second word, as is that of what `sudo` runs.
+                if _LAUNCHERS & {Path(word).name for word in process.cmdline()[:2]}:
                     return True
+        return False
+
+    def addresses(self) -> set[str]:
+        """Those on which its own processes listen at the port."""
+        found = set()
+        for process in self._family():
+            with contextlib.suppress(psutil.Error):
+                sockets = process.net_connections()
+                found |= {own.laddr.ip for own in sockets if own.laddr[1:2] == (self._port,)}
+        return found
+
+    def _takes_connections(self) -> bool:
+        if not self._port:
+            return False
+        with contextlib.suppress(OSError), socket.create_connection((HOST, self._port), 1):
+            return True
         return False
 
     def stop(self) -> None:
@@ -143,8 +165,8 @@ class ServerProcess:
     def _tail(self, count: int, limit: int) -> str:
         size = os.fstat(descriptor := self._output.fileno()).st_size
         text = os.pread(descriptor, 2**14, max(0, size - 2**14)).decode(errors="replace")
-        lines = list(filter(str.strip, scrub(_COLOURS.sub("", text)).splitlines()))
-        return " | ".join(one_line(Exception(line), limit) for line in lines[-count:])
+        lines = list(filter(str.strip, _COLOURS.sub("", text).splitlines()))
+        return " | ".join(quoted(line, limit) for line in lines[-count:])
 
     def _ending(self) -> str:
         tail = self._tail(4, 200)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from runner.backends.interface import Decoding
+from runner.backends.decoding import Decoding
 from runner.backends.served import Reply
 from runner.result import Measurement
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.backends.server import KnownServer
+from runner.backends.server.fields import HONOURED, VLLM
 from runner.errors import RefusedError, UnsupportedError
 from runner.job import SERVED, Job
 
@@ -15,6 +16,10 @@ _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 @dataclass(frozen=True)
 class Vllm(KnownServer):
     precisions = (SERVED, *_DTYPES)
+
+    @property
+    def decoding_settings(self) -> tuple[str, ...]:
+        return HONOURED[VLLM]
 
     def check_config(self, job: Job) -> None:
         super().check_config(job)

@@ -7,13 +7,14 @@ from typing import Self
 
 from runner.backends.interface import backend_of
 from runner.errors import RefusedError, UnsupportedError
+from runner.inputs import chats
 from runner.job import Job, Workload
 from runner.result import Measurement
 from runner.session import Session
 from runner.workloads.load_test import capacity, client, figures
 from runner.workloads.load_test.keys import MAX_CONCURRENCY, MAX_REQUESTS, LoadKeys
 
-_TASK_KEYS = {"_target_", "name", "chat", "system"}
+_TASK_KEYS = {"_target_", "name", "chat", "system", "template_kwargs"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class LoadTest(LoadKeys, Workload):
             raise RefusedError("max_inter_token_ms needs two tokens. Raise workload.new_tokens.")
         if self.input_tokens and not job.model.name:
             raise RefusedError("Synthetic prompts need a tokenizer. Name one with model.name.")
+        if job.model.generation_config and not job.model.name:
+            raise RefusedError("model.generation_config changes a checkpoint's. Set model.name.")
         count = self.requests or (self.rate or 0) * job.timing.max_seconds
         if count > MAX_REQUESTS or (self.concurrency or 0) > MAX_CONCURRENCY:
             raise RefusedError(
@@ -90,6 +93,13 @@ def _need_server(job: Job) -> None:
 def _check_task(job: Job) -> None:
     given = {key: value for key, value in job.task.items() if value is not None}
     if given["name"] not in ("auto", "text-generation") or given.keys() - _TASK_KEYS:
-        raise RefusedError("A load test generates text. Of task, set only .chat and .system.")
-    if given.get("system") and given.get("chat") is False:
-        raise RefusedError("task.system needs the chat route. Unset it, or task.chat.")
+        raise RefusedError(
+            "A load test generates text. Of task, set only .chat, .system and .template_kwargs."
+        )
+    for key in ("system", "template_kwargs"):
+        if given.get(key) and given.get("chat") is False:
+            raise RefusedError(f"task.{key} needs the chat route. Unset it, or task.chat.")
+    try:
+        chats.template_variables(given.get("template_kwargs"))
+    except ValueError as error:
+        raise RefusedError(f"In task.template_kwargs, {error}. Unset it.") from None

@@ -22,8 +22,14 @@ _BUSY_SHARE = 0.8  # of a core
 class Client:
     def __init__(self, job: Job, channel: Channel) -> None:
         self.job, self.channel, self.keys = job, channel, keys.of(job)
-        self.connection = served.backend_of(job).connect(job, channel)
+        backend = served.backend_of(job)
+        self.connection = backend.connect(job, channel)
         self._checkpoint = self._open_checkpoint()
+        self._decoding = self.keys.decoding(self._checkpoint)
+        backend.check_decoding(self._decoding)
+        self.connection.check_decoding(self._decoding)
+        every_prompt = prompts.one_pass(job, channel.scratch, self._checkpoint)
+        self.connection.make_room(every_prompt, self._decoding.new_tokens)
         self._prompts = prompts.endless(job, channel.scratch, self._checkpoint)
 
     def _open_checkpoint(self) -> Any:
@@ -34,7 +40,7 @@ class Client:
 
         checkpoint = Checkpoint(self.job.model)
         self.channel.send(environment=checkpoint.version)
-        self.connection.tokenizer = checkpoint.tokenizer
+        self.connection.use_checkpoint(checkpoint)
         return checkpoint
 
     def warm_up(self, load: Load) -> None:
@@ -50,9 +56,12 @@ class Client:
         samples = {name: [round(v, 3) for v in values] for name, values in traffic.samples.items()}
         lags = samples.pop("lag_ms")
         samples["duration_ms"] = [traffic.duration_s * 1000]
+        if traffic.turned_away_s:
+            samples["turned_away_ms"] = [traffic.turned_away_s * 1000 / load.concurrency]
         measurement.samples = {name: [values] for name, values in samples.items()}
         measurement.outputs = list(traffic.outputs)
         measurement.observed["route"] = " and ".join(sorted(traffic.routes))
+        measurement.observed["decoding"] = self._decoding.describe()
         measurement.metrics["max_in_flight"] = traffic.max_in_flight
         measurement.metrics["client_cpu_ms"] = traffic.cpu_s * 1000 / traffic.sent
         if load.rate:
@@ -68,7 +77,7 @@ class Client:
             measurement.warn(strain)
         if self._checkpoint:
             measurement.warn(*served.mismatches(measurement.observed, self._checkpoint.config))
-        measurement.warn(*self._doubts(load, traffic))
+        measurement.warn(*self._doubts(load, traffic, measurement.observed["server"].get("slots")))
         return measurement
 
     def _send(self, load: Load, stage: str) -> Traffic:
@@ -76,14 +85,24 @@ class Client:
             self.channel.progress(f"{stage}: {text}")
 
         self.channel.stage(stage)
-        return self.connection.run(
-            lambda: Traffic(self.connection, self._prompts, self.keys, show).run(
-                load, self.job.seed
-            )
-        )
 
-    def _doubts(self, load: Load, traffic: Traffic) -> list[str]:
+        async def send() -> Traffic:
+            traffic = Traffic(self.connection, self._prompts, self.keys, self._decoding, show)
+            return await traffic.run(load, self.job.seed)
+
+        return self.connection.run(send)
+
+    def _doubts(self, load: Load, traffic: Traffic, slots: int | None) -> list[str]:
         doubts = []
+        if slots and traffic.max_in_flight > slots:
+            doubts.append(
+                f"The server has {slots:,} slots, so some requests waited in its queue for one."
+            )
+        if self.keys.max_inter_token_ms and (untimed := traffic.without_gap):
+            doubts.append(
+                f"{untimed:,} answers show no time between tokens, as when all their text comes "
+                "at once. They miss max_inter_token_ms."
+            )
         if not load.rate and traffic.sent < load.concurrency:
             doubts.append(
                 f"{traffic.sent:,} requests cannot keep {load.concurrency:,} in flight. Raise "

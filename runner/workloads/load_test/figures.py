@@ -35,6 +35,9 @@ def pool(parts: Sequence[Measurement], keys: LoadKeys) -> Measurement:
     metrics |= _times(samples) | _rates(samples, factor)
     if failed := metrics["failed_items"]:
         pooled.warn(f"{failed:,} of {sent:,} requests failed, and are in no time: {failures}.")
+    if reason := _unserved(samples, keys):
+        metrics["gate_passed"] = 0
+        pooled.observed["conclusion"] = f"The server does not take this load: {reason}."
     if is_scheduled:
         metrics["steady"] = int(keeps_up)
         if not metrics["steady"]:
@@ -55,6 +58,20 @@ def pool(parts: Sequence[Measurement], keys: LoadKeys) -> Measurement:
             f"objectives: the interval reaches down to {metrics['attainment_low']:.1%}."
         )
     return pooled
+
+
+def _unserved(samples: dict[str, Lists], keys: LoadKeys) -> str | None:
+    """Says why, if more of the load than `attainment` allows got no answer."""
+    answered, sent = (sum(map(len, samples[name])) for name in ("latency_ms", "met"))
+    allowed = f"workload.attainment allows {(1 - keys.attainment) * 100:.3g}%"
+    if answered / sent < keys.attainment:
+        return f"{1 - answered / sent:.1%} of the requests failed, and {allowed}"
+    # A slot that waits sends nothing, so its failures are few beside the others' answers.
+    waited_ms = sum(map(sum, samples.get("turned_away_ms", ())))
+    share = waited_ms / sum(map(sum, samples["duration_ms"]))
+    if 1 - share < keys.attainment:
+        return f"it turned the slots away for {share:.1%} of their time, and {allowed}"
+    return None
 
 
 def _blocks(lists: Lists) -> Lists:
@@ -101,12 +118,16 @@ def _rate_factor(parts: Sequence[Measurement], is_scheduled: bool, keeps_up: boo
     runs = [{name: lists[0] for name, lists in part.samples.items()} for part in parts]
     if len(runs) > 1:
         return stats.error_factor([len(run["latency_ms"]) / run["duration_ms"][0] for run in runs])
-    if not is_scheduled:  # by Little's law, throughput is the concurrency over the mean latency
+    has_failures = len(runs[0]["latency_ms"]) < len(runs[0]["met"])
+    # By Little's law, throughput is the concurrency over the mean latency.
+    if not (is_scheduled or has_failures):
         return stats.error_factor(list(map(fmean, _blocks([runs[0]["latency_ms"]]))))
     if keeps_up:  # the schedule fixes the count, and all but the last wait
         return 1 + max(runs[0]["latency_ms"]) / runs[0]["duration_ms"][0]
     ends = sorted(map(sum, zip(runs[0]["due_ms"], runs[0]["latency_ms"], strict=True)))
     gaps = [later - earlier for earlier, later in itertools.pairwise(ends)]
+    if len(gaps) < 2:
+        return None
     means = list(map(fmean, _blocks([gaps])))
     interval = stats.mean_of_groups("gap", means, [1] * len(means))
     return interval["gap_high"] / interval["gap"] if interval.get("gap_high") else None

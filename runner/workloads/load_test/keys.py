@@ -1,9 +1,10 @@
 """The keys of a load test, and what follows from them alone."""
 
+import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from runner.backends.interface import Decoding
+from runner.backends.decoding import Decoding, DecodingKeys, resolve
 from runner.job import Job
 from runner.schema import Count, Positive, TopP
 
@@ -25,20 +26,26 @@ class LoadKeys:
     find_rate: bool
     attainment: TopP
 
-    @property
-    def decoding(self) -> Decoding:
-        return Decoding(self.new_tokens, self.fixed_length, 1, False, None, None, None)
+    def decoding(self, checkpoint: Any) -> Decoding:
+        """Greedy, under the generation config of the checkpoint, where the job names one."""
+        length = self.new_tokens
+        if not checkpoint:
+            return Decoding(length, self.fixed_length, 1, False, None, None, None)
+        keys = DecodingKeys(length, length, self.fixed_length, None, False, None, None, None)
+        return resolve(keys, checkpoint.generation_config)
 
     @property
     def has_objectives(self) -> bool:
         return any((self.max_ttft_ms, self.max_inter_token_ms, self.max_latency_ms))
 
-    def meets(self, ttft_ms: float, inter_token_ms: float, latency_ms: float) -> bool:
-        return (
-            ttft_ms <= (self.max_ttft_ms or ttft_ms)
-            and inter_token_ms <= (self.max_inter_token_ms or inter_token_ms)
-            and latency_ms <= (self.max_latency_ms or latency_ms)
-        )
+    def meets(self, times: dict[str, float]) -> bool:
+        """Takes one request's figures. A figure that is missing meets no objective."""
+        objectives = {
+            "ttft_ms": self.max_ttft_ms,
+            "inter_token_ms": self.max_inter_token_ms,
+            "latency_ms": self.max_latency_ms,
+        }
+        return all(times.get(name, math.inf) <= most for name, most in objectives.items() if most)
 
     def count_at(self, rate: float, seconds: float) -> int:
         """How many requests a schedule holds."""

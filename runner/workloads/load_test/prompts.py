@@ -1,44 +1,55 @@
 """What a load test sends: the user's prompts over and over, or synthetic ones that never repeat."""
 
+import itertools
 import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from runner.backends.served import Prompt
 from runner.errors import UnsupportedError
 from runner.inputs import batches, chats, spool
-from runner.inputs.records import Message
 from runner.job import Job
 from runner.workloads.load_test import keys
 
 
-def endless(job: Job, scratch: Path, checkpoint: Any) -> Iterator[str | list[Message]]:
-    """A text goes to the completions route, and messages to the chat route.
+def endless(job: Job, scratch: Path, checkpoint: Any) -> Iterator[Prompt]:
+    """`checkpoint` is None where the job names no model.
 
-    `checkpoint` is None where the job names no model. All set-up is done before this returns,
-    since the first prompt may be drawn while the clock runs.
+    All set-up is done before this returns, since the first prompt may be drawn while the clock
+    runs.
     """
-    chat, system = job.task.get("chat"), job.task.get("system")
     if length := keys.of(job).input_tokens:
-        prompts: Iterator[Any] = _synthetic(checkpoint, length)
-    else:
-        prompts = _from_file(scratch)
-        if chat is None and not job.data.path:
-            chat = not checkpoint or bool(checkpoint.tokenizer.chat_template)
+        return _routed(job, checkpoint, _synthetic(checkpoint, length))
+    return _routed(job, checkpoint, _from_file(scratch))
 
-    def routed(prompt: Any) -> str | list[Message]:
-        if chat is False and not isinstance(prompt, str):
+
+def one_pass(job: Job, scratch: Path, checkpoint: Any) -> Iterator[Prompt]:
+    """Each prompt of the file, or one of the synthetic ones, which all have one length."""
+    count = 1 if keys.of(job).input_tokens else spool.count(scratch)
+    return itertools.islice(endless(job, scratch, checkpoint), count)
+
+
+def _routed(job: Job, checkpoint: Any, inputs: Iterator[Any]) -> Iterator[Prompt]:
+    """A text goes to the completions route, and messages to the chat route."""
+    chat, system, variables = map(job.task.get, ("chat", "system", "template_kwargs"))
+    if chat is None and not (job.data.path or keys.of(job).input_tokens):
+        chat = not checkpoint or bool(checkpoint.tokenizer.chat_template)
+
+    def routed(prompt: Any) -> Prompt:
+        if isinstance(prompt, str) and not (chat or system or variables):
+            return prompt
+        if job.task.get("chat") is False:
             raise UnsupportedError("Messages need the chat route. Unset task.chat.")
-        is_chat = chat or system or not isinstance(prompt, str)
-        return chats.with_system(prompt, system) if is_chat else prompt
+        return chats.request(prompt, system, variables)
 
-    return map(routed, prompts)
+    return map(routed, inputs)
 
 
-def _from_file(scratch: Path) -> Iterator[str | list[Message]]:
+def _from_file(scratch: Path) -> Iterator[Any]:
     while True:
         for record in spool.read(scratch):
-            yield record.messages or record.text
+            yield record.input if record.messages else record.text
 
 
 def _synthetic(checkpoint: Any, length: int) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Sends requests at a fixed concurrency or on a schedule, and keeps a few numbers of each."""
 
 import asyncio
+import contextlib
 import itertools
 import math
 import random
@@ -9,14 +10,18 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from runner.backends.served import Connection, Reply
+from runner.backends.decoding import Decoding
+from runner.backends.served import Connection, Prompt, Reply
 from runner.inputs import chats
 from runner.workloads.load_test.keys import MAX_REQUESTS, LoadKeys
 
 _KEPT_OUTPUTS, _KEPT_REASONS = 32, 20
 _STEPS_TO_SEND = 4  # of the event loop, from a request's start until it is written
+# A slot's wait after a failure doubles from the first to the last, unless the server names one.
+_FIRST_WAIT_S, _LAST_WAIT_S, _MAX_RETRY_AFTER_S = 0.05, 1.0, 60.0
+_HOPELESS = 20  # failures in a row of each slot, where no request has succeeded
+_OVERLOADED = (429, 503)
 
 
 @dataclass(frozen=True)
@@ -47,16 +52,20 @@ class Traffic:
     def __init__(
         self,
         connection: Connection,
-        prompts: Iterator[Any],
+        prompts: Iterator[Prompt],
         keys: LoadKeys,
+        decoding: Decoding,
         show: Callable[[str], None],
     ) -> None:
         self._connection, self._prompts, self._keys, self._show = connection, prompts, keys, show
-        self._decoding = keys.decoding
+        self._decoding = decoding
         self.samples: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self.outputs: list[dict[str, str]] = []
         self.failures, self.routes = Counter[str](), set[str]()
         self.sent = self.max_in_flight = self._ended = self._misses = 0
+        self.without_gap = 0  # the answers that have no time between tokens
+        self.turned_away_s = 0.0  # how long the slots have waited for an overloaded server
+        self._is_over = asyncio.Event()  # set once no more are to be sent
 
     async def run(self, load: Load, seed: int) -> "Traffic":
         due = load.rate and schedule(self._keys.arrivals, load.rate, load.count or 1, seed)
@@ -85,9 +94,18 @@ class Traffic:
 
     async def _keep_in_flight(self, group: asyncio.TaskGroup) -> None:
         async def user() -> None:
+            wait_s = _FIRST_WAIT_S
             while self._may_send():
                 self.sent += 1
-                await self._request(next(self._prompts), None)
+                if not self._may_send():
+                    self._is_over.set()
+                reply = await self._request(next(self._prompts), None)
+                if reply.error:
+                    await self._back_off(reply, wait_s)
+                    wait_s = min(2 * wait_s, _LAST_WAIT_S)
+                else:
+                    wait_s = _FIRST_WAIT_S
+            self._is_over.set()
 
         for _ in range(self._load.concurrency):
             group.create_task(user())
@@ -95,8 +113,24 @@ class Traffic:
             for _ in range(_STEPS_TO_SEND):
                 await asyncio.sleep(0)
 
+    async def _back_off(self, reply: Reply, wait_s: float) -> None:
+        """Waits no longer than the run would send."""
+        start = time.perf_counter()
+        if reply.retry_after_s:
+            wait_s = min(reply.retry_after_s, _MAX_RETRY_AFTER_S)
+        end = min(start + wait_s, self._start + self._load.seconds)
+        while self._may_send() and (left_s := end - time.perf_counter()) > 0:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._is_over.wait(), left_s)
+        if reply.status in _OVERLOADED:
+            self.turned_away_s += time.perf_counter() - start
+
     def _may_send(self) -> bool:
         load = self._load
+        all_have_failed = self._ended == self.sent and "latency_ms" not in self.samples
+        is_hopeless = all_have_failed and self.sent >= _HOPELESS * load.concurrency
+        if self._is_over.is_set() or (is_hopeless and not load.rate):
+            return False
         has_time = not self.sent or time.perf_counter() - self._start < load.seconds
         return (
             has_time
@@ -104,16 +138,17 @@ class Traffic:
             and self._misses <= load.max_misses
         )
 
-    async def _request(self, prompt: Any, due_at: float | None) -> None:
+    async def _request(self, prompt: Prompt, due_at: float | None) -> Reply:
         self.max_in_flight = max(self.max_in_flight, self.sent - self._ended)
         self.routes.add("completions" if isinstance(prompt, str) else "chat")
         reply = await self._connection.send(prompt, self._decoding)
         self._ended += 1
         self._record(reply, due_at or reply.sent_at)
         if not reply.error and len(self.outputs) < _KEPT_OUTPUTS:
-            text = prompt if isinstance(prompt, str) else chats.transcript(prompt)
+            text = chats.transcript(prompt) if isinstance(prompt, dict) else str(prompt)
             self.outputs.append({"prompt": text, "output": reply.text})
         self._show(f"{self._ended:,} answered, {self.sent - self._ended:,} in flight")
+        return reply
 
     def _record(self, reply: Reply, due_at: float) -> None:
         values = {"lag_ms": (reply.sent_at - due_at) * 1000, "met": 0.0}
@@ -132,8 +167,9 @@ class Traffic:
             if reply.later_tokens:
                 later_ms = (reply.last_token_at - reply.first_token_at) * 1000
                 values["inter_token_ms"] = later_ms / reply.later_tokens
-            times = (values.get(name, 0) for name in ("ttft_ms", "inter_token_ms", "latency_ms"))
-            values["met"] = self._keys.meets(*times)
+            else:
+                self.without_gap += 1
+            values["met"] = self._keys.meets(values)
         self._misses += not values["met"]
         for name, value in values.items():
             self.samples[name].append(value)
