@@ -2,8 +2,8 @@
 
 python -m benchmarks.peers PROMPTS [OPTION...]
 
-PROMPTS is a file of real chat prompts. It needs `make engines`, `llama-server` on the PATH, and
-the path of llama.cpp's convert_hf_to_gguf.py in LLAMA_CPP_CONVERTER.
+PROMPTS is a file of real chat prompts. It needs `make engines`, a native build of `llama-server`
+on the PATH, and the path of llama.cpp's convert_hf_to_gguf.py in LLAMA_CPP_CONVERTER.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,8 @@ import transformers
 
 from benchmarks.common import heading, measure
 from runner import stats
+from runner.backends.server import HOST, llama_cpp
+from runner.backends.server.process import free_port
 from runner.config.compose import compose_jobs
 from runner.inputs import batches
 from runner.inputs.texts import Texts
@@ -58,6 +61,27 @@ class Side:
         answer = self.process.stdout.readline()
         assert answer, f"{self.process.args} has ended. See peers.log."
         return json.loads(answer)
+
+
+def check_llama_server():
+    """It is the one peer that may fix its vector instructions when it is built."""
+    build = (
+        "Build llama.cpp here, with `cmake -B build -DGGML_NATIVE=ON && cmake --build build "
+        "--target llama-server`, and put build/bin first on the PATH. Or leave it out of --peers."
+    )
+    if not (program := shutil.which("llama-server")):
+        sys.exit(f"There is no llama-server. {build}")
+    # It logs its system info, and then ends, since this is no model.
+    line = [program, "--verbose", "--model", os.devnull, "--host", HOST, "--port", str(free_port())]
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+    features = llama_cpp.features_in(subprocess.run(line, timeout=120, **output).stdout)
+    if not features:
+        sys.exit(f"{program} logs no system info, so its build is unknown. {build}")
+    if missing := llama_cpp.missing_features(features, machine.instruction_sets()):
+        sys.exit(
+            f"{program} was built without {', '.join(missing)}, which this CPU has, so it would "
+            f"be slower than llama.cpp is. {build}"
+        )
 
 
 def chat_prompts(path, tokenizer):
@@ -176,6 +200,8 @@ def show(case, times, kept):
 
 
 def compare(options, folder, stack):
+    if any(name.startswith("llama.cpp") for name in options.peers):
+        check_llama_server()
     files = ["*.json", "*.txt", "model.safetensors"]
     source = huggingface_hub.snapshot_download(options.model, allow_patterns=files)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
