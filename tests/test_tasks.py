@@ -215,8 +215,9 @@ def tagger(name, seed=0, labels=("O", "B-PER", "I-PER", "LOC", "S-ORG")):
     return save(name, model, make_wordpiece())
 
 
-def entities(model, texts):
-    return transformers.pipeline("ner", model, aggregation_strategy="simple", device="cpu")(texts)
+def entities(model, texts, **options):
+    options |= {"aggregation_strategy": "simple", "device": "cpu"}
+    return transformers.pipeline("ner", model, **options)(texts)
 
 
 def test_entities_agree_by_those_that_both_find_among_those_that_either_finds():
@@ -252,8 +253,9 @@ def test_texts_with_no_entity_pass_no_gate():
 def test_a_real_tagger_gives_the_pipelines_entities_and_a_zeroed_copy_fails_the_gate():
     name = "dslim/bert-base-NER"
     texts = [record.text for record in Texts(Data(), "entities.txt")] + ["", "東京 ☃ " * 400]
+    texts.append(" ".join(texts[:40]))
     answers = predict(one_job("workload=encoder", "model=bert_ner", "hardware=cpu"), texts)
-    expected = entities(name, texts)
+    expected = entities(name, texts, stride=128)
     assert list(map(len, answers)) == list(map(len, expected))
     for ours, theirs in zip(*map(itertools.chain.from_iterable, (answers, expected)), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-4)

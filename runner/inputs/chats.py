@@ -11,6 +11,7 @@ _VARIABLE_KEYS = ("documents", "reasoning_effort")
 # The keys beside a chat's messages that `prompt` applies.
 KEYS = ("tools", "functions", "chat_template_kwargs", *_SYSTEM_KEYS, *_VARIABLE_KEYS)
 
+_MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
 _ROLES = {"human": "user", "observation": "tool", "function": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing"), "assistant")
 # As variables, these would replace the chat, or be taken for options of `apply_chat_template`.
@@ -137,7 +138,8 @@ def _message(turn: Any, number: int) -> Message:
     if not isinstance(turn, dict) or not isinstance(turn.get("role") or turn.get("from"), str):
         raise ValueError(f"message {number} has no role")
     role = (turn.get("role") or turn["from"]).strip().lower()
-    turn = turn if turn.get("role") else {"content": turn.get("value")}
+    if not turn.get("role"):  # ShareGPT's other keys are notes, which a server may refuse
+        turn = {"content": turn.get("value")} | {key: turn.get(key) for key in _MESSAGE_KEYS}
     # Parquet gives every message the keys that any has.
     message = {key: value for key, value in turn.items() if value is not None}
     if role == "function_call":
