@@ -19,6 +19,7 @@ _CONLLU_COLUMNS, _ONTONOTES_WORD = 10, 3
 def is_conll(lines: Iterable[str]) -> bool:
     """For a file with another ending, such as train.txt. Reads no further than it must."""
     has_entity = has_break = False
+    widths = set()
     for number, line in enumerate(itertools.islice(lines, _SAMPLE_LINES)):
         cells = _cells(line)
         if number == 0 and line.startswith(_FIRST_LINES):
@@ -27,9 +28,10 @@ def is_conll(lines: Iterable[str]) -> bool:
             has_break = True
         elif len(cells) > 1 and _TAG.fullmatch(cells[-1]) and " " not in cells[0]:
             has_entity = has_entity or cells[-1] != "O"
+            widths.add(len(cells))
         elif not line.startswith("#"):
             return False
-    return has_entity and has_break
+    return has_entity and has_break and len(widths) == 1
 
 
 def read(lines: Iterable[str], data: Data) -> Iterator[Fields]:
