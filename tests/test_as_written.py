@@ -111,6 +111,14 @@ def test_conllu_gives_each_sentence_as_it_was_written():
     assert inputs(read("a.conllu", CONLLU)) == ["It's Bo.", "Im Jahr 2 000."]
 
 
+def test_one_odd_line_does_not_hide_the_layout():
+    assert inputs(read("a.txt", f"{TAGGED}\nNew York\tB-LOC\n\n{TAGGED}")) == [
+        *SENTENCES,
+        "New York",
+        *SENTENCES,
+    ]
+
+
 def test_lines_that_end_like_tags_stay_texts():
     lines = ["I was in the U-boat", "Blood type O"]
     assert inputs(read("a.txt", "\n\n".join(lines))) == lines

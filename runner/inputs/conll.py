@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from runner.inputs import source
@@ -9,7 +10,8 @@ from runner.inputs.columns import Fields
 from runner.inputs.source import FileError
 from runner.job import Data
 
-_SAMPLE_LINES = 2000
+_SAMPLE_LINES, _MAX_UNTAGGED_LINES = 2000, 20
+_USUAL_SHARE = 0.9  # of the lines, with a tag and as many columns
 _TAG = re.compile(r"O|[BIESLU]-[\w.-]+")
 _FIRST_LINES = ("-DOCSTART-", "# sent_id", "# newdoc", "#begin document")
 _FIRST_ID = re.compile(r"1(-\d+)?")
@@ -19,7 +21,7 @@ _CONLLU_COLUMNS, _ONTONOTES_WORD = 10, 3
 def is_conll(lines: Iterable[str]) -> bool:
     """For a file with another ending, such as train.txt. Reads no further than it must."""
     has_entity = has_break = False
-    widths = set()
+    widths, untagged = Counter[int](), 0
     for number, line in enumerate(itertools.islice(lines, _SAMPLE_LINES)):
         cells = _cells(line)
         if number == 0 and line.startswith(_FIRST_LINES):
@@ -28,10 +30,13 @@ def is_conll(lines: Iterable[str]) -> bool:
             has_break = True
         elif len(cells) > 1 and _TAG.fullmatch(cells[-1]) and " " not in cells[0]:
             has_entity = has_entity or cells[-1] != "O"
-            widths.add(len(cells))
-        elif not line.startswith("#"):
+            widths[len(cells)] += 1
+        elif not line.startswith("# "):
+            untagged += 1
+        if untagged > _MAX_UNTAGGED_LINES:
             return False
-    return has_entity and has_break and len(widths) == 1
+    alike = max(widths.values(), default=0)
+    return has_entity and has_break and alike >= _USUAL_SHARE * (widths.total() + untagged)
 
 
 def read(lines: Iterable[str], data: Data) -> Iterator[Fields]:
