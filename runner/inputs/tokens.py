@@ -11,8 +11,6 @@ import numpy as np
 
 from runner.inputs.records import Input
 
-# Tokens average far fewer characters, so a text can be cut by this bound before tokenizing.
-MAX_CHARS_PER_TOKEN = 64
 _CHUNK_INPUTS = 1000
 
 

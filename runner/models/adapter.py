@@ -29,14 +29,21 @@ def merge(checkpoint: Checkpoint, folder: Path) -> float:
         raise JobError(f"'{adapter.name}' has no {_WEIGHTS[0]}. Check model.adapter.")
     files, source = checkpoint.fetch_weights(), str(adapter.fetch(ADAPTER_CONFIG).parent)
     start = time.perf_counter()
-    base = _load(checkpoint, files)
+    if checkpoint.added_tokens:
+        base = _load(checkpoint, files, checkpoint.vocabulary - checkpoint.added_tokens)
+        torch.manual_seed(0)  # for new rows that the adapter does not hold
+        base.resize_token_embeddings(checkpoint.vocabulary)
+    else:
+        base = _load(checkpoint, files)
+    weights = peft.load_peft_weights(source, "cpu")
+    _check_vocabulary(base, weights)
     try:
         model = peft.PeftModel.from_pretrained(base, source).eval()
         if model.active_peft_config.is_prompt_learning:
             raise UnsupportedError(
                 "This adapter learns a prompt, which no weights can hold. Use LoRA."
             )
-        _check_keys(model, peft.load_peft_weights(source, "cpu"), peft, type(base).__name__)
+        _check_keys(model, weights, peft, type(base).__name__)
         expected = _output(model.get_base_model())
         _untie(base)
         merged = model.merge_and_unload(safe_merge=True)
@@ -46,8 +53,9 @@ def merge(checkpoint: Checkpoint, folder: Path) -> float:
             f"its base model. ({one_line(error, 200)})"
         ) from error
     merged.save_pretrained(folder)
-    del base, model, merged
-    actual = _output(_load(checkpoint, [path for path in folder.iterdir() if "model" in path.name]))
+    del base, model, merged, weights
+    saved = [path for path in folder.iterdir() if "model" in path.name]
+    actual = _output(_load(checkpoint, saved))
     if not torch.allclose(actual, expected, atol=1e-3 * expected.abs().max().item()):
         raise UnsupportedError(
             "Merged and loaded again, this adapter gives other answers. If it changes tied "
@@ -56,15 +64,18 @@ def merge(checkpoint: Checkpoint, folder: Path) -> float:
     return time.perf_counter() - start
 
 
-def _load(checkpoint: Checkpoint, files: list[Path]) -> Any:
+def _load(checkpoint: Checkpoint, files: list[Path], vocabulary: int | None = None) -> Any:
     """From links to the weights alone: transformers would load an adapter that lies beside them."""
+    config = copy.deepcopy(checkpoint.config)
+    if vocabulary:
+        config.get_text_config().vocab_size = vocabulary
     with tempfile.TemporaryDirectory() as folder:
-        checkpoint.config.save_pretrained(folder)
+        config.save_pretrained(folder)
         for file in files:
             Path(folder, file.name).symlink_to(file.resolve())
         model, report = checkpoint.auto_class(checkpoint.head).from_pretrained(
             folder,
-            config=copy.deepcopy(checkpoint.config),
+            config=config,
             dtype=torch.float32,
             trust_remote_code=checkpoint.model.trust_remote_code,
             output_loading_info=True,
@@ -85,10 +96,25 @@ def _untie(model: Any) -> None:
         model.config.tie_word_embeddings = False
 
 
+def _check_vocabulary(base: Any, saved: dict[str, Any]) -> None:
+    """peft's own error for other embeddings reads as if the base model were the wrong one."""
+    for name, layer in base.named_modules():
+        if isinstance(layer, torch.nn.Embedding):
+            for kept in ("weight", "base_layer.weight"):
+                own = saved.get(f"base_model.model.{name}.{kept}", layer.weight)
+                if len(own) != len(layer.weight):
+                    raise UnsupportedError(
+                        f"The adapter has {len(own):,} embeddings, and its base model with its "
+                        f"tokenizer {len(layer.weight):,}. Save its tokenizer beside it. Or resize "
+                        f"the base model, and then: {_MERGE_YOURSELF}"
+                    )
+
+
 def _check_keys(model: Any, saved: dict[str, Any], peft: Any, name: str) -> None:
     """peft drops the weights that it finds no layer for, and leaves others as they start."""
     loaded = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    known = loaded.keys() | model.state_dict().keys()
+    # With resized embeddings, it saves their wrappers' copies too.
+    known = loaded.keys() | {key.replace(".default", "") for key in model.state_dict()}
     if strays := (saved.keys() - known) | (loaded.keys() - saved.keys()):
         raise UnsupportedError(
             f"The adapter was not made for a {name}: only one of them has {min(strays)}. "
