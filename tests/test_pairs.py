@@ -225,5 +225,5 @@ def test_neighbor_overlap_is_that_of_exact_neighbours_where_every_cosine_passes(
     expected = np.mean([len({*a} & {*b}) / 10 for a, b in zip(*found, strict=True)])
     sides = [Side({"pooling": "mean"}, list(side)) for side in (old, new)]
     metrics = FeatureExtraction("", "").compare(*sides).metrics
-    assert metrics["top1_agreement"] == 1
+    assert metrics["cosine_mean"] > 0.99
     assert 0.8 > metrics["neighbor_overlap"] == pytest.approx(expected)

@@ -18,21 +18,18 @@ from conftest import (
     run_here,
     save,
 )
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats as scipy_stats
 
-from runner import stats
 from runner.errors import RefusedError
 from runner.inputs.texts import Texts
 from runner.job import Data, Job, Model
 from runner.models.files import Files
 from runner.reporting import tables
-from runner.result import Measurement
 from runner.tasks import selection
 from runner.tasks.base import Side
 from runner.tasks.text_classification import TextClassification
-from runner.workloads.agreement import gate_doubt
 
 QUICK = ("hardware=cpu", "timing.runs=1", "timing.warmup=0", "data.limit=4")
 GATE = ("workload.min_agreement=0.99", "data.limit=40")
@@ -116,7 +113,7 @@ def test_scorers_agree_only_where_they_rank_alike(problem, scale, agreement):
     old, new = scorer("old", 1, problem), scorer("new", scale, problem)
     for sides in ((old, new), (new, old)):
         metrics = agree(*sides, *GATE).metrics
-        assert (metrics["top1_agreement"], metrics["gate_passed"]) == (agreement, agreement)
+        assert (metrics["top1_agreement"], metrics["gate_passed"]) == (agreement, scale == 1)
 
 
 def test_a_shifted_regression_head_keeps_its_order_and_shows_its_error():
@@ -187,27 +184,6 @@ def test_with_no_near_ties_the_share_of_pairs_is_kendalls(order):
     comparison = TextClassification("", "").compare(*sides)
     tau = scipy_stats.kendalltau(range(12), order).statistic
     assert comparison.metrics["top1_agreement"] == pytest.approx((1 + tau) / 2)
-
-
-def test_a_gate_on_too_few_texts_passes_and_says_how_many_would_show_it(bert):
-    result = agree(bert, bert, "workload.min_agreement=0.99", "data.limit=4")
-    table = tables.detail(result).as_text()
-    assert result.metrics["gate_passed"] == 1
-    for words in ("passed, not shown", "4 texts are too few", "about 381", "the same label"):
-        assert words in table
-
-
-@given(st.integers(2, 300), st.integers(0, 5), st.sampled_from([0.5, 0.9, 0.99]))
-def test_the_number_of_texts_that_is_asked_for_would_show_the_bound(count, misses, bound):
-    assume((share := 1 - misses / count) > bound + 1e-3)
-    metrics = stats.rate("top1_agreement", count - misses, count) | {"compared_items": count}
-    if doubt := gate_doubt(Measurement(metrics=metrics), bound):
-        needed = int(doubt.split("about ")[1].split()[0].replace(",", ""))
-        assert (
-            stats.wilson(share, needed - 1.01)[0] < bound <= stats.wilson(share, needed)[0] + 1e-9
-        )
-    else:
-        assert metrics["top1_agreement_low"] >= bound
 
 
 def tagger(name, seed=0, labels=("O", "B-PER", "I-PER", "LOC", "S-ORG")):

@@ -117,7 +117,7 @@ def word_error_rate(outputs: list[str], references: list[str]) -> Measurement:
         return Measurement(warnings=["There is no WER without jiwer. Install it."])
     counts = (jiwer.process_words(*pair) for pair in known)
     errors = [count.substitutions + count.deletions + count.insertions for count in counts]
-    rate = stats.mean_of_groups("wer", errors, [len(words.split()) for words, _ in known])
+    rate = stats.error_rate("wer", errors, [len(words.split()) for words, _ in known])
     return Measurement(metrics={"labelled_items": len(known), **rate})
 
 
