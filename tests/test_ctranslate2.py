@@ -13,6 +13,7 @@ from conftest import (
     make_bart,
     make_gpt,
     make_llama,
+    make_t5,
     make_tokenizer,
     one_job,
     predict,
@@ -115,14 +116,14 @@ def test_sampling_follows_the_seed_and_from_the_top_token_is_greedy(gpt):
     assert texts() != texts(*sample) == texts(*sample, "timing.runs=3") != texts(*sample, "seed=1")
 
 
-def test_empty_and_overlong_prompts_get_eagers_text():
-    for model in (save("gpt", make_gpt(n_positions=64)), save("bart", make_bart())):
-        given = (f"model.name={model}", "hardware=cpu", "workload.batch_size=3", *QUICK)
-        texts = ["", "word " * 2000, "a fine day"]
-        expected = predict(one_job(*given), texts)
-        if model == "bart":  # it skips a source that holds nothing but special tokens
-            expected[0] = ""
-        assert predict(one_job(*given, CT2), texts) == expected
+@pytest.mark.parametrize("make", [make_gpt, make_bart, make_t5])
+def test_an_empty_prompt_gets_eagers_text(make):
+    model = save("model", make(), make_tokenizer(pad_token="<pad>"))
+    given = (f"model.name={model}", "hardware=cpu", "workload.batch_size=3", *QUICK)
+    texts = ["", "</s>", "a fine day"]
+    expected = predict(one_job(*given), texts)
+    assert predict(one_job(*given, CT2), texts) == expected
+    assert expected[0]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def test_empty_and_overlong_prompts_get_eagers_text():
         (make_gpt, "optimization.attention=math", "its own attention"),
         (make_gpt, "workload=pipeline", "transformers model"),
         (lambda: make_llama("Olmo"), "", "no olmo models"),
-        (lambda: make_gpt(scale_attn_by_inverse_layer_idx=True), "", "other logits"),
+        (lambda: make_gpt(scale_attn_by_inverse_layer_idx=True), "", "inverse_layer_idx=True"),
     ],
 )
 def test_what_it_cannot_do_is_unsupported_with_the_reason(model, overrides, reason):

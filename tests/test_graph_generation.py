@@ -109,7 +109,7 @@ def test_a_seed_samples_eagers_text(gpt, keys, backend):
     texts = []
     for engine, seed in zip([*engines, engines[0]], (3, 3, 4), strict=True):
         engine.seed(seed)
-        settings = job_for(gpt, *given).workload
+        settings = engine.harness.decoding(job_for(gpt, *given).workload)
         texts.append(engine.generate(engine.place_prompts(ROWS), settings, list, False).tokens)
     assert texts[0] == texts[1] != texts[2]
 
@@ -206,17 +206,13 @@ def test_calibration_sees_none_of_the_built_in_prompts(gpt):
     assert not set(texts) & set(PROMPTS)
 
 
-DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
-
-
 @pytest.mark.parametrize(
     ("make", "overrides", "reason"),
     [
         (lambda: make_llama("Olmo"), "", "this model is olmo"),
-        (lambda: make_llama(rope_parameters=DYNAMIC), "", "change with the length"),
         (lambda: make_llama(head_dim=24), "", "no multiple of 16"),
-        (lambda: make_llama(hidden_act="relu"), "", "no relu activation"),
-        (lambda: make_gpt(scale_attn_by_inverse_layer_idx=True), "", "gives other logits"),
+        (lambda: make_llama(hidden_act="relu"), "", "hidden_act=relu"),
+        (lambda: make_gpt(scale_attn_by_inverse_layer_idx=True), "", "inverse_layer_idx=True"),
         (make_gpt, "workload.num_beams=2", "no beam search"),
         (make_gpt, "precision=bf16", "cannot generate in bf16"),
         (make_gpt, "precision=int8 precision.compute_dtype=bf16", "Unset precision.compute_dtype"),
@@ -233,7 +229,7 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
         (make_gpt, "model.file=model.onnx", "Unset model.file"),
         (make_gpt, "precision=int4 optimization=eager", "or optimization=onnx"),
         (lambda: make_llama("Olmo"), OPENVINO, "openvino generates with llama"),
-        (lambda: make_gpt(scale_attn_by_inverse_layer_idx=True), OPENVINO, "gives other logits"),
+        (lambda: make_gpt(scale_attn_by_inverse_layer_idx=True), OPENVINO, "layer_idx=True"),
         (make_gpt, f"{OPENVINO} precision=int8 precision.compute_dtype=fp16", "compute in fp16"),
         (make_gpt, f"{OPENVINO} precision=int8 precision.recipe=static", "weight_only"),
     ],
@@ -250,7 +246,7 @@ def test_an_encoder_decoder_is_sent_to_another_back_end(t5, backend):
 
 def test_nan_in_a_calibration_is_blamed_on_the_weights():
     model = make_gpt()
-    model.transformer.wpe.weight.data[12] = torch.nan  # past what the export's check reaches
+    model.transformer.wpe.weight.data[30] = torch.nan  # past what the export's check reaches
     result = run_here(job_for(save("model", model), ONNX, *ROTATED.split()))
     assert result.error == "The model gives NaN or infinity in fp32. Check its weights."
 
@@ -264,7 +260,8 @@ def test_a_recipe_that_does_not_apply_is_named(gpt):
 @pytest.mark.parametrize("sampled", [False, True])
 def test_logits_that_are_not_finite_fail_and_name_the_precision(sampled, backend):
     model = make_gpt()
-    model.transformer.wpe.weight.data[12] = torch.nan  # past what the export's check reaches
+    model.transformer.wpe.weight.data[30] = torch.nan  # past what the export's check reaches
     engine = loaded(save("model", model), backend)
+    settings = decoding(new_tokens=24, do_sample=sampled, fixed_length=True)
     with pytest.raises(JobError, match="NaN or infinity in fp32"):
-        engine.generate(ROWS, decoding(do_sample=sampled, fixed_length=True), list, False)
+        engine.generate(ROWS, settings, list, False)

@@ -1,7 +1,14 @@
 """The lengths at which a conversion can go wrong, by the model's config."""
 
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
+
+# The code that checks a generator. A change to it makes a new export.
+GENERATOR_SOURCES = [
+    Path(__file__).with_name(f"{name}.py")
+    for name in ("check_inputs", "config_keys", "layer_settings", "logit_check", "twin")
+]
 
 SHORT = 7  # tokens, which every check starts with
 # Enough for a token that is wrongly seen, or wrongly hidden, to show in the output.
@@ -41,6 +48,13 @@ _BOUNDARY_KEYS = {
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
+class Limit(NamedTuple):
+    """The most tokens, in a prompt and its answer, for which a conversion is known to be right."""
+
+    length: int
+    reason: str  # such as "a sliding window of 16 tokens"
+
+
 def lengths(config: Any, positions: int | None) -> list[int]:
     """Returns a short length, one past each boundary, and the limit on `positions`, ascending.
 
@@ -61,6 +75,34 @@ def boundaries(config: Any, positions: int | None) -> dict[int, str]:
             if length > 1 and (positions is None or length < positions):
                 found.setdefault(length, f"{what} of {length:,} tokens")
     return dict(sorted(found.items()))
+
+
+def limit(config: Any, positions: int | None) -> Limit | None:
+    """Returns the length past which `generate` does what no conversion of ours does, if any."""
+    return min([*_rotary_changes(config, positions), *_cache_windows(config)], default=None)
+
+
+def _rotary_changes(config: Any, positions: int | None) -> Iterator[Limit]:
+    for settings in _nested(config.to_dict()):
+        kind = settings.get("rope_type") or settings.get("type")
+        if kind == "dynamic":
+            length = positions
+        elif kind == "longrope":
+            length = getattr(config, _ORIGINAL_LENGTH, None) or settings.get(_ORIGINAL_LENGTH)
+        else:
+            continue
+        if length:
+            yield Limit(length, f"rotary positions that change past {length:,} tokens")
+
+
+def _cache_windows(config: Any) -> Iterator[Limit]:
+    """Where an architecture has no window, transformers' cache still keeps to one in its config."""
+    if config.is_encoder_decoder or hasattr(config, "layer_types"):
+        return
+    for key in ("sliding_window", "attention_chunk_size"):
+        length = getattr(config, key, None)
+        if length and key not in type(config)().to_dict():
+            yield Limit(length, f"a {key} of {length:,} tokens in its config")
 
 
 def _boundaries_in(settings: dict[str, Any]) -> Iterator[tuple[int, str]]:

@@ -2,28 +2,42 @@
 
 import inspect
 import itertools
+import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from runner.backends import check_inputs
+from runner.backends.check_inputs import Limit
 from runner.backends.stepping import SteppedModel
 from runner.errors import UnsupportedError
 from runner.inputs.texts import Texts
 from runner.job import Data
 
-if TYPE_CHECKING:
-    from runner.backends.decoder.conversion import Steps
-
+LIMIT = "limit.json"  # beside the graph: its `Limit`, or null
 _BITS = {"int8": 8, "int4": 4}
 _BLOCK_SIZE = 32
 # Not the built-in prompts, on which an agreement is measured.
 _CALIBRATION_TEXTS, _CALIBRATION_COUNT = "comments.csv", 16
 
 
+class Steps(Protocol):
+    """Runs a graph. See `SteppedModel`. `first_position` lets a check start near the last one."""
+
+    def prefill(
+        self, rows: list[list[int]], new_tokens: int, first_position: int = 0
+    ) -> np.ndarray: ...
+
+    def step(self, tokens: np.ndarray) -> np.ndarray: ...
+
+
 class DecoderModel(SteppedModel):
-    engine: "Steps"
+    def use(self, engine: Steps, folder: Path) -> None:
+        """Takes the engine that runs the graph in `folder`."""
+        limit = json.loads((folder / LIMIT).read_bytes())
+        self.engine, self._limit = engine, Limit(*limit) if limit else None
 
     def check_convertible(self) -> None:
         from runner.backends.decoder import parts
@@ -58,6 +72,7 @@ class DecoderModel(SteppedModel):
         """`convert` gets `bits`, `block_size`, `float_head` and `calibration` too."""
         folders = (Path(__file__).parent, Path(inspect.getfile(convert)).parent)
         sources = [path for folder in folders for path in sorted(folder.glob("*.py"))]
+        sources += check_inputs.GENERATOR_SOURCES
         settings |= {"bits": _BITS.get(self.job.precision.format), "block_size": self.block_size}
         settings["float_head"] = bool(self.job.precision.float_head)
         settings["calibration"] = self._calibration() if recipe in ("smooth", "rotated") else []
@@ -66,9 +81,21 @@ class DecoderModel(SteppedModel):
     def _calibration(self) -> list[list[int]]:
         task: Any = self.harness.task
         records = itertools.islice(Texts(Data(), _CALIBRATION_TEXTS), _CALIBRATION_COUNT)
-        return list(task.tokenize([task.built_in(record.text) for record in records], 1))
+        rows = task.tokenize([task.built_in(record.text) for record in records])
+        # A longer row would pass the last position, or change the rotary frequencies.
+        positions = self.checkpoint.positions
+        limit = check_inputs.limit(self.harness.config, positions)
+        return [row[: limit.length if limit else positions] for row in rows]
 
     def prefill(self, prompts: list[list[int]], new_tokens: int) -> np.ndarray:
+        longest = max(map(len, prompts))
+        if self._limit and longest + new_tokens > self._limit.length:
+            raise UnsupportedError(
+                f"optimization={self.job.optimization.name} takes up to {self._limit.length:,} "
+                f"tokens with this model, which has {self._limit.reason}. The prompt has "
+                f"{longest:,}, and up to {new_tokens:,} new ones follow. Use fewer tokens, or "
+                "optimization=eager."
+            )
         return self.engine.prefill(prompts, new_tokens)
 
     def step(self, tokens: np.ndarray) -> np.ndarray:

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from runner.backends import config_keys, layer_settings
+from runner.backends.config_keys import ROTARY, WINDOWS, Known
 from runner.errors import UnsupportedError
 
 _LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "gemma")
@@ -12,6 +14,17 @@ _ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), "gelu_tanh"),
 }
+_KNOWN = Known(
+    keys=(
+        *ROTARY,
+        *WINDOWS,
+        *("attention_bias", "mlp_bias", "no_rope_layers", "no_rope_layer_interval"),
+        *("scale_attn_weights", "hidden_activation"),  # Gemma reads hidden_act alone
+    ),
+    values={"hidden_act": _ACTIVATIONS, "activation_function": _ACTIVATIONS},
+    # The frequencies are the model's own. The last two hold only up to a length.
+    rope_types=("default", "linear", "llama3", "yarn", "proportional", "dynamic", "longrope"),
+)
 
 
 @dataclass(eq=False)
@@ -56,7 +69,7 @@ class Decoder:
     activation: str
     embedding_scale: float = 1
     positions: torch.Tensor | None = None  # learned ones
-    frequencies: torch.Tensor | None = None  # of rotary ones
+    frequencies: torch.Tensor | None = None  # of rotary ones, which may turn only part of a head
     rotary_scale: float = 1
 
     @property
@@ -65,18 +78,14 @@ class Decoder:
 
 
 def check(config: Any, backend: str) -> None:
-    """Refuses what the config alone rules out, and what a short comparison would not show."""
+    """Refuses what the config alone rules out."""
     kinds = (*_LIKE_LLAMA, "gpt2")
     if config.model_type not in kinds:
         raise UnsupportedError(
             f"optimization={backend} generates with {', '.join(kinds)}, and this model is "
             f"{config.model_type}. Use optimization=ctranslate2, compile or optimum."
         )
-    rope = str(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", ""))
-    if "dynamic" in rope or "longrope" in rope:
-        raise _lacks(backend, "rotary positions that change with the length")
-    if _activation_name(config) not in _ACTIVATIONS:
-        raise _lacks(backend, f"{_activation_name(config)} activation")
+    config_keys.check(config, _KNOWN, backend)
 
 
 def read(model: Any) -> Decoder:
@@ -91,7 +100,7 @@ def _read_llama(model: Any) -> Decoder:
         return Norm(module.weight.data + is_gemma, None, config.rms_norm_eps)
 
     layers = []
-    for block, window in zip(body.layers, _windows(config), strict=True):
+    for block, window in zip(body.layers, layer_settings.windows(config), strict=True):
         attention, mlp = block.self_attn, block.mlp
         layers.append(
             Layer(
@@ -117,7 +126,7 @@ def _read_llama(model: Any) -> Decoder:
         attention.scaling,
         _ACTIVATIONS[_activation_name(config)],
         embedding_scale=config.hidden_size**0.5 if is_gemma else 1,
-        frequencies=body.rotary_emb.inv_freq,
+        frequencies=body.rotary_emb.inv_freq.clone(),  # a longer input can overwrite them
         rotary_scale=body.rotary_emb.attention_scaling,
     )
 
@@ -153,12 +162,6 @@ def _read_gpt2(model: Any) -> Decoder:
     )
 
 
-def _windows(config: Any) -> list[int | None]:
-    window = None if config.model_type == "llama" else getattr(config, "sliding_window", None)
-    kinds = getattr(config, "layer_types", None) or ["sliding"] * config.num_hidden_layers
-    return [window if kind.startswith("sliding") else None for kind in kinds]
-
-
 def _present(parent: Any, *names: str) -> list[Any]:
     return [getattr(parent, name) for name in names if hasattr(parent, name)]
 
@@ -172,7 +175,3 @@ def _stacked(*modules: Any) -> Linear:
 
 def _activation_name(config: Any) -> str:
     return str(getattr(config, "hidden_act", None) or config.activation_function)
-
-
-def _lacks(backend: str, what: str) -> UnsupportedError:
-    return UnsupportedError(f"optimization={backend} has no {what}. Use optimization=eager.")

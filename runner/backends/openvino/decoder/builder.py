@@ -35,6 +35,7 @@ class _Builder:
         self.sinks: list[Any] = []
         self.padding = 0  # the zeros that fill the last blocks
         if decoder.frequencies is not None:
+            self.turned = 2 * len(decoder.frequencies)  # of each head's channels
             angles = ops.unsqueeze(ops.convert(self.positions, np.float32), _ints([1, 3]))
             angles = angles * _floats(decoder.frequencies.repeat(2))
             scale = _floats(decoder.rotary_scale)
@@ -83,11 +84,13 @@ class _Builder:
         )
 
     def rotate(self, x: Any) -> Any:
-        half, last = self.decoder.head_size // 2, np.iinfo(np.int64).max
-        first, second = (
-            ops.slice(x, *map(_ints, ([start], [stop], [1], [3])))
-            for start, stop in ((0, half), (half, last))
-        )
+        if self.turned == self.decoder.head_size:
+            return self.rotate_all(x)
+        turned = self.rotate_all(_channels(x, 0, self.turned))
+        return ops.concat([turned, _channels(x, self.turned)], -1)
+
+    def rotate_all(self, x: Any) -> Any:
+        first, second = _channels(x, 0, self.turned // 2), _channels(x, self.turned // 2)
         return x * self.cos + ops.concat([second * _floats(-1), first], -1) * self.sin
 
     def cache(self, x: Any) -> Any:
@@ -149,6 +152,10 @@ def decompressed(blocks: Blocks) -> Any:
     weight = ops.convert(levels, np.float32) - ops.convert(zero, np.float32)
     weight = weight * _floats(blocks.scales.reshape(*shape[:-1], 1))
     return ops.reshape(weight, _ints([outputs, -1]), False) if count > 1 else weight
+
+
+def _channels(x: Any, start: int, stop: int = np.iinfo(np.int64).max) -> Any:
+    return ops.slice(x, _ints([start]), _ints([stop]), _ints([1]), _ints([3]))
 
 
 def _floats(values: torch.Tensor | float) -> Any:

@@ -10,10 +10,13 @@ class Engine:
     def __init__(self, request: Request) -> None:
         self._request = request
 
-    def prefill(self, rows: list[list[int]], new_tokens: int) -> np.ndarray:
+    def prefill(
+        self, rows: list[list[int]], new_tokens: int, first_position: int = 0
+    ) -> np.ndarray:
         padded = batches.pad(rows, 0, left=True)
         self._request.reset_state()
-        self._cached = np.cumsum(padded["attention_mask"], 1) - 1
+        counts = np.cumsum(padded["attention_mask"], 1)
+        self._cached = np.where(counts > 0, first_position + counts - 1, -1)
         self._order = np.arange(len(rows), dtype=np.int32)
         return self._run(np.array(padded["input_ids"]), self._cached.clip(min=0))
 

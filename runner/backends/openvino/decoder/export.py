@@ -3,7 +3,8 @@
 from functools import partial
 from pathlib import Path
 
-from runner.backends.decoder.conversion import Conversion
+from runner.backends.decoder import conversion
+from runner.backends.decoder.parts import Decoder
 from runner.backends.decoder.quantization import to_blocks
 from runner.backends.harness import Harness
 from runner.backends.openvino import graph
@@ -21,8 +22,10 @@ def export(
     float_head: bool,
     calibration: list[list[int]],
 ) -> None:
-    conversion = Conversion(source, calibration)
-    source.channel.stage("converting to OpenVINO")
-    conversion.check(Engine(Request(builder.build(conversion.decoder))), "OpenVINO")
-    quantize = conversion.quantizer(partial(to_blocks, size=block_size), bits, float_head)
-    graph.save(builder.build(conversion.decoder, quantize), folder, bf16)
+    decoder = conversion.checked_decoder(source, folder, calibration, "OpenVINO", _open_graph)
+    quantize = conversion.quantizer(decoder, partial(to_blocks, size=block_size), bits, float_head)
+    graph.save(builder.build(decoder, quantize), folder, bf16)
+
+
+def _open_graph(decoder: Decoder) -> Engine:
+    return Engine(Request(builder.build(decoder)))

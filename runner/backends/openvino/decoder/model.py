@@ -24,7 +24,7 @@ class OpenVinoDecoder(DecoderModel, OpenVinoModel):
         in_int8 = self.job.precision.quantized and recipe in _INT8_RECIPES
         properties = {_GROUP: self.block_size if in_int8 else 0}
         self.open(folder, KV_CACHE_PRECISION=self.compute_type, **properties)
-        self.engine = Engine(self.request)
+        self.use(Engine(self.request), folder)
 
     def _export(self) -> Path:
         from runner.backends.openvino.decoder import export

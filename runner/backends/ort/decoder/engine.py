@@ -29,9 +29,11 @@ class Engine:
         _, self._kv_heads, _, self._head_size = cache.shape
         self._vocabulary = session.get_outputs()[0].shape[1]
 
-    def prefill(self, rows: list[list[int]], new_tokens: int) -> np.ndarray:
+    def prefill(
+        self, rows: list[list[int]], new_tokens: int, first_position: int = 0
+    ) -> np.ndarray:
         ids = np.array(batches.pad(rows, 0, left=False)["input_ids"])
-        self._bind(len(ids), ids.shape[1] + new_tokens)
+        self._bind(len(ids), ids.shape[1] + new_tokens, first_position)
         self._lengths = np.array([len(row) - 1 for row in rows], np.int32)
         self._first = np.zeros((len(ids), 1), np.int64)
         positions = np.tile(np.arange(ids.shape[1]), (len(ids), 1))
@@ -41,7 +43,8 @@ class Engine:
         self._lengths = self._lengths + 1
         return self._run(tokens[:, None], self._first, self._lengths[:, None])
 
-    def _bind(self, rows: int, slots: int) -> None:
+    def _bind(self, rows: int, slots: int, first_position: int) -> None:
+        """`first_position` moves the rotary positions. Learned ones start at zero."""
         binding = self._binding = self.session.io_binding()
         self._logits = np.empty((rows, self._vocabulary), np.float32)
         address = self._logits.ctypes.data
@@ -55,7 +58,8 @@ class Engine:
             binding.bind_output(f"present.{name}", *placed)
         if rotary := self._rotary:
             frequencies = np.array(rotary.frequencies, np.float32)
-            angles = np.arange(slots, dtype=np.float32)[:, None] * frequencies
+            positions = first_position + np.arange(slots, dtype=np.float32)
+            angles = positions[:, None] * frequencies
             tables = {"cos": np.cos(angles), "sin": np.sin(angles)}
             self._tables = {name: self._upload(x * rotary.scale) for name, x in tables.items()}
             for name, table in self._tables.items():

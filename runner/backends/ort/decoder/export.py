@@ -6,7 +6,8 @@ from pathlib import Path
 import onnxruntime
 import torch
 
-from runner.backends.decoder.conversion import Conversion
+from runner.backends.decoder import conversion
+from runner.backends.decoder.parts import Decoder
 from runner.backends.decoder.quantization import Blocks, to_blocks
 from runner.backends.harness import Harness
 from runner.backends.ort.decoder import builder, rotation
@@ -32,16 +33,24 @@ def export(
             return to_blocks(weight, bits, block_size)
         return rotation.quantize(weight, row_bits or bits, None if row_bits else block_size)
 
-    conversion, path = Conversion(source, calibration), folder / FILE
-    decoder, frequencies = conversion.decoder, conversion.decoder.frequencies
-    rotary = None if frequencies is None else Rotary(frequencies.tolist(), decoder.rotary_scale)
-    source.channel.stage("exporting to ONNX")
-    step_bytes = builder.write(decoder, path, half=False)
-    conversion.check(_engine(path, rotary), "ONNX")
+    path, step_bytes = folder / FILE, 0
+
+    def open_graph(decoder: Decoder) -> Engine:
+        nonlocal step_bytes
+        step_bytes = builder.write(decoder, path, half=False)
+        return _engine(path, _rotary(decoder))
+
+    decoder = conversion.checked_decoder(source, folder, calibration, "ONNX", open_graph)
     if half or bits:
-        quantize = conversion.quantizer(convert, bits, float_head)
+        quantize = conversion.quantizer(decoder, convert, bits, float_head)
         step_bytes = builder.write(decoder, path, half, quantize, recipe != "weight_only")
-    (folder / NOTES).write_text(json.dumps({"step_bytes": step_bytes, "rotary": rotary}))
+    (folder / NOTES).write_text(json.dumps({"step_bytes": step_bytes, "rotary": _rotary(decoder)}))
+
+
+def _rotary(decoder: Decoder) -> Rotary | None:
+    if decoder.frequencies is None:
+        return None
+    return Rotary(decoder.frequencies.tolist(), decoder.rotary_scale)
 
 
 def _engine(path: Path, rotary: Rotary | None) -> Engine:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from runner.backends import layer_settings
 from runner.backends.decoder.model import DecoderModel
 from runner.backends.harness import Harness
 from runner.backends.ort.decoder.engine import NOTES, Engine, Rotary
@@ -22,7 +23,7 @@ class OnnxDecoder(DecoderModel, OrtModel):
         folder = harness.exported or self._export()
         notes = json.loads((folder / NOTES).read_bytes())
         self._step_bytes, rotary = notes["step_bytes"], notes["rotary"] and Rotary(*notes["rotary"])
-        self.engine = Engine(self.open(folder / FILE), self.device.name, rotary)
+        self.use(Engine(self.open(folder / FILE), self.device.name, rotary), folder)
 
     def _export(self) -> Path:
         from runner.backends.ort.decoder import export
@@ -39,11 +40,17 @@ class OnnxDecoder(DecoderModel, OrtModel):
 
     def _check_heads(self) -> None:
         config = self.harness.config
-        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        size = layer_settings.head_size(config)
         if size % (unit := 8 if config.model_type == "gpt2" else 16):
             raise UnsupportedError(
                 f"optimization=onnx has no attention heads of size {size}, which is no multiple "
-                f"of {unit}. Use optimization=eager."
+                f"of {unit}. Use optimization=openvino."
+            )
+        share = layer_settings.rotary(config).get("partial_rotary_factor") or 1
+        if config.model_type == "phi3" and int(size * share) % unit:
+            raise UnsupportedError(
+                f"optimization=onnx cannot reproduce partial_rotary_factor={share}, which turns "
+                f"{int(size * share)} channels, no multiple of {unit}. Use optimization=openvino."
             )
 
     def _is_half(self) -> bool:
