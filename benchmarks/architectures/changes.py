@@ -11,12 +11,12 @@ CHANGES: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
     "big_bird": {"block_size": 4, "num_random_blocks": 1},
     "bigbird_pegasus": {"block_size": 4, "num_random_blocks": 1},
-    "blt": {"use_cache": False},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": _ROTARY | {"mrope_section": [2, 2, 4]}}
     },
     "cvt": {"depth": [1, 2, 3]},
     "dbrx": {"attn_config": {"rope_theta": 10000.0, "clip_qkv": 8.0}},
+    "dory": {"sliding_window": 64},  # transformers fails past its window
     "dots1": {"n_shared_experts": 1},
     "dots3_note": {
         "vision_config": {"adapter_in_dim": 64, "adapter_out_dim": 64},
@@ -82,6 +82,7 @@ CHANGES: dict[str, dict[str, Any]] = {
         "acoustic_tokenizer_encoder_config": _AUDIO_CODEC,
         "semantic_tokenizer_encoder_config": _AUDIO_CODEC,
     },
+    "xlm": {"mask_token_id": 4},
     "xlstm": {"num_blocks": 2, "hidden_size": 128, "embedding_dim": 128},
     "xmod": {"default_language": "en_XX"},
     "zamba": {

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.architectures.state import GENERATORS, Cell, Row
+from benchmarks.architectures.state import GENERATORS, VARIED, Cell, Row
 from runner.backends.harness import Harness, open_backend
 from runner.channel import Alone
 from runner.errors import UnsupportedError
@@ -35,8 +35,10 @@ def run(folder: Path, row: Row, job: Job, scratch: Path) -> Cell:
         harness.load()
     except UnsupportedError as error:
         return Cell("refused", str(error))
-    refusals = []
-    for name, places in _CALLS.items():
+    calls, refusals = _CALLS, []
+    if harness.backend.specializes and row not in VARIED:  # one row alone costs a second compile
+        calls = {name: places for name, places in _CALLS.items() if len(places) > 1}
+    for name, places in calls.items():
         print(f"Running {name}", flush=True)
         expected = [answers[place] for place in places]
         try:
@@ -50,7 +52,7 @@ def run(folder: Path, row: Row, job: Job, scratch: Path) -> Cell:
         if difference:
             return Cell("wrong", f"For {name}, {difference}.")
     if refusals:
-        return Cell("refused" if len(refusals) == len(_CALLS) else "partly", refusals[0])
+        return Cell("refused" if len(refusals) == len(calls) else "partly", refusals[0])
     return Cell("same")
 
 

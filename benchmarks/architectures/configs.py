@@ -31,7 +31,7 @@ _NAMES_BY_SIZE = [
         dense_intermediate_size prefix_dense_intermediate_size mlp_dim"""),
     (32, """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         moe_shared_expert_intermediate_size expert_ffn_hidden_size q_lora_rank o_lora_rank
-        entity_emb_size"""),
+        entity_emb_size index_n_heads"""),
     (16, """head_dim d_kv d_head dim_head kv_channels attention_head_size global_head_dim
         swa_head_dim v_head_dim kv_lora_rank index_head_dim linear_key_head_dim linear_head_dim
         linear_value_head_dim mamba_d_state state_size ssm_state_size hidden_size_per_layer_input
@@ -40,7 +40,7 @@ _NAMES_BY_SIZE = [
     (4, """num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads
         decoder_attention_heads num_encoder_attention_heads num_decoder_attention_heads
         swa_num_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts
-        linear_num_value_heads linear_num_heads index_n_heads"""),
+        linear_num_value_heads linear_num_heads"""),
     (2, f"""{_LAYERS} num_encoder_layers num_decoder_layers num_key_value_heads kv_n_heads
         swa_num_key_value_heads num_experts_per_tok moe_topk moe_top_k moe_k top_k_experts
         linear_num_key_heads"""),

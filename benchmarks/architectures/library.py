@@ -127,21 +127,25 @@ def _text_answers(folder: Path, model: Any, row: Row) -> list[dict[str, Any]]:
         inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False)
         answer = {"input": text, "ids": inputs["input_ids"][0].tolist()}
         if row.kind in GENERATORS:
-            output = model.generate(
-                **inputs,
-                max_new_tokens=NEW_TOKENS,
-                output_logits=True,
-                return_dict_in_generate=True,
-            )
-            answer["values"] = torch.cat(output.logits).tolist()
-            answer["tokens"] = output.sequences[0, -len(output.logits) :].tolist()
-            answer["text"] = tokenizer.decode(answer["tokens"], skip_special_tokens=True)
+            answer |= _generated(model, tokenizer, inputs)
         elif row.kind == "classifier":
             answer["values"] = model(**inputs).logits.tolist()
         else:
             answer["values"] = model(**inputs)[0].mean(1).tolist()
         answers.append(answer)
     return answers
+
+
+def _generated(model: Any, tokenizer: Any, inputs: Any) -> dict[str, Any]:
+    """The text of the default call, and the tokens and the logits of a greedy one."""
+    wanted = {"output_logits": True, "return_dict_in_generate": True}
+    greedy = model.generate(**inputs, max_new_tokens=NEW_TOKENS, num_beams=1, **wanted)
+    sequence = greedy.sequences[0]
+    start = len(sequence) - len(greedy.logits)
+    found = {"values": torch.cat(greedy.logits).tolist(), "tokens": sequence[start:].tolist()}
+    if (model.generation_config.num_beams or 1) > 1:
+        sequence = model.generate(**inputs, max_new_tokens=NEW_TOKENS)[0]
+    return found | {"text": tokenizer.decode(sequence[start:], skip_special_tokens=True)}
 
 
 def _image_answers(folder: Path, model: Any) -> list[dict[str, Any]]:

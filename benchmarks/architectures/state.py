@@ -32,6 +32,17 @@ class Row(NamedTuple):
         return f"{self.model_type}.{self.kind}"
 
 
+# They differ most from each other. The tests run them, and a sweep starts with them.
+VARIED = [
+    *(Row(name, "causal") for name in ("gpt2", "llama", "mistral", "gemma3_text", "phi3")),
+    *(Row(name, "causal") for name in ("stablelm", "bloom", "qwen3_moe", "mamba", "rwkv")),
+    *(Row(name, "seq2seq") for name in ("t5", "bart", "marian")),
+    *(Row(name, "classifier") for name in ("roberta", "modernbert", "deberta-v2", "fnet")),
+    *(Row(name, "classifier") for name in ("xlnet", "qwen2")),
+    *(Row(name, "image") for name in ("vit", "resnet")),
+]
+
+
 def read(state: Path, row: Row, column: str) -> Cell:
     path = state / row.name / f"{column}.json"
     return Cell(**json.loads(path.read_text())) if path.exists() else Cell("not run")

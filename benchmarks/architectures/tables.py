@@ -2,7 +2,7 @@
 
 from transformers.models.auto import modeling_auto
 
-from benchmarks.architectures.state import Kind, Row
+from benchmarks.architectures.state import VARIED, Kind, Row
 
 _TABLES: dict[Kind, dict] = {
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -17,15 +17,6 @@ _OTHER_TABLES = (
     modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
 )
-# They differ most from each other. The tests run them, and a sweep starts with them.
-VARIED = [
-    *(Row(name, "causal") for name in ("gpt2", "llama", "mistral", "gemma3_text", "phi3")),
-    *(Row(name, "causal") for name in ("stablelm", "bloom", "qwen3_moe", "mamba", "rwkv")),
-    *(Row(name, "seq2seq") for name in ("t5", "bart", "marian")),
-    *(Row(name, "classifier") for name in ("roberta", "modernbert", "deberta-v2", "fnet")),
-    *(Row(name, "classifier") for name in ("xlnet", "qwen2")),
-    *(Row(name, "image") for name in ("vit", "resnet")),
-]
 
 
 def rows() -> list[Row]:

@@ -1,22 +1,31 @@
 """What every export of a forward pass needs: inputs to trace and calibrate on, and a check."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from runner.backends import check_inputs
 from runner.backends.harness import Harness
 from runner.backends.transformers_model import main_output
-from runner.errors import UnsupportedError
-from runner.inputs import synthetic
+from runner.errors import UnsupportedError, is_out_of_memory, one_line
+from runner.inputs import batches, synthetic
 from runner.inputs.tokens import Row
+from runner.models import padding
 
 Feed = dict[str, np.ndarray]
-SOURCES = (Path(__file__), Path(synthetic.__file__))  # a change to one makes a new export
+# A change to one makes a new export.
+SOURCES = tuple(map(Path, (__file__, check_inputs.__file__, padding.__file__, synthetic.__file__)))
 _INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
 _CALIBRATION_IMAGES = 32
+_TRACED_LENGTHS = (8, 4)
+_PADDED_LENGTH = 40
+# A longer text is checked only where the config has a boundary there, which the job can reach.
+_CHEAP_LENGTH = 1024
+_TOLERANCE = 5e-4  # of the largest output
 
 
 def settings(harness: Harness, head: str, calibrates: bool) -> dict[str, Any]:
@@ -27,7 +36,23 @@ def settings(harness: Harness, head: str, calibrates: bool) -> dict[str, Any]:
     # Zeros stand for no token types only where the model has a table of them.
     has_types = hasattr(checkpoint.config, "type_vocab_size") and checkpoint.takes_token_types
     rows = harness.calibration() if calibrates else []
-    return own | {"token_types": has_types, "calibration": rows}
+    return own | {"token_types": has_types, "calibration": rows, "longest": _longest(harness)}
+
+
+def _longest(harness: Harness) -> int:
+    """The most tokens that the graph may get in a row."""
+    task: Any = harness.task
+    lengths = [_CHEAP_LENGTH, getattr(task, "max_length", 0)]
+    if "pair" in task.takes and harness.config.num_labels == 1 and hasattr(task, "max_length"):
+        lengths.append(task.longest_input)  # `runner.load` ranks pairs with the same graph
+    return int(max(lengths))
+
+
+@dataclass
+class _Case:
+    name: str
+    feed: Feed
+    expected: list[np.ndarray]  # the model's output for each row alone
 
 
 class Tracing:
@@ -40,30 +65,97 @@ class Tracing:
         calibrates: bool,
         token_types: bool = False,
         calibration: Sequence[Any] = (),
+        longest: int = _CHEAP_LENGTH,
         processor: str | None = None,
     ) -> None:
         """`calibration` holds rows of tokens. An image model has its `processor`'s settings."""
         source.load(head)
+        self._source = source
+        self._names = ["pixel_values"] if processor else _INPUTS[: 2 + token_types]
+        self.module = _MainOutput(source.model, self._names).eval()
         if processor:
             self.samples = _images(source, _CALIBRATION_IMAGES if calibrates else 3)
-            pixels = [torch.tensor(sample["pixel_values"]) for sample in self.samples[:3]]
-            self.inputs, other = ({"pixel_values": torch.cat(pixels[:rows])} for rows in (2, 3))
+            traced = _stacked(self.samples[:2])
+            self._cases = [self._image_case(self.samples[:count]) for count in (1, 3)]
         else:
-            names, end_id = _INPUTS[: 2 + token_types], source.tokenizer.eos_token_id
-            self.samples = [_feed(Row(*row), names) for row in calibration]
-            examples = (_example(*shape, end_id) for shape in ((2, 8), (3, 13)))
-            self.inputs, other = (dict(zip(names, tensors, strict=False)) for tensors in examples)
-        self.module = _MainOutput(source.model, list(self.inputs)).eval()
-        with torch.no_grad():
-            self.expected = self.module(*other.values()).numpy()
-        self.other = {name: tensor.numpy() for name, tensor in other.items()}
+            self.samples = [self._feed([Row(*row)]) for row in calibration]
+            # With padding, since otherwise the trace would drop the mask.
+            traced = self._feed(list(map(self._random_row, _TRACED_LENGTHS)))
+            self._cases = list(map(self._text_case, self._batches_to_check(longest)))
+        self.inputs = {name: torch.tensor(values) for name, values in traced.items()}
+        first = self._cases[0].expected[0]
+        self.output_rank, self.output_width = first.ndim + 1, first.shape[-1]
 
-    def matches(self, actual: np.ndarray) -> bool:
-        """Takes the output for `other`. A trace can freeze a shape or a branch, which it shows."""
-        expected = self.expected
-        if expected.ndim == 3:
-            expected, actual = (x[self.other["attention_mask"] > 0] for x in (expected, actual))
-        return bool(np.allclose(actual, expected, atol=1e-3 * np.abs(expected).max()))
+    def check(self, run: Callable[[Feed], np.ndarray], graph: str, other_backend: str) -> None:
+        """A trace can freeze a shape or a branch, so compares the graph with the model."""
+        self._source.channel.stage("checking the conversion")
+        largest = max(np.abs(row).max() for case in self._cases for row in case.expected)
+        if not np.isfinite(largest):
+            raise self._source.not_finite()
+        fix = f"Try optimization={other_backend}, or use optimization=eager."
+        for case in self._cases:
+            try:
+                actual = run(case.feed)
+            except Exception as error:
+                if isinstance(error, MemoryError) or is_out_of_memory(str(error)):
+                    raise
+                reason = one_line(error, 200)
+                raise UnsupportedError(
+                    f"{graph} fails for {case.name}. {fix} ({reason})"
+                ) from error
+            if not _matches(actual, case.expected, _TOLERANCE * largest):
+                raise UnsupportedError(f"{graph} gives other answers for {case.name}. {fix}")
+
+    def _batches_to_check(self, longest: int) -> list[list[int]]:
+        """The lengths of each batch's rows. Only rows that a job may batch are batched."""
+        config, positions = self._source.model.config, self._source.checkpoint.positions
+        limit = min(positions or longest, longest)
+        *past_boundaries, last = check_inputs.lengths(config, min(limit, _CHEAP_LENGTH))
+        short = check_inputs.SHORT
+        shortest = self._source.tokenizer.num_special_tokens_to_add() + 1
+        wanted = [[shortest], [_PADDED_LENGTH, _PADDED_LENGTH - 1, short], [last]]
+        wanted += [[length, short] for length in past_boundaries]
+        for boundary in check_inputs.boundaries(config, limit):
+            if boundary >= _CHEAP_LENGTH:
+                wanted.append([boundary + check_inputs.MARGIN])
+        found = []
+        for lengths in wanted:
+            lengths = [min(length, limit) for length in lengths]
+            for group in padding.groups(config, range(len(lengths)), lengths):
+                found.append([lengths[index] for index in group])
+        return [lengths for index, lengths in enumerate(found) if lengths not in found[:index]]
+
+    def _random_row(self, length: int) -> Row:
+        source = self._source
+        (ids,) = batches.synthetic(
+            source.tokenizer, source.checkpoint.vocabulary, 1, length, seed=length
+        )
+        if length > 1 and source.tokenizer.eos_token_id is not None:
+            ids[-1] = source.tokenizer.eos_token_id  # BART's head reads the state of this token
+        kinds = getattr(source.config, "type_vocab_size", 1)
+        second = length // 2 if isinstance(kinds, int) and kinds > 1 else 0
+        return Row(ids, [0] * (length - second) + [1] * second)
+
+    def _feed(self, rows: list[Row]) -> Feed:
+        feed = batches.pad([row.ids for row in rows], self._source.config.pad_token_id, left=False)
+        types = [row.types or [0] * len(row.ids) for row in rows]
+        feed["token_type_ids"] = batches.pad(types, 0, left=False)["input_ids"]
+        return {name: np.array(feed[name]) for name in self._names}
+
+    def _text_case(self, lengths: list[int]) -> _Case:
+        rows = list(map(self._random_row, lengths))
+        name = f"{' and '.join(f'{length:,}' for length in lengths)} tokens"
+        if len(rows) > 1:
+            name = f"a batch of {name}"
+        return _Case(name, self._feed(rows), [self._output(self._feed([row])) for row in rows])
+
+    def _image_case(self, images: list[Feed]) -> _Case:
+        name = "one image" if len(images) == 1 else "a batch of images"
+        return _Case(name, _stacked(images), list(map(self._output, images)))
+
+    @torch.no_grad()
+    def _output(self, feed: Feed) -> np.ndarray:
+        return np.asarray(self.module(*map(torch.tensor, feed.values()))[0].numpy())
 
 
 class _MainOutput(torch.nn.Module):
@@ -73,6 +165,17 @@ class _MainOutput(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         return main_output(self.model(**dict(zip(self.names, inputs, strict=True))))
+
+
+def _matches(actual: np.ndarray, expected: list[np.ndarray], tolerance: float) -> bool:
+    """The padding's values may be any but NaN or infinity, which a pooling would spread."""
+    if len(actual) != len(expected) or not np.isfinite(actual).all():
+        return False
+    for padded, alone in zip(actual, expected, strict=True):
+        row = padded[: len(alone)] if alone.ndim == 2 else padded
+        if row.shape != alone.shape or np.abs(row - alone).max() > tolerance:
+            return False
+    return True
 
 
 def _images(source: Harness, count: int) -> list[Feed]:
@@ -87,16 +190,5 @@ def _images(source: Harness, count: int) -> list[Feed]:
     return [{"pixel_values": row[None]} for row in rows]
 
 
-def _feed(row: Row, names: list[str]) -> Feed:
-    values = (row.ids, [1] * len(row.ids), row.types or [0] * len(row.ids))
-    return {name: np.array([value]) for name, value in zip(names, values, strict=False)}
-
-
-def _example(rows: int, length: int, end_id: int | None) -> tuple[torch.Tensor, ...]:
-    """Makes inputs with padding, since otherwise the trace would drop the mask."""
-    ids = torch.randint(5, 20, (rows, length), generator=torch.Generator().manual_seed(0))
-    mask = torch.ones_like(ids)
-    mask[-1, length // 2 :] = 0
-    if end_id is not None:  # BART's head reads the state of this token
-        ids[torch.arange(rows), mask.sum(1) - 1] = end_id
-    return ids, mask, torch.zeros_like(ids)
+def _stacked(images: list[Feed]) -> Feed:
+    return {"pixel_values": np.concatenate([image["pixel_values"] for image in images])}

@@ -11,6 +11,7 @@ import numpy as np
 from runner.backends.harness import Harness
 from runner.errors import JobError
 from runner.inputs import batches, tokens
+from runner.models import padding
 from runner.result import Measurement
 from runner.tasks.base import EncoderTask
 from runner.workloads.predictions import Entry, Predictions
@@ -56,8 +57,10 @@ class Batch:
 def place(
     harness: Harness, workload: Encoder, tokenized: tokens.Tokens, inputs: Iterable[int]
 ) -> Iterator[Batch]:
-    for group in workload.batch(tokenized.rows_of(inputs), tokenized.lengths.tolist()):
-        yield Batch.of(harness, tokenized, group)
+    lengths = tokenized.lengths.tolist()
+    for rows in padding.groups(harness.config, tokenized.rows_of(inputs), lengths):
+        for group in workload.batch(rows, lengths):
+            yield Batch.of(harness, tokenized, group)
 
 
 def by_input(
@@ -100,6 +103,11 @@ class TextShard(Shard):
             "truncated_items": tokenized.truncated,
         }
         harness.measurement.observed["max_length"] = self.task.max_length
+        if padding.reads_padding(harness.config):
+            harness.warn(
+                "Padding would change this model's answers, so only texts of one length share a "
+                "batch."
+            )
 
     def measure(self, side: str | None = None) -> Measurement:
         harness, seen, kept = self.harness, set(), {}

@@ -2,12 +2,18 @@
 
 from pathlib import Path
 from typing import Any
+from unittest import mock
+
+import torch
 
 from runner.backends.harness import Harness
 from runner.backends.openvino import first_token, graph
 from runner.backends.openvino.library import Request, import_nncf, ov
 from runner.backends.tracing import Tracing
 from runner.errors import UnsupportedError, one_line
+
+_MASKED = -1e9  # it stays finite in bf16, as FP32's lowest value does not
+_sdpa = torch.nn.functional.scaled_dot_product_attention
 
 
 def export(source: Harness, folder: Path, bf16: bool, reduce_range: bool, **given: Any) -> None:
@@ -16,13 +22,13 @@ def export(source: Harness, folder: Path, bf16: bool, reduce_range: bool, **give
     source.channel.stage("converting to OpenVINO")
     try:
         model = _convert(tracing)
-        actual = Request(model)(tracing.other)
+        request = Request(model)
     except Exception as error:
         raise UnsupportedError(
             f"OpenVINO cannot convert this model. Try optimization=onnx. ({one_line(error, 200)})"
         ) from error
-    if not tracing.matches(actual):
-        raise UnsupportedError("OpenVINO's graph gives other answers. Try optimization=onnx.")
+    tracing.check(request, "OpenVINO's graph", "onnx")
+    del request
     if given["calibrates"]:
         source.channel.stage("quantizing to int8")
         nncf = import_nncf()
@@ -40,15 +46,23 @@ def export(source: Harness, folder: Path, bf16: bool, reduce_range: bool, **give
     graph.save(model, folder, bf16)
 
 
+def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any) -> Any:
+    """Padding that lies past a window attends to nothing, which is NaN in OpenVINO's kernel."""
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, _MASKED)
+    return _sdpa(query, key, value, attn_mask, **options)
+
+
 def _convert(tracing: Tracing) -> Any:
     shapes = [
         ov.PartialShape([-1, *tensor.shape[1:]] if name == "pixel_values" else [-1, -1])
         for name, tensor in tracing.inputs.items()
     ]
     example = tuple(tracing.inputs.values())
-    model = ov.convert_model(tracing.module, example_input=example, input=shapes)
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", _attention):
+        model = ov.convert_model(tracing.module, example_input=example, input=shapes)
     for port, name in zip(model.inputs, tracing.inputs, strict=True):
         port.get_tensor().set_names({name})
-    if tracing.expected.ndim == 2:
+    if tracing.output_rank == 2:
         first_token.prune(model)
     return model

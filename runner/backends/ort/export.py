@@ -12,7 +12,7 @@ import torch
 from runner.backends.harness import Harness
 from runner.backends.ort import first_token, int8
 from runner.backends.ort.model import FILE
-from runner.backends.tracing import Tracing
+from runner.backends.tracing import Feed, Tracing
 from runner.errors import UnsupportedError, one_line
 from runner.models.checkpoint import BASE_MODELS
 
@@ -27,13 +27,13 @@ def export(
 
     tracing = Tracing(source, **given)
     source.channel.stage("exporting to ONNX")
-    raw, expected = folder / "raw" / FILE, tracing.expected
+    raw = folder / "raw" / FILE
     raw.parent.mkdir()
     output = "last_hidden_state" if given["head"] in BASE_MODELS else "logits"
-    _trace(tracing.module, tracing.inputs, raw, output, expected.ndim)
+    _trace(tracing.module, tracing.inputs, raw, output, tracing.output_rank)
     structure = onnx.load(raw, load_external_data=False)
-    structure.graph.output[0].type.tensor_type.shape.dim[-1].dim_value = expected.shape[-1]
-    if expected.ndim == 2:
+    structure.graph.output[0].type.tensor_type.shape.dim[-1].dim_value = tracing.output_width
+    if tracing.output_rank == 2:
         first_token.prune(structure.graph)
     onnx.save(structure, raw)
     _check(tracing, raw)
@@ -67,7 +67,8 @@ class _FusedAttention(torch.autograd.Function):
 
 
 def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any) -> Any:
-    if query.ndim != 4 or options.get("is_causal") or options.get("enable_gqa"):
+    is_plain = query.ndim == 4 and not (options.get("is_causal") or options.get("enable_gqa"))
+    if not is_plain or not _have_same_heads(query, key, value):
         return _sdpa(query, key, value, attn_mask, **options)
     heads, size = int(query.shape[1]), int(query.shape[3])
     if (bias := attn_mask) is not None:
@@ -77,6 +78,11 @@ def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, **option
     flat = (x.transpose(1, 2).reshape(x.shape[0], -1, heads * size) for x in (query, key, value))
     output = _FusedAttention.apply(*flat, bias, heads, options.get("scale") or size**-0.5)
     return output.reshape(output.shape[0], -1, heads, size).transpose(1, 2)
+
+
+def _have_same_heads(*tensors: torch.Tensor) -> bool:
+    """Falcon's keys have one head, and DeepSeek's values are narrower than its queries."""
+    return len({(int(tensor.shape[1]), int(tensor.shape[3])) for tensor in tensors}) == 1
 
 
 def _trace(encoder: torch.nn.Module, inputs: Any, path: Path, output: str, dimensions: int) -> None:
@@ -105,6 +111,16 @@ def _trace(encoder: torch.nn.Module, inputs: Any, path: Path, output: str, dimen
 
 
 def _check(tracing: Tracing, path: Path) -> None:
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    if not tracing.matches(*session.run(None, tracing.other)):
-        raise UnsupportedError("The ONNX export gives other answers. Try optimization=optimum.")
+    try:
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise UnsupportedError(
+            "ONNX Runtime cannot open the export. Try optimization=openvino, or use "
+            f"optimization=eager. ({one_line(error, 200)})"
+        ) from error
+    names = [node.name for node in session.get_inputs()]  # the trace drops one that is not read
+
+    def run(feed: Feed) -> Any:
+        return session.run(None, {name: feed[name] for name in names})[0]
+
+    tracing.check(run, "The ONNX export", "openvino")
