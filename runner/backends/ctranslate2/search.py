@@ -44,7 +44,8 @@ def options(decoding: Decoding, tokens: list[str], end_ids: list[int], is_causal
     settings = decoding.settings
     _check_history(settings, is_causal)
     found: dict[str, Any] = {"beam_size": decoding.num_beams}
-    found |= {"end_token": end_ids, "return_end_token": True}
+    found["end_token"] = [index for index in end_ids if index < len(tokens)]
+    found["return_end_token"] = True
     found["length_penalty"] = settings.get("length_penalty", 1)
     found["no_repeat_ngram_size"] = settings.get("no_repeat_ngram_size", 0)
     if decoding.do_sample:
