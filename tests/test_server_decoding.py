@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tokenizers
 import transformers
 from conftest import PROMPTS, agree, edit_json, make_tokenizer, one_job, predict
 from hypothesis import given
@@ -142,6 +143,16 @@ def test_a_text_ends_with_the_token_that_completes_a_stop_string(text, split, st
 def test_an_event_of_several_tokens_is_cut_after_the_one_that_stops(gpt):
     with mock_server.running(tokens_per_event=3) as mock:
         assert answers(with_saved(gpt, stop_strings=["e t"]), mock.url, ["Hi!"]) == [" the the"]
+
+
+def test_an_answer_starts_as_a_sentencepiece_tokenizer_decodes_it(gpt):
+    core = tokenizers.SentencePieceBPETokenizer()
+    core.train_from_iterator(PROMPTS, vocab_size=300, show_progress=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core._tokenizer)
+    tokenizer.save_pretrained("pieces")
+    expected = tokenizer.decode(tokenizer.encode("Hi the the")[-2:])
+    with mock_server.running(length=2) as mock:
+        assert answers(gpt, mock.url, ["Hi"], "model.tokenizer=pieces") == [expected] == ["the the"]
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,13 @@ def test_a_logs_escape_codes_stay_text():
     assert result_of("workload=load_test", *given).error.endswith(r"\x1b]0;title\x07no weights")
 
 
+def test_times_that_a_prefix_cache_has_shortened_pass_only_where_it_is_allowed():
+    given = ("workload.requests=4", "data.limit=1")
+    cached, _ = load_test(*given, caches=1)
+    assert (cached.metrics["cached_share"], cached.metrics["gate_passed"]) == (0.75, 0)
+    assert load.is_met(load_test(*given, "optimization.prefix_cache=true", caches=1)[0])
+
+
 def test_done_ends_an_answer_whose_stream_stays_open():
     result, _ = load_test(*TWO, "optimization.request_timeout_s=20", fault="stays_open")
     assert (result.metrics["items"], result.metrics["failed_items"]) == (2, 0)
@@ -200,7 +207,7 @@ def test_a_gguf_file_on_a_local_back_end_names_llama_cpp(backend):
         (["workload.rate=2", "optimization.context=1000"], "--parallel 16 --ctx-size 16384"),
         (["optimization.slots=3"], "--parallel 3 --ctx-size 768"),
         (["optimization.args='-np 2'"], "--threads 1 --ctx-size 512"),
-        (["optimization.args='-c 4096'"], "--parallel 1 --device"),
+        (["optimization.args='-c 4096'"], "--parallel 1 --kv-unified --device"),
     ],
 )
 def test_llama_servers_slots_follow_the_job_unless_the_user_sets_them(overrides, sizes):

@@ -74,6 +74,8 @@ class LlamaCpp(KnownServer):
         if not self._given("--ctx-size", "-c"):
             blocks = math.ceil((self.context or _MIN_CONTEXT) / _MIN_CONTEXT)
             flags += ["--ctx-size", str(slots * blocks * _MIN_CONTEXT)]
+        elif not given:  # as with its own 4 slots, one request may take all of that context
+            flags += ["--kv-unified"]
         return flags
 
     def _given(self, *names: str) -> str:

@@ -56,7 +56,17 @@ class ServedModel(LoadedModel):
             return list(row) if self._takes_ids else str(self._tokenizer.decode(row))
         if task.is_templated(row.source):
             return dict(task.chat_request(row.source))
-        return task.render(row.source) or list(row)
+        text, start = task.render(row.source), self._tokenizer.bos_token
+        if start and text.startswith(start) and self._takes_ids:  # a server would add another
+            return list(row)
+        return text or list(row)
+
+    @functools.cached_property
+    def _drops_first_space(self) -> bool:
+        """SentencePiece does, when it decodes an answer alone. A server keeps that space."""
+        last = self._tokenizer.encode("a a", add_special_tokens=False)[-1]
+        has_space = self._tokenizer.convert_ids_to_tokens(last) == "▁a"
+        return bool(has_space and self._tokenizer.decode([last]) == "a")
 
     @functools.cached_property
     def _takes_ids(self) -> bool:
@@ -83,6 +93,8 @@ class ServedModel(LoadedModel):
             texts = self._own_texts(prompts, replies, decoding)
         else:
             texts = [reply.text for reply in replies]
+        if self._drops_first_space:
+            texts = [text.removeprefix(" ") for text in texts]
         return Generated([], texts=texts, counts=work)
 
     def _send(

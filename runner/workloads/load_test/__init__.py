@@ -15,6 +15,7 @@ from runner.workloads.load_test import capacity, client, figures
 from runner.workloads.load_test.keys import MAX_CONCURRENCY, MAX_REQUESTS, LoadKeys
 
 _TASK_KEYS = {"_target_", "name", "chat", "system", "template_kwargs"}
+_MAX_CACHED_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,23 @@ class LoadTest(LoadKeys, Workload):
             measurement = capacity.find(job, session)
         else:
             measurement = figures.pool(client.repeat(job, session), self)
+        _reject_cached(job, measurement)
         if job.timing.runs:
             measurement.warn("timing.runs does not apply to a load test. Use workload.requests.")
         return measurement
+
+
+def _reject_cached(job: Job, measurement: Measurement) -> None:
+    """Repeated prompts that a server takes from its cache cost it less than new ones would."""
+    share = measurement.metrics.get("cached_share", 0)
+    is_allowed = job.get("optimization.prefix_cache") or job.get("workload.input_tokens")
+    if share > _MAX_CACHED_SHARE and not is_allowed:
+        measurement.metrics["gate_passed"] = 0
+        measurement.observed["conclusion"] = (
+            f"These figures do not hold for new prompts: {share:.0%} of the prompts' tokens came "
+            "from the server's prefix cache. Switch it off there, set workload.input_tokens, or "
+            "allow it with optimization.prefix_cache=true."
+        )
 
 
 def _need_server(job: Job) -> None:
