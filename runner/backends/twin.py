@@ -161,7 +161,7 @@ def _cut_vocabulary(settings: dict[str, Any]) -> None:
 @torch.no_grad()
 def _randomize(model: Any) -> None:
     """With its own small initial weights, it would attend to all tokens alike, and hide a fault."""
-    for module in model.modules():
+    for name, module in model.named_modules():
         for weight in module.parameters(recurse=False):
             if weight.ndim == 1:  # a bias or a norm
                 weight.add_(0.1 * torch.randn_like(weight))
@@ -169,6 +169,8 @@ def _randomize(model: Any) -> None:
             is_transposed = isinstance(module, transformers.Conv1D)
             inputs = weight.shape[0] if is_transposed else weight.shape[-1]
             weight.normal_(std=inputs**-0.5)
+            if name.endswith("Attention.q"):  # T5 leaves the scale of its scores to the weights
+                weight.mul_(model.config.d_kv**-0.5)
 
 
 def _nested(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
