@@ -3,15 +3,20 @@
 import itertools
 import math
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from statistics import fmean, pvariance, stdev, variance
 
 _Z, _EACH_END = 1.959964, 0.025
 _TINY = 1e-15
-# Of `_guessed_ceiling`. They are the least that keep the coverage of skewed means.
+# Of `_guessed_ceiling` and `skewed_mean`, as the simulation needs them.
 _FEW, _TAIL_POWER, _MAX_TAIL, _SKEW = 3, 2, 3, 2
 _MIN_FOR_SKEWED = 8
-_MIN_FOR_QUANTILE = 6  # the range of fewer holds the median with less than 95% confidence
+# A burst that a run may have missed is this many values long, or else a tenth of the run.
+_BURST, _LONG_BURST, _MIN_STRETCHES = 10, 50, 10
+_BURST_HEIGHT = 2.5  # times the worst stretch that was seen
+_MIN_BEYOND, _ROOM = 100, 1.2  # of a quantile
 _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
+
+Blocks = Sequence[Sequence[float]]
 
 
 def t_quantile(degrees: int) -> float:
@@ -73,6 +78,15 @@ def skewed_mean(
         return {name: mean}
     values = [total / size for total, size in zip(sums, sizes, strict=True)]
     return mean_of_groups(name, sums, sizes, (0.0, _SKEW * _guessed_ceiling(values, 0.0)))
+
+
+def mean_near_one(
+    name: str, values: Sequence[float], min_count: int = _MIN_FOR_SKEWED
+) -> dict[str, float]:
+    """A mean from -1 to 1, such as a cosine, whose distance from 1 is skewed."""
+    distance = skewed_mean("", [1 - value for value in values], [1] * len(values), min_count)
+    ends = {"": "", "_low": "_high", "_high": "_low"}
+    return {name + ends[end]: max(-1.0, 1 - value) for end, value in distance.items()}
 
 
 def error_rate(name: str, errors: Sequence[float], sizes: Sequence[int]) -> dict[str, float]:
@@ -142,28 +156,66 @@ def quantile(ordered: Sequence[float], share: float) -> float:
     return ordered[int(below)] * (1 - rest) + ordered[int(below) + (rest > 0)] * rest
 
 
-def quantile_of_blocks(
-    name: str, blocks: Sequence[Sequence[float]], share: float
-) -> dict[str, float]:
+def quantile_of_blocks(name: str, blocks: Blocks, share: float) -> dict[str, float]:
     """A quantile of values whose neighbours are correlated, as latencies in a queue are.
 
-    Woodruff's interval: that of the share of values below the quantile, read back as values.
+    Woodruff's interval: that of the share of values below the quantile, read back as values. There
+    is none where it would reach past the values that were seen, or for a tail of few values.
     """
-    ordered = sorted(value for block in blocks for value in block)
-    estimate = quantile(ordered, share)
-    if len(ordered) < _MIN_FOR_QUANTILE:
+    ordered = sorted(itertools.chain(*blocks))
+    estimate, length = quantile(ordered, share), stretch_length(blocks)
+    if share > 0.5 and round(len(ordered) * (1 - share)) < _MIN_BEYOND:
         return {name: estimate}
-    below = [sum(value <= estimate for value in block) for block in blocks]
-    count = _effective_count(share, below, list(map(len, blocks)))
-    low, high = (end * (len(ordered) - 1) for end in share_interval(share, count))
-    return with_interval(name, estimate, (ordered[math.floor(low)], ordered[math.ceil(high)]))
+    below = [[float(value <= estimate) for value in block] for block in blocks]
+    low, high = _share_in_time(below, length)
+    seen = fmean(itertools.chain(*below))
+    # The spread is read at the estimate, and may be larger at the true quantile.
+    margin = _ROOM * max(seen - low, high - seen)
+    low, high = share - margin, share + margin
+    if low <= 0 or high >= 1:
+        return {name: estimate}
+    last = len(ordered) - 1
+    interval = ordered[math.floor(low * last)], ordered[math.ceil(high * last)]
+    return with_interval(name, estimate, interval)
 
 
-def share_of_blocks(name: str, blocks: Sequence[Sequence[float]]) -> dict[str, float]:
-    """As `share_of_groups`, for so few groups that their variance is itself uncertain."""
+def share_of_blocks(name: str, blocks: Blocks, length: int = 1) -> dict[str, float]:
+    """A share of values that are 0 or 1, and alike over stretches of this `length`."""
+    interval = _share_in_time(blocks, max(length, stretch_length(blocks)))
+    return with_interval(name, fmean(itertools.chain(*blocks)), interval)
+
+
+def burst_factor(blocks: Blocks) -> float:
+    """How much higher a mean of latencies may be, given one more stretch that is a burst."""
+    stretches = _stretches(blocks, stretch_length(blocks, _LONG_BURST))
+    bounds = 0.0, _BURST_HEIGHT * max(map(fmean, stretches))
+    found = mean_of_groups("", list(map(sum, stretches)), list(map(len, stretches)), bounds)
+    return found["_high"] / found[""]
+
+
+def stretch_length(blocks: Blocks, unseen: int = _BURST) -> int:
+    """How many values in a row count as one sample: a burst's length, seen or not."""
+    values = list(itertools.chain(*blocks))
+    correlated, spread = 1.0, pvariance(values)
+    for count in (10, 40) if spread and len(values) >= 40 else ():
+        means = [fmean(values[part.start : part.stop]) for part in split(len(values), count)]
+        correlated = max(correlated, len(values) / count * variance(means) / spread)
+    return max(round(2 * correlated - 1), min(unseen, len(values) // _MIN_STRETCHES))
+
+
+def _stretches(blocks: Blocks, length: int) -> Blocks:
+    values = list(itertools.chain(*blocks))
+    parts = split(len(values), max(1, len(values) // length))
+    return [values[part.start : part.stop] for part in parts]
+
+
+def _share_in_time(blocks: Blocks, length: int) -> tuple[float, float]:
+    """The wider of two intervals: from the spread between the blocks, and from the stretches."""
     hits, sizes = list(map(sum, blocks)), list(map(len, blocks))
-    share = sum(hits) / sum(sizes)
-    return with_interval(name, share, share_interval(share, _effective_count(share, hits, sizes)))
+    share, stretches = sum(hits) / sum(sizes), _stretches(blocks, length)
+    low, high = share_interval(share, _effective_count(share, hits, sizes))
+    found = share_of_groups("", list(map(sum, stretches)), list(map(len, stretches)))
+    return min(low, found["_low"]), max(high, found["_high"])
 
 
 def _effective_count(share: float, hits: Sequence[float], sizes: Sequence[int]) -> float:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from statistics import fmean, median, quantiles
 
@@ -13,6 +14,8 @@ from runner.result import Measurement, Samples
 UNSTEADY_FACTOR = 1.10
 # With this many samples, at least two lie beyond the percentile, with 99% confidence.
 MIN_SAMPLES = {90: 64, 95: 130, 99: 662}
+# A short job may meet no slow spell and no slow process, and then its spread shows none.
+_UNSEEN_IN_ONE, _UNSEEN_IN_SEVERAL = 0.06, 0.03
 COUNTS = ("items", "input_tokens", "output_tokens")
 _OTHER_WORK = ("bytes", "flops", "audio_s")
 
@@ -80,7 +83,7 @@ def figures(samples: Samples, threads: int | None) -> dict[str, float]:
     metrics: dict[str, float] = {"runs": len(flat["run_ms"])}
     for name, statistic in (("latency_mean_ms", fmean), ("latency_p50_ms", median)):
         factor = stats.error_factor([statistic(block["latency_ms"]) for block in blocks])
-        metrics |= stats.with_factor(name, statistic(latencies), factor)
+        metrics |= stats.with_factor(name, statistic(latencies), _widened(factor, samples))
     metrics |= {"latency_min_ms": min(latencies), "latency_max_ms": max(latencies)}
     for rank, needed in MIN_SAMPLES.items():
         if len(latencies) >= needed:
@@ -91,6 +94,7 @@ def figures(samples: Samples, threads: int | None) -> dict[str, float]:
     # Every rate is a fixed count over the same time, so all share one relative error.
     unit = next(name for name in reversed(COUNTS) if name in flat)
     factor = stats.error_factor([sum(block["run_ms"]) / sum(block[unit]) for block in blocks])
+    is_steady, factor = factor is not None and factor <= UNSTEADY_FACTOR, _widened(factor, samples)
     total_ms = sum(flat["run_ms"])
     for name in (name for name in (*COUNTS, *_OTHER_WORK) if name in flat):
         metrics[name] = round(sum(flat[name]) / metrics["runs"], 3 if name == "audio_s" else None)
@@ -99,8 +103,13 @@ def figures(samples: Samples, threads: int | None) -> dict[str, float]:
         metrics["items_per_s_per_thread"] = metrics["items_per_s"] / threads
     if unit != "items":
         metrics |= stats.with_factor("ms_per_token", total_ms / sum(flat[unit]), factor)
-    metrics["steady"] = int(factor is not None and factor <= UNSTEADY_FACTOR)
+    metrics["steady"] = int(is_steady)
     return metrics
+
+
+def _widened(factor: float | None, samples: Samples) -> float | None:
+    unseen = _UNSEEN_IN_SEVERAL if len(samples["run_ms"]) > 1 else _UNSEEN_IN_ONE
+    return factor and math.exp(math.hypot(math.log(factor), unseen))
 
 
 def _blocks(samples: Samples) -> list[Block]:

@@ -159,8 +159,8 @@ def _compare_order(comparison: Comparison, inputs: str, old: np.ndarray, new: np
             f"The scores differ by {error:.3g} on average, and the baseline's standard deviation "
             f"is {spread:.3g}. Agreement counts labels and order, and not the scores' size."
         )
-    correlations = [scoring.spearman(*scores) for scores in zip(old.T, new.T, strict=True)]
-    comparison.metrics |= scoring.correlation_metrics(min(correlations), len(old))
+    correlations = [scoring.rank_correlation(*scores) for scores in zip(old.T, new.T, strict=True)]
+    comparison.metrics |= min(correlations, key=lambda found: found["rank_correlation"])
     for old_scores, new_scores in zip(old.T, new.T, strict=True):
         alike, pairs = _ordered_alike(old_scores, new_scores)
         if not pairs.any():

@@ -50,14 +50,13 @@ class FeatureExtraction(EncoderTask):
 
     @classmethod
     def match(cls, files: Files) -> Match:
-        if files.medium:
+        if files.medium or files.is_dual_encoder:
             return Match.NO
         if files.has_modules or not (files.heads or files.generates):
             return Match.SAVED_FOR
         # A language model's head is how it was pretrained, and its states are worth having.
-        is_pretrained = any(name.endswith(("MaskedLM", "PreTraining")) for name in files.heads)
         is_causal = files.generates and not files.saved_config.get("is_encoder_decoder")
-        return Match.FALLBACK if is_pretrained or is_causal else Match.ON_REQUEST
+        return Match.FALLBACK if files.is_pretrained or is_causal else Match.ON_REQUEST
 
     def head_for(self, checkpoint: Checkpoint) -> str:
         return "TextEncoding" if checkpoint.config.model_type in _ENCODER_ONLY else ""
@@ -97,9 +96,7 @@ class FeatureExtraction(EncoderTask):
                 self._layers.pop()
 
     def default_max_length(self) -> int:
-        if self._settings is None:
-            return super().default_max_length()
-        return int(self._settings.get("max_seq_length") or self.longest_input)
+        return int((self._settings or {}).get("max_seq_length") or self.longest_input)
 
     def _prefix_length(self) -> int:
         """In tokens, with any start token and without an end token."""

@@ -33,21 +33,12 @@ def compare(baseline: Vectors, candidate: Vectors) -> Comparison:
         for old, new in zip(_blocks(baseline), _blocks(candidate), strict=True):
             same += _finds_the_same(old, new, searched)
         comparison = Comparison.of_texts(same, _COUNTS)
-    comparison.metrics |= mean_cosine(cosines)
+    comparison.metrics |= stats.mean_near_one("cosine_mean", cosines)
     comparison.details["cosine_mean"] = cosines
     if len(cosines) > NEIGHBORS + 1:  # or else all the others are every text's neighbours
         shares = _overlap(searched, _sample(candidate, len(cosines)))
         comparison.metrics |= stats.mean_of_shares("neighbor_overlap", shares)
     return comparison
-
-
-def mean_cosine(cosines: list[float]) -> dict[str, float]:
-    """What is skewed is the distance from 1."""
-    distance = stats.skewed_mean("", [1 - cosine for cosine in cosines], [1] * len(cosines))
-    if "_low" not in distance:
-        return {"cosine_mean": 1 - distance[""]}
-    interval = max(-1.0, 1 - distance["_high"]), 1 - distance["_low"]
-    return stats.with_interval("cosine_mean", 1 - distance[""], interval)
 
 
 def _finds_the_same(old: np.ndarray, new: np.ndarray, searched: np.ndarray) -> list[bool]:

@@ -12,6 +12,7 @@ from runner import stats
 from runner.result import Measurement
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
+_MIN_FOR_RANKS = 100  # with fewer, the coefficient is too far biased for an interval
 
 
 def spearman(first: np.ndarray, second: np.ndarray) -> float:
@@ -20,13 +21,12 @@ def spearman(first: np.ndarray, second: np.ndarray) -> float:
     return max(-1.0, min(1.0, float(a @ b) / (math.sqrt((a @ a) * (b @ b)) or 1)))
 
 
-def correlation_metrics(value: float, count: int) -> dict[str, float]:
-    """With Fisher's interval, and Bonett and Wright's variance for Spearman's coefficient."""
-    if count < 4 or abs(value) == 1:
-        return {"rank_correlation": value}
-    half = 1.96 * math.sqrt((1 + value**2 / 2) / (count - 3))
-    low, high = (math.tanh(math.atanh(value) + step) for step in (-half, half))
-    return stats.with_interval("rank_correlation", value, (low, high))
+def rank_correlation(first: np.ndarray, second: np.ndarray) -> dict[str, float]:
+    """Spearman's is 1 less a mean of squared rank differences, of which a few may be large."""
+    a, b = ((ranks - ranks.mean()) / (ranks.std() or 1) for ranks in map(_ranks, (first, second)))
+    if not (a.any() and b.any()):
+        return {"rank_correlation": 0.0}
+    return stats.mean_near_one("rank_correlation", (1 - (a - b) ** 2 / 2).tolist(), _MIN_FOR_RANKS)
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:

@@ -41,9 +41,6 @@ class TextRanking(TextClassification):
         is_implied = job.has_pairs and self.match(files) and not files.has_modules
         return Match.IMPLIED if is_implied else self.match(files)
 
-    def default_max_length(self) -> int:
-        return self.longest_input
-
     def decode(self, text: Any, output: np.ndarray) -> Prediction:
         return hashlib.blake2b(text[0].encode(), digest_size=8).hexdigest(), float(output[0])
 

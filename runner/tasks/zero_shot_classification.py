@@ -71,9 +71,6 @@ class ZeroShotClassification(TextClassification):
                 "A label leaves no room for the text. Raise workload.max_length."
             )
 
-    def default_max_length(self) -> int:
-        return self.longest_input
-
     def doubts(self, kind: Kind) -> list[str]:
         return []
 

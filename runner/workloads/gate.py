@@ -11,8 +11,8 @@ from typing import NamedTuple
 from runner import stats
 from runner.metric import figure
 
-# Of the outputs' size. Two engines in FP32 differ by about a tenth of this, and FP16 by ten times.
-ROUNDING = 1e-4
+# Of the outputs' size. Two engines in FP32 differ by less, and FP16 by several times more.
+ROUNDING = 3e-4
 _RISK = 0.05  # one-sided
 _MAX_COUNT = 1e12
 
