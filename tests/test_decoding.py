@@ -260,6 +260,16 @@ def test_a_limit_that_nobody_asked_for_ends_with_the_positions():
         answers(harness, ["a b c"], room + 1)
 
 
+def test_a_model_that_reads_its_padding_answers_in_no_padded_batch():
+    config = make_bart().config
+    model = save("model", transformers.BartForCausalLM(config))
+    expected = Library(model).texts(max_new_tokens=LIMIT)
+    assert answers(loaded(model), new_tokens=LIMIT) == expected
+    result = run_here(one_job("model.name=model", "hardware=cpu", "workload.batch_size=2", *QUICK))
+    assert result.status == "unsupported"
+    assert "workload.batch_size=1" in result.error
+
+
 @pytest.mark.parametrize("new_tokens", [0, 2.5, "9", True])
 def test_a_limit_that_is_no_count_is_refused(causal, new_tokens):
     with pytest.raises(TypeError, match="whole number"):

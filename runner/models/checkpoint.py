@@ -196,7 +196,8 @@ class Checkpoint(Files):
 
     @property
     def vocabulary(self) -> int:
-        return int(self.config.get_text_config().vocab_size)
+        # CANINE hashes characters, and states no size.
+        return int(getattr(self.config.get_text_config(), "vocab_size", 0) or len(self.tokenizer))
 
     @property
     def positions(self) -> int | None:

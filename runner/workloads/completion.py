@@ -6,6 +6,7 @@ from runner.backends.decoding import DecodingKeys
 from runner.backends.harness import Harness
 from runner.backends.interface import PromptIds, ignore_step
 from runner.inputs.batches import chunks
+from runner.models import padding
 from runner.workloads.teacher_forcing import texts_of
 
 Row = tuple[list[int], int]  # a prompt's tokens, and the most new ones that it may get
@@ -27,7 +28,13 @@ def complete(
     tokenized = checkpoint.never_empty(task.tokenize(prompts, asked or 1))
     for ids, prompt in zip(tokenized, prompts, strict=True):
         rows.append((PromptIds(ids, prompt), asked or _default_limit(harness, keys, len(ids))))
-    return [text for batch in chunks(rows, batch_size) for text in _answer(harness, keys, batch)]
+    lengths, longest = [len(ids) for ids, _ in rows], max(limit for _, limit in rows)
+    texts: dict[int, str] = {}
+    for group in padding.prompt_groups(harness.config, lengths, longest):
+        for batch in chunks(group, batch_size):
+            answers = _answer(harness, keys, [rows[index] for index in batch])
+            texts.update(zip(batch, answers, strict=True))
+    return [texts[index] for index in range(len(rows))]
 
 
 def _default_limit(harness: Harness, keys: DecodingKeys, prompt_tokens: int) -> int:

@@ -14,10 +14,11 @@ from runner.backends import resident
 from runner.backends.decoding import Decoding, DecodingKeys
 from runner.backends.harness import Harness
 from runner.backends.interface import Generated
-from runner.errors import JobError
+from runner.errors import JobError, UnsupportedError
 from runner.inputs import batches, spool
 from runner.inputs.records import kind_of
 from runner.job import Job
+from runner.models import padding
 from runner.result import Measurement
 from runner.schema import Count
 from runner.session import Session
@@ -160,6 +161,13 @@ class Generation(GenerationKeys, inference.Inference):
         longest, new = max(map(len, prompts.rows)), decoding.new_tokens
         needed = longest + new if checkpoint.is_causal else max(longest, new + 1)
         checkpoint.need_positions(needed, f"{longest:,} prompt tokens and {new:,} new ones")
+        if self.batch_size > 1 and not harness.backend.is_served:
+            lengths = list(map(len, prompts.rows)) * 2  # a single prompt is repeated
+            if len(padding.prompt_groups(harness.config, lengths, new)) > 1:
+                raise UnsupportedError(
+                    "In a batch of these prompts, this model gives other texts than for each "
+                    "alone. Use workload.batch_size=1."
+                )
         if not self.do_sample and (self.top_k or self.top_p or self.temperature):
             harness.warn("top_k, top_p and temperature do nothing unless do_sample is true.")
         harness.measurement.observed["decoding"] = decoding.describe()
