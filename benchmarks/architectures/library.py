@@ -64,6 +64,7 @@ def _answers(folder: Path, row: Row) -> list[dict[str, Any]]:
 def _random_model(auto: Any, row: Row) -> Any:
     config = configs.tiny(row.model_type, row.kind)
     if row.kind in ("classifier", "image"):
+        config.id2label = {index: f"label {index}" for index in range(8)}
         config.num_labels, config.problem_type = 8, "regression"  # whose answers are raw logits
     elif row.kind == "causal" and hasattr(config, "is_decoder"):
         config.is_decoder = True

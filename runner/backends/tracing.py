@@ -22,7 +22,7 @@ SOURCES = tuple(map(Path, (__file__, check_inputs.__file__, padding.__file__, sy
 _INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
 _CALIBRATION_IMAGES = 32
 _TRACED_LENGTHS = (8, 4)
-_PADDED_LENGTH = 40
+_PADDED_LENGTH, _USUAL_LENGTH = 40, 512
 # A longer text is checked only where the config has a boundary there, which the job can reach.
 _CHEAP_LENGTH = 1024
 _TOLERANCE = 5e-4  # of the largest output
@@ -42,10 +42,13 @@ def settings(harness: Harness, head: str, calibrates: bool) -> dict[str, Any]:
 def _longest(harness: Harness) -> int:
     """The most tokens that the graph may get in a row."""
     task: Any = harness.task
-    lengths = [_CHEAP_LENGTH, getattr(task, "max_length", 0)]
-    if "pair" in task.takes and harness.config.num_labels == 1 and hasattr(task, "max_length"):
-        lengths.append(task.longest_input)  # `runner.load` ranks pairs with the same graph
-    return int(max(lengths))
+    if not hasattr(task, "max_length"):  # the workload runs no task
+        return _USUAL_LENGTH
+    # `runner.load` ranks pairs with the same graph, up to the ranking task's own length.
+    may_rank = "pair" in task.takes and harness.config.num_labels == 1
+    if may_rank and not getattr(harness.job.workload, "max_length", None):
+        return int(max(task.max_length, task.longest_input))
+    return int(task.max_length)
 
 
 @dataclass
@@ -65,7 +68,7 @@ class Tracing:
         calibrates: bool,
         token_types: bool = False,
         calibration: Sequence[Any] = (),
-        longest: int = _CHEAP_LENGTH,
+        longest: int = _USUAL_LENGTH,
         processor: str | None = None,
     ) -> None:
         """`calibration` holds rows of tokens. An image model has its `processor`'s settings."""
@@ -113,8 +116,9 @@ class Tracing:
         *past_boundaries, last = check_inputs.lengths(config, min(limit, _CHEAP_LENGTH))
         short = check_inputs.SHORT
         shortest = self._source.tokenizer.num_special_tokens_to_add() + 1
-        wanted = [[shortest], [_PADDED_LENGTH, _PADDED_LENGTH - 1, short], [last]]
+        wanted = [[shortest], [_PADDED_LENGTH, _PADDED_LENGTH - 1, short]]
         wanted += [[length, short] for length in past_boundaries]
+        wanted.append([last])
         for boundary in check_inputs.boundaries(config, limit):
             if boundary >= _CHEAP_LENGTH:
                 wanted.append([boundary + check_inputs.MARGIN])

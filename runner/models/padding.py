@@ -7,7 +7,7 @@ from typing import Any
 # Fourier transform, a pooling, or blocks that are laid out over the whole row.
 # `python -m benchmarks.architectures` finds them.
 _READ_PADDING = {
-    *("big_bird", "bigbird_pegasus", "canine", "convbert", "fnet", "funnel", "mra"),
+    *("big_bird", "bigbird_pegasus", "canine", "convbert", "fnet", "funnel", "mobilebert", "mra"),
     *("nystromformer", "reformer", "t5gemma", "t5gemma2", "yoso"),
 }
 # As causal models, these count positions from the row's start, or keep the padding in their state.

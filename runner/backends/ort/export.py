@@ -106,7 +106,8 @@ def _trace(encoder: torch.nn.Module, inputs: Any, path: Path, output: str, dimen
             )
     except Exception as error:
         raise UnsupportedError(
-            f"The ONNX export failed. Try optimization=optimum. ({one_line(error, 200)})"
+            "The ONNX export failed. Try optimization=openvino, or use optimization=eager. "
+            f"({one_line(error, 200)})"
         ) from error
 
 
