@@ -186,6 +186,6 @@ def number(value: float) -> str:
     """Formats a value to three significant digits."""
     if isinstance(value, int) or value == 0:
         return f"{value:,.0f}"
-    if abs(value) < 1e-4:
+    if not 1e-4 <= abs(value) < 1e12:
         return f"{value:.1e}"
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"

@@ -110,3 +110,12 @@ def test_a_repeated_text_is_no_more_evidence():
 )
 def test_what_does_not_show_rounding_is_not_taken_for_it(old, new):
     assert rounding.largest_difference(old, new) > gate.ROUNDING
+
+
+def test_a_regression_head_that_keeps_its_order_and_not_its_scores_fails():
+    model = make_bert(id2label={0: "score"}, problem_type="regression")
+    old = save("old", model)
+    model.classifier.bias.data += 100
+    metrics = agree(save("new", model), old, "workload.min_agreement=0.6", "data.limit=20").metrics
+    assert (metrics["top1_agreement"], metrics["gate_passed"]) == (0, 0)
+    assert metrics["rank_correlation"] == pytest.approx(1)

@@ -137,7 +137,7 @@ def _figure(group: Group, setting: Setting) -> str:
     value = score.show(metrics, interval=not (is_rough or setting.is_baseline))
     text = f"{'~' * is_rough}{value} {score.label}"
     if "top1_agreement" in metrics:
-        text += f", {figure(metrics, 'top1_agreement', interval=False)} agreement"
+        text += f", {figure(metrics, 'top1_agreement')} agreement"
     return text
 
 

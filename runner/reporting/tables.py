@@ -8,7 +8,7 @@ from typing import Any
 from runner.inputs.records import MEDIA, noun
 from runner.job import SERVED, Optimization
 from runner.metric import ABSENT, figure, lookup
-from runner.reporting import confirmation, load
+from runner.reporting import confirmation, load, perplexity
 from runner.reporting.difference import Verdict
 from runner.reporting.naming import labels, model_label, plural, printable, settings
 from runner.reporting.view import View
@@ -111,18 +111,23 @@ def sweep(results: Sequence[Result], numbers: Sequence[int | str] = ()) -> Table
     shown = {metric.name: metric for view in views for metric in view.sweep_metrics()}
     # A job may lack a column, such as a percentile, that a later one has.
     order = views[0].columns if views else []
-    for name in dict.fromkeys([*(name for name in order if name in shown), *shown]):
-        metric = shown[name]
-        with_interval = name in headlines or metric.section in ("fidelity", "own")
-        columns[metric.label] = [metric.show(view.metrics, with_interval) for view in views]
     notes = _interval_note(*(view.metrics for view in views))
+    for name in dict.fromkeys([*(name for name in order if name in shown), *shown]):
+        if name == "perplexity":
+            by_tokenizer, tokenizer_notes = perplexity.columns(results)
+            columns |= by_tokenizer
+            notes += tokenizer_notes
+            continue
+        metric = shown[name]
+        with_interval = name in headlines or metric.section in ("quality", "fidelity", "own")
+        columns[metric.label] = [metric.show(view.metrics, with_interval) for view in views]
     if any(result.config.get("dry_run") for result in results):
         columns["why not"] = [result.error or "" for result in results]
         columns = {heading: cells for heading, cells in columns.items() if any(cells)}
     if "speedup" in shown:
         notes += _numbered(list(map(_method_notes, results)), numbers)
         notes.append(AGREEMENT_NOTE)
-    notes += load.notes(results) + _conclusions(results)
+    notes += load.notes(results) + _numbered([_conclusions([r]) for r in results], numbers)
     return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], notes)
 
 
@@ -229,6 +234,8 @@ def _side_by_side(result: Result) -> Table:
     view.metrics = old.metrics | view.metrics  # only one side may have had to export or compile
     speeds = [lookup("latency_p50_ms"), view.rate]
     for metric in (*view.shown("memory", "setup"), *speeds, *view.shown("quality", "own")):
+        if metric.name == "perplexity" and perplexity.sides_differ(result):
+            continue
         values = [side.metrics[metric.name] for side in (old, new) if metric.name in side.metrics]
         has_ratio = metric.section == "memory" or metric.name == "load_s"
         remark = (
@@ -269,6 +276,8 @@ def _side_by_side(result: Result) -> Table:
         inputs += f", {_decoding(result)}"
     count = f"{metrics['compared_items']:,}" + " held-out" * ("winner" in result.observed)
     notes = [_speed_note(result), f"Fidelity: {count} {inputs}. {INTERVAL_NOTE}", AGREEMENT_NOTE]
+    if perplexity.sides_differ(result):
+        notes.append(perplexity.NOTE)
     header = [model_label(config["model"]), *headings, ""]
     return Table(header, rows, notes + _conclusions([result]))
 

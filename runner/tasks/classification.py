@@ -22,7 +22,7 @@ SCORE_ERROR = Metric("score_error_mean", "score difference", better="lower", sec
 
 # Two scores are nearly tied within this share of the standard deviation of their side.
 _NEAR_TIE = 0.05
-_LARGE_ERROR = 0.25  # of that standard deviation
+_LARGE_ERROR = 0.25  # of the baseline's: a regression head that is farther off has changed
 _BLOCK_ROWS = 256
 # Nearly all of the KL lies in the few texts near a boundary, which a smaller sample often lacks.
 _MIN_FOR_KL = 200
@@ -105,6 +105,9 @@ class Classification(EncoderTask):
                 p, q = _log_probabilities(old, kind), _log_probabilities(new, kind)
                 kl += np.maximum(0, (np.exp(p) * (p - q)).sum(1)).tolist()
         inputs, what = self.inputs_name, "set of labels" if kind == "multi_label" else "label"
+        if kind == "regression":  # its answer is the score itself
+            old, new = map(np.concatenate, zip(*scores, strict=True))
+            same, what = (np.abs(old - new) <= _LARGE_ERROR * old.std(0)).all(1).tolist(), "score"
         comparison = Comparison.of_texts(same, f"{inputs} with the same {what}")
         if kl:
             comparison.metrics |= stats.skewed_mean("kl_mean", kl, [1] * len(kl), _MIN_FOR_KL)
@@ -144,9 +147,7 @@ def _log_probabilities(logits: np.ndarray, kind: str) -> np.ndarray:
 
 def _compare_order(comparison: Comparison, inputs: str, old: np.ndarray, new: np.ndarray) -> None:
     """A scorer's labels can all stay the same while its ranking is lost."""
-    comparison.counts = (
-        f"{inputs} with the same label or, if lower, pairs of {inputs} ordered alike"
-    )
+    comparison.counts += f" or, if lower, pairs of {inputs} ordered alike"
     comparison.details |= {
         "baseline_logit": old[:, 0].tolist(),
         "candidate_logit": new[:, 0].tolist(),
@@ -154,11 +155,6 @@ def _compare_order(comparison: Comparison, inputs: str, old: np.ndarray, new: np
     errors = np.abs(old.astype(np.float64) - new).mean(1).tolist()
     comparison.record(SCORE_ERROR, float(np.mean(errors)))
     comparison.metrics |= stats.skewed_mean(SCORE_ERROR.name, errors, [1] * len(errors))
-    if (error := np.mean(errors)) > _LARGE_ERROR * (spread := old.std(0).mean()):
-        comparison.warn(
-            f"The scores differ by {error:.3g} on average, and the baseline's standard deviation "
-            f"is {spread:.3g}. Agreement counts labels and order, and not the scores' size."
-        )
     correlations = [scoring.rank_correlation(*scores) for scores in zip(old.T, new.T, strict=True)]
     comparison.metrics |= min(correlations, key=lambda found: found["rank_correlation"])
     for old_scores, new_scores in zip(old.T, new.T, strict=True):

@@ -155,8 +155,9 @@ def join(speed: Measurement, comparison: Comparison, alone: dict[str, Measuremen
     if "top1_agreement" in comparison.metrics:
         speed.observed["agreement_counts"] = comparison.counts
     for side, observed in (("candidate", speed.observed), ("baseline", speed.observed["baseline"])):
-        if "decoding" in alone[side].observed:  # the timed calls had a fixed length
-            observed["decoding"] = alone[side].observed["decoding"]
+        # The timed calls had a fixed length, and scored no references.
+        for key in alone[side].observed.keys() & {"decoding", "vocabulary"}:
+            observed[key] = alone[side].observed[key]
     # These come from the pass over all the texts, which is also the one that exports.
     for side, part in alone.items():
         speed.definitions |= part.definitions

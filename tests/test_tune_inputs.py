@@ -1,0 +1,74 @@
+"""A default tune has the inputs and the time that its gate needs, and hands over what was given."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+from conftest import make_gpt, one_job, run_here, save
+
+from runner.backends.interface import Target
+from runner.config import options
+from runner.inputs import spool, synthetic
+from runner.inputs.texts import Texts
+from runner.job import Data
+from runner.schema import build
+from runner.session import Session
+from runner.tasks.base import Task
+from runner.workloads import gate
+from runner.workloads.tune import samples, space, trials, validation
+
+
+def opened(task_name, *overrides):
+    """Returns the session, the plain job and the held-out inputs of a tune, before any trial."""
+    job, task = one_job("workload=tune", *overrides), build(Task, options.load("task", task_name))
+    session = Session(job, Path("job"), Path.cwd())
+    plain = job.workload.narrow(job, task, session)
+    held_out = samples.split(spool.read(session.scratch), job.seed, plain.workload.builtin_texts)[1]
+    return session, space.Space.of(job.workload, plain, Target("", False, []), []), held_out
+
+
+@pytest.mark.parametrize("task", sorted(set(options.files("task")) - {"auto"}))
+def test_the_built_in_inputs_let_a_candidate_with_two_misses_pass(task, monkeypatch):
+    # Drawing them all would take most of a minute.
+    image, sound = synthetic.image(0).resize((8, 8)), synthetic.sound(0, 1)[:800]
+    monkeypatch.setenv("RUNNER_CACHE", str(Path("cache").absolute()))
+    monkeypatch.setattr(synthetic, "image", lambda seed: image)
+    monkeypatch.setattr(synthetic, "sound", lambda seed, seconds: sound)
+    session, _, held_out = opened(task)
+    count = len({record.text for _, _, record in held_out})
+    assert count >= gate.count_to_pass(1 - 2 / count, 0.99)
+    assert "data_builtin" in session.data
+
+
+def test_the_built_in_answers_are_in_their_contexts():
+    records = list(Texts(Data(), "tune_questions.json", pairs=True))
+    assert len(records) > 400
+    assert all(record.answers[0] in record.pair for record in records)
+
+
+@pytest.mark.parametrize(
+    ("tokens_per_s", "given", "tokens", "least"),
+    [(2000, (), 64, 332), (150, (), 32, 332), (30, (), 16, 220), (30, ("new_tokens=64",), 64, 84)],
+)
+def test_answers_are_shortened_to_get_enough_prompts(tokens_per_s, given, tokens, least):
+    session, own, held_out = opened("text-generation", *(f"workload.{key}" for key in given))
+    ran = trials.Trials(session, own, None)
+    ran.baseline.rates["search"] = [tokens_per_s]
+    planned = validation.Validation(ran, held_out, start_s=5)
+    assert own.plain.updated(planned._for_answers).workload.measured_tokens == tokens
+    assert len(planned.texts) >= least
+
+
+@pytest.mark.parametrize("new_tokens", [None, 3])
+def test_a_winner_keeps_the_decoding_that_the_user_gave_and_no_other(new_tokens):
+    given = (f"model.name={save('model', make_gpt())}", "hardware=cpu", "data.limit=6")
+    given += ("optimization=eager", "precision=fp32", "workload.batch_size=2", "timing.runs=1")
+    given += ("timing.warmup=0", "timing.processes=1", "workload.default_new_tokens=4")
+    given += (f"workload.new_tokens={new_tokens or 'null'}", "+task.template_kwargs.think=false")
+    job = one_job("workload=tune", *given, "+model.generation_config.repetition_penalty=1.5")
+    result = run_here(job)
+    assert result.observed["decoding"]["repetition_penalty"] == 1.5
+    best = one_job("+experiment=job/best.yaml")
+    assert (best.workload.new_tokens, best.workload.num_beams) == (new_tokens, None)
+    assert dataclasses.asdict(best.model)["generation_config"] == {"repetition_penalty": 1.5}
+    assert best.task["template_kwargs"] == {"think": False}
