@@ -67,6 +67,7 @@ def test_a_winner_keeps_the_decoding_that_the_user_gave_and_no_other(new_tokens)
     given += (f"workload.new_tokens={new_tokens or 'null'}", "+task.template_kwargs.think=false")
     job = one_job("workload=tune", *given, "+model.generation_config.repetition_penalty=1.5")
     result = run_here(job)
+    assert result.error is None
     assert result.observed["decoding"]["repetition_penalty"] == 1.5
     best = one_job("+experiment=job/best.yaml")
     assert (best.workload.new_tokens, best.workload.num_beams) == (new_tokens, None)
