@@ -99,6 +99,8 @@ def test_the_format_makes_no_difference(texts, name, content, packed):
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 def test_encoding_and_line_ends_make_no_difference(texts, encoding, end):
+    if (encoding, end) == ("cp1252", "\r"):
+        encoding = "mac_roman"  # what Excel writes with those line ends
     assert labelled(texts("a.csv", CSV.replace("\n", end).encode(encoding), label_column=1)) == ROWS
 
 

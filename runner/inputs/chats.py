@@ -89,7 +89,7 @@ def request(
 
     A text becomes the user's message. A chat's own system message and variables win.
     """
-    chat = asked if isinstance(asked, dict) else {"messages": asked}
+    chat: dict[str, Any] = asked if isinstance(asked, dict) else {"messages": asked}
     turns = tools.with_text_arguments(with_system(chat["messages"], system))
     body = {
         "messages": turns,

@@ -97,9 +97,8 @@ def _digest(records: Iterable[Record], copy: IO[bytes] | None, is_builtin: bool)
 
 def _line(record: Record) -> bytes:
     """A text's line must stay as it is, since stored results are paired by its digest."""
-    if record.file or record.extras:
-        fields = record[:]
-    else:
+    fields: tuple[Any, ...] = record
+    if not (record.file or record.extras):
         fields = record[:5] if any(record[2:]) else record[:2]
     return json.dumps(fields).encode() + b"\n"
 

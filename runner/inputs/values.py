@@ -23,8 +23,9 @@ def record(fields: Fields, number: int) -> Record | None:
     if not found or not (label := _label(given, number)):
         return found
     # A label is matched without its white space, and a reference answer is scored with it.
-    is_padded = isinstance(given, str) and given != given.strip()
-    return found._replace(label=label, references=[_valid(given)] if is_padded else None)
+    if isinstance(given, str) and given != given.strip():
+        return found._replace(label=label, references=[_valid(given)])
+    return found._replace(label=label, references=None)
 
 
 def _texts(fields: Fields, number: int) -> Record | None:
