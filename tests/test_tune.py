@@ -153,7 +153,7 @@ def test_on_too_few_texts_only_what_differs_by_rounding_wins(count, winner):
     engines = ENGINES | {"onnx int8 dynamic": (6, 0, 0), "onnx int8 smooth": (4, 0, 0)}
     found, machine = tuned(engines, f"data.limit={count}")
     assert found.observed["winner"].startswith(winner)
-    assert ("about 149 would do. Give data.path" in "".join(found.warnings)) == (count == 100)
+    assert ("about 149 would do. Raise data.limit" in "".join(found.warnings)) == (count == 100)
     assert "onnx int8 smooth" not in validated(machine)
 
 

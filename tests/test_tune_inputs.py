@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 import pytest
-from conftest import make_gpt, one_job, run_here, save
+from conftest import make_gpt, make_tokenizer, one_job, run_here, save
 
 from runner.backends.interface import Target
 from runner.config import options
@@ -48,7 +48,7 @@ def test_the_built_in_answers_are_in_their_contexts():
 
 @pytest.mark.parametrize(
     ("tokens_per_s", "given", "tokens", "least"),
-    [(2000, (), 64, 332), (150, (), 32, 332), (30, (), 16, 220), (30, ("new_tokens=64",), 64, 84)],
+    [(2000, (), 64, 436), (150, (), 32, 380), (30, (), 16, 220), (30, ("new_tokens=64",), 64, 84)],
 )
 def test_answers_are_shortened_to_get_enough_prompts(tokens_per_s, given, tokens, least):
     session, own, held_out = opened("text-generation", *(f"workload.{key}" for key in given))
@@ -61,7 +61,8 @@ def test_answers_are_shortened_to_get_enough_prompts(tokens_per_s, given, tokens
 
 @pytest.mark.parametrize("new_tokens", [None, 3])
 def test_a_winner_keeps_the_decoding_that_the_user_gave_and_no_other(new_tokens):
-    given = (f"model.name={save('model', make_gpt())}", "hardware=cpu", "data.limit=6")
+    tokenizer = make_tokenizer(chat_template="{{ think }} {{ messages[0].content }}")
+    given = (f"model.name={save('model', make_gpt(), tokenizer)}", "hardware=cpu", "data.limit=6")
     given += ("optimization=eager", "precision=fp32", "workload.batch_size=2", "timing.runs=1")
     given += ("timing.warmup=0", "timing.processes=1", "workload.default_new_tokens=4")
     given += (f"workload.new_tokens={new_tokens or 'null'}", "+task.template_kwargs.think=false")

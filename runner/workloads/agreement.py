@@ -84,7 +84,7 @@ class Agreement(GenerationKeys, EncoderKeys, Workload):
         alone = {side: answer(session, side, jobs[side], "fidelity") for side in jobs}
         comparison = compare(task, job, session.scratch, *alone.values())
         if self.min_agreement is not None:
-            apply_gate(comparison, self.min_agreement)
+            apply_gate(job, comparison, self.min_agreement)
         jobs, items = workload.for_timing(jobs, self.timed_items, self.timed_tokens)
         speed = interleave.compare_speed(interleave.Rounds(jobs), session, alone, max_items=items)
         return join(speed, comparison, alone)
@@ -130,7 +130,7 @@ def check_comparable(comparison: Comparison, bound: float | None) -> None:
         raise IncomparableError(comparison.warnings[0] + fix)
 
 
-def apply_gate(comparison: Comparison, bound: float) -> None:
+def apply_gate(job: Job, comparison: Comparison, bound: float) -> None:
     if comparison.is_vacuous:
         comparison.metrics["gate_passed"] = 0
         comparison.observed["conclusion"] = "The gate is missed: there was nothing to compare."
@@ -139,12 +139,19 @@ def apply_gate(comparison: Comparison, bound: float) -> None:
     verdict = gate.judge(comparison.metrics, bound, comparison.observed["compared"])
     comparison.metrics["gate_passed"] = int(verdict.passed)
     conclusion = f"The gate is {'passed' if verdict.passed else 'missed'}: {verdict.reason}."
-    if verdict.needed == math.inf:
-        conclusion += " Set workload.min_agreement below 1."
-    elif verdict.needed:
-        comparison.metrics["needed_items"] = verdict.needed
-        conclusion += " Give more with data.path."
+    if verdict.needed:
+        conclusion += f" {how_to_get_evidence(job, verdict)}."
+        if math.isfinite(verdict.needed):
+            comparison.metrics["needed_items"] = verdict.needed
     comparison.observed["conclusion"] = conclusion
+
+
+def how_to_get_evidence(job: Job, verdict: gate.Verdict) -> str:
+    if verdict.needed == math.inf:
+        return "Set workload.min_agreement below 1"
+    if not job.workload.builtin_texts:
+        return "Unset workload.input_tokens, which makes only one batch of prompts"
+    return "Raise data.limit, or give data.path more" if job.data.limit else "Give data.path more"
 
 
 def join(speed: Measurement, comparison: Comparison, alone: dict[str, Measurement]) -> Measurement:

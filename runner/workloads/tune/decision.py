@@ -14,7 +14,7 @@ from runner.metric import figure
 from runner.result import Measurement
 from runner.schema import build
 from runner.session import Session
-from runner.workloads import gate, inference
+from runner.workloads import agreement, gate, inference
 from runner.workloads.tune import best_config, samples, trial_worker
 from runner.workloads.tune.candidate import SAMPLE, SEARCH, Candidate, Outcome
 from runner.workloads.tune.search import GAIN, Search
@@ -219,12 +219,9 @@ class _Decision:
         for candidate in sorted(self.trials.candidates, key=lambda c: -c.speedup):
             if not (candidate.verdict and candidate.verdict.needed and candidate.speedup > to_beat):
                 continue
-            if candidate.verdict.needed == math.inf:
-                fix = "Set workload.min_agreement below 1"
-            elif self.validation.is_cut_short:
+            fix = agreement.how_to_get_evidence(candidate.job, candidate.verdict)
+            if self.validation.is_cut_short and math.isfinite(candidate.verdict.needed):
                 fix = "Raise workload.budget_s"
-            else:
-                fix = "Give data.path a larger file: a fifth of it goes to the search"
             return f"{describe(candidate.job)} did not pass: {candidate.verdict.reason}. {fix}."
         return None
 

@@ -307,7 +307,8 @@ class SpeechSpace(GenerationSpace):
         return 1
 
     def answer_lengths(self) -> list[tuple[dict[str, Any], float]]:
-        return [({}, 1.0)]
+        """A user's recordings are transcribed whole."""
+        return [({}, 1.0)] if self.plain.data.path else super().answer_lengths()
 
     def limit_rows(self, search_items: int, held_out_items: int) -> None:
         self.max_rows = min(search_items, held_out_items)
