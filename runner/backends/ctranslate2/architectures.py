@@ -4,6 +4,8 @@ from typing import Any
 
 from runner.backends import config_keys
 from runner.backends.config_keys import ROTARY, WINDOWS, Known
+from runner.backends.ctranslate2 import corrections
+from runner.errors import UnsupportedError
 
 _GELU_TANH = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 _ANY_ACTIVATION = (*_GELU_TANH, "gelu", "gelu_python", "quick_gelu", "relu", "silu", "swish")
@@ -33,7 +35,11 @@ _GEMMA_VALUES: dict[str, tuple[Any, ...]] = {
 _GEMMA = Known(_GEMMA_KEYS, _GEMMA_VALUES)
 _GEMMA3 = Known(_GEMMA_KEYS, _GEMMA_VALUES, _SCALED)
 _GEMMA4 = Known(
-    (*_GEMMA_KEYS, "attention_k_eq_v", "vocab_size_per_layer_input"),
+    (
+        *_GEMMA_KEYS,
+        *("attention_k_eq_v", "global_head_dim", "num_global_key_value_heads"),
+        "vocab_size_per_layer_input",
+    ),
     _GEMMA_VALUES | {"hidden_size_per_layer_input": (0,)},
     ("default", "proportional"),
 )
@@ -47,7 +53,7 @@ _WHISPER_KEYS = (
 )
 
 _KNOWN = {
-    **dict.fromkeys(("bart", "m2m_100", "marian", "mbart", "pegasus"), _BART),
+    **dict.fromkeys(("bart", "marian", "mbart", "pegasus"), _BART),
     **dict.fromkeys(("mt5", "t5", "umt5"), _T5),
     **dict.fromkeys(("gemma", "gemma2", "t5gemma"), _GEMMA),
     **dict.fromkeys(("gemma3", "gemma3_text", "t5gemma2"), _GEMMA3),
@@ -55,6 +61,7 @@ _KNOWN = {
     **dict.fromkeys(("mistral", "qwen2", "qwen3"), _QWEN),
     **dict.fromkeys(("codegen", "gptj"), Known(("rotary_dim",), _ACTIVATIONS)),
     **dict.fromkeys(("gpt2", "gpt_bigcode"), Known((), _ACTIVATIONS)),
+    "bloom": Known(),
     "falcon": Known(
         (
             *ROTARY,
@@ -66,6 +73,8 @@ _KNOWN = {
         (*ROTARY, "rotary_pct", "rotary_emb_base", "use_parallel_residual"), _ACTIVATIONS
     ),
     "llama": Known((*ROTARY, "attention_bias", "mlp_bias"), _SILU, (*_SCALED, "llama3")),
+    # Its positions count from the pad id, which the converter takes for 1.
+    "m2m_100": Known(_BART.keys, {**_ACTIVATIONS, "pad_token_id": (1,)}),
     "opt": Known(
         ("do_layer_norm_before", "_remove_final_layer_norm", "word_embed_proj_dim", "enable_bias"),
         _ACTIVATIONS,
@@ -81,9 +90,20 @@ _TAKEN_FOR_EQUAL = {
 }
 
 
-def check(config: Any) -> None:
-    """Of an architecture that is not listed, only the sizes may differ from the defaults."""
-    config_keys.check(config, _KNOWN.get(config.model_type, Known()), "ctranslate2")
+def check(config: Any, is_causal: bool) -> None:
+    """Of a model with its own code, only the sizes may differ from its defaults."""
+    kind = config.model_type
+    has_own_code = not type(config).__module__.startswith("transformers.")
+    if not corrections.loader_for(config) or not (kind in _KNOWN or has_own_code):
+        raise UnsupportedError(
+            f"CTranslate2 generates with no {kind} models. Use optimization=eager."
+        )
+    known = _KNOWN.get(kind, Known())
+    if is_causal and known is _BART:
+        raise UnsupportedError(
+            f"CTranslate2 has no {kind} decoder without its encoder. Use optimization=eager."
+        )
+    config_keys.check(config, known, "ctranslate2")
     for part in config_keys.configs_in(config, with_media=False):
         settings = vars(part)
         for key, other in _TAKEN_FOR_EQUAL.items():

@@ -41,12 +41,7 @@ class _Vocabulary:
 
 
 def convert(source: Harness, folder: Path) -> None:
-    config = source.checkpoint.config
-    if not corrections.loader_for(config):
-        raise UnsupportedError(
-            f"CTranslate2 has no {config.model_type} models. Use optimization=eager."
-        )
-    architectures.check(config)
+    architectures.check(source.checkpoint.config, source.checkpoint.is_causal)
     if source.task.medium:
         _convert_whisper(source, folder)
     else:

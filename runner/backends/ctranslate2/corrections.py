@@ -18,8 +18,6 @@ def loader_for(config: Any) -> Any:
     # The public converter would load the weights again, without the job's changes to the model.
     from ctranslate2.converters.transformers import _MODEL_LOADERS
 
-    if config.model_type == "phi" and not hasattr(config, "n_layer"):
-        return None  # its loader is for the code that Phi had before transformers took it in
     # Marian's own loader drops the pad token, and takes its embedding for zeros, which it need
     # not be after fine-tuning.
     name = "BartConfig" if config.model_type == "marian" else type(config).__name__
