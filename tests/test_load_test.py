@@ -1,8 +1,6 @@
 """workload=load_test against a server whose timings are known."""
 
-import itertools
 import json
-import math
 import re
 import signal
 import time
@@ -19,11 +17,11 @@ from hypothesis import strategies as st
 from serving import at, load_test, result_of, started
 
 from benchmarks import mock_server
-from runner import stats
 from runner.errors import RefusedError
 from runner.models.checkpoint import Checkpoint
 from runner.reporting import comparison, load, page, ranking, tables
-from runner.workloads.load_test import capacity, prompts, traffic
+from runner.result import Measurement
+from runner.workloads.load_test import capacity, figures, keys, prompts, traffic
 
 SERVER = at("http://127.0.0.1:1/v1")  # for configs that are never run
 
@@ -92,7 +90,8 @@ def test_300_are_in_flight_and_exactly_the_requests_are_timed():
     for rank in (50, 90, 95):
         name = f"latency_p{rank}_ms"
         assert metrics[name] == pytest.approx(np.percentile(latencies, rank))
-        assert metrics[f"{name}_low"] <= metrics[name] <= metrics[f"{name}_high"]
+    assert metrics["latency_p50_ms_low"] <= metrics["latency_p50_ms_high"]
+    assert "latency_p95_ms_low" not in metrics  # too few requests lie beyond it
     assert "ttft_p95_ms" in metrics and "ttft_p99_ms" not in metrics
 
 
@@ -241,19 +240,22 @@ def test_poisson_gaps_are_exponential():
     assert scipy.stats.kstest(gaps, "expon", args=(0, 1 / 50)).pvalue > 0.05
 
 
-@pytest.mark.parametrize("share", [0.5, 0.9])
-@pytest.mark.parametrize("correlation", [0, 0.9])
-def test_a_percentiles_interval_holds_the_truth_where_neighbours_are_correlated(share, correlation):
-    random, truth, hits = np.random.default_rng(0), scipy.stats.norm.ppf(share), 0
-    for _ in range(300):
-        noise = random.normal(0, math.sqrt(1 - correlation**2), 1000)
-        walk = itertools.accumulate(
-            noise, lambda x, e: correlation * x + e, initial=random.normal()
-        )
-        blocks = np.reshape(list(walk)[1:], (10, -1)).tolist()
-        found = stats.quantile_of_blocks("q", blocks, share)
-        hits += found["q_low"] <= truth <= found["q_high"]
-    assert 0.9 <= hits / 300 <= 0.99
+def test_a_short_runs_throughput_has_an_interval_that_holds_that_of_a_long_one():
+    """16 slots with answers of 100 ms take 160 a second, and fewer while a run drains."""
+    own, random, hits = keys.of(one_job("workload=load_test", *SERVER)), np.random.default_rng(0), 0
+    for _ in range(100):
+        latencies, free_at = random.lognormal(-0.125, 0.5, 48) * 100, np.zeros(16)
+        due = []
+        for latency in latencies:
+            due.append(free_at.min())
+            free_at[free_at.argmin()] += latency
+        samples = {"latency_ms": latencies.tolist(), "due_ms": due, "met": [1] * len(due)}
+        samples = {name: [values] for name, values in samples.items()}
+        run = Measurement(samples=samples | {"duration_ms": [[free_at.max()]]})
+        run.metrics["max_in_flight"] = 16
+        metrics = figures.pool([run], own).metrics
+        hits += metrics["items_per_s_low"] <= 160 <= metrics["items_per_s_high"]
+    assert hits >= 93
 
 
 @given(st.floats(0.5, 5000), st.floats(0.5, 500))

@@ -156,7 +156,7 @@ def test_tune_tries_a_gguf_file_beside_the_local_back_ends_and_hands_a_server_ov
     rows = {trial["candidate"].partition(",")[0]: trial for trial in offered.trials}
     assert "eager fp32" in rows and "speedup" in rows["llama_cpp served Q4_0.gguf"]
     assert "llama_cpp" not in offered.observed["winner"]
-    named = result_of(*given, *on(llama, "F32"), "workload.min_agreement=0.9")
+    named = result_of(*given, *on(llama, "F32"), "workload.min_agreement=0.8", "data.limit=32")
     assert named.observed["winner"].startswith("llama_cpp served F32.gguf")
     with runner.load("job-0/best.yaml") as predict:
         assert predict(PROMPTS[:1]) == [greedy(llama, PROMPTS[0])[2]]

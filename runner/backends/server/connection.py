@@ -183,7 +183,7 @@ class ServerConnection(Connection):
             if isinstance(found, Dialect):
                 self._dialects[route] = found
                 return
-        raise self._unserved(route, found)
+        raise self._unserved(route, str(found))
 
     def _request(self, prompt: Prompt, fields: dict[str, Any], new_tokens: int) -> Request:
         body = {"messages": prompt["messages"]} if isinstance(prompt, dict) else {"prompt": prompt}

@@ -33,6 +33,9 @@ def pool(parts: Sequence[Measurement], keys: LoadKeys) -> Measurement:
     keeps_up = is_scheduled and not any(map(_queue_grows, answered))
     metrics, factor = pooled.metrics, _rate_factor(answered, is_scheduled, keeps_up)
     metrics |= _times(samples) | _rates(samples, factor)
+    _allow_for_a_burst(metrics, _blocks(samples["latency_ms"]), is_scheduled)
+    if not (is_scheduled or metrics["failed_items"]):
+        _allow_for_the_drain(metrics, samples)
     if failed := metrics["failed_items"]:
         pooled.warn(f"{failed:,} of {sent:,} requests failed, and are in no time: {failures}.")
     if reason := _unserved(samples, keys):
@@ -106,12 +109,34 @@ def _rates(samples: dict[str, Lists], factor: float | None) -> dict[str, float]:
             metrics[name] = round(sum(map(sum, samples[name])))
     for name in (name for name in summary.COUNTS if name in metrics):
         metrics |= stats.with_factor(f"{name}_per_s", metrics[name] / seconds, factor)
-    metrics |= stats.share_of_blocks("attainment", _blocks(samples["met"]))
+    burst = stats.stretch_length(_blocks(samples["latency_ms"]))
+    metrics |= stats.share_of_blocks("attainment", _blocks(samples["met"]), burst)
     goodput = [metrics[f"attainment{end}"] * sent / seconds for end in ("", "_low", "_high")]
     if not factor:
         return metrics | {"goodput_per_s": goodput[0]}
     interval = (goodput[1] / factor, goodput[2] * factor)
     return metrics | stats.with_interval("goodput_per_s", goodput[0], interval)
+
+
+def _allow_for_a_burst(metrics: dict[str, float], latencies: Lists, is_scheduled: bool) -> None:
+    """One that the run has not met would raise the mean, and lower a closed loop's throughput."""
+    factor = stats.burst_factor(latencies)
+    if high := metrics.get("latency_mean_ms_high"):
+        metrics["latency_mean_ms_high"] = max(high, metrics["latency_mean_ms"] * factor)
+    if is_scheduled:
+        return
+    for name in list(metrics):
+        if name.endswith("_per_s_low"):
+            metrics[name] = min(metrics[name], metrics[name.removesuffix("_low")] / factor)
+
+
+def _allow_for_the_drain(metrics: dict[str, float], samples: dict[str, Lists]) -> None:
+    """Slots stand empty while the last answers come, so a longer run's throughput may be higher."""
+    slot_ms = metrics.get("max_in_flight", 1) * sum(map(sum, samples["duration_ms"]))
+    factor = max(1, slot_ms / sum(map(sum, samples["latency_ms"])))
+    for name in metrics:
+        if name.endswith("_per_s_high"):
+            metrics[name] *= factor
 
 
 def _rate_factor(parts: Sequence[Measurement], is_scheduled: bool, keeps_up: bool) -> float | None:
