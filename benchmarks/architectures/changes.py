@@ -51,6 +51,12 @@ CHANGES: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "lilt": {"hidden_size": 96},
     "longcat_flash": {"head_dim": 8, "qk_head_dim": 16, "zero_expert_num": 2},
+    "m2m_100": {
+        "bos_token_id": 0,
+        "pad_token_id": 1,
+        "eos_token_id": 2,
+        "decoder_start_token_id": 2,
+    },
     "mamba2": {"num_heads": 8},
     "ministral": {"head_dim": 16},
     "nemo_speechlm": {

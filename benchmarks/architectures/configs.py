@@ -35,7 +35,7 @@ _NAMES_BY_SIZE = [
     (16, """head_dim d_kv d_head dim_head kv_channels attention_head_size global_head_dim
         swa_head_dim v_head_dim kv_lora_rank index_head_dim linear_key_head_dim linear_head_dim
         linear_value_head_dim mamba_d_state state_size ssm_state_size hidden_size_per_layer_input
-        mamba_d_head mamba_head_dim mamba_headdim"""),
+        mamba_d_head mamba_head_dim mamba_headdim query_pre_attn_scalar"""),
     (8, """qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads"""),
     (4, """num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads
         decoder_attention_heads num_encoder_attention_heads num_decoder_attention_heads

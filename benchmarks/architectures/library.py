@@ -90,12 +90,13 @@ def _random_model(auto: Any, row: Row) -> Any:
 
 def _fit_batch_norms(model: Any) -> None:
     """Without real statistics, a deep network loses its input."""
-    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    kinds = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d)
+    norms = [module for module in model.modules() if isinstance(module, kinds)]
     for norm in norms:
         norm.train().momentum = 1.0
     if norms:
         with torch.no_grad():
-            coarse = torch.rand(4, 3, 4, 4) * 2 - 1
+            coarse = torch.rand(8, 3, 4, 4) * 2 - 1
             model(torch.nn.functional.interpolate(coarse, _image_size(model), mode="bilinear"))
 
 
@@ -104,22 +105,25 @@ def _image_size(model: Any) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else tuple(size)
 
 
-def _tokenizer(is_causal: bool) -> Any:
+def _tokenizer(config: Any, is_causal: bool) -> Any:
     """Each word is one token, so that a text shows its ids."""
     special = {"pad_token": "<pad>", "eos_token": "</s>", "bos_token": "<s>", "unk_token": "<unk>"}
     words = [*special.values(), *(f"w{i}" for i in range(len(special), configs.VOCABULARY))]
+    if getattr(config, "pad_token_id", None) == 1:  # fairseq's order
+        words[:3] = ["<s>", "<pad>", "</s>"]
     model = tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>")
     core = tokenizers.Tokenizer(model)
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     core.post_processor = tokenizers.processors.TemplateProcessing(
         single="<s> $A" if is_causal else "<s> $A </s>",
-        special_tokens=[("<s>", configs.START), ("</s>", configs.END)],
+        special_tokens=[(word, words.index(word)) for word in ("<s>", "</s>")],
     )
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
 
 
 def _text_answers(folder: Path, model: Any, row: Row) -> list[dict[str, Any]]:
-    tokenizer, generator, answers = _tokenizer(row.kind == "causal"), random.Random(0), []
+    tokenizer = _tokenizer(model.config, row.kind == "causal")
+    generator, answers = random.Random(0), []
     tokenizer.save_pretrained(folder / "tokenizer")
     for length in _LENGTHS:
         count = length - tokenizer.num_special_tokens_to_add()

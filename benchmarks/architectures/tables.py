@@ -21,6 +21,7 @@ _OTHER_TABLES = (
 
 def rows() -> list[Row]:
     found = [Row(name, kind) for kind, table in _TABLES.items() for name in table]
+    found.remove(Row("whisper", "causal"))  # it decodes recordings, and continues no text
     others = {name for table in _OTHER_TABLES for name in table} - {row.model_type for row in found}
     found += [Row(name, "embedder") for name in sorted(others)]
     return VARIED + [row for row in found if row not in VARIED]

@@ -1,5 +1,6 @@
 """What every export of a forward pass needs: inputs to trace and calibrate on, and a check."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,7 +74,7 @@ class Tracing:
     ) -> None:
         """`calibration` holds rows of tokens. An image model has its `processor`'s settings."""
         source.load(head)
-        self._source = source
+        self._source, self._seeds = source, itertools.count()
         self._names = ["pixel_values"] if processor else _INPUTS[: 2 + token_types]
         self.module = _MainOutput(source.model, self._names).eval()
         if processor:
@@ -116,7 +117,7 @@ class Tracing:
         *past_boundaries, last = check_inputs.lengths(config, min(limit, _CHEAP_LENGTH))
         short = check_inputs.SHORT
         shortest = self._source.tokenizer.num_special_tokens_to_add() + 1
-        wanted = [[shortest], [_PADDED_LENGTH, _PADDED_LENGTH - 1, short]]
+        wanted = [[shortest], [short] * 3, [_PADDED_LENGTH, _PADDED_LENGTH - 1, short]]
         wanted += [[length, short] for length in past_boundaries]
         wanted.append([last])
         for boundary in check_inputs.boundaries(config, limit):
@@ -132,7 +133,7 @@ class Tracing:
     def _random_row(self, length: int) -> Row:
         source = self._source
         (ids,) = batches.synthetic(
-            source.tokenizer, source.checkpoint.vocabulary, 1, length, seed=length
+            source.tokenizer, source.checkpoint.vocabulary, 1, length, next(self._seeds)
         )
         if length > 1 and source.tokenizer.eos_token_id is not None:
             ids[-1] = source.tokenizer.eos_token_id  # BART's head reads the state of this token
