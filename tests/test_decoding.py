@@ -262,6 +262,7 @@ def test_a_limit_that_nobody_asked_for_ends_with_the_positions():
 
 def test_a_model_that_reads_its_padding_answers_in_no_padded_batch():
     config = make_bart().config
+    config.encoder_layers = config.decoder_layers  # by which transformers sizes the cache
     model = save("model", transformers.BartForCausalLM(config))
     expected = Library(model).texts(max_new_tokens=LIMIT)
     assert answers(loaded(model), new_tokens=LIMIT) == expected

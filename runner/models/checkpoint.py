@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -15,7 +16,10 @@ from runner.models import generation_config
 from runner.models.files import Files
 
 # These count positions from after the pad id, so RoBERTa's 514 hold 512 tokens.
-_POSITIONS_AFTER_PAD = ("roberta", "camembert", "mpnet", "longformer", "data2vec", "luke", "xmod")
+_POSITIONS_AFTER_PAD = re.compile(
+    "roberta|camembert|mpnet|longformer|data2vec|luke|xmod|layoutlmv3|markuplm|^(ibert|lilt|esm)$"
+)
+_POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_encoder_position_embeddings")
 BASE_MODELS = ("", "TextEncoding")  # the heads that end in hidden states
 
 
@@ -203,11 +207,11 @@ class Checkpoint(Files):
     def positions(self) -> int | None:
         """The longest sequence that the model takes, or None where it states no limit."""
         config = self.config.get_text_config()
-        limit = getattr(config, "max_position_embeddings", None)
+        limit = getattr(config, _position_key(config), None)
         # T5 lists 512, and takes any length.
         if not limit or limit < 0 or hasattr(config, "relative_attention_max_distance"):
             return None
-        after_pad = any(kind in config.model_type for kind in _POSITIONS_AFTER_PAD)
+        after_pad = _POSITIONS_AFTER_PAD.search(config.model_type)
         return int(limit - config.pad_token_id - 1 if after_pad else limit)
 
     def need_positions(self, needed: int, asked: str) -> None:
@@ -219,7 +223,9 @@ class Checkpoint(Files):
             raise UnsupportedError(
                 f"{asked} pass the model's limit of {limit:,}. Use fewer tokens."
             )
-        self.config.get_text_config().max_position_embeddings += needed - limit
+        config = self.config.get_text_config()
+        key = _position_key(config)
+        setattr(config, key, getattr(config, key) + needed - limit)
 
     def never_empty(self, rows: list[list[int]]) -> list[list[int]]:
         """Gives a text that has no tokens one special token."""
@@ -230,6 +236,10 @@ class Checkpoint(Files):
     def check_ids(self, largest: int) -> None:
         if largest >= self.vocabulary:
             raise JobError("The tokenizer has ids that the model lacks. Check model.tokenizer.")
+
+
+def _position_key(config: Any) -> str:
+    return next((key for key in _POSITION_KEYS if hasattr(config, key)), _POSITION_KEYS[0])
 
 
 def _read_tokenizer(name: str, place: dict[str, Any]) -> Any:

@@ -108,6 +108,7 @@ def _perplexity(harness: Harness, prompts: Prompts, batch_size: int) -> dict[str
     if not sizes or not math.isfinite(sum(losses)):
         harness.warn("The model cannot give the references' tokens, so there is no perplexity.")
         return {}
+    harness.measurement.observed["vocabulary"] = vocabulary_id(harness)[:16]
     means = stats.mean_of_groups("perplexity", losses, sizes)
     return {name: math.exp(min(mean, _MAX_LOSS)) for name, mean in means.items()}
 
