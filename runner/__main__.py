@@ -26,9 +26,9 @@ examples:
   python -m runner -m model=distilgpt2 precision=fp32,bf16 workload.batch_size=1,4,16
   python -m runner ui [--output-dir DIR] [--port N]
   python -m runner report [PATH...] [--out DIR]
-  python -m runner compare OLD NEW [--max-slowdown PERCENT] [--confirm] [--budget-s N]
-  python -m runner confirm [PATH...] [--budget-s N]
-  python -m runner export BEST_YAML --out DIR [--register NAME]
+  python -m runner compare OLD NEW [--max-slowdown PERCENT] [--confirm] [--budget-s N] [--trust]
+  python -m runner confirm [PATH...] [--budget-s N] [--trust]
+  python -m runner export BEST_YAML --out DIR [--register NAME] [--trust]
   python -m runner sync [--output-dir DIR] [--uri URI]
 """
 
@@ -101,6 +101,7 @@ def _shown(text: str) -> int:
 
 
 def _run_jobs(command: "Command") -> int:
+    from runner.config import trust
     from runner.reporting import grids, tables
     from runner.sweep.sweep import Sweep, plan
 
@@ -113,6 +114,7 @@ def _run_jobs(command: "Command") -> int:
     try:
         sweep.run()
     finally:
+        trust.remember(command, sweep.results)
         if sweep.results:
             say("")
             show(grids.overview(sweep.results).as_text())
@@ -174,6 +176,7 @@ def compare(arguments: Sequence[str]) -> int:
     confirm_help = "run both sides of each pair again here, interleaved"
     parser.add_argument("--confirm", action="store_true", help=confirm_help)
     _add_budget(parser)
+    _add_trust(parser)
     args = parser.parse_args(arguments)
     if args.budget_s and not args.confirm:
         raise RefusedError("--budget-s is the time for --confirm. Add that.")
@@ -183,7 +186,7 @@ def compare(arguments: Sequence[str]) -> int:
         from runner.confirm import command
 
         new.folders |= old.folders
-        confirmations = command.run(command.of_pairs(comparison), new, args.budget_s)
+        confirmations = command.run(command.of_pairs(comparison), new, args.budget_s, args.trust)
         is_whole = all(result.status == "ok" for result in confirmations)
         comparison = Comparison.of(old.results, new.results)
     show(comparison.as_text())
@@ -203,11 +206,12 @@ def confirm(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("python -m runner confirm", description=about)
     parser.add_argument("paths", nargs="*", type=Path, default=[_OUTPUTS], metavar="PATH")
     _add_budget(parser)
+    _add_trust(parser)
     args = parser.parse_intermixed_args(arguments)
     loaded = _read(*args.paths)
     if not (contests := command.of_groups(loaded)):
         say("Nothing to confirm: no group has two timed settings that are still unconfirmed.")
-    confirmations = command.run(contests, loaded, args.budget_s)
+    confirmations = command.run(contests, loaded, args.budget_s, args.trust)
     say("")
     show(ranking.best_settings(loaded.results).as_text())
     if confirmations:
@@ -223,9 +227,10 @@ def export(arguments: Sequence[str]) -> int:
     parser.add_argument("config", type=Path, metavar="BEST_YAML")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="new, or empty")
     parser.add_argument("--register", metavar="NAME", help="add it to MLflow's model registry")
+    _add_trust(parser)
     args = parser.parse_args(arguments)
     try:
-        export_model(args.config.expanduser(), args.out.expanduser(), args.register)
+        export_model(args.config.expanduser(), args.out.expanduser(), args.register, args.trust)
     except JobError as error:
         say(f"Error: {error}")
         return 1
@@ -238,6 +243,11 @@ def export(arguments: Sequence[str]) -> int:
 def _add_budget(parser: argparse.ArgumentParser) -> None:
     about = "the time for all the confirmations; default: 300 for each"
     parser.add_argument("--budget-s", type=seconds, metavar="N", help=about)
+
+
+def _add_trust(parser: argparse.ArgumentParser) -> None:
+    about = "run the code that a file names, even if no job of yours has"
+    parser.add_argument("--trust", action="store_true", help=about)
 
 
 def seconds(text: str) -> float:

@@ -245,7 +245,7 @@ def test_compare_runs_each_side_in_its_own_interpreter(naps, capsys):
     Path("python").write_text(f'#!/bin/sh\nNAP_FACTOR=2 exec {sys.executable} "$@"\n')
     Path("python").chmod(0o755)
     edit("new", python_executable=str(Path("python").absolute()))
-    assert main(["compare", "old", "new", "--confirm", "--max-slowdown", "20"]) == 1
+    assert main(["compare", "old", "new", "--confirm", "--trust", "--max-slowdown", "20"]) == 1
     out, err = capsys.readouterr()
     assert ("interleaved  slower" in out, "takes more than 20% longer" in err) == (True, True)
     assert main(["compare", "new", "old", "--max-slowdown", "20"]) == 0

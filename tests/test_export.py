@@ -19,6 +19,7 @@ import torch
 import transformers
 from conftest import (
     PROMPTS,
+    ROOT,
     eventually,
     make_bert,
     make_llama,
@@ -43,7 +44,7 @@ from runner.__main__ import main
 from runner.backends import stepping
 from runner.backends.interface import Decoding
 from runner.errors import JobError
-from runner.export import check, pyfunc
+from runner.export import answers, check
 from runner.export.code import Code
 from runner.inputs import synthetic
 
@@ -66,6 +67,14 @@ def exported(*overrides, **options):
     for source in filter(Path.exists, map(Path, ("model", "lora"))):
         shutil.rmtree(source)
     return mlflow.pyfunc.load_model("moved", **options)
+
+
+def assert_right_after_forks(source, inputs, expected):
+    Path("inputs.json").write_text(json.dumps(inputs))
+    script = [sys.executable, ROOT / "tests/forking.py", source, "inputs.json"]
+    printed = subprocess.run(script, check=True, stdout=subprocess.PIPE, timeout=600).stdout
+    expected = [answers.plain(answer) for answer in expected]
+    assert_same(json.loads(printed), dict.fromkeys(("busy", "pool", "child", "threads"), expected))
 
 
 def names_in(folder):
@@ -98,10 +107,14 @@ def test_an_export_gives_the_answers_of_the_models_own_library(name, backend):
         assert main(["export", config(*given), "--out", "moved"]) == 0
         request = {"inputs": TASKS[name].inputs, "model_config": {}, "hidden": ["runner"]}
         python = one_job(*given).optimization.interpreter
-        answers = check.answers_of(Path("moved").absolute(), python, request, Path.cwd())
+        given = check.answers_of(Path("moved").absolute(), python, request, Path.cwd())
     else:
-        answers = exported(*given).predict(TASKS[name].inputs)
-    assert_same(answers, expected)
+        given = exported(*given).predict(TASKS[name].inputs)
+    assert_same(given, expected)
+    card = Path("moved/README.md").read_text()
+    assert ("Not checked against the model" in card) == (name == "masks")
+    if name in ("topics", "causal", "seq2seq"):
+        assert_right_after_forks("moved", TASKS[name].inputs, expected)
     assert ("torch" in packages()) == (backend not in ("onnx", "openvino", "ctranslate2"))
     texts = (path.read_bytes() for path in Path("moved").rglob("*") if path.is_file())
     assert not any(str(Path.cwd()).encode() in text for text in texts)
@@ -120,6 +133,7 @@ def test_an_embedder_keeps_its_prefix_pooling_and_layers_and_opens_in_sentence_t
     )
     own = SentenceTransformer("moved/model", device="cpu").encode(TEXTS, prompt="query: ")
     assert own == pytest.approx(expected, abs=1e-6)
+    assert_right_after_forks("moved", TEXTS, list(expected))
     card = Path("moved/README.md").read_text()
     for fact in ("--workers 2", "pooling='cls'", "prefix='query: '", "a vector of 8 float32"):
         assert fact in card
@@ -131,17 +145,20 @@ def test_a_chat_model_keeps_its_adapter_template_and_system_message():
     save("model", base := make_llama(), tokenizer)
     chat = [{"role": "system", "content": "Briefly."}, {"role": "user", "content": PROMPTS[1]}]
     ids = tokenizer.apply_chat_template(chat, return_tensors="pt", return_dict=True)
-    row = adapt(base).generate(**ids, min_new_tokens=6, max_new_tokens=6)
+    row = adapt(base).generate(**ids, max_new_tokens=6)
+    text = tokenizer.decode(row[0, ids["input_ids"].shape[1] :], skip_special_tokens=True)
     given = ("model.name=model", "model.adapter=lora", "optimization=onnx")
     given += ("task.system=Briefly.", "workload.do_sample=true", "workload.new_tokens=3")
     model = exported(*given, model_config={"do_sample": False, "new_tokens": 6})
-    assert model.predict([PROMPTS[1], chat[1:], chat]) == [tokenizer.decode(row[0, -6:])] * 3
-    assert "exactly 3 tokens" in Path("moved/README.md").read_text()
+    assert model.predict([PROMPTS[1], chat[1:], chat]) == [text] * 3
+    assert "max_new_tokens=3" in Path("moved/README.md").read_text()
     assert ("jinja2" in packages(), "torch" in packages()) == (True, False)
 
 
 @slow
-def test_images_come_as_paths_bytes_data_urls_and_pillows_own():
+def test_images_come_in_every_form_and_no_client_names_a_file(monkeypatch):
+    from mlflow.pyfunc import scoring_server
+
     path = synthetic.files("image")[40]
     source = save_image_model("model", make_resnet())
     classify = transformers.pipeline("image-classification", str(source), top_k=1, device="cpu")
@@ -153,8 +170,20 @@ def test_images_come_as_paths_bytes_data_urls_and_pillows_own():
     url = f"data:image/jpeg;base64,{base64.b64encode(data).decode()}"
 
     assert_same(model.predict([path, data, url, Image.open(path)]), [expected] * 4)
+    assert_same(model.predict(pd.DataFrame({"id": [7], "file": [str(path)]})), [expected])
     with pytest.raises(Exception, match="Cannot read 'item 0'"):
         model.predict([b"no image"])
+
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    scoring_server.init(model)
+    assert_same(model.predict([url]), [expected])
+    refusals = []
+    for given in (str(path), "none.png", "data:image/png;base64,é"):
+        with pytest.raises(Exception, match="data URL") as refusal:
+            model.predict([given])
+        assert refusal.value.get_http_status_code() == 400
+        refusals.append(refusal.value.serialize_as_json())
+    assert refusals[0] == refusals[1]
 
 
 @slow
@@ -231,7 +260,7 @@ def test_an_export_whose_answers_differ_fails_and_leaves_nothing(bert, monkeypat
     monkeypatch.setattr(Code, "write", damaged)
     given = config(f"model.name={bert}", "workload=encoder", "hardware=cpu")
     assert main(["export", given, "--out", "made/here"]) == 1
-    assert "answers differ from runner.load's" in capsys.readouterr().err
+    assert "answers differ" in capsys.readouterr().err
     assert names_in("made") == []
 
 
@@ -239,7 +268,7 @@ def test_an_export_whose_answers_differ_fails_and_leaves_nothing(bert, monkeypat
 def test_an_interrupted_export_leaves_no_folder(bert):
     given = config(f"model.name={bert}", "workload=encoder", "hardware=cpu")
     process = start("export", given, "--out", "made/here")
-    eventually(lambda: any(Path("made").glob(".scratch-*/export/README.md")), 120)
+    eventually(lambda: any(Path("made").glob(".scratch-*/export/examples.json")), 120)
     process.terminate()
     process.communicate()
     assert (process.returncode, names_in("made")) == (130, [])
@@ -278,9 +307,9 @@ def test_what_cannot_be_exported_is_refused_before_a_model_loads(overrides, flag
 )
 def test_the_check_allows_only_rounding(other):
     own = {"label": "a", "score": 0.5}
-    check.compare(["x", "y"], [own, np.float32([0.1])], [own | {"score": 0.50001}, [0.1]])
+    check.compare(["x", "y"], [own, np.float32([0.1])], [own | {"score": 0.50001}, [0.1]], "ours")
     with pytest.raises(JobError, match="differ"):
-        check.compare(["x"], [own], [other])
+        check.compare(["x"], [own], [other], "ours")
 
 
 def test_copied_code_names_only_its_own_copy():
@@ -298,12 +327,6 @@ def test_copied_code_names_only_its_own_copy():
         "_target_": f"{package.name}.tasks.X",
         "prefix": "runner.up",
     }
-
-
-@pytest.mark.parametrize("names", [("question", "context"), ("Context", "Question"), ("b", "a")])
-def test_a_tables_pairs_go_by_their_usual_names_or_else_by_their_order(names):
-    row = ["Who?", "Ann."][:: -1 if names[0] == "Context" else 1]
-    assert pyfunc._listed(pd.DataFrame([row], columns=names)) == [["Who?", "Ann."]]
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -293,17 +293,18 @@ def test_a_value_that_refers_to_itself_is_named_as_such():
         {"hydra": {"sweeper": {"params": {"optimization._target_": "evil.Eager"}}}},
     ],
 )
-def test_load_without_trust_refuses_a_file_that_runs_code(theirs, importable):
+def test_load_without_trust_refuses_a_file_that_runs_code(theirs, importable, monkeypatch):
+    monkeypatch.setenv("RUNNER_CACHE", "cache")  # which knows of no job's values
     write("evil.py", EVIL)
     importable(Path.cwd())
     write("theirs.yaml", json.dumps(theirs))
     with pytest.raises(RefusedError, match="trust=True"):
-        runner.load("theirs.yaml", trust=False)
+        runner.load("theirs.yaml")
     assert not Path("ran").exists()
 
 
 @pytest.mark.parametrize("backend", ["eager", "compile", "onnx", "optimum"])
 def test_load_without_trust_takes_a_tunes_winner(backend, monkeypatch):
     monkeypatch.setattr("runner.api.predictor.Predictor", lambda job: job)
-    job = runner.load(ROOT / f"tests/released/0.2.0/best/{backend}.yaml", trust=False)
+    job = runner.load(ROOT / f"tests/released/0.2.0/best/{backend}.yaml")
     assert job.optimization.name == backend

@@ -26,6 +26,7 @@ def run(*overrides: str) -> pd.DataFrame:
 
     Raises RefusedError where the command would exit with 2. A job that fails is a row.
     """
+    from runner.config import trust
     from runner.config.compose import compose_command
     from runner.sweep.sweep import Sweep, plan
 
@@ -39,7 +40,10 @@ def run(*overrides: str) -> pd.DataFrame:
         if command.jobs[0].dry_run:
             return frame.to_frame(plan(command))
         sweep = Sweep(command)
-        sweep.run()
+        try:
+            sweep.run()
+        finally:
+            trust.remember(command, sweep.results)
     return frame.to_frame(sweep.results)
 
 

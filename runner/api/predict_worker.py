@@ -24,7 +24,7 @@ def harness() -> Any:
     return _loaded[0]
 
 
-def predict(job: Job, channel: Channel, texts: list[Any]) -> Measurement:
+def predict(job: Job, channel: Channel, texts: list[Any], new_tokens: int | None) -> Measurement:
     load(job, channel)
-    answers = inference.predict(_loaded[0], texts)
+    answers = inference.predict(_loaded[0], texts, new_tokens)
     return Measurement(observed={"answers": predictions.dumps(list(answers.items()))})

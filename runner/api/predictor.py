@@ -1,8 +1,7 @@
 """`runner.load`: turns a measured setting into a function that predicts."""
 
-import contextlib
-import dataclasses
 import os
+import shutil
 import tempfile
 import threading
 import weakref
@@ -11,59 +10,62 @@ from pathlib import Path
 from typing import Any
 
 from runner.api import predict_worker
-from runner.config import options
-from runner.config.compose import command_of
-from runner.config.composer import Composer
-from runner.config.trust import unsafe_keys
-from runner.errors import RefusedError
+from runner.api.job_file import job_of
 from runner.execution import workers
 from runner.inputs import requests, synthetic
-from runner.inputs.records import MEDIA, Input
-from runner.job import Data, Job
-from runner.workloads import inference, predictions
+from runner.inputs.records import Input
+from runner.job import Job
+from runner.system import forks
+from runner.workloads import predictions
 
 _EXAMPLE = "Hello there."
+_WARM_UP_TOKENS = 2
 
 
-def load(path: str | os.PathLike[str], *, trust: bool = True) -> "Predictor":
+def load(path: str | os.PathLike[str], *, trust: bool = False) -> "Predictor":
     """Starts the workers of a tune's best.yaml, or of any experiment with one such job.
 
-    A config file is code. With `trust=False`, one that would run any of its own is refused.
+    A config file is code. Without `trust`, one that would run any that your own jobs have not is
+    refused.
     """
     return Predictor(job_of(path, trust))
 
 
-def job_of(path: str | os.PathLike[str], trust: bool = True) -> Job:
-    file = Path(path).expanduser().absolute()
-    if not file.is_file() or not options.is_yaml(file.name):
-        problem = "is no YAML file" if file.exists() else "does not exist"
-        raise RefusedError(f"'{path}' {problem}. Name the best.yaml in a tune's folder.")
-    # The texts that it was tuned on may be gone.
-    no_data = [f"data.{field.name}=null" for field in dataclasses.fields(Data)]
-    composer = Composer([f"+experiment={file}", *no_data], multirun=True)
-    if not trust and (unsafe := next(unsafe_keys(composer.unresolved()), None)):
-        raise RefusedError(
-            f"'{path}' sets {unsafe[:200]}, which can run its author's code. Read the file, and if "
-            "you trust it, pass trust=True."
-        )
-    job, *others = command_of(composer).jobs
-    if others or not isinstance(job.workload, inference.Inference):
-        raise RefusedError(
-            f"'{path}' must hold one encoder or generation job, as a best.yaml does."
-        )
-    saved = options.read(file)
-    # int8 is calibrated, and task=auto chosen, as for the inputs that it was measured on.
-    job = dataclasses.replace(job, has_pairs=_names_pairs(saved))
-    if "task" not in saved and "_target_" in saved.get("optimization", {}):
-        # A best.yaml of release 0.2.0, whose manual promised vectors that are not normalized.
-        tasks = [t | {"normalize": False} if "normalize" in t else t for t in job.task_options]
-        job = dataclasses.replace(job, task_options=tasks)
-    return dataclasses.replace(job, profile=False, dry_run=False)
+class _Workers:
+    """The workers of one process, which take one call at a time. A forked child gets its own."""
 
+    def __init__(self) -> None:
+        self.lock, self._pool = threading.RLock(), workers.Pool()
+        self._folder: Path | None = None
+        self._inherited_folder: Path | None = None
+        forks.notify(self)
 
-def _names_pairs(saved: Any) -> bool:
-    column = (saved.get("data") or {}).get("pair_column")
-    return column is not None and column is not False
+    def after_fork(self) -> None:
+        self._pool.disown()
+        self.lock, self._pool = threading.RLock(), workers.Pool()
+        self._folder, self._inherited_folder = None, self._folder or self._inherited_folder
+
+    def folder(self) -> Path:
+        if not self._folder or not self._folder.is_dir():
+            # A forked child often ends with no clean-up, so its folder goes with its parent's.
+            parent = self._inherited_folder
+            inside = parent if parent and parent.is_dir() else None
+            self._folder = Path(tempfile.mkdtemp(prefix="runner-", dir=inside))
+        return self._folder
+
+    def call(self, job: Job, function: Any, arguments: dict[str, Any]) -> list[dict[str, Any]]:
+        with self.lock:
+            folder = self.folder()
+            watch = workers.Watch(folder / "worker.log", lambda _: None)
+            replies = workers.run({"": job}, function, arguments, folder, watch, pool=self._pool)
+        return [reply["observed"] for reply in replies[""]]
+
+    def close(self) -> None:
+        try:
+            self._pool.close()
+        finally:
+            if self._folder:
+                shutil.rmtree(self._folder, ignore_errors=True)
 
 
 class Predictor:
@@ -74,56 +76,61 @@ class Predictor:
     """
 
     def __init__(self, job: Job) -> None:
-        self.job, self._lock, stack = job, threading.Lock(), contextlib.ExitStack()
-        self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="runner-")))
-        self._pool = stack.enter_context(workers.Pool())
-        self._closer = weakref.finalize(self, _close, stack, os.getpid())
+        self.job, self._workers = job, _Workers()
+        self._closer = weakref.finalize(self, self._workers.close)
         try:
             # Pays for loading, and any export or compile, now.
             self._takes = self.call(predict_worker.load)[0]["takes"]
-            self._medium = next((medium for medium in MEDIA if medium in self._takes), None)
-            example: Any = _EXAMPLE if "text" in self._takes else (_EXAMPLE, _EXAMPLE)
-            if self._medium:
-                is_image = self._medium == "image"
-                example = synthetic.image(0) if is_image else synthetic.files("audio")[0]
-            rows = getattr(job.workload, "batch_size", None) or 2
-            for count in {rows, 1}:  # a single row compiles separately
-                self([example] * count * job.workload.worker_count)
+            self._warm_up()
         except BaseException:
             self.close()
             raise
 
-    def __call__(self, texts: Iterable[Any]) -> list[Any]:
-        """Returns the task's answer for each text, pair, list of messages, path or image."""
+    def _warm_up(self) -> None:
+        example: Any = _EXAMPLE if "text" in self._takes else (_EXAMPLE, _EXAMPLE)
+        if "image" in self._takes:
+            example = synthetic.image(0)
+        elif "audio" in self._takes:
+            example = synthetic.files("audio")[0]
+        new_tokens = None
+        if requests.has_length(self.job, self._takes):  # a saved limit may be thousands
+            new_tokens = self.job.get("workload.new_tokens") or _WARM_UP_TOKENS
+        rows = getattr(self.job.workload, "batch_size", None) or 2
+        for count in {rows, 1}:  # a single row compiles separately
+            self([example] * count * self.job.workload.worker_count, new_tokens)
+
+    def __call__(self, texts: Iterable[Any], new_tokens: int | None = None) -> list[Any]:
+        """Returns the task's answer for each text, pair, chat, path or image.
+
+        `new_tokens` is the most that a text generator may add, in place of its own limit.
+        """
         texts = requests.checked(texts, self._takes)
-        if not self._closer.alive:
-            raise RuntimeError("This predictor is closed. Call runner.load again.")
-        with self._lock:
-            chunks = requests.in_chunks(texts, self._folder)
-            return [answer for chunk in chunks for answer in self._predict(chunk)]
+        new_tokens = requests.checked_length(new_tokens, self.job, self._takes)
+        answers = []
+        with self._workers.lock:
+            if not self._closer.alive:
+                raise RuntimeError("This predictor is closed. Call runner.load again.")
+            for chunk in requests.in_chunks(texts, self._workers.folder()):
+                answers += self._predict(chunk, new_tokens)
+        return answers
 
     def call(self, function: Any, **arguments: Any) -> list[dict[str, Any]]:
         """Runs a function in each worker, and returns what they observed."""
-        watch, jobs = workers.Watch(self._folder / "worker.log", lambda _: None), {"": self.job}
-        replies = workers.run(jobs, function, arguments, self._folder, watch, pool=self._pool)
-        return [reply["observed"] for reply in replies[""]]
+        return self._workers.call(self.job, function, arguments)
 
-    def _predict(self, texts: list[Input]) -> list[Any]:
+    def _predict(self, texts: list[Input], new_tokens: int | None) -> list[Any]:
         answers: dict[int, Any] = {}
-        for reply in self.call(predict_worker.predict, texts=texts):
+        for reply in self.call(predict_worker.predict, texts=texts, new_tokens=new_tokens):
             answers.update(predictions.loads(reply["answers"]))
         return [answers[index] for index in range(len(texts))]
 
     def close(self) -> None:
-        self._closer()
+        """Waits for any call that another thread is in."""
+        with self._workers.lock:
+            self._closer()
 
     def __enter__(self) -> "Predictor":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _close(stack: contextlib.ExitStack, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child must not end its parent's workers
-        stack.close()

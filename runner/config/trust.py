@@ -1,44 +1,158 @@
-"""Finds what makes a config run code of its author's choice. docs/hydra.md lists the same."""
+"""Refuses a config that would run code of its author's choice. docs/hydra.md lists the keys.
 
+A value passes if an installed option has it, or if this user's own jobs have used it.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
 import re
-from collections.abc import Iterator
-from typing import Any
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from runner.config import options
+from runner.config.compose import Command
+from runner.config.composer import Composer
+from runner.errors import RefusedError
+from runner.result import Result, write_whole
+from runner.system import cache
+from runner.system.redact import redact
 
-_INTERPOLATION = re.compile(r"(?<!\\)(\\\\)*\$\{")
-_PROGRAMS = ("python", "command", "trust_remote_code")
+# It reads the environment, and so could send a secret to the Hub as a model's name.
+_RESOLVER = re.compile(r"(?<!\\)(\\\\)*\$\{[^}]*(:|\$\{)")
+_PROGRAMS = ("_target_", "python", "command")
 # A server's flags may run code, and its address gets the user's texts and any variable as a key.
 _SERVER_KEYS = ("args", "url", "api_key_env")
+_INTERPRETER = "python_executable"
 
 
-def unsafe_keys(values: dict[str, Any]) -> Iterator[str]:
-    """Takes a config that is not resolved, and yields each such key with its value."""
-    offered = {
-        (f"{group}.{key}", str(option[key]))
-        for group in ("task", "optimization", "workload")
-        for option in options.installed(group)
-        for key in ("_target_", *_PROGRAMS)
-        if key in option
-    }
-    offered |= {("baseline.optimization", name) for name in options.files("optimization")}
-    for key, value in _leaves(values):
-        names = key.split(".")
-        runs_code = (
-            key == "baseline.optimization"
-            or not {"_target_", "cases", *_PROGRAMS, *_SERVER_KEYS}.isdisjoint(names)
-            # transformers takes a Hub repository of kernels as an implementation.
-            or ("config" in names and re.search("implementation|auto_map", key))
-            # A resolver reads the environment, and so could send a secret to the Hub as a name.
-            or _INTERPOLATION.search(str(value))
-        )
-        if value and runs_code and (key, str(value)) not in offered:
-            yield f"{key}={value}"
+class _Use(NamedTuple):
+    """A key that can run code. `context` is what else decides which code that is."""
+
+    key: str
+    value: Any
+    context: Any = None
+
+    @property
+    def marker(self) -> Path:
+        """A candidate's value serves its baseline too. Stored configs have no secrets."""
+        name = self.key.rpartition(".")[2]
+        text = json.dumps(redact([os.getuid(), name, self.value, self.context]), default=str)
+        return cache.root() / "trusted" / hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    @property
+    def is_known(self) -> bool:
+        """The cache may be shared with other users."""
+        return self.marker.exists() and self.marker.stat().st_uid == os.getuid()
 
 
-def _leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if not isinstance(node, dict | list):
-        yield path, node
-        return
-    for key, item in node.items() if isinstance(node, dict) else enumerate(node):
-        yield from _leaves(item, f"{path}.{key}".lstrip("."))
+def check(composer: Composer, source: str, interpreter: str | None = None) -> None:
+    """Raises RefusedError before any resolver runs, or anything that the config names.
+
+    `source` names the file in the message. `interpreter` is the one that a stored job ran in.
+    """
+    for use in _uses(composer, interpreter):
+        if not use.is_known:
+            setting = f"{use.key}={redact(use.value)}"[:200]
+            raise RefusedError(
+                f"{source} sets {setting!r}, which can run its author's code, and which no job of "
+                "yours has used. Read it, and if you trust it, add --trust, or trust=True in "
+                "runner.load."
+            )
+
+
+def remember(command: Command, results: Sequence[Result]) -> None:
+    """Records the values of a command that the user has run, and what they came to stand for."""
+    uses = list(_resolvers(command.composer))
+    for job in command.jobs:
+        uses += _programs(job.config())
+    for result in results:
+        # A best.yaml pins the commit that ran.
+        pinned = result.config["model"] | {"revision": result.observed.get("revision")}
+        uses += _programs({"model": pinned})
+        if interpreter := result.environment.get(_INTERPRETER):
+            uses.append(_Use(_INTERPRETER, interpreter))
+    for marker in {use.marker for use in uses}:
+        with contextlib.suppress(OSError):  # a cache that cannot be written only costs a --trust
+            if not marker.exists():
+                write_whole(marker, "")
+
+
+def _uses(composer: Composer, interpreter: str | None) -> Iterator[_Use]:
+    """Lazy, so that no value is resolved until all the resolvers have passed."""
+    yield from _resolvers(composer)
+    offered = _offered()
+    for number, overrides in enumerate(composer):
+        for use in _programs(composer.values(overrides, number)):
+            if (use.key, str(use.value)) not in offered:
+                yield use
+    if interpreter and interpreter != sys.executable:
+        yield _Use(_INTERPRETER, interpreter)
+
+
+def _offered() -> set[tuple[str, str]]:
+    offered = {("baseline.optimization", name) for name in options.files("optimization")}
+    for group in ("task", "optimization", "workload"):
+        for option in options.installed(group):
+            offered |= {(f"{group}.{key}", str(option[key])) for key in _PROGRAMS if key in option}
+    return offered
+
+
+def _resolvers(composer: Composer) -> Iterator[_Use]:
+    for key, value, _ in _leaves(composer.unresolved()):
+        text = str(value)
+        if key.endswith("cases") or ".cases." in key:  # overrides have escapes of their own
+            text = text.replace("\\", "")
+        if _RESOLVER.search(text):
+            yield _Use(key, value)
+
+
+def _programs(config: dict[str, Any]) -> Iterator[_Use]:
+    """Takes a job's resolved config."""
+    for key, value, section in _leaves(config):
+        *groups, name = key.split(".")
+        if not value or groups[:1] == ["tracking"]:
+            continue
+        if name == "trust_remote_code":
+            yield _Use(key, value, _code_sources(section))
+        elif name == "python":
+            found = shutil.which(os.path.expanduser(str(value))) or str(value)  # noqa: PTH111
+            yield _Use(key, value if groups == ["optimization"] else str(Path(found).absolute()))
+        elif name == "command":
+            yield _Use(key, value, [_absolute(word) for word in str(value).split()])
+        elif name in _SERVER_KEYS:
+            yield _Use(key, value, [section.get("command"), section.get("url")])
+        elif name == "_target_" or key == "baseline.optimization":
+            yield _Use(key, value)
+        elif "config" in groups and re.search("implementation|auto_map", key):
+            yield _Use(key, value)  # transformers takes a Hub repository of kernels for one
+        elif key == "baseline.model.name" and _has_remote_code(config):
+            yield _Use(key, value, _code_sources(section))  # it inherits the permission
+
+
+def _has_remote_code(config: dict[str, Any]) -> bool:
+    return isinstance(config.get("model"), dict) and bool(config["model"].get("trust_remote_code"))
+
+
+def _code_sources(model: dict[str, Any]) -> list[Any]:
+    places = [_absolute(str(model.get(key))) for key in ("name", "tokenizer", "adapter")]
+    return [*places, model.get("revision"), model.get("subfolder"), model.get("config")]
+
+
+def _absolute(word: str) -> str:
+    """A relative path is another file in another folder."""
+    path = os.path.expanduser(word)  # noqa: PTH111
+    return str(Path(path).absolute()) if os.path.exists(path) else word  # noqa: PTH110
+
+
+def _leaves(section: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any, dict[str, Any]]]:
+    """Yields each dotted key, its value and the mapping that holds it. A list is one value."""
+    for name, value in section.items():
+        if isinstance(value, dict) and name not in (*_PROGRAMS, *_SERVER_KEYS):
+            yield from _leaves(value, f"{path}{name}.")
+        else:
+            yield f"{path}{name}", value, section

@@ -68,8 +68,13 @@ def _other_code(old: Result, new: Result) -> str | None:
     return None
 
 
-def run(contests: Sequence[Contest], stored: Stored, budget_s: float | None) -> list[Result]:
+def run(
+    contests: Sequence[Contest], stored: Stored, budget_s: float | None, trust: bool = False
+) -> list[Result]:
     """Adds each confirmation to `stored`. Time that one does not need goes to the later ones."""
+    if not trust:
+        for side in (side for contest in contests for side in contest.sides):
+            side.check_trust(stored.folders[side.result.id])
     homes = [stored.folders[contest.host.id] for contest in contests]
     for home in homes:
         if not os.access(home, os.W_OK):

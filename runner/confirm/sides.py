@@ -1,13 +1,17 @@
 """Turns a stored result back into the job that made it."""
 
+import contextlib
 import copy
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from runner.config.compose import compose_jobs
+from runner.config import trust
+from runner.config.compose import command_of
+from runner.config.composer import Composer
 from runner.config.options import job_yaml
 from runner.errors import RefusedError, UnsupportedError
 from runner.job import Job
@@ -43,7 +47,8 @@ class Side:
     def job(self, matcher: Matcher) -> Job:
         """Raises UnsupportedError unless it would run here as it did then."""
         try:
-            job = self._composed()
+            with self._composer(self._interpreter) as composer:
+                job = command_of(composer).jobs[0]
             changes = matcher.changes(job, self.result)
         except RefusedError as error:
             raise UnsupportedError(
@@ -57,17 +62,30 @@ class Side:
             )
         return job
 
-    def _composed(self) -> Job:
+    def check_trust(self, folder: Path) -> None:
+        """Raises RefusedError if the result in `folder` would run code that the user has not."""
+        with self._composer(None) as composer:
+            trust.check(composer, f"The result in '{folder}'", self._interpreter)
+
+    @property
+    def _interpreter(self) -> str | None:
+        """The one that it ran in, if that is another than ours and still exists."""
+        python = self.result.environment.get("python_executable")
+        if python and python != sys.executable and Path(str(python)).exists():
+            return str(python)
+        return None
+
+    @contextlib.contextmanager
+    def _composer(self, interpreter: str | None) -> Iterator[Composer]:
         config = copy.deepcopy(self.result.config)
         config["profile"] = False
         if "save_to" in config["workload"]:
             config["workload"]["save_to"] = None
-        python = self.result.environment.get("python_executable")
-        if python != sys.executable and python and Path(python).exists():
-            config["hardware"]["python"] = python
+        if interpreter:
+            config["hardware"]["python"] = interpreter
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "config.yaml")).write_text(job_yaml(config), encoding="utf-8")
-            return compose_jobs([f"+experiment={path}"])[0]
+            yield Composer([f"+experiment={path}"], multirun=True)
 
     def check(self, measurement: Measurement) -> None:
         """A variable such as OMP_NUM_THREADS may have changed what runs."""

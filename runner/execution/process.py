@@ -70,9 +70,15 @@ class Worker:
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         with self._socket, self._output:
-            if text := self._read_output():
+            if (text := self._read_output()) and self._log.parent.is_dir():
                 with self._log.open("a", encoding="utf-8") as file:
                     file.write(scrub(text))
+
+    def disown(self) -> None:
+        """In a forked child: leaves the worker to the parent, whose end it must still notice."""
+        self._socket.close()
+        self._output.close()
+        self._process.returncode = 0  # it is no child of this process, so there is none to wait for
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -60,6 +60,11 @@ class Pool:
             for key in [k for k, w in self._workers.items() if workers is None or w in workers]:
                 stack.push(self._workers.pop(key))
 
+    def disown(self) -> None:
+        """In a forked child, which must neither use nor end its parent's workers."""
+        while self._workers:
+            self._workers.popitem()[1].disown()
+
 
 class _ReportedError(JobError):
     """An error that a worker reported itself, so the worker is still alive."""

@@ -1,12 +1,15 @@
 """An export's README.md: what it is, what was measured, and how to run it."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from runner.backends.interface import backend_of
-from runner.export.pyfunc import CONFIG_KEYS
+from runner.export.intake import Intake
+from runner.export.pyfunc import JOB_KEYS
+from runner.inputs import requests
 from runner.job import Job
 from runner.metric import figure
 from runner.reporting import markdown, tables
@@ -38,52 +41,57 @@ curl 127.0.0.1:5000/invocations -H 'Content-Type: application/json' -d @serving_
 _INPUTS = {
     "text": "a text",
     "pair": "a pair of texts",
-    "chat": "a list of messages",
+    "chat": "a chat (a list of messages, or a dict of `messages` and `tools`)",
     "image": "an image (a path, bytes, a data URL or an image of Pillow's)",
     "audio": "a recording (a path, bytes or a data URL)",
 }
 
 
-def render(job: Job, tune: Result | None, saved: dict[str, Any], answers: list[Any]) -> str:
+def render(
+    job: Job, result: Result | None, saved: dict[str, Any], answers: list[Any], checked: str
+) -> str:
     """`job` is the config as it was measured, and `saved` what its worker has told."""
     title = f"# {markdown.escape(saved['source']['model']['name'])}: {saved['task']}"
     rows = [["setting", describe(job)], ["task", _task_keys(job, saved)]]
-    rows += [*_sources(saved["source"]), *_measured(tune)]
-    notes = [f"{tables.INTERVAL_NOTE} {tables.AGREEMENT_NOTE}"] if tune else []
-    notes += [f"The tune warned: {warning}" for warning in (tune.warnings if tune else ())]
-    notes += filter(None, [runs_past_the_end(job, saved)])
-    notes.append(
-        f"When it was made, this folder gave the answers of runner.load on {len(answers)} built-in "
-        "inputs, in a fresh process with no network."
-    )
+    rows += [*_sources(saved["source"]), *_measured(result), ["check", checked]]
+    notes = []
+    if result:
+        has_agreement = "top1_agreement" in result.metrics
+        notes.append(tables.INTERVAL_NOTE + (f" {tables.AGREEMENT_NOTE}" if has_agreement else ""))
+        notes += [f"The measurement warned: {warning}" for warning in result.warnings]
+    if saved["facts"]["needs_vnni"]:
+        notes.append("On an x86 CPU it needs VNNI, and refuses to load without.")
+    table = markdown.render(Table(["", ""], rows, notes))
+    parts = [title, table, _USE, _use(job, saved, answers), "## Files", _files(job, saved)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _use(job: Job, saved: dict[str, Any], answers: list[Any]) -> str:
     kinds = " or ".join(_INPUTS[kind] for kind in saved["takes"])
-    keys = [key for key, group in CONFIG_KEYS.items() if key in vars(getattr(job, group))]
+    limits = Intake.defaults(job, saved["takes"])
+    keys = [f"`{key}`" for key, group in JOB_KEYS.items() if key in vars(getattr(job, group))]
+    keys += [f"`{key}` ({value:,})" if value else f"`{key}`" for key, value in limits.items()]
     use = f"`predict` takes a list, of which each item is {kinds}. "
-    use += f"It returns a list with {_answer(answers)} for each. `load_model` takes a "
-    use += f"`model_config` with {', '.join(f'`{key}`' for key in keys)}."
+    use += f"It returns a list with {_answer(answers)} for each. "
+    if requests.has_length(job, saved["takes"]):
+        use += 'A text ends at its end token, or at the limit: `params={"new_tokens": 200}`. '
+    use += f"`load_model` takes a `model_config` with {', '.join(keys)}."
+    if "media_folder" in limits:
+        use += " A server opens no path for a client, except in `media_folder`."
     if (workers := job.workload.worker_count) > 1:
         threads = max(1, saved["facts"]["threads"] // workers)
         use += (
             f" It runs in one process, and was measured with {workers}. To match that, serve it "
             f"with `--workers {workers}`, and set `threads: {threads}` in `MLmodel`."
         )
-    table = markdown.render(Table(["", ""], rows, notes))
-    return "\n\n".join([title, table, _USE, use, "## Files", _files(job, saved)]) + "\n"
-
-
-def runs_past_the_end(job: Job, saved: dict[str, Any]) -> str | None:
-    if not job.get("workload.fixed_length") or "audio" in saved["takes"]:
-        return None
-    return (
-        f"Every text gets exactly {job.get('workload.new_tokens')} tokens, as it was measured, and "
-        "runs past its end. To stop there, set workload.fixed_length=false before you export, or "
-        "fixed_length in the model_config."
-    )
+    return use
 
 
 def _task_keys(job: Job, saved: dict[str, Any]) -> str:
-    names = ("new_tokens", "num_beams", "do_sample")
-    keys = saved["task_keys"] | {name: job.get(f"workload.{name}") for name in names}
+    keys = saved["task_keys"] | saved.get("decoding", {})
+    if job.get("workload.do_sample"):
+        names = ("do_sample", "temperature", "top_k", "top_p")
+        keys |= {name: job.get(f"workload.{name}") for name in names}
     keys |= {
         key: value for key, value in job.task.items() if key not in ("_target_", "name", *keys)
     }
@@ -113,30 +121,45 @@ def _sources(source: dict[str, Any]) -> list[list[str]]:
     return rows
 
 
-def _measured(tune: Result | None) -> list[list[str]]:
-    if not tune:
-        return [
-            ["speed and agreement", "not measured: no tune of this setting lay beside its file"]
-        ]
-    view, env = View(tune), tune.environment
-    rows = [["ran as", ran_as(tune.observed)]]
+def _measured(result: Result | None) -> list[list[str]]:
+    if not result:
+        return [["speed and agreement", "not measured for these weights in this setting"]]
+    view, env = View(result), result.environment
+    rows = [["ran as", ran_as(result.observed)]]
     rows.append(["speed", f"{view.rate.show(view.metrics)} {view.rate.label}, in the model alone"])
-    if "speedup" in tune.metrics:
-        baseline = tune.observed["baseline_setting"]
-        rows.append(["speedup", f"{figure(tune.metrics, 'speedup')} times {baseline}"])
-    if "top1_agreement" in tune.metrics:
-        share = f"{figure(tune.metrics, 'top1_agreement')} of {tune.observed['agreement_counts']}"
-        own = "from the tune's data file" if tune.config["data"]["path"] else "built-in"
-        inputs = f"{tune.metrics['compared_items']:,} held-out inputs ({own})"
-        rows.append(["agreement", f"{share}, on {inputs}"])
-        others = (metric for metric in view.shown("fidelity") if metric.name != "top1_agreement")
-        rows += [[metric.label, metric.show(view.metrics)] for metric in others]
-    elif "speedup" not in tune.metrics:
-        rows.append(["agreement", "this setting is the tune's baseline"])
+    if "speedup" in result.metrics:
+        rows.append(["speedup", f"{figure(result.metrics, 'speedup')} times {_baseline(result)}"])
+    rows += _agreement(result)
     cores = env["cpu_usable_cores"]
     machine = f"{env.get('cpu_model')}, {cores} {plural('core', cores)}"
     rows.append(["machine", f"{env['gpu']}; {machine}" if "gpu" in env else machine])
-    return [*rows, ["measured", f"{tune.started_at[:10]}, by runner {env.get('runner_version')}"]]
+    workload, version = result.config["workload"]["name"], env.get("runner_version")
+    return [*rows, ["measured", f"{result.started_at[:10]}, by runner {version}, in {workload}"]]
+
+
+def _baseline(result: Result) -> str:
+    baseline = result.config["baseline"]
+    setting = f"{baseline['optimization']} {baseline['precision']}"
+    setting = result.observed.get("baseline_setting", setting)
+    other = (baseline.get("model") or {}).get("name")
+    return f"{setting} of {Path(other).name}" if other else str(setting)
+
+
+def _agreement(result: Result) -> list[list[str]]:
+    is_tune, view = "winner" in result.observed, View(result)
+    if "top1_agreement" not in result.metrics:
+        is_baseline = is_tune and "speedup" not in result.metrics
+        return [
+            ["agreement", "this setting is the tune's baseline" if is_baseline else "not measured"]
+        ]
+    share = f"{figure(result.metrics, 'top1_agreement')} of {result.observed['agreement_counts']}"
+    origin = "from a data file" if result.config["data"]["path"] else "built-in"
+    inputs = f"{result.metrics['compared_items']:,} {'held-out ' if is_tune else ''}inputs"
+    rows = [["agreement", f"{share}, on {inputs} ({origin})"]]
+    if not result.metrics.get("gate_passed", 1):
+        rows.append(["gate", f"missed. {result.observed.get('conclusion', '')}".strip()])
+    others = (metric for metric in view.shown("fidelity") if metric.name != "top1_agreement")
+    return rows + [[metric.label, metric.show(view.metrics)] for metric in others]
 
 
 def _files(job: Job, saved: dict[str, Any]) -> str:
@@ -148,6 +171,7 @@ def _files(job: Job, saved: dict[str, Any]) -> str:
         for name in saved["facts"]["conversions"]
     ]
     rows += [["settings.json", "The task's keys, the precision, the batching and the length limit"]]
+    rows += [["examples.json", "Built-in inputs, whose answers it must give again as it loads"]]
     rows += [["code/", "The task's and the back end's code"]]
     notes = []
     if job.precision.format != "fp32" and backend_of(job).casts_at_load:

@@ -1,5 +1,6 @@
-"""Compares an export's answers, from a fresh process with no network, with `runner.load`'s."""
+"""Checks an export against the model's own library. Each side answers in a fresh process."""
 
+import dataclasses
 import json
 import math
 import os
@@ -7,26 +8,117 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from runner.api.predictor import Predictor
 from runner.errors import JobError
+from runner.export import answers, library
+from runner.export.replay import without_sampling
+from runner.job import Hardware, Job, Precision
+from runner.system.progress import say
 from runner.system.redact import scrub
 
-# Both run the same kernels on the same batches, so only rounding in the pooling may differ.
-_RELATIVE, _ABSOLUTE = 1e-3, 1e-4
+_QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DISABLE_SAFETENSORS_CONVERSION": "1"}
+
+
+@dataclasses.dataclass
+class Check:
+    """Built-in inputs, with the answers of `runner.load` in the setting that is exported."""
+
+    job: Job
+    saved: dict[str, Any]  # what its worker has told
+    inputs: list[Any]
+    new_tokens: int | None
+    loaded: list[Any]
+    scratch: Path
+
+    def run(self, folder: Path, hidden: list[str]) -> str:
+        """Returns what was shown, for the card. Raises JobError where any answer differs."""
+        say(f"Checking it on {len(self.inputs)} inputs, offline and with only its requirements")
+        request = {
+            "inputs": self.inputs,
+            "params": {"new_tokens": self.new_tokens} if self.new_tokens else None,
+            "model_config": {"do_sample": False} if self.job.get("workload.do_sample") else {},
+            "hidden": hidden,
+        }
+        python = self.saved["interpreter"]["python_executable"]
+        exported = answers_of(folder, python, request, self.scratch)
+        if reason := library.why_no_call(self.saved):
+            compare(self.inputs, self.loaded, exported, "runner.load's")
+            say(f"Warning: It was not checked against the model's own library: {reason}.")
+            return (
+                f"Not checked against the model's own library: {reason}. It gave the answers of "
+                f"runner.load, which shares its code, on {len(self.inputs)} built-in inputs."
+            )
+        call = library.CALLS[self.saved["task"]]
+        known, expected = self._by_library(call)
+        inputs, actual = ([values[i] for i in known] for values in (self.inputs, exported))
+        is_exact = self.job.precision.format == "fp32"
+        if is_exact:
+            compare(inputs, expected, actual, f"those of {call}")
+        compare(self.inputs, self.loaded, exported, "runner.load's")
+        if is_exact:
+            return f"It gave the answers of {call} on {len(inputs)} built-in inputs."
+        shown = (
+            f"It gave the answers of this setting in runner.load on {len(self.inputs)} built-in "
+            f"inputs. Against {call}, {distance(expected, actual)}."
+        )
+        if self.saved["library"]["is_quantized"]:
+            return f"{shown} The source was saved quantized, so there is no FP32 to compare."
+        self._check_in_fp32(inputs, expected, call)
+        return f"{shown} In FP32, the same back end gave all of that library's answers."
+
+    def _by_library(self, call: str) -> tuple[list[int], list[Any]]:
+        """Returns the indices of the inputs that the library has a call for, and its answers."""
+        say(f"Asking {call}")
+        python = library.interpreter(self.job, self.saved["task"])
+        request = library.request(self.job, self.saved, self.inputs, self.new_tokens)
+        variables = os.environ | _QUIET | {"USE_HUB_KERNELS": "NO"}
+        failure = f"The source model does not run in {call}, so nothing was written."
+        found = _run([python, "-P", _script("library")], request, self.scratch, variables, failure)
+        known = [index for index, answer in enumerate(found) if answer is not None]
+        if not known:
+            raise JobError(f"No built-in input fits {call}. Raise workload.max_length.")
+        return known, [found[index] for index in known]
+
+    def _check_in_fp32(self, inputs: list[Any], expected: list[Any], call: str) -> None:
+        """Rounding would hide a wrong tokenizer, decoding or conversion. In FP32 it cannot."""
+        name = self.job.optimization.name
+        say(f"Checking optimization={name} in FP32")
+        own = self.job.hardware
+        hardware = Hardware(device="cpu", threads=own.threads, python=own.python)
+        job = dataclasses.replace(self.job, precision=Precision(), hardware=hardware)
+        job = job.updated({"model.file": None, "optimization.attention": "auto"})
+        with Predictor(without_sampling(job)) as predictor:
+            actual = predictor(inputs, self.new_tokens)
+        compare(inputs, expected, actual, f"those of {call}", f"The FP32 answers of {name}")
 
 
 def answers_of(folder: Path, python: str, request: dict[str, Any], scratch: Path) -> list[Any]:
-    asked, answered = scratch / "request.json", scratch / "answers.json"
-    asked.write_text(json.dumps(request))
     # With an empty cache, nothing but the folder can give it a file.
     variables = {k: v for k, v in os.environ.items() if not k.endswith(("HUB_CACHE", "ERS_CACHE"))}
     variables |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch / "hub")}
     variables |= {"MLFLOW_DISABLE_TELEMETRY": "true"}
-    script = Path(__file__).with_name("check_script.py")
+    command = [python, "-B", "-P", _script("check"), str(folder)]
+    failure = "The export fails by itself, so nothing was written."
+    return _run(command, request, scratch, variables, failure, cwd=scratch)
+
+
+def _script(name: str) -> str:
+    return str(Path(__file__).with_name(f"{name}_script.py"))
+
+
+def _run(
+    command: list[str],
+    request: dict[str, Any],
+    scratch: Path,
+    variables: dict[str, str],
+    failure: str,
+    cwd: Path | None = None,
+) -> list[Any]:
+    asked, answered = scratch / "request.json", scratch / "answers.json"
+    asked.write_text(json.dumps(request))
     done = subprocess.run(
-        [python, "-B", "-P", script, folder, asked, answered],
-        cwd=scratch,
+        [*command, asked, answered],
+        cwd=cwd,
         env=variables,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -34,29 +126,43 @@ def answers_of(folder: Path, python: str, request: dict[str, Any], scratch: Path
         errors="replace",
     )
     if done.returncode:
-        last = scrub(done.stderr.strip().rpartition("\n")[2])[:400] or f"status {done.returncode}"
-        fix = ""
+        last = scrub(done.stderr.strip().rpartition("\n")[2])[:800] or f"status {done.returncode}"
         if "ModuleNotFoundError" in last:
-            fix = f" {python} needs mlflow and pandas; `Backend.requirements` lists the rest."
-        raise JobError(f"The export does not run by itself, so nothing was written.{fix} ({last})")
+            failure += f" Install that module in {command[0]}, or add it to `Backend.requirements`."
+        raise JobError(f"{failure} ({last})")
     return list(json.loads(answered.read_bytes()))
 
 
-def compare(inputs: list[Any], expected: list[Any], actual: list[Any]) -> None:
+def compare(
+    inputs: list[Any],
+    expected: list[Any],
+    actual: list[Any],
+    whose: str,
+    subject: str = "The export's answers",
+) -> None:
     for given, old, new in zip(inputs, expected, actual, strict=True):
-        if not is_same(old, new):
-            raise JobError(
-                f"The export's answers differ from runner.load's, so nothing was written. For "
-                f"{str(given)[:80]!r} it gives {str(new)[:150]}, and not {str(old)[:150]}."
-            )
+        if not answers.is_same(old, new):
+            example = answers.difference(given, old, new)
+            raise JobError(f"{subject} differ from {whose}, so nothing was written. {example}")
 
 
-def is_same(old: Any, new: Any) -> bool:
-    old = old.tolist() if isinstance(old, np.ndarray) else old
-    if isinstance(old, dict) and isinstance(new, dict):
-        return old.keys() == new.keys() and all(is_same(old[key], new[key]) for key in old)
-    if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(map(is_same, old, new))
-    if isinstance(old, float) and isinstance(new, float):
-        return math.isclose(old, new, rel_tol=_RELATIVE, abs_tol=_ABSOLUTE)
-    return bool(old == new)
+def distance(expected: list[Any], actual: list[Any]) -> str:
+    """How far a reduced precision lies from the library, in words."""
+    pairs = list(zip(expected, actual, strict=True))
+    if answers.is_vector(expected[0]):
+        return f"the lowest cosine of {len(pairs)} was {min(_cosine(*pair) for pair in pairs):.4f}"
+    same = [(old, new) for old, new in pairs if answers.is_same(_without_scores(old), new)]
+    text = f"{len(same)} of {len(pairs)} answers were the same"
+    errors = [abs(old["score"] - new["score"]) for old, new in same if isinstance(old, dict)]
+    return f"{text}, with scores within {max(errors):.2g}" if errors else text
+
+
+def _cosine(old: list[float], new: list[float]) -> float:
+    product = sum(a * b for a, b in zip(old, new, strict=True))
+    return product / max(math.hypot(*old) * math.hypot(*new), 1e-30)
+
+
+def _without_scores(answer: Any) -> Any:
+    if isinstance(answer, dict):
+        return {k: _without_scores(v) for k, v in answer.items() if not isinstance(v, float)}
+    return list(map(_without_scores, answer)) if isinstance(answer, list) else answer

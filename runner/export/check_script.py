@@ -41,8 +41,8 @@ def main(folder: Path, request_path: Path, answers_path: Path) -> None:
     import mlflow.pyfunc
 
     model = mlflow.pyfunc.load_model(str(folder), model_config=request["model_config"])
-    model.predict(model.input_example)
-    answers = model.predict(request["inputs"])
+    model.predict(model.input_example, params=request.get("params"))
+    answers = model.predict(request["inputs"], params=request.get("params"))
     answers_path.write_text(json.dumps(answers, default=lambda array: array.tolist()))
 
 

@@ -13,7 +13,7 @@ from typing import Any
 _OWN = "runner"
 # Of runner's top level, what no prediction needs.
 _LEFT_OUT = ("__main__.py", "api", "conf", "config", "confirm", "reporting", "sweep", "tracking")
-_OF_EXPORT = ("__init__.py", "harness.py", "pyfunc.py")
+_OF_EXPORT = ("__init__", "answers", "engine", "frames", "harness", "intake", "pyfunc", "replay")
 
 
 class Code:
@@ -72,5 +72,5 @@ def _is_needed(package: str, name: PurePath) -> bool:
     return (
         name.suffix == ".py"
         and top not in _LEFT_OUT
-        and (top != "export" or name.name in _OF_EXPORT)
+        and (top != "export" or name.stem in _OF_EXPORT)
     )

@@ -7,15 +7,20 @@ import re
 from pathlib import Path
 from typing import Any
 
-from runner.api.predictor import Predictor, job_of
+from runner.api.job_file import job_of
+from runner.api.predictor import Predictor
 from runner.backends.interface import backend_of
 from runner.errors import JobError, RefusedError, one_line
 from runner.execution import scratch
-from runner.export import card, check, examples, mlmodel, model_files
+from runner.export import card, examples, figures, mlmodel, model_files
+from runner.export.check import Check
 from runner.export.code import Code
-from runner.export.pyfunc import CONFIG_KEYS, MODEL, SETTINGS
+from runner.export.engine import EXAMPLES, MODEL, SETTINGS
+from runner.export.intake import Intake
+from runner.export.pyfunc import JOB_KEYS
+from runner.export.replay import without_sampling
+from runner.inputs import requests
 from runner.job import Data, Job, Model, Tracking
-from runner.reporting import stored
 from runner.result import Result
 from runner.system import machine
 from runner.system.progress import say
@@ -25,25 +30,25 @@ from runner.tracking.tracker import Tracker
 from runner.workloads.tune.space import describe
 
 
-def export(config: Path, out: Path, name: str | None = None) -> None:
+def export(config: Path, out: Path, name: str | None = None, trust: bool = False) -> None:
     """Raises RefusedError before it begins, and JobError where the model or the check fails."""
-    job, target = job_of(config), out.resolve()
+    job, target = job_of(config, trust), out.resolve()
     _check_job(job)
     _check_target(target, out)
-    tune = _tune_of(config, job)
-    tracker = None if name is None else _registry(name, tune, config.parent)
+    result = figures.of_setting(config, job)
+    tracker = None if name is None else _registry(name, result, config.parent)
     for leftover in target.parent.glob(".*"):
         if scratch.is_scratch(leftover.name):
             scratch.remove_if_abandoned(leftover)
     with scratch.within(target.parent) as work:
-        folder = _make(job, tune, work)
+        folder = _make(job, result, work, needs_figures=bool(tracker))
         _check_target(target, out)
         folder.rename(target)  # which fails if the target holds anything by now
     size = sum(path.stat().st_size for path in target.rglob("*") if path.is_file())
     say(f"Exported: {out} ({size / 2**20:,.0f} MiB). Its README.md says how to run it.")
-    if tracker and tune and name:
+    if tracker and result and name:
         try:
-            version = tracker.register(name, tune, config.parent, target)
+            version = tracker.register(name, result, config.parent, target)
         except Exception as error:
             raise JobError(
                 f"The folder is complete, but MLflow at {tracker.location} did not register it: "
@@ -73,31 +78,15 @@ def _check_target(target: Path, named: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
 
 
-def _tune_of(config: Path, job: Job) -> Result | None:
-    """The result beside the file, unless the file was changed to another setting since."""
-    try:
-        result = stored.load(config.with_name(stored.NAME))
-    except (OSError, ValueError):
-        problem = f"No {stored.NAME} lies beside '{config}'"
-    else:
-        then, now = result.config["model"], vars(job.model)
-        files = [
-            Path(str(then.get(key))).name == Path(str(now[key])).name for key in ("name", "adapter")
-        ]
-        is_same_model = all(files) and result.observed.get("revision") == job.model.revision
-        if is_same_model and result.observed.get("winner") == describe(job):
-            return result
-        problem = f"The {stored.NAME} beside '{config}' is no tune of this setting"
-    say(f"Warning: {problem}, so the model card will give no speed and no agreement.")
-    return None
-
-
-def _registry(name: str, tune: Result | None, folder: Path) -> Tracker:
+def _registry(name: str, result: Result | None, folder: Path) -> Tracker:
     if not re.fullmatch(r"[^/:@%]+", name) or not name.strip():
         raise RefusedError("--register needs a name with none of / : @ %.")
-    if not tune:
-        raise RefusedError("--register needs the tune's run. Name the best.yaml in its folder.")
-    (tracker := sync.tracker_of(tune, folder)).connect()
+    if not result:
+        raise RefusedError(
+            "--register needs the tune's run, or the job's. Name the best.yaml or the config.yaml "
+            "in its folder."
+        )
+    (tracker := sync.tracker_of(result, folder)).connect()
     if not tracker.is_connected:
         raise RefusedError(
             f"--register needs MLflow at {tracker.location}. Start it, or go without."
@@ -105,44 +94,55 @@ def _registry(name: str, tune: Result | None, folder: Path) -> Tracker:
     return tracker
 
 
-def _make(measured: Job, tune: Result | None, work: Path) -> Path:
+def _make(measured: Job, result: Result | None, work: Path, needs_figures: bool) -> Path:
     job, folder = _in_one_process(measured), work / "export"
-    # Sampled texts would differ by chance.
-    greedy = {"do_sample": False} if job.get("workload.do_sample") else {}
     say(f"Loading {describe(measured)}")
-    with Predictor(job.updated({f"workload.{k}": v for k, v in greedy.items()})) as predictor:
+    with Predictor(without_sampling(job)) as predictor:
         (saved,) = predictor.call(model_files.describe)
         inputs = examples.for_check(job, saved["takes"], saved["texts"])
-        expected = predictor(inputs)
+        (chosen,) = predictor.call(examples.choose, inputs=inputs, takes=saved["takes"])
+        inputs, new_tokens = chosen["inputs"], chosen["new_tokens"]
+        loaded = predictor(inputs, new_tokens)
         saved |= predictor.call(model_files.save, folder=str(work / MODEL))[0]
+    result = figures.of_weights(result, saved)
+    if needs_figures and not result:
+        raise JobError(
+            "--register would link this model to a run that measured another, so nothing was "
+            "written. Measure it again."
+        )
+    hidden = _write(folder, job, saved, chosen, loaded)
+    checked = Check(measured, saved, inputs, new_tokens, loaded, work).run(folder, hidden)
+    say(checked)
+    text = card.render(measured, result, saved, loaded, checked)
+    (folder / "README.md").write_text(text, encoding="utf-8", errors="replace")
+    return folder
 
-    if warning := card.runs_past_the_end(job, saved):
-        say(f"Warning: {warning}")
-    values = _portable(job, saved)
+
+def _write(
+    folder: Path, job: Job, saved: dict[str, Any], chosen: dict[str, Any], loaded: list[Any]
+) -> list[str]:
+    """Writes all but the card. Returns the names of the packages whose code it has copied."""
+    values, work = _portable(job, saved), folder.parent
     sections = (values["workload"], values["optimization"], values["task"], *values["task_options"])
     code = Code([section["_target_"] for section in sections if "_target_" in section])
-    config = {k: values[group][k] for k, group in CONFIG_KEYS.items() if k in values[group]}
+    config = {key: values[group][key] for key, group in JOB_KEYS.items() if key in values[group]}
+    config |= {"threads": None} | Intake.defaults(job, saved["takes"])
     mlmodel.save(
         folder,
         saved["takes"],
-        expected,
+        loaded,
+        has_length=requests.has_length(job, saved["takes"]),
         loader_module=code.renamed("runner.export.pyfunc"),
         code_paths=list(map(str, code.write(work / "code"))),
         pip_requirements=[*mlmodel.requirements(), *saved["requirements"]],
-        input_example=examples.for_users(inputs, saved["takes"]),
-        model_config=config | {"threads": None},
+        input_example=chosen["for_users"],
+        model_config=config,
     )
     (work / MODEL).rename(folder / MODEL)
     settings = {"job": code.renamed(values), "facts": saved["facts"]}
     (folder / SETTINGS).write_text(json.dumps(settings, indent=1) + "\n")
-    text = card.render(measured, tune, saved, expected)
-    (folder / "README.md").write_text(text, encoding="utf-8", errors="replace")
-
-    say(f"Checking it on {len(inputs)} inputs, offline and with only its requirements")
-    request = {"inputs": inputs, "model_config": greedy, "hidden": code.packages}
-    python = saved["interpreter"]["python_executable"]
-    check.compare(inputs, expected, check.answers_of(folder, python, request, work))
-    return folder
+    (folder / EXAMPLES).write_text(chosen["replay"] + "\n")
+    return code.packages
 
 
 def _in_one_process(job: Job) -> Job:

@@ -1,8 +1,7 @@
 """An exported model's harness, which opens the folder's files. It is copied into each export."""
 
+import ctypes
 import dataclasses
-import json
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,10 @@ import safetensors.numpy
 
 from runner.backends.harness import Harness
 from runner.channel import Alone
+from runner.errors import UnsupportedError
 from runner.job import Job
 from runner.models.checkpoint import Checkpoint
-from runner.system import machine
+from runner.system import forks, machine
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,17 +64,22 @@ class _ExportedCheckpoint(Checkpoint):
 
 class ExportedHarness(Harness):
     def __init__(self, job: Job, folder: Path, facts: Facts, scratch: Path) -> None:
+        if facts.needs_vnni and machine.int8_overflows():
+            raise UnsupportedError(
+                "These int8 weights were made for a CPU with VNNI. On this one their sums may "
+                "overflow and change the answers. Tune and export on a CPU of this kind: that "
+                "export runs on both."
+            )
         self._facts, self._folders = facts, (folder / name for name in facts.conversions)
         self.exported = folder / next(iter(facts.conversions), "")
         channel: Any = Alone()
         channel.scratch = scratch
         super().__init__(job.updated({"model.name": str(folder)}), channel)
-        if facts.needs_vnni and machine.int8_overflows():
-            warnings.warn(
-                "These int8 weights were made for a CPU with VNNI. On this one their sums may "
-                "overflow and change the answers. Tune and export on a CPU of this kind.",
-                stacklevel=1,
-            )
+        forks.notify(self)
+
+    def after_fork(self) -> None:
+        """Never frees this copy: an engine would wait for threads that the child does not have."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def _open_device(self) -> Any:
         if self._facts.needs_torch:
@@ -89,8 +94,3 @@ class ExportedHarness(Harness):
 
     def export(self, convert: Callable[..., None], *sources: Path, **settings: Any) -> Path:
         return next(self._folders)
-
-
-def read_settings(path: Path) -> tuple[dict[str, Any], Facts]:
-    settings = json.loads(path.read_bytes())
-    return settings["job"], Facts(**settings["facts"])

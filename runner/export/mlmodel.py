@@ -15,16 +15,19 @@ def requirements() -> list[str]:
     return [f"{name}=={metadata.version(name)}" for name in ("mlflow-skinny", "pandas")]
 
 
-def save(folder: Path, takes: list[str], answers: list[Any], **options: Any) -> None:
-    """`options` go to `mlflow.pyfunc.save_model`."""
+def save(
+    folder: Path, takes: list[str], answers: list[Any], has_length: bool, **options: Any
+) -> None:
+    """With `has_length`, a call may set `new_tokens`. `options` go to MLflow's `save_model`."""
     mlflow = store.import_mlflow()
-    from mlflow.types.schema import AnyType, ColSpec, Schema
+    from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
 
     logging.getLogger("mlflow.pyfunc").setLevel(logging.WARNING)
 
     is_text = takes in (["text"], ["image"], ["audio"])
     inputs = Schema([ColSpec("string" if is_text else AnyType())])
-    signature = mlflow.models.ModelSignature(inputs, Schema([ColSpec(_type_of(answers))]))
+    params = ParamSchema([ParamSpec("new_tokens", "long", None)]) if has_length else None
+    signature = mlflow.models.ModelSignature(inputs, Schema([ColSpec(_type_of(answers))]), params)
     # As for a model with type hints, MLflow then hands over the list as it is. It would otherwise
     # make a DataFrame of it, which cannot hold texts beside pairs, or chats of several lengths.
     signature._is_signature_from_type_hint = True

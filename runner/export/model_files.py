@@ -11,6 +11,8 @@ from runner.api import predict_worker
 from runner.backends.harness import WARNINGS, Harness
 from runner.channel import Channel
 from runner.errors import JobError
+from runner.export import library
+from runner.inputs import requests
 from runner.job import Job
 from runner.result import Measurement
 from runner.system import cache, environment, machine
@@ -28,12 +30,28 @@ def describe(job: Job, channel: Channel) -> Measurement:
     takes = [kind for kind in task.takes if kind != "chat" or takes_chats]
     keys = task.observe() | {"max_length": getattr(task, "max_length", None)}
     observed = {"task": task.name, "takes": takes, "texts": task.builtin_texts, "task_keys": keys}
+    if requests.has_length(job, takes):
+        observed["decoding"] = _decoding(predict_worker.harness())
     return Measurement(observed=observed)
+
+
+def _decoding(harness: Harness) -> dict[str, Any]:
+    """What a call with no `new_tokens` gets, as the arguments of transformers' `generate`."""
+    keys: Any = harness.job.workload
+    arguments = harness.decoding(keys, keys.measured_tokens).describe()
+    if harness.checkpoint.saved_limit(0) and not keys.new_tokens:
+        saved = harness.checkpoint.generation_config
+        name = "max_new_tokens" if saved.get("max_new_tokens") else "max_length"
+        del arguments["max_new_tokens"]
+        arguments[name] = saved[name]
+    del arguments["do_sample"]  # which is off in this worker
+    return arguments
 
 
 def save(job: Job, channel: Channel, folder: str) -> Measurement:
     """Call it after a prediction, since some files are read only then."""
     from runner.export.harness import Facts
+    from runner.models import digest
 
     harness: Harness = predict_worker.harness()
     checkpoint, target, device = harness.checkpoint, Path(folder), harness.device
@@ -61,6 +79,15 @@ def save(job: Job, channel: Channel, folder: str) -> Measurement:
         "requirements": [_pinned(name) for name in (*names, *_shared(harness, target))],
         "source": _source(harness, target),
         "interpreter": environment.of_interpreter(),
+        "library": library.sources(harness),
+        "pair_max_length": getattr(harness.pair_task, "max_length", None),
+        # Under the names that a result's `observed` has.
+        "measured_as": {
+            "revision": checkpoint.revision,
+            "model_digest": digest.observe(checkpoint).get("model_digest"),
+            "task": harness.task.name,
+            "device": device.name,
+        },
     }
     return Measurement(observed=observed)
 
@@ -87,6 +114,9 @@ def _copy_checkpoint(harness: Harness, target: Path) -> None:
             shutil.copyfile(source, destination)
     config = checkpoint.saved_config | (harness.job.model.config or {})
     (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    if harness.job.model.generation_config:
+        changed = json.dumps(checkpoint.generation_config, indent=2)
+        (target / "generation_config.json").write_text(changed + "\n")
     if harness.tokenizer is not None:
         # A new one, since a tokenizer saves the truncation that it was last called with.
         type(checkpoint)(harness.job.model).tokenizer.save_pretrained(target)
@@ -96,12 +126,18 @@ def _copy_checkpoint(harness: Harness, target: Path) -> None:
 
 
 def _needs_vnni(harness: Harness) -> bool:
-    """These recipes keep their weights within 7 bits where the CPU has no VNNI."""
+    """Whether it multiplies by full int8 weights, and was checked only where no sum overflows."""
+    job = harness.job
+    if job.precision.format != "int8" or machine.int8_overflows() or harness.device.is_cuda:
+        return False
+    # These choose their own range of weights.
+    if job.model.file or job.optimization.name == "ctranslate2":
+        return True
+    # Made on a CPU without VNNI, these recipes keep their weights within 7 bits.
     recipe = harness.measurement.observed.get("recipe")
-    is_narrowed = recipe == "rotated" or harness.job.workload.mode == "forward"
-    return bool(
-        recipe not in (None, "weight_only") and is_narrowed and not machine.int8_overflows()
-    )
+    if job.workload.mode == "forward":
+        return recipe not in (None, "weight_only")
+    return bool(recipe == "rotated" and not job.precision.block_size)
 
 
 def _shared(harness: Harness, target: Path) -> list[str]:

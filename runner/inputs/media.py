@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ MAX_AUDIO_S = 2 * 3600
 # A processor scales the short side up, which makes a thin strip enormous.
 MAX_ASPECT_RATIO = 500
 _UNKNOWN_SIZE = 0x7F000000
-_BLOCK_FRAMES = 2**20
+_BLOCK_SAMPLES = 2**20
 _FIX = {
     "image": "Replace it, or save it as JPEG or PNG.",
     "audio": "Replace it, or save it as WAV, FLAC, MP3 or Ogg.",
@@ -28,13 +28,28 @@ def check(path: Path, medium: Medium) -> None:
         pass
 
 
+def image_pixels(path: Path, formats: Sequence[str] | None = None) -> int:
+    """By the header. With `formats`, no other decoder of Pillow's looks at the file."""
+    with _image(path, formats) as image:
+        return int(image.width * image.height)
+
+
+def audio_seconds(path: Path) -> float:
+    """By the header. No more than that is ever read."""
+    with _audio(path) as file:
+        return float(file.frames / file.samplerate)
+
+
 def read_image(path: Path) -> Any:
     with _image(path) as image:
         return upright_rgb(image)
 
 
 def upright_rgb(image: Any) -> Any:
-    """As transformers' pipeline converts it, but 16-bit and float greys are scaled, not clipped."""
+    """As transformers' pipeline converts it, but with nothing lost that a viewer would show.
+
+    16-bit and float greys are scaled and not clipped, and what is transparent is put on white.
+    """
     from PIL import Image, ImageOps
 
     image = ImageOps.exif_transpose(image)
@@ -43,6 +58,10 @@ def upright_rgb(image: Any) -> Any:
         ranges = (65535,) if ";16" in image.mode else (1, 255, 65535)
         white = next((top for top in ranges if values.max() <= top), values.max())
         image = Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
+    if image.has_transparency_data:
+        # Premultiplied greys convert to nothing but their plain form.
+        drawing = image.convert("LA" if image.mode == "La" else "RGBA").convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), drawing)
     return image.convert("RGB")
 
 
@@ -51,24 +70,31 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
     with _audio(path) as file:
         import soxr
 
-        blocks = []
-        while len(block := file.read(_BLOCK_FRAMES, "float32", always_2d=True)):
-            blocks.append(block.mean(1))
-        samples = np.concatenate(blocks)
-        if not np.isfinite(samples).all():
-            raise ValueError("it holds NaN or infinity")
-        return samples if file.samplerate == rate else soxr.resample(samples, file.samplerate, rate)
+        # Resampled as it is read, so that memory grows with the seconds, and not with the rate.
+        stream, blocks = soxr.ResampleStream(file.samplerate, rate, 1), []
+        frames = max(1, _BLOCK_SAMPLES // file.channels)
+        while len(block := file.read(frames, "float32", always_2d=True)):
+            if not np.isfinite(samples := block.mean(1)).all():
+                raise ValueError("it holds NaN or infinity")
+            blocks.append(samples if file.samplerate == rate else stream.resample_chunk(samples))
+        if not blocks:
+            raise ValueError("it holds no sound")
+        blocks.append(stream.resample_chunk(np.zeros(0, np.float32), last=True))
+        return np.concatenate(blocks)
 
 
 @contextlib.contextmanager
-def _image(path: Path) -> Iterator[Any]:
+def _image(path: Path, formats: Sequence[str] | None = None) -> Iterator[Any]:
     with _named(path, "image") as raw:
         from PIL import Image, UnidentifiedImageError
 
+        if formats:
+            Image.init()
+            formats = [name for name in formats if name in Image.OPEN]
         try:
-            image = Image.open(raw)
+            image = Image.open(raw, formats=formats)
         except UnidentifiedImageError:
-            raise ValueError("it is damaged, or in a format that Pillow lacks") from None
+            raise ValueError("it is damaged, or in a format that is not read here") from None
         if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
             raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
         yield image

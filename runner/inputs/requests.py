@@ -1,5 +1,6 @@
 """The inputs that a program gives to `runner.load`'s function, or to an exported model."""
 
+import numbers
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 from runner.inputs import chats, media, paths
 from runner.inputs.batches import chunks
 from runner.inputs.records import MEDIA, Input, kind_of, noun
+from runner.job import Job
 
 _CHUNK_TEXTS, _CHUNK_IMAGES = 8192, 128
 
@@ -16,12 +18,35 @@ _CHUNK_TEXTS, _CHUNK_IMAGES = 8192, 128
 def checked(values: Iterable[Any], takes: Sequence[str]) -> list[Any]:
     """Raises TypeError or FileNotFoundError for what a task that `takes` these kinds cannot."""
     medium = next((medium for medium in MEDIA if medium in takes), None)
-    if isinstance(values, str | bytes | os.PathLike) or _is_image(values):
-        one = noun(medium or "text")
-        raise TypeError(f"Pass a list of {one}s, such as predict([{one}]).")
+    check_is_list(values, takes)
     if medium:
         return [_file(index, value, medium) for index, value in enumerate(values)]
     return [_text(index, value, takes) for index, value in enumerate(values)]
+
+
+def check_is_list(values: Any, takes: Sequence[str]) -> None:
+    if isinstance(values, str | bytes | dict) or not isinstance(values, Iterable):
+        one = noun(next((medium for medium in MEDIA if medium in takes), "text"))
+        raise TypeError(f"Pass a list of {one}s, such as predict([{one}]).")
+    if hasattr(values, "columns"):  # iterating a frame gives the names of its columns
+        raise TypeError("Pass one column of the frame, or a list of pairs.")
+
+
+def has_length(job: Job, takes: Sequence[str]) -> bool:
+    """Whether a call may set `new_tokens`. A recording is always transcribed whole."""
+    return job.workload.mode == "generate" and "audio" not in takes
+
+
+def checked_length(new_tokens: Any, job: Job, takes: Sequence[str]) -> int | None:
+    """Raises TypeError for a `new_tokens` that cannot be applied."""
+    if new_tokens is None:
+        return None
+    if not has_length(job, takes):
+        raise TypeError("new_tokens is for text generation. Leave it out.")
+    is_whole = isinstance(new_tokens, numbers.Integral) and not isinstance(new_tokens, bool)
+    if not is_whole or new_tokens < 1:
+        raise TypeError(f"new_tokens must be a whole number from 1 up, not {new_tokens!r:.40}.")
+    return int(new_tokens)
 
 
 def in_chunks(values: list[Any], folder: Path) -> Iterator[list[Input]]:
@@ -49,15 +74,13 @@ def _file(index: int, value: Any, medium: str) -> Any:
 
 def _text(index: int, value: Any, takes: Sequence[str]) -> Input:
     is_sequence = isinstance(value, list | tuple)
-    if is_sequence and chats.is_chat(list(value)):
+    if chats.is_chat([value]):
+        raise TypeError("Pass a list of chats, such as predict([messages]).")
+    if isinstance(value, dict) or (is_sequence and chats.is_chat(list(value))):
         try:
-            value = chats.messages(value)
+            value = chats.prompt(value)
         except ValueError as error:
             raise TypeError(f"In item {index}, {error}.") from None
-        if value[-1]["role"] == "assistant":
-            raise TypeError(f"Item {index} ends with the assistant's turn. Leave that out.")
-    elif chats.is_chat([value]):
-        raise TypeError("Pass a list of chats, such as predict([messages]).")
     elif is_sequence and [isinstance(text, str) for text in value] == [True, True]:
         value = tuple(value)
     elif "text" not in takes and not isinstance(value, str):

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import math
 import os
+import platform
 import re
 import resource
 import subprocess
@@ -58,7 +59,7 @@ def has_vnni() -> bool:
 
 def int8_overflows() -> bool:
     """Without VNNI, x86 sums pairs of products in 16 bits, which full int8 weights overflow."""
-    return "avx2" in instruction_sets() and not has_vnni()
+    return platform.machine().lower() in ("x86_64", "amd64") and not has_vnni()
 
 
 def cache_bytes() -> int:

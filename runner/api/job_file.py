@@ -1,0 +1,87 @@
+"""Reads the one job that `runner.load` or `export` is given."""
+
+import dataclasses
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from runner.channel import Channel
+from runner.config import options
+from runner.config import trust as trusted_values
+from runner.config.compose import command_of
+from runner.config.composer import Composer
+from runner.errors import RefusedError
+from runner.execution import workers
+from runner.job import Data, Job
+from runner.reporting import stored
+from runner.result import Measurement, Result
+from runner.tasks import selection
+from runner.workloads import inference
+from runner.workloads.agreement import Agreement
+from runner.workloads.encoder import Encoder
+from runner.workloads.generation import Generation
+from runner.workloads.tune import Tune
+
+
+def job_of(path: str | os.PathLike[str], trust: bool = False) -> Job:
+    """Returns an encoder or generation job. Of an agreement, that is its candidate."""
+    file = Path(path).expanduser().absolute()
+    if not file.is_file() or not options.is_yaml(file.name):
+        problem = "is no YAML file" if file.exists() else "does not exist"
+        raise RefusedError(f"'{path}' {problem}. Name the best.yaml in a tune's folder.")
+    # The texts that it was tuned on may be gone.
+    no_data = [f"data.{field.name}=null" for field in dataclasses.fields(Data)]
+    composer = Composer([f"+experiment={file}", *no_data], multirun=True)
+    if not trust:
+        trusted_values.check(composer, f"'{path}'")
+    job, *others = command_of(composer).jobs
+    is_agreement = isinstance(job.workload, Agreement) and not isinstance(job.workload, Tune)
+    if others or not (is_agreement or isinstance(job.workload, inference.Inference)):
+        raise RefusedError(
+            f"'{path}' must hold one encoder or generation job, as a best.yaml does, or one "
+            "agreement."
+        )
+    saved = options.read(file)
+    # int8 is calibrated, and task=auto chosen, as for the inputs that it was measured on.
+    job = dataclasses.replace(job, has_pairs=_had_pairs(file, saved), profile=False, dry_run=False)
+    if "task" not in saved and "_target_" in saved.get("optimization", {}):
+        # A best.yaml of release 0.2.0, whose manual promised vectors that are not normalized.
+        tasks = [t | {"normalize": False} if "normalize" in t else t for t in job.task_options]
+        job = dataclasses.replace(job, task_options=tasks)
+    return _candidate(job) if is_agreement else job
+
+
+def result_beside(file: Path) -> Result | None:
+    try:
+        return stored.load(file.with_name(stored.NAME))
+    except (OSError, ValueError):
+        return None
+
+
+def _had_pairs(file: Path, saved: Any) -> bool:
+    """A job's config.yaml names no pair column that was detected, but its result tells."""
+    column = (saved.get("data") or {}).get("pair_column")
+    if column is not None:
+        return column is not False
+    result = result_beside(file)
+    if not result or not result.config.get("data", {}).get("path"):
+        return False
+    return bool(result.observed.get("data_kind") == "pair")
+
+
+def _candidate(job: Job) -> Job:
+    with tempfile.TemporaryDirectory() as folder:
+        watch = workers.Watch(Path(folder, "worker.log"), lambda _: None)
+        (reply,) = workers.run({"": job}, _kind_of_task, {}, Path(folder), watch, light=True)[""]
+    job = dataclasses.replace(job, reference=None)
+    if reply["observed"]["generates"]:
+        return job.narrowed(Generation, batch_size=job.get("workload.batch_size") or 1)
+    return job.narrowed(Encoder)
+
+
+def _kind_of_task(job: Job, channel: Channel) -> Measurement:
+    from runner.models.files import Files
+
+    task = selection.task_for(job, Files(job.model))
+    return Measurement(observed={"generates": isinstance(task, Generation.task_type)})
