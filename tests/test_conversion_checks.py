@@ -136,6 +136,13 @@ def test_partial_rotary_positions_give_transformers_text(backend):
     assert_transformers_text(model, loaded(model, backend), 1, 12, 40)
 
 
+def test_a_gemma_that_was_saved_in_bf16_with_a_million_positions_passes_its_checks():
+    model = make_llama("Gemma", hidden_size=72, head_dim=16, max_position_embeddings=2**20)
+    engine = loaded(model.bfloat16(), OPENVINO)
+    model = transformers.AutoModelForCausalLM.from_pretrained("model", dtype=torch.float32)
+    assert_transformers_text(model, engine, 3, 12)
+
+
 def test_marian_translates_as_transformers_does_from_a_pad_token_that_was_trained():
     torch.manual_seed(0)
     sizes = {"vocab_size": 320, "d_model": 32, "encoder_layers": 1, "decoder_layers": 2}

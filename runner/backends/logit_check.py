@@ -66,11 +66,10 @@ class Reference:
             fed = torch.tensor([[self._start_id, *target[:-1]]])
             output = self._model(input_ids=torch.tensor([prompt]), decoder_input_ids=fed)
             return np.asarray(output.logits[0].numpy())
-        inputs = {"input_ids": torch.tensor([prompt + target[:-1]])}
+        ids = torch.tensor([prompt + target[:-1]])
+        inputs = {"input_ids": ids}
         if first_position:
-            inputs["position_ids"] = (
-                first_position + torch.arange(inputs["input_ids"].numel())[None]
-            )
+            inputs["position_ids"] = first_position + torch.arange(ids.shape[1])[None]
         logits = self._model(**inputs, use_cache=False).logits
         return np.asarray(logits[0, len(prompt) - 1 :].numpy())
 

@@ -86,11 +86,12 @@ def of(checkpoint: Checkpoint) -> Twin:
         _drop_layers(vars(part))
         _narrow(vars(part))
         _cut_vocabulary(vars(part))
-    trusted = checkpoint.model.trust_remote_code
+    vars(config).pop("quantization_config", None)  # which loading the real weights judges
+    # Not in the saved type, which would round Gemma's scale of the embeddings.
+    options = {"dtype": torch.float32, "trust_remote_code": checkpoint.model.trust_remote_code}
     with torch.random.fork_rng(devices=[]):  # a seed has to give the same random weights after it
         torch.manual_seed(0)
-        auto_class = checkpoint.auto_class(checkpoint.head)
-        model = auto_class.from_config(config, trust_remote_code=trusted).float().eval()
+        model = checkpoint.auto_class(checkpoint.head).from_config(config, **options).eval()
         _randomize(model)
     real_lengths = {short: real for real, short in shorter.items()}
     most = limit.length if limit else checkpoint.positions

@@ -47,7 +47,7 @@ def after(spec: Any, config: Any, start_token: str | None) -> None:
         return
     attentions = [layer.self_attention for layer in spec.decoder.layer]
     if config.model_type in _WITH_WINDOWS:
-        # The decoder's own window cuts the prompt into chunks, and restarts their positions.
+        # A window on the whole decoder gives another text. Gemma 2's kind, by layer, is right.
         vars(spec.decoder).pop("sliding_window", None)
         for attention, window in zip(attentions, layer_settings.windows(config), strict=True):
             attention.sliding_window = np.int32(window or 0)
