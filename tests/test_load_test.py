@@ -79,6 +79,7 @@ def test_waiting_in_a_queue_counts():
     )
     assert (result.metrics["steady"], warned(result, "does not keep up")) == (0, True)
     assert not load.is_met(result)
+    assert "latency_p50_ms_low" not in result.metrics  # a longer run would show longer times
 
 
 def test_300_are_in_flight_and_exactly_the_requests_are_timed():

@@ -1,6 +1,7 @@
 """A load test's metrics, from its requests' samples. docs/servers.md gives the definitions."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from statistics import fmean, median
 
@@ -13,6 +14,8 @@ from runner.workloads.load_test.keys import LoadKeys
 _MEDIANS = {"latency": "latency_p50_ms", "ttft": "ttft_ms", "inter_token": "inter_token_ms"}
 # A queue grows if latency rises by this share of the time that passes, and of itself.
 _GROWTH_OF_TIME, _GROWTH_OF_LATENCY = 0.05, 0.5
+# Requests queue if their mean latency is this many times that of those which came alone.
+_QUEUED, _SETTLING_REQUESTS = 1.2, 300
 
 Lists = list[list[float]]
 
@@ -36,6 +39,8 @@ def pool(parts: Sequence[Measurement], keys: LoadKeys) -> Measurement:
     _allow_for_a_burst(metrics, _blocks(samples["latency_ms"]), is_scheduled)
     if not (is_scheduled or metrics["failed_items"]):
         _allow_for_the_drain(metrics, samples)
+    if is_scheduled and any(map(_is_unsettled, answered)):
+        _drop_time_intervals(metrics)
     if failed := metrics["failed_items"]:
         pooled.warn(f"{failed:,} of {sent:,} requests failed, and are in no time: {failures}.")
     if reason := _unserved(samples, keys):
@@ -55,10 +60,11 @@ def pool(parts: Sequence[Measurement], keys: LoadKeys) -> Measurement:
                 "Unsteady: the throughput is not known to within 10%. Raise workload.requests or "
                 "timing.max_seconds."
             )
-    if keys.has_objectives and metrics["attainment_low"] < keys.attainment <= metrics["attainment"]:
+    lowest = metrics.get("attainment_low", 0)
+    if keys.has_objectives and lowest < keys.attainment <= metrics["attainment"]:
         pooled.warn(
             f"{sent:,} requests are too few to show that {keys.attainment * 100:g}% meet the "
-            f"objectives: the interval reaches down to {metrics['attainment_low']:.1%}."
+            "objectives. Raise workload.requests or timing.max_seconds."
         )
     return pooled
 
@@ -137,6 +143,27 @@ def _allow_for_the_drain(metrics: dict[str, float], samples: dict[str, Lists]) -
     for name in metrics:
         if name.endswith("_per_s_high"):
             metrics[name] *= factor
+
+
+def _is_unsettled(part: Measurement) -> bool:
+    """Whether requests queued in a run too short to show how long that queue usually is."""
+    latencies = part.samples["latency_ms"][0]
+    if len(latencies) >= _SETTLING_REQUESTS:
+        return False
+    alone, busy_until = [], -math.inf
+    for due, latency in sorted(zip(part.samples["due_ms"][0], latencies, strict=True)):
+        if due >= busy_until:
+            alone.append(latency)
+        busy_until = max(busy_until, due + latency)
+    return fmean(latencies) > _QUEUED * fmean(alone)
+
+
+def _drop_time_intervals(metrics: dict[str, float]) -> None:
+    """Also those of the share that met the objectives, which follows from the times."""
+    for name in list(metrics):
+        is_timed = name.startswith((*_MEDIANS, "attainment", "goodput"))
+        if is_timed and name.endswith(("_low", "_high")):
+            del metrics[name]
 
 
 def _rate_factor(parts: Sequence[Measurement], is_scheduled: bool, keeps_up: bool) -> float | None:
