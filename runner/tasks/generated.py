@@ -41,7 +41,7 @@ def compare(pairs: list[dict[str, Any]], inputs: str, hint: str = "") -> Compari
         **stats.share_of_groups("top1_agreement", hits, tokens),
         **stats.skewed_mean(kl, kl_sums, tokens),
     }
-    if differences:
+    if len(differences) == len(comparison.outputs):
         comparison.metrics["output_difference_max"] = max(differences)
     if "expected_misses" in pairs[0]:
         comparison.expected_agreement = 1 - sum(p["expected_misses"] for p in pairs) / sum(tokens)
