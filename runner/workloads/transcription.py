@@ -218,4 +218,4 @@ def _added(old: dict[str, float], new: dict[str, float]) -> dict[str, float]:
         return new
     sums = {name: old[name] + new[name] for name in ("tokens", "top1_matches", "expected_misses")}
     kl = np.average([old["kl_mean"], new["kl_mean"]], weights=[old["tokens"], new["tokens"]])
-    return sums | {"kl_mean": float(kl)}
+    return sums | {"kl_mean": float(kl), "difference": max(old["difference"], new["difference"])}
