@@ -11,6 +11,7 @@ from runner.backends.harness import Harness, open_backend
 from runner.channel import Alone
 from runner.errors import UnsupportedError
 from runner.job import Job
+from runner.models import padding
 from runner.workloads import inference
 
 ANSWERS = "answers.json"
@@ -91,11 +92,15 @@ def _generated_difference(harness: Harness, expected: list[dict[str, Any]]) -> s
     for place, answer in enumerate(expected):
         if texts[place] != answer["text"] and not _has_tie(np.array(answer["values"])):
             return f"text {place + 1} is '{texts[place]}', and not '{answer['text']}'"
-    prompts = harness.loaded.place_prompts([answer["ids"] for answer in expected])
-    forced = harness.loaded.teacher_force(prompts, [answer["tokens"] for answer in expected])
-    for place, (logits, answer) in enumerate(zip(forced, expected, strict=True)):
-        if difference := _values_difference(logits, np.array(answer["values"]), place):
-            return difference
+    lengths = [len(answer["ids"]) for answer in expected]
+    for group in padding.prompt_groups(harness.config, lengths, NEW_TOKENS):  # as `predict` does
+        prompts = harness.loaded.place_prompts([expected[place]["ids"] for place in group])
+        targets = [expected[place]["tokens"] for place in group]
+        for place, logits in zip(
+            group, harness.loaded.teacher_force(prompts, targets), strict=True
+        ):
+            if difference := _values_difference(logits, np.array(expected[place]["values"]), place):
+                return difference
     return None
 
 

@@ -1,5 +1,6 @@
 """What every export of a forward pass needs: inputs to trace and calibrate on, and a check."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -86,6 +87,9 @@ class Tracing:
             # With padding, since otherwise the trace would drop the mask.
             traced = self._feed(list(map(self._random_row, _TRACED_LENGTHS)))
             self._cases = list(map(self._text_case, self._batches_to_check(longest)))
+            shortest = source.tokenizer.num_special_tokens_to_add() + 1
+            with contextlib.suppress(RuntimeError):  # CANINE pools, and itself needs more tokens
+                self._cases.append(self._text_case([shortest]))
         self.inputs = {name: torch.tensor(values) for name, values in traced.items()}
         first = self._cases[0].expected[0]
         self.output_rank, self.output_width = first.ndim + 1, first.shape[-1]
@@ -116,8 +120,7 @@ class Tracing:
         limit = min(positions or longest, longest)
         *past_boundaries, last = check_inputs.lengths(config, min(limit, _CHEAP_LENGTH))
         short = check_inputs.SHORT
-        shortest = self._source.tokenizer.num_special_tokens_to_add() + 1
-        wanted = [[shortest], [short] * 3, [_PADDED_LENGTH, _PADDED_LENGTH - 1, short]]
+        wanted = [[short] * 3, [_PADDED_LENGTH, _PADDED_LENGTH - 1, short]]
         wanted += [[length, short] for length in past_boundaries]
         wanted.append([last])
         for boundary in check_inputs.boundaries(config, limit):

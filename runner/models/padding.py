@@ -12,8 +12,28 @@ _READ_PADDING = {
 }
 # As causal models, these count positions from the row's start, or keep the padding in their state.
 _READ_LEFT_PADDING = {
-    *("bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "git", "marian", "mbart", "mvp"),
-    *("pegasus", "plbart", "prophetnet", "recurrent_gemma", "reformer", "trocr", "xlnet", "xlstm"),
+    *(
+        "bart",
+        "bigbird_pegasus",
+        "blenderbot",
+        "blenderbot-small",
+        "dory",
+        "git",
+        "marian",
+        "mbart",
+        "mvp",
+    ),
+    *(
+        "pegasus",
+        "plbart",
+        "prophetnet",
+        "recurrent_gemma",
+        "reformer",
+        "trocr",
+        "xlm",
+        "xlnet",
+        "xlstm",
+    ),
 }
 _ENCODER_READS_PADDING = {"bigbird_pegasus"}
 _GENERATE_ALONE = {"rwkv"}  # its decode step mixes the rows of a batch
