@@ -234,6 +234,9 @@ def test_llama_servers_slots_and_context_are_sized_from_the_job(llama):
     Path("texts.txt").write_text(f"Hi\n{long}")
     result = result_of(*load, "data.path=texts.txt")
     assert (result.observed["server"]["context"], result.metrics["output_tokens"]) == (512, 64)
+    short = ("workload.new_tokens=300", "optimization.context=256", "timing.warmup=0")
+    result = result_of(*load, "data.limit=1", *short)
+    assert "context of 256 tokens has cut the answer short" in result.error
     Path("job.yaml").write_text(f"cases: ['model.name={llama} {' '.join(given)}']")
     with runner.load("job.yaml", trust=True) as loaded:
         assert loaded([long]) == [generate(llama, long, 8)]

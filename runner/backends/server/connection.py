@@ -18,7 +18,7 @@ from runner.backends.server.dialect import Dialect
 from runner.backends.server.fields import LLAMA_CPP, VLLM, Engine
 from runner.backends.server.quoting import quoted
 from runner.backends.server.started import StartedServer
-from runner.backends.server.tally import Tally
+from runner.backends.server.tally import Tally, context_error, count_tokens
 from runner.channel import Alone
 from runner.errors import JobError, UnsupportedError
 from runner.job import Job
@@ -209,29 +209,15 @@ class ServerConnection(Connection):
             prompt, spoken.body(fields, decoding.new_tokens), decoding.new_tokens
         )
         reply = await self._client.stream(request, on_first_token, find_end)
+        reply.error = reply.error or context_error(reply, decoding, self._identity.context)
         if reply.error:
             self._check_failure(reply, prompt, decoding)
             return reply
         self._dialects[route] = spoken
         has_usage = bool(reply.output_tokens)
-        self._count_tokens(reply)
+        count_tokens(reply, self._tokenizer)
         self._tally.add(reply, decoding, has_usage)
         return reply
-
-    def _count_tokens(self, reply: Reply) -> None:
-        """Counts the text where the server has not, or has counted more than its events hold."""
-        shown = (reply.output_tokens or 0) - reply.hidden_tokens
-        if reply.output_tokens and (shown <= reply.token_events + 1 or self._tokenizer is None):
-            return
-        if self._tokenizer is None:
-            raise UnsupportedError(
-                "The server does not count its tokens. Name its tokenizer with model.name."
-            )
-        counted = len(self._tokenizer.encode(reply.text, add_special_tokens=False))
-        if reply.output_tokens:  # one more may be the end token
-            reply.hidden_tokens += max(0, shown - max(counted + 1, reply.token_events))
-        else:
-            reply.output_tokens = counted
 
     def _check_failure(self, reply: Reply, prompt: Prompt, decoding: Decoding) -> None:
         """Raises where this request's failure is that of all."""

@@ -1,9 +1,11 @@
 """What a server's replies show beyond their times: whether it did the work that was asked."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from runner.backends.decoding import Decoding
 from runner.backends.served import Reply
+from runner.errors import UnsupportedError
 from runner.result import Measurement
 
 
@@ -50,3 +52,27 @@ class Tally:
                 "workload.input_tokens, whose prompts never repeat."
             )
         return report
+
+
+def count_tokens(reply: Reply, tokenizer: Any) -> None:
+    """Counts the text where the server has not, or has counted more than its events hold."""
+    shown = (reply.output_tokens or 0) - reply.hidden_tokens
+    if reply.output_tokens and (shown <= reply.token_events + 1 or tokenizer is None):
+        return
+    if tokenizer is None:
+        raise UnsupportedError(
+            "The server does not count its tokens. Name its tokenizer with model.name."
+        )
+    counted = len(tokenizer.encode(reply.text, add_special_tokens=False))
+    if reply.output_tokens:  # one more may be the end token
+        reply.hidden_tokens += max(0, shown - max(counted + 1, reply.token_events))
+    else:
+        reply.output_tokens = counted
+
+
+def context_error(reply: Reply, decoding: Decoding, context: int | None) -> str | None:
+    """llama-server ends an answer that fills its context as it ends one at the limit."""
+    written = reply.output_tokens or 0
+    if context and written < decoding.new_tokens and (reply.input_tokens or 0) + written >= context:
+        return f"the server's context of {context:,} tokens has cut the answer short"
+    return None
