@@ -80,7 +80,7 @@ def test_a_trace_that_froze_a_branch_on_the_length_is_refused(
 
     def branching(module, *inputs):
         output = forward(module, *inputs)
-        return -output if inputs[0].shape[1] > frozen_past else output
+        return 1.003 * output if inputs[0].shape[1] > frozen_past else output
 
     monkeypatch.setattr(tracing._MainOutput, "forward", branching)
     folder = save("model", make_bert(num_hidden_layers=1, **changes))

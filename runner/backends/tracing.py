@@ -27,7 +27,9 @@ _TRACED_LENGTHS = (8, 4)
 _PADDED_LENGTH, _USUAL_LENGTH = 40, 512
 # A longer text is checked only where the config has a boundary there, which the job can reach.
 _CHEAP_LENGTH = 1024
-_TOLERANCE = 5e-4  # of the largest output
+# As shares of the largest output. Between the two, a model must itself amplify rounding so much.
+_TOLERANCE, _MOST_ROUNDING = 2e-4, 2e-2
+_LAYER_ERROR = 2e-6  # relative, and several times that of a sum in FP32
 
 
 def settings(harness: Harness, head: str, calibrates: bool) -> dict[str, Any]:
@@ -57,7 +59,8 @@ def _longest(harness: Harness) -> int:
 class _Case:
     name: str
     feed: Feed
-    expected: list[np.ndarray]  # the model's output for each row alone
+    rows: list[Feed]  # each alone, with no padding
+    expected: list[np.ndarray]  # the model's output for each of those
 
 
 class Tracing:
@@ -111,8 +114,24 @@ class Tracing:
                 raise UnsupportedError(
                     f"{graph} fails for {case.name}. {fix} ({reason})"
                 ) from error
-            if not _matches(actual, case.expected, _TOLERANCE * largest):
+            difference = _difference(list(actual), case.expected)
+            if difference <= _TOLERANCE * largest:
+                continue
+            if difference > _MOST_ROUNDING * largest or difference > self._rounding(case):
                 raise UnsupportedError(f"{graph} gives other answers for {case.name}. {fix}")
+
+    def _rounding(self, case: _Case) -> float:
+        """How far the model's own outputs move where each layer rounds otherwise."""
+        generator = torch.Generator().manual_seed(0)
+
+        def perturb(_: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
+            return output * (1 + _LAYER_ERROR * torch.randn(output.shape, generator=generator))
+
+        with contextlib.ExitStack() as hooks:
+            for layer in self.module.modules():
+                if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):
+                    hooks.enter_context(layer.register_forward_hook(perturb))
+            return _difference(list(map(self._output, case.rows)), case.expected)
 
     def _batches_to_check(self, longest: int) -> list[list[int]]:
         """The lengths of each batch's rows. Only rows that a job may batch are batched."""
@@ -155,11 +174,12 @@ class Tracing:
         name = f"{' and '.join(f'{length:,}' for length in lengths)} tokens"
         if len(rows) > 1:
             name = f"a batch of {name}"
-        return _Case(name, self._feed(rows), [self._output(self._feed([row])) for row in rows])
+        alone = [self._feed([row]) for row in rows]
+        return _Case(name, self._feed(rows), alone, list(map(self._output, alone)))
 
     def _image_case(self, images: list[Feed]) -> _Case:
         name = "one image" if len(images) == 1 else "a batch of images"
-        return _Case(name, _stacked(images), list(map(self._output, images)))
+        return _Case(name, _stacked(images), images, list(map(self._output, images)))
 
     @torch.no_grad()
     def _output(self, feed: Feed) -> np.ndarray:
@@ -175,15 +195,17 @@ class _MainOutput(torch.nn.Module):
         return main_output(self.model(**dict(zip(self.names, inputs, strict=True))))
 
 
-def _matches(actual: np.ndarray, expected: list[np.ndarray], tolerance: float) -> bool:
+def _difference(actual: Sequence[np.ndarray], expected: list[np.ndarray]) -> float:
     """The padding's values may be any but NaN or infinity, which a pooling would spread."""
-    if len(actual) != len(expected) or not np.isfinite(actual).all():
-        return False
+    if len(actual) != len(expected):
+        return np.inf
+    largest = 0.0
     for padded, alone in zip(actual, expected, strict=True):
         row = padded[: len(alone)] if alone.ndim == 2 else padded
-        if row.shape != alone.shape or np.abs(row - alone).max() > tolerance:
-            return False
-    return True
+        if row.shape != alone.shape or not np.isfinite(padded).all():
+            return np.inf
+        largest = max(largest, float(np.abs(row - alone).max()))
+    return largest
 
 
 def _images(source: Harness, count: int) -> list[Feed]:
