@@ -93,3 +93,17 @@ def test_the_command_goes_on_from_its_folder_and_fails_for_a_stack_trace(built, 
     assert done.returncode == 1
     assert "| eager | 0 | 0 | 1 | 0 | 1 | 0 |" in done.stdout
     assert "roberta.classifier on eager: stack trace" in done.stdout
+
+
+@pytest.mark.slow
+def test_optimum_refuses_what_it_would_get_wrong(tmp_path):
+    reasons = {
+        Row("cohere", "causal"): "would misread its rope_parameters",
+        Row("mt5", "seq2seq"): "would misread its tie_word_embeddings",
+        Row("xlm", "classifier"): "gives other answers",
+    }
+    sweep.run(tmp_path, list(reasons), ["optimum"])
+    for row, reason in reasons.items():
+        cell = state.read(tmp_path, row, "optimum")
+        assert cell.outcome == "refused"
+        assert reason in cell.reason

@@ -12,7 +12,7 @@ import transformers
 
 from runner.errors import JobError, UnsupportedError, one_line, suggest
 from runner.job import Model
-from runner.models import generation_config
+from runner.models import generation_config, versions
 from runner.models.files import Files
 
 # These count positions from after the pad id, so RoBERTa's 514 hold 512 tokens.
@@ -51,6 +51,12 @@ class Checkpoint(Files):
             raise UnsupportedError(
                 f"'{self.name}' runs its own code. To allow it, set model.trust_remote_code=true."
             ) from error
+        is_old = transformers.__version__.startswith("4.")
+        if is_old and (misread := versions.misread_key(self.saved_config, self.config)):
+            raise UnsupportedError(
+                f"transformers 5 saved this model, and version 4 would misread its {misread}. "
+                "Use a back end and an interpreter with transformers 5."
+            )
         for key, value in (model.config or {}).items():
             if not hasattr(self.config, key):
                 hint = suggest(key, self.config.to_dict())

@@ -10,11 +10,12 @@ import torch
 from runner.backends.harness import Harness
 from runner.backends.ort.model import OrtModel
 from runner.backends.transformers_model import TransformersModel, decoder_bytes
-from runner.errors import UnsupportedError
+from runner.errors import JobError, UnsupportedError, one_line
 
 
 class OptimumModel(OrtModel, TransformersModel):
-    def __init__(self, harness: Harness, head: str) -> None:
+    def __init__(self, harness: Harness, head: str, folder: Path | None = None) -> None:
+        """`folder` holds an export that is yet to be checked."""
         super().__init__(harness)
         loader, options, generates = _loader(head), {}, head in ("CausalLM", "Seq2SeqLM")
         if generates and self.job.workload.mode != "generate":
@@ -26,13 +27,13 @@ class OptimumModel(OrtModel, TransformersModel):
                 raise UnsupportedError("An encoder-decoder is several files. Unset model.file.")
             path = self.ready_made(file)
             folder, options = path.parent, {"file_name": path.name}
-        elif self.job.precision.format in ("fp32", "tf32"):
-            folder = harness.export(export, head=head)
-        else:
+        elif self.job.precision.format not in ("fp32", "tf32"):
             raise UnsupportedError(
                 "Optimum exports FP32 here. For another precision, set a ready-made model.file, "
                 "or use optimization=onnx."
             )
+        elif folder is None:
+            folder = harness.exported or _exported(harness, head, generates)
         if generates:
             # The logits are handled by torch, between short calls.
             torch.set_num_threads(self.device.threads)
@@ -64,11 +65,36 @@ class OptimumModel(OrtModel, TransformersModel):
         return decoder_bytes(model)
 
 
-def export(source: Harness, folder: Path, head: str) -> None:
+def _exported(harness: Harness, head: str, generates: bool) -> Path:
+    from runner.backends import logit_check, tracing
+    from runner.backends.ort import optimum_check
+
+    sources = (*tracing.SOURCES, Path(logit_check.__file__), Path(optimum_check.__file__))
+    encoder = None if generates else tracing.settings(harness, head, calibrates=False)
+    return harness.export(export, *sources, head=head, encoder=encoder)
+
+
+def export(source: Harness, folder: Path, head: str, encoder: dict[str, Any] | None) -> None:
+    """`encoder` holds the settings of an encoder's check."""
+    from runner.backends.ort import optimum_check
+
     checkpoint = source.checkpoint.merged or source.checkpoint
     source.channel.stage("exporting to ONNX with Optimum")
     where = checkpoint.where | {"revision": checkpoint.commit or "main"}
-    _loader(head).from_pretrained(checkpoint.name, export=True, **where).save_pretrained(folder)
+    try:
+        _loader(head).from_pretrained(checkpoint.name, export=True, **where).save_pretrained(folder)
+        if encoder:
+            check = optimum_check.of_encoder(source, **encoder)
+        else:
+            check = optimum_check.of_generator(source)
+        source.channel.stage("checking the conversion")
+        check(OptimumModel(source, head, folder))
+    except (JobError, MemoryError, OSError):
+        raise
+    except Exception as error:
+        raise UnsupportedError(
+            f"Optimum cannot run this model. Use optimization=eager. ({one_line(error, 200)})"
+        ) from error
 
 
 def _loader(head: str) -> Any:
