@@ -56,7 +56,7 @@ def share_interval(share: float, count: float) -> tuple[float, float]:
     return lowest_share(share, count), 1 - lowest_share(1 - share, count)
 
 
-def rate(name: str, hits: float, count: int) -> dict[str, float]:
+def rate(name: str, hits: float, count: float) -> dict[str, float]:
     return with_interval(name, hits / count, share_interval(hits / count, count))
 
 

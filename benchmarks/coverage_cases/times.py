@@ -138,8 +138,8 @@ def _bursty(random: Random, count: int) -> np.ndarray:
 
 
 def bursts(process_count: int, random: Random, count: int) -> Metrics:
-    if count > 10_000:  # for the truth
-        process_count *= 200 if process_count > 1 else 1
+    if count > 10_000 and process_count > 1:  # for the truth
+        process_count = 600
     runs = []
     for _ in range(process_count):
         latency = _bursty(random, count // process_count)
@@ -177,7 +177,7 @@ CASES = [
     Case("`confirm`, stopped at its first verdict, on a gap of 5%", confirm, ("speedup",), (3, 10),
          "rounds a budget", {"speedup": 1.05}),
     Case("A load test with 5% of its requests in bursts of 10, at 5 times the latency",
-         partial(bursts, 1), _LOAD, (100, 500, 5000), "requests", large=200_000),
+         partial(bursts, 1), _LOAD, (100, 500, 5000, 15_000), "requests", large=400_000),
     Case("The same in 3 processes", partial(bursts, 3), _LOAD, (1500,), "requests", large=200_000),
     Case("A queue at 70% of its capacity", partial(queue, 0.7), _LOAD, (100, 500, 5000),
          "requests", large=200_000),

@@ -109,6 +109,8 @@ class Classification(EncoderTask):
             old, new = map(np.concatenate, zip(*scores, strict=True))
             same, what = (np.abs(old - new) <= _LARGE_ERROR * old.std(0)).all(1).tolist(), "score"
         comparison = Comparison.of_texts(same, f"{inputs} with the same {what}")
+        if kind == "regression":  # its limit comes from the sample too, which adds to the error
+            comparison.metrics = stats.rate("top1_agreement", sum(same) / 2, len(same) / 2)
         if kl:
             comparison.metrics |= stats.skewed_mean("kl_mean", kl, [1] * len(kl), _MIN_FOR_KL)
             comparison.details["kl_mean"] = kl
