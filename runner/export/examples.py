@@ -32,7 +32,7 @@ _TOOL = {
 }
 # A saved limit may be thousands of tokens, which the library would take minutes for on a CPU.
 _MAX_CHECKED_TOKENS = 256
-_REPLAYED = 8
+_REPLAYED, _REPLAYED_SOUNDS = 8, 4
 _COUNT, _MIN_PROMPTS, _MAX_PROMPTS, _LONG_CHARS = 24, 5, 9, 12_000
 
 
@@ -105,7 +105,7 @@ def _for_replay(inputs: list[Any], takes: list[str]) -> list[Any]:
     if "image" in takes:
         return [_image_url(number) for number in range(_REPLAYED)]
     if "audio" in takes:
-        return [_sound_url(path) for path in inputs]
+        return [_sound_url(str(path)) for path in synthetic.files("audio")[:_REPLAYED_SOUNDS]]
     return inputs[:_REPLAYED]
 
 
@@ -115,6 +115,7 @@ def _image_url(number: int) -> str:
 
 
 def _sound_url(path: str) -> str:
+    """Half a second, of which Whisper is far surer than of a long sound with no words."""
     with wave.open(path) as source, wave.open(data := io.BytesIO(), "wb") as part:
         part.setparams(source.getparams())
         part.writeframes(source.readframes(source.getframerate() // 2))

@@ -40,10 +40,6 @@ def prompt(value: Any) -> Chat:
     return chat if len(chat) > 1 else chat["messages"]
 
 
-def messages(turns: list[Any]) -> list[Message]:
-    return parse(turns)["messages"]
-
-
 def parse(value: Any) -> dict[str, Any]:
     """Returns `messages`, and any `tools` and `chat_template_kwargs`. Raises ValueError."""
     row = value if isinstance(value, dict) else {"messages": value}
