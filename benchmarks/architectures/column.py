@@ -45,6 +45,8 @@ def main(folder: str, column: str, deadline: float, cells: list[dict[str, Any]])
     for module in (*_COMMON_MODULES, *_MODULES.get(column, ())):
         importlib.import_module(module)
     workers.call_from_worker = _call_here
+    if column == "compile":
+        _prepare_compiler(Path(folder))
     gc.freeze()  # or each child would copy the pages that its collector visits
     for planned in cells:
         if time.time() > deadline:
@@ -53,6 +55,22 @@ def main(folder: str, column: str, deadline: float, cells: list[dict[str, Any]])
         cell = _in_child(Path(folder), row, column, planned["job"])
         seconds = time.monotonic() - start
         print(f"{row.name} {column}: {cell.outcome} ({seconds:.1f} s) {cell.reason}", flush=True)
+
+
+def _prepare_compiler(folder: Path) -> None:
+    """Does once what every first compile does: it probes the CPU, and traces its patterns."""
+    import torch
+
+    from runner.backends.compiled import compilation
+
+    os.environ["RUNNER_CACHE"] = str(folder / "compiled")  # the cells share many kernels
+    with (
+        compilation.settings(),
+        torch.no_grad(),
+        torch._inductor.config.patch(fx_graph_cache=False),
+    ):
+        torch.compile(lambda x: (x @ x).softmax(-1), dynamic=True)(torch.ones(4, 4))
+    torch.compiler.reset()
 
 
 def _call_here(job: Job, channel: Any, function: Any, **arguments: Any) -> dict[str, Any]:
@@ -66,9 +84,8 @@ def _in_child(folder: Path, row: Row, column: str, job: dict[str, Any] | None) -
         if not (child := os.fork()):
             try:
                 _confine(folder / row.name / f"{column}.log")
-                # Compiled code is kept, since the cells share its headers and many kernels.
-                cache = folder / "compiled" if column == "compile" else Path(scratch, "cache")
-                os.environ["RUNNER_CACHE"] = str(cache)
+                if column != "compile":
+                    os.environ["RUNNER_CACHE"] = str(Path(scratch, "cache"))
                 state.write(folder, row, column, _cell(folder / row.name, row, job, Path(scratch)))
             finally:
                 os._exit(0)
