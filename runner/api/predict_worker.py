@@ -26,5 +26,6 @@ def harness() -> Any:
 
 def predict(job: Job, channel: Channel, texts: list[Any], new_tokens: int | None) -> Measurement:
     load(job, channel)
-    answers = inference.predict(_loaded[0], texts, new_tokens)
-    return Measurement(observed={"answers": predictions.dumps(list(answers.items()))})
+    known = len(notes := _loaded[0].checkpoint.warnings)
+    answers = predictions.dumps(list(inference.predict(_loaded[0], texts, new_tokens).items()))
+    return Measurement(observed={"answers": answers, "warnings": notes[known:]})

@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 import threading
+import warnings
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
@@ -122,6 +123,8 @@ class Predictor:
         answers: dict[int, Any] = {}
         for reply in self.call(predict_worker.predict, texts=texts, new_tokens=new_tokens):
             answers.update(predictions.loads(reply["answers"]))
+            for warning in reply["warnings"]:  # such as of tools that the template has no use for
+                warnings.warn(warning, stacklevel=3)
         return [answers[index] for index in range(len(texts))]
 
     def close(self) -> None:

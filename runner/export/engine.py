@@ -4,12 +4,15 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
+from runner.backends.harness import Harness
 from runner.errors import JobError, one_line
 from runner.export import harness, replay
+from runner.inputs import requests
 from runner.job import Job
 from runner.system import forks
 from runner.workloads import inference
@@ -28,9 +31,9 @@ importlib.import_module(module).serve(connection)
 class Engine:
     """Loads the model in this process, and raises UnsupportedError unless it answers as it did."""
 
-    def __init__(self, folder: Path, job: Job) -> None:
+    def __init__(self, folder: Path, job: Job, max_prompt_tokens: int) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        self._scratch = forks.TemporaryFolder()
+        self._scratch, self._max_prompt_tokens = forks.TemporaryFolder(), max_prompt_tokens
         facts = harness.Facts(**json.loads((folder / SETTINGS).read_bytes())["facts"])
         self._harness = harness.ExportedHarness(job, folder / MODEL, facts, self._scratch.path)
         inference.running(self._harness).load_task(self._harness)
@@ -39,14 +42,33 @@ class Engine:
         replay.check(self._harness, json.loads((folder / EXAMPLES).read_bytes()))
 
     def predict(self, inputs: list[Any], new_tokens: int | None) -> list[Any]:
+        known = len(notes := self._harness.checkpoint.warnings)
+        check_prompts(self._harness, inputs, self._max_prompt_tokens)
         by_index = inference.predict(self._harness, inputs, new_tokens)
+        for note in notes[known:]:  # such as of tools that the chat template has no use for
+            warnings.warn(note, stacklevel=1)
         return [by_index[index] for index in range(len(inputs))]
+
+
+def check_prompts(loaded: Harness, prompts: list[Any], limit: int) -> None:
+    """For a model such as T5, which takes any length, with memory that grows as its square."""
+    task: Any = loaded.task
+    if loaded.checkpoint.positions or not requests.has_length(loaded.job, task.takes):
+        return
+    # Tokenizers refuse a lone surrogate.
+    prompts = json.loads(json.dumps(prompts, ensure_ascii=False).encode(errors="replace"))
+    length = max(map(len, task.tokenize(prompts)))
+    if length > limit:
+        raise TypeError(
+            f"A prompt has {length:,} tokens, and this model's max_prompt_tokens is {limit:,}. "
+            "Send a shorter one."
+        )
 
 
 class EngineProcess:
     """An `Engine` in a fresh interpreter, which ends when this end of its connection closes."""
 
-    def __init__(self, folder: Path, job: Job) -> None:
+    def __init__(self, *arguments: Any) -> None:
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
@@ -57,7 +79,7 @@ class EngineProcess:
             )
         forks.notify(self)
         self._connection.send((sys.path, __name__))
-        self._ask(folder, job)
+        self._ask(*arguments)
 
     @property
     def is_alive(self) -> bool:

@@ -29,6 +29,7 @@ class Intake:
     max_characters: Count = 1_000_000
     max_new_tokens: Count = 4096
     max_pixels: Count = 52_000_000  # a phone's 50 megapixels pass
+    max_prompt_tokens: Count = 4096  # where the model states no limit
     max_seconds: Positive = 1800
     media_folder: Text | None = None
 
@@ -41,7 +42,7 @@ class Intake:
         elif "audio" in takes:
             keys = ["max_seconds", "media_folder"]
         elif requests.has_length(job, takes):
-            keys.append("max_new_tokens")
+            keys += ["max_new_tokens", "max_prompt_tokens"]
         return {key: getattr(cls, key) for key in keys}
 
     def inputs(self, given: Any, takes: Sequence[str], scratch: Path) -> list[Any]:

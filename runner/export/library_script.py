@@ -129,6 +129,8 @@ def vectors(request: Request) -> list[Any]:
         device="cpu",
         model_kwargs={"dtype": torch.float32, **inside},
         config_kwargs=request["config"] | inside,
+        # A plain language model's states are those of the text alone.
+        processor_kwargs={} if request["has_modules"] else {"chat_template": None},
         **where,
     )
     if request["tokenizer"] != request["model"]:

@@ -34,8 +34,9 @@ class ExportedModel:
             raise RefusedError(f"model_config has no '{key}'. {hint}")
         given = {key: value for key, value in config.items() if value is not None}
         self._intake = build(Intake, {k: given[k] for k in _INTAKE_KEYS if k in given})
-        self._folder, self._job, self._lock = folder, _job(folder, given), threading.Lock()
-        engine = Engine(folder, self._job)
+        self._job, self._lock = _job(folder, given), threading.Lock()
+        self._arguments = (folder, self._job, self._intake.max_prompt_tokens)
+        engine = Engine(*self._arguments)
         self._takes = engine.takes
         self._engine: Engine | None = engine
         self._process: EngineProcess | None = None
@@ -75,7 +76,7 @@ class ExportedModel:
         if self._engine:
             return self._engine
         if not (self._process and self._process.is_alive):
-            self._process = EngineProcess(self._folder, self._job)
+            self._process = EngineProcess(*self._arguments)
         return self._process
 
 
