@@ -36,7 +36,8 @@ def counts(case: Case, size: int, trials: int) -> dict[str, Count]:
         for name in case.metrics:
             if f"{name}_low" in found:
                 given[name] += 1
-                covered[name] += found[f"{name}_low"] <= truth[name] <= found[f"{name}_high"]
+                low, high = found[f"{name}_low"], found[f"{name}_high"]
+                covered[name] += low <= truth[name] <= high
     return {name: Count(trials, given[name], covered[name]) for name in case.metrics}
 
 

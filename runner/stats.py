@@ -74,7 +74,7 @@ def skewed_mean(
 ) -> dict[str, float]:
     """A mean that a few groups may dominate, such as a KL. Too few give no interval."""
     mean = sum(sums) / sum(sizes)
-    if len(sizes) < min_groups or mean <= 0:
+    if len(sizes) < min_groups or not 0 < mean < math.inf:
         return {name: mean}
     values = [total / size for total, size in zip(sums, sizes, strict=True)]
     return mean_of_groups(name, sums, sizes, (0.0, _SKEW * _guessed_ceiling(values, 0.0)))
@@ -108,6 +108,8 @@ def mean_of_groups(
     Clopper and Pearson's. Where there is no bound, one is guessed from the sample's tail.
     """
     mean, (floor, ceiling) = sum(sums) / sum(sizes), bounds
+    if not (math.isfinite(mean) and floor - _TINY <= mean <= ceiling + _TINY):
+        return {name: mean}
     if math.isinf(floor) or math.isinf(ceiling):
         values = [total / size for total, size in zip(sums, sizes, strict=True)]
         if min(values) == max(values):

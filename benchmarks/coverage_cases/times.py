@@ -1,6 +1,6 @@
 """Times: drift, slow spells, unlucky processes, queues, and rules for stopping early."""
 
-import itertools
+import heapq
 import math
 from functools import cache, partial
 
@@ -16,7 +16,7 @@ from runner.reporting import confirmation
 from runner.reporting.difference import DRIFT, Difference, Verdict
 from runner.result import Measurement
 from runner.workloads import interleave
-from runner.workloads.load_test import figures, keys
+from runner.workloads.load_test import figures, keys, traffic
 
 _CALLS = 20  # in a run
 
@@ -121,13 +121,15 @@ def _load_keys() -> keys.LoadKeys:
     return keys.of(compose_jobs(["workload=load_test", *given])[0])
 
 
-def _load(runs: list[tuple[np.ndarray, np.ndarray]], is_scheduled: bool) -> Metrics:
-    """Takes each process's due times and latencies."""
+def _load(runs: list[tuple[np.ndarray, np.ndarray]], rate: float | None = None) -> Metrics:
+    """Takes each process's due times and latencies. With no rate, it is a closed loop."""
     parts = []
     for due, latency in runs:
         samples = {"due_ms": due, "latency_ms": latency, "met": 1 * (latency <= _OBJECTIVE_MS)}
         samples["duration_ms"] = (due + latency).max(keepdims=True)
-        metrics = {"schedule_lag_max_ms": 0.0} if is_scheduled else {}
+        if rate:
+            samples["duration_ms"] = samples["duration_ms"].clip(len(due) / rate * 1000)
+        metrics = {"schedule_lag_max_ms": 0.0} if rate else {}
         lists = {name: [values.tolist()] for name, values in samples.items()}
         parts.append(Measurement(samples=lists, metrics=metrics))
     return figures.pool(parts, _load_keys()).metrics
@@ -145,25 +147,25 @@ def bursts(process_count: int, random: Random, count: int) -> Metrics:
         latency = _bursty(random, count // process_count)
         latency *= luck(random) if process_count > 1 else 1
         runs.append((latency.cumsum() - latency, latency))
-    return _load(runs, is_scheduled=False)
+    return _load(runs)
 
 
-def queue(load: float, random: Random, count: int) -> Metrics:
-    """One slot, with Poisson arrivals. Below full load, the queue has had time to settle."""
-    skipped = 200 if load < 1 else 0
-    service = random.lognormal(-0.125, 0.5, count + skipped) * 100
-    due = np.sort(random.uniform(0, len(service) * 100 / load, len(service)))
-    ends = itertools.accumulate(
-        zip(due, service, strict=True), lambda end, own: max(end, own[0]) + own[1], initial=0.0
+def queue(load: float, slots: int, random: Random, count: int) -> Metrics:
+    """Poisson arrivals at this share of the capacity, at a server that starts idle."""
+    rate = load * slots * 10
+    due = 1000 * np.array(
+        list(traffic.schedule("poisson", rate, count, int(random.integers(2**32))))
     )
-    latency = (np.array(list(ends)[1:]) - due)[skipped:]
-    due = due[skipped:] - due[skipped]
-    return _load([(due * (count * 100 / load) / due[-1], latency)], is_scheduled=True)
+    free_at, ends = [0.0] * slots, []
+    for arrival, service in zip(due, 100 * random.lognormal(-0.125, 0.5, count), strict=True):
+        ends.append(max(arrival, heapq.heappop(free_at)) + service)
+        heapq.heappush(free_at, ends[-1])
+    return _load([(due, ends - due)], rate)
 
 
 _SPEED = ("latency_mean_ms", "latency_p50_ms", "items_per_s")
-_LOAD = (*_SPEED, "latency_p90_ms", "latency_p95_ms", "latency_p99_ms", "attainment")
-_LOAD += ("goodput_per_s",)
+_SHORT = (*_SPEED, "attainment", "goodput_per_s")
+_LOAD = (*_SHORT, "latency_p90_ms", "latency_p95_ms", "latency_p99_ms")
 CASES = [
     Case("One process, with noise, drift and slow spells", one_process, _SPEED, (1, 2, 5, 30),
          "runs", large=10_000),
@@ -177,10 +179,13 @@ CASES = [
     Case("`confirm`, stopped at its first verdict, on a gap of 5%", confirm, ("speedup",), (3, 10),
          "rounds a budget", {"speedup": 1.05}),
     Case("A load test with 5% of its requests in bursts of 10, at 5 times the latency",
-         partial(bursts, 1), _LOAD, (100, 500, 5000, 15_000), "requests", large=400_000),
+         partial(bursts, 1), _LOAD, (20, 100, 500, 5000, 15_000), "requests", large=400_000),
     Case("The same in 3 processes", partial(bursts, 3), _LOAD, (1500,), "requests", large=200_000),
-    Case("A queue at 70% of its capacity", partial(queue, 0.7), _LOAD, (100, 500, 5000),
-         "requests", large=200_000),
-    Case("A queue at 150%", partial(queue, 1.5), ("items_per_s",), (100, 500), "requests",
+    Case("A queue at 20% of its capacity", partial(queue, 0.2, 1), _SHORT, (20, 100), "requests"),
+    Case("A queue at 50%", partial(queue, 0.5, 1), _SHORT, (20, 500), "requests"),
+    Case("A queue at 80%", partial(queue, 0.8, 1), _LOAD, (20, 500, 2000), "requests",
+         large=400_000),
+    Case("A queue at 75% of 8 slots", partial(queue, 0.75, 8), _SHORT, (20, 100, 500), "requests"),
+    Case("A queue at 150%", partial(queue, 1.5, 1), ("items_per_s",), (20, 100, 500), "requests",
          {"items_per_s": 10}),
 ]  # fmt: skip

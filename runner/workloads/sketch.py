@@ -11,6 +11,7 @@ from runner.backends.interface import TopTokens
 
 HEAD, SAMPLE = 512, 256
 _NEAR_TIE = 0.25  # in logits
+_MASKED = 100  # a token whose logit is this far below the first is no measure of their size
 _MIN_REST = 1e-7  # of probability: what float32 leaves unknown of 1 minus a sum
 
 
@@ -108,7 +109,7 @@ def listed_divergence(old: TopTokens, new: TopTokens) -> dict[str, float]:
 
 def _relative_difference(old: np.ndarray, new: np.ndarray) -> float:
     """The largest difference of two logits, over the largest logit. A step's offset is none."""
-    is_known = np.isfinite(old)
+    is_known = old > old[:, :1] - _MASKED
     if not np.isfinite(new[is_known]).all():
         return 1.0
     gaps = _difference(old, new)

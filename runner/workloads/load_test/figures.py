@@ -15,7 +15,8 @@ _MEDIANS = {"latency": "latency_p50_ms", "ttft": "ttft_ms", "inter_token": "inte
 # A queue grows if latency rises by this share of the time that passes, and of itself.
 _GROWTH_OF_TIME, _GROWTH_OF_LATENCY = 0.05, 0.5
 # Requests queue if their mean latency is this many times that of those which came alone.
-_QUEUED, _SETTLING_REQUESTS = 1.2, 300
+_QUEUED, _SETTLING_REQUESTS = 1.2, 500
+_BUSY = 0.25  # requests in flight, on average. With more, a run that met no queue was lucky.
 
 Lists = list[list[float]]
 
@@ -146,10 +147,12 @@ def _allow_for_the_drain(metrics: dict[str, float], samples: dict[str, Lists]) -
 
 
 def _is_unsettled(part: Measurement) -> bool:
-    """Whether requests queued in a run too short to show how long that queue usually is."""
+    """Whether requests may queue, in a run too short to show how long that queue usually is."""
     latencies = part.samples["latency_ms"][0]
     if len(latencies) >= _SETTLING_REQUESTS:
         return False
+    if sum(latencies) > _BUSY * part.samples["duration_ms"][0][0]:
+        return True
     alone, busy_until = [], -math.inf
     for due, latency in sorted(zip(part.samples["due_ms"][0], latencies, strict=True)):
         if due >= busy_until:
@@ -174,15 +177,23 @@ def _rate_factor(parts: Sequence[Measurement], is_scheduled: bool, keeps_up: boo
     # By Little's law, throughput is the concurrency over the mean latency.
     if not (is_scheduled or has_failures):
         return stats.error_factor(list(map(fmean, _blocks([runs[0]["latency_ms"]]))))
-    if keeps_up:  # the schedule fixes the count, and all but the last wait
-        return 1 + max(runs[0]["latency_ms"]) / runs[0]["duration_ms"][0]
+    # A schedule fixes the count, and all but the last wait.
+    sending_ms = max(runs[0]["due_ms"]) or runs[0]["duration_ms"][0]
+    last_wait = 1 + max(runs[0]["latency_ms"]) / sending_ms
+    if keeps_up:
+        return last_wait
     ends = sorted(map(sum, zip(runs[0]["due_ms"], runs[0]["latency_ms"], strict=True)))
     gaps = [later - earlier for earlier, later in itertools.pairwise(ends)]
     if len(gaps) < 2:
         return None
     means = list(map(fmean, _blocks([gaps])))
     interval = stats.mean_of_groups("gap", means, [1] * len(means))
-    return interval["gap_high"] / interval["gap"] if interval.get("gap_high") else None
+    if not interval.get("gap_high"):
+        return None
+    factor = interval["gap_high"] / interval["gap"]
+    if is_scheduled and len(ends) < _SETTLING_REQUESTS:  # the queue may have grown by chance
+        return max(factor, last_wait)
+    return factor
 
 
 def _queue_grows(part: Measurement) -> bool:
