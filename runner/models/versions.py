@@ -6,7 +6,7 @@ _THETA_KEYS = (
     *("rope_theta", "rotary_emb_base"),
     *("rope_local_base_freq", "global_rope_theta", "local_rope_theta"),
 )
-# Version 5 says that their heads are tied. Version 4 then drops the saved head, or scales its input.
+# Version 5 says that their heads are tied. Version 4 then drops the head, or scales its input.
 _OWN_HEADS = {
     *("MT5ForConditionalGeneration", "UMT5ForConditionalGeneration"),
     "BigBirdPegasusForCausalLM",

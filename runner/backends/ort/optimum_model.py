@@ -83,12 +83,13 @@ def export(source: Harness, folder: Path, head: str, encoder: dict[str, Any] | N
     where = checkpoint.where | {"revision": checkpoint.commit or "main"}
     try:
         _loader(head).from_pretrained(checkpoint.name, export=True, **where).save_pretrained(folder)
-        if encoder:
-            check = optimum_check.of_encoder(source, **encoder)
-        else:
-            check = optimum_check.of_generator(source)
+        source.load(head)  # first, since Optimum changes the config
         source.channel.stage("checking the conversion")
-        check(OptimumModel(source, head, folder))
+        exported = OptimumModel(source, head, folder)
+        if encoder:
+            optimum_check.check_encoder(source, exported, encoder)
+        else:
+            optimum_check.check_generator(source, exported)
     except (JobError, MemoryError, OSError):
         raise
     except Exception as error:
