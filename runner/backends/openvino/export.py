@@ -22,7 +22,11 @@ def export(source: Harness, folder: Path, bf16: bool, reduce_range: bool, **give
     source.channel.stage("converting to OpenVINO")
     try:
         model = _convert(tracing)
-        request = Request(model)
+        # The file is what runs later, and it can differ from the graph in memory.
+        graph.save(model, folder, bf16=False)
+        request = Request(folder / graph.FILE)
+    except (MemoryError, OSError):
+        raise
     except Exception as error:
         raise UnsupportedError(
             f"OpenVINO cannot convert this model. Try optimization=onnx. ({one_line(error, 200)})"
@@ -43,7 +47,8 @@ def export(source: Harness, folder: Path, bf16: bool, reduce_range: bool, **give
             model_type=kind,
             advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=fix),
         )
-    graph.save(model, folder, bf16)
+    if bf16 or given["calibrates"]:
+        graph.save(model, folder, bf16)
 
 
 def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, **options: Any) -> Any:
