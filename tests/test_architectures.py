@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from conftest import ROOT, one_job
 
 from benchmarks.architectures import compare, configs, library, page, state, sweep
@@ -107,3 +108,14 @@ def test_optimum_refuses_what_it_would_get_wrong(tmp_path):
         cell = state.read(tmp_path, row, "optimum")
         assert cell.outcome == "refused"
         assert reason in cell.reason
+
+
+@pytest.mark.parametrize(("kind", "outcome"), [("gpt_neo", "same"), ("rwkv", "refused")])
+def test_compile_is_right_or_refuses_where_no_static_cache_fits(
+    kind, outcome, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    row, given = Row(kind, "causal"), ("model.name=model", "model.tokenizer=tokenizer")
+    assert library.run(tmp_path, row) == Cell("same")
+    job = one_job(*given, "optimization=compile", "hardware=cpu", "workload.new_tokens=6")
+    assert compare.run(tmp_path, row, job, tmp_path).outcome == outcome

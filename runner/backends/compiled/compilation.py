@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from runner.backends.compiled.aot import Library, UntraceableError
-from runner.backends.compiled.decoding import Decoder
+from runner.backends.compiled.decoding import Decoder, takes_static_cache
 from runner.errors import UnsupportedError, one_line
 from runner.system import cache
 
@@ -49,6 +49,7 @@ class Compilation:
 
     def __init__(self, model: Any, attention: str, identity: Any = None, trains: bool = False):
         self.loop: str | None = None  # the decode loop that ran last: runner or transformers
+        self._eager_calls = self._compiled_calls = 0  # in the last run of transformers' loop
         self._graphs_at_start, self._eager = _traced_graphs(), model.forward
         # Inductor's pattern matcher would turn eager or math attention into a fused kernel.
         options: dict[str, Any] = {"pattern_matcher": attention not in ("eager", "math")}
@@ -58,6 +59,8 @@ class Compilation:
             self._route = torch.compile(self._eager, dynamic=True, options=options)
         self.decoder = None
         if getattr(model, "can_generate", bool)():
+            if not takes_static_cache(model):  # its cache grows at each step
+                self._step = self._route
             self.decoder, self._generate = Decoder(model, options, identity), model.generate
             model.generate = self.generate
         model.forward = functools.wraps(self._eager)(lambda *a, **k: self._route(*a, **k))
@@ -78,10 +81,18 @@ class Compilation:
                 except UntraceableError:
                     self.decoder.supports_model = False
             self.loop, self._route = "transformers", self._compile_later_steps
-            static = {"cache_implementation": "static", "disable_compile": True}
-            if arguments.keys() & {"cache", "past_key_values"}:
-                static.pop("cache_implementation")
-            return self._generate(*inputs, **static | arguments)
+            defaults: dict[str, Any] = {"disable_compile": True}
+            has_cache = arguments.keys() & {"cache", "past_key_values"}
+            if takes_static_cache(self.decoder.model) and not has_cache:
+                defaults["cache_implementation"] = "static"
+            self._eager_calls = self._compiled_calls = 0
+            output = self._generate(*inputs, **defaults | arguments)
+            if self._eager_calls > 1 and not self._compiled_calls:
+                raise UnsupportedError(
+                    "This model has no decode step over a plain cache of keys and values, which "
+                    "is what gets compiled. Use optimization=eager."
+                )
+            return output
         finally:
             self._route = previous
 
@@ -90,9 +101,11 @@ class Compilation:
         kv_cache = inputs.get("past_key_values", inputs.get("cache"))
         kv_cache = getattr(kv_cache, "self_attention_cache", kv_cache)
         ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
-        has_cache = kv_cache is not None and kv_cache.is_initialized
-        is_decode = has_cache and ids is not None and ids.shape[1] == 1
-        return (self._step if is_decode else self._eager)(*args, **inputs)
+        if getattr(kv_cache, "is_initialized", False) and ids is not None and ids.shape[1] == 1:
+            self._compiled_calls += 1
+            return self._step(*args, **inputs)
+        self._eager_calls += 1
+        return self._eager(*args, **inputs)
 
 
 def _compiles() -> tuple[int, int]:

@@ -23,6 +23,11 @@ _UNSUPPORTED_SETTINGS = (
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
+def takes_static_cache(model: Any) -> bool:
+    """Others read the cache's length as the text's, as GPT-Neo's window does, or outgrow it."""
+    return bool(model._can_compile_fullgraph) and model.config.model_type != "dory"
+
+
 class Decoder:
     def __init__(self, model: Any, options: dict[str, Any], identity: Any = None) -> None:
         self.model, self._options, self._identity = model, options, identity
@@ -36,7 +41,7 @@ class Decoder:
         self.supports_model = (
             not ("dynamic" in rope or "longrope" in rope)
             and hasattr(transformers.Cache, "get_query_offset")  # before that, models needed more
-            and model._can_compile_fullgraph
+            and takes_static_cache(model)
             and set(getattr(config, "layer_types", None) or ()) <= _PLAIN_LAYERS
             and len({weight.device for weight in model.parameters()}) == 1
         )

@@ -10,7 +10,7 @@ import torch
 from runner.backends.harness import Harness
 from runner.backends.ort.model import OrtModel
 from runner.backends.transformers_model import TransformersModel, decoder_bytes
-from runner.errors import JobError, UnsupportedError, one_line
+from runner.errors import UnsupportedError, one_line
 
 
 class OptimumModel(OrtModel, TransformersModel):
@@ -90,7 +90,7 @@ def export(source: Harness, folder: Path, head: str, encoder: dict[str, Any] | N
             optimum_check.check_encoder(source, exported, encoder)
         else:
             optimum_check.check_generator(source, exported)
-    except (JobError, MemoryError, OSError):
+    except (UnsupportedError, MemoryError, OSError):
         raise
     except Exception as error:
         raise UnsupportedError(
