@@ -46,31 +46,24 @@ def main(folder: str, column: str, deadline: float, cells: list[dict[str, Any]])
         importlib.import_module(module)
     workers.call_from_worker = _call_here
     if column == "compile":
-        _prepare_compiler(Path(folder))
+        from benchmarks.architectures import compiler
+
+        compiler.prepare(Path(folder))
     gc.freeze()  # or each child would copy the pages that its collector visits
     for planned in cells:
         if time.time() > deadline:
             return
-        row, start = Row(*planned["row"]), time.monotonic()
+        row, start = Row(*planned["row"]), _children_cpu_s()
         cell = _in_child(Path(folder), row, column, planned["job"])
-        seconds = time.monotonic() - start
-        print(f"{row.name} {column}: {cell.outcome} ({seconds:.1f} s) {cell.reason}", flush=True)
+        seconds = _children_cpu_s() - start
+        print(
+            f"{row.name} {column}: {cell.outcome} ({seconds:.1f} CPU s) {cell.reason}", flush=True
+        )
 
 
-def _prepare_compiler(folder: Path) -> None:
-    """Does once what every first compile does: it probes the CPU, and traces its patterns."""
-    import torch
-
-    from runner.backends.compiled import compilation
-
-    os.environ["RUNNER_CACHE"] = str(folder / "compiled")  # the cells share many kernels
-    with (
-        compilation.settings(),
-        torch.no_grad(),
-        torch._inductor.config.patch(fx_graph_cache=False),
-    ):
-        torch.compile(lambda x: (x @ x).softmax(-1), dynamic=True)(torch.ones(4, 4))
-    torch.compiler.reset()
+def _children_cpu_s() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def _call_here(job: Job, channel: Any, function: Any, **arguments: Any) -> dict[str, Any]:
