@@ -110,8 +110,10 @@ def test_optimum_refuses_what_it_would_get_wrong(tmp_path):
         assert reason in cell.reason
 
 
-@pytest.mark.parametrize(("kind", "outcome"), [("gpt_neo", "same"), ("rwkv", "refused")])
-def test_compile_is_right_or_refuses_where_no_static_cache_fits(
+@pytest.mark.parametrize(
+    ("kind", "outcome"), [("gpt_neo", "same"), ("mixtral", "same"), ("rwkv", "refused")]
+)
+def test_compile_is_right_or_refuses_where_its_own_loop_does_not_fit(
     kind, outcome, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)

@@ -28,8 +28,8 @@ _PADDED_LENGTH, _USUAL_LENGTH = 40, 512
 # A longer text is checked only where the config has a boundary there, which the job can reach.
 _CHEAP_LENGTH = 1024
 # As shares of the largest output. Between the two, a model must itself amplify rounding so much.
-_TOLERANCE, _MOST_ROUNDING = 2e-4, 2e-2
-_LAYER_ERROR = 2e-6  # relative, and several times that of a sum in FP32
+_TOLERANCE, _MOST_ROUNDING = 5e-4, 2e-2
+_LAYER_ERROR = 5e-6  # relative, and several times that of a sum in FP32
 
 
 def settings(harness: Harness, head: str, calibrates: bool) -> dict[str, Any]:

@@ -47,11 +47,17 @@ class Library:
         def trace() -> Any:
             try:
                 with contextlib.nullcontext() if is_fused else attention.math_as_sums():
-                    return torch.export.export(
+                    program = torch.export.export(
                         function, arguments, dynamic_shapes=shapes, strict=False
                     )
             except Exception as error:
                 raise UntraceableError from error
+            # A library cannot call an operator written in Python, as that for experts is.
+            if any(
+                getattr(n.target, "namespace", "") == "transformers" for n in program.graph.nodes
+            ):
+                raise UntraceableError
+            return program
 
         traced = None if identity else trace()
         options = options | _wide_copies()
