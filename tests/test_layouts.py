@@ -206,6 +206,14 @@ def test_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, text, block
         assert inputs(read(f"a\n{text}\n", name)) == ["a", text]
 
 
+def test_a_plain_file_whose_lines_all_hold_a_label_is_pointed_out():
+    assert len(inputs(texts := read("Good food.\t1\nCold soup.\t0\n", "a.txt"))) == 2
+    assert "data.column=0" in texts.warnings[0]
+    assert inputs(read(None, "a.txt", column=0)) == ["Good food.", "Cold soup."]
+    assert len(inputs(texts := read("Good food.\tReally.\nCold soup.\n", "b.txt"))) == 2
+    assert not texts.warnings
+
+
 @pytest.mark.parametrize("name", ["train", "a.txt"])
 def test_json_lines_under_another_name_are_pointed_out(name):
     assert inputs(texts := read([{"text": "a"}], name)) == ['{"text": "a"}']

@@ -27,6 +27,8 @@ def checked(values: Iterable[Any], takes: Sequence[str]) -> list[Any]:
 def check_is_list(values: Any, takes: Sequence[str]) -> None:
     if isinstance(values, str | bytes | dict) or not isinstance(values, Iterable):
         one = noun(next((medium for medium in MEDIA if medium in takes), "text"))
+        if isinstance(values, dict) and "chat" in takes:
+            one = "chat"
         raise TypeError(f"Pass a list of {one}s, such as predict([{one}]).")
     if hasattr(values, "columns"):  # iterating a frame gives the names of its columns
         raise TypeError("Pass one column of the frame, or a list of pairs.")
@@ -74,6 +76,9 @@ def _file(index: int, value: Any, medium: str) -> Any:
 
 def _text(index: int, value: Any, takes: Sequence[str]) -> Input:
     is_sequence = isinstance(value, list | tuple)
+    if isinstance(value, dict) and "chat" not in takes:
+        taken = " or ".join(f"{name}s" for name in takes)
+        raise TypeError(f"Item {index} is a dict. Pass the {taken} themselves.")
     if chats.is_chat([value]):
         raise TypeError("Pass a list of chats, such as predict([messages]).")
     if isinstance(value, dict) or (is_sequence and chats.is_chat(list(value))):

@@ -30,6 +30,7 @@ CALIBRATION_TEXTS, CALIBRATION_PAIRS = "prompts.txt", "calibration_pairs.tsv"
 _BLANKS_BEFORE_SIZE_CHECK = 500_000
 _INPUT_ROLES: tuple[Role, ...] = ("text", "input", "pair")
 _MANY_BLANK = 0.1  # of the rows
+_SAMPLE_LINES = 20
 _JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:.*\}\s*')
 
 
@@ -203,6 +204,13 @@ def _read(path: Path, columns: Columns, guessed: set[str]) -> Iterator[Fields]:
         columns.warnings.append(
             f"'{path.name}' looks like JSON Lines, but each line was read as a text. Name the file "
             ".jsonl, or set data.column."
+        )
+    lines, sample = itertools.tee(lines)
+    tabs = [line.strip().count("\t") for line in itertools.islice(sample, _SAMPLE_LINES)]
+    if len(tabs) > 1 and min(tabs) == max(tabs) > 0:
+        columns.warnings.append(
+            f"'{path.name}' looks like a table with tabs, but each line was read as a text. For "
+            "its first column alone, set data.column=0."
         )
     plain = itertools.islice(lines, int(bool(data.header)), None)
     return ({"text": line.strip()} for line in plain)
