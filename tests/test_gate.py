@@ -92,6 +92,12 @@ def test_four_inputs_pass_only_where_the_logits_differ_by_rounding(head, size, p
     assert re.search(said, tables.detail(result).as_text())
 
 
+def test_equal_logits_with_other_texts_are_no_rounding():
+    rounded = prompts([64] * 8) | {"output_difference_max": 1e-6}
+    assert gate.judge(rounded | {"exact_match_rate": 1.0}, 0.99).passed
+    assert not gate.judge(rounded | {"exact_match_rate": 0.5}, 0.99).passed
+
+
 def test_a_repeated_text_is_no_more_evidence():
     Path("texts.txt").write_text("good\nbad\nfair\nfine\n" * 50)
     old, new = save("old", make_bert()), save("new", nudged(make_bert(), 2e-3))

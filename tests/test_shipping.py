@@ -90,6 +90,20 @@ def test_the_check_sees_a_fault_that_runner_load_shares(monkeypatch, capsys):
     assert not Path("out").exists()
 
 
+@slow
+def test_a_model_of_pairs_reads_no_single_column_of_a_frame():
+    import pandas as pd
+
+    labels = {0: "entailment", 1: "neutral", 2: "contradiction"}
+    save("model", make_bert(id2label=labels), make_wordpiece())
+    model, pair = exported("model.name=model", "workload=encoder"), ("Is it late?", "It is noon.")
+    assert model.predict(pd.DataFrame([pair], columns=["text", "text_pair"])) == model.predict(
+        [pair]
+    )
+    with pytest.raises(Exception, match="sentence1 and sentence2"):
+        model.predict(pd.DataFrame([pair], columns=["question", "answer"]))
+
+
 def test_the_librarys_side_of_the_check_has_every_task_and_none_of_our_code():
     tasks = {option["name"] for option in one_job("workload=encoder").task_options}
     assert set(library.CALLS) == set(library_script.CALLS) == tasks

@@ -66,7 +66,7 @@ class Pool:
             self._workers.popitem()[1].disown()
 
 
-class _ReportedError(JobError):
+class WorkerError(JobError):
     """An error that a worker reported itself, so the worker is still alive."""
 
 
@@ -107,7 +107,7 @@ def run(
             answers = iter(_wait(workers, watch))
         except BaseException as error:
             # Other workers may be waiting for the one that failed.
-            is_reusable = isinstance(error, _ReportedError) and error.status in _HARMLESS
+            is_reusable = isinstance(error, WorkerError) and error.status in _HARMLESS
             if len(workers) > 1 or not is_reusable:
                 active_pool.close(workers)
             raise
@@ -151,7 +151,7 @@ def _wait(workers: Sequence[Worker], watch: Watch) -> list[Message]:
                 if "progress" in message:
                     stage = worker.named(message["progress"])
                 if "error" in message:
-                    raise _ReportedError(worker.named(message["error"]), message["status"])
+                    raise WorkerError(worker.named(message["error"]), message["status"])
                 if "gather" in message:
                     gathered[worker] = message["gather"]
                 if "answer" in message:

@@ -15,6 +15,7 @@ from runner.export import harness, replay
 from runner.inputs import requests
 from runner.job import Job
 from runner.system import forks
+from runner.tasks.base import EncoderTask
 from runner.workloads import inference
 
 MODEL, SETTINGS, EXAMPLES = "model", "settings.json", "examples.json"
@@ -38,7 +39,9 @@ class Engine:
         self._harness = harness.ExportedHarness(job, folder / MODEL, facts, self._scratch.path)
         inference.running(self._harness).load_task(self._harness)
         self._harness.load()
-        self.takes = self._harness.task.takes
+        task = self._harness.task
+        self.takes = task.takes
+        self.was_trained_on_pairs = isinstance(task, EncoderTask) and bool(task.doubts("text"))
         replay.check(self._harness, json.loads((folder / EXAMPLES).read_bytes()))
 
     def predict(self, inputs: list[Any], new_tokens: int | None) -> list[Any]:

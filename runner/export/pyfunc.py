@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import JobError, RefusedError, suggest
+from runner.export import frames
 from runner.export.engine import SETTINGS, Engine, EngineProcess
 from runner.export.intake import Intake, is_served
 from runner.inputs import requests
@@ -37,7 +38,7 @@ class ExportedModel:
         self._job, self._lock = _job(folder, given), threading.Lock()
         self._arguments = (folder, self._job, self._intake.max_prompt_tokens)
         engine = Engine(*self._arguments)
-        self._takes = engine.takes
+        self._takes, self._was_trained_on_pairs = engine.takes, engine.was_trained_on_pairs
         self._engine: Engine | None = engine
         self._process: EngineProcess | None = None
         forks.notify(self)
@@ -66,6 +67,8 @@ class ExportedModel:
     def _predict(self, model_input: Any, new_tokens: Any, scratch: Path) -> list[Any]:
         new_tokens = requests.checked_length(new_tokens, self._job, self._takes)
         self._intake.check_length(new_tokens)
+        if self._was_trained_on_pairs:  # so one column of several is never read alone
+            model_input = frames.listed(model_input, ("pair",))
         inputs, answers = self._intake.inputs(model_input, self._takes, scratch), []
         with self._lock:
             for chunk in requests.in_chunks(inputs, scratch):

@@ -20,6 +20,7 @@ ALL_TEXT_NAMES = set().union(*TEXT_NAMES)
 PAIR_NAMES = (
     *(("query", second) for second in ("passage", "document", "text")),
     *(("question", "context"), ("premise", "hypothesis"), ("sentence1", "sentence2")),
+    ("text", "text_pair"),
 )
 # Alpaca's names, and then Dolly's.
 _INSTRUCTIONS = (("instruction", "input", "output"), ("instruction", "context", "response"))

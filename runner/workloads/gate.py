@@ -13,6 +13,7 @@ from runner.metric import figure
 
 # Of the outputs' size. Two engines in FP32 differ by less, and FP16 by several times more.
 ROUNDING = 3e-4
+_ROUNDED_TEXTS = 0.9  # rounding may turn a near-tie, and so a rare text
 _RISK = 0.05  # one-sided
 _MAX_COUNT = 1e12
 
@@ -55,7 +56,9 @@ def shortfall(metrics: Mapping[str, float], bound: float) -> str:
 
 
 def is_rounding(metrics: Mapping[str, float]) -> bool:
-    return metrics.get("output_difference_max", math.inf) <= ROUNDING
+    """Equal logits do not show that a generator's search is the same. Its texts do."""
+    has_same_texts = metrics.get("exact_match_rate", 1) >= _ROUNDED_TEXTS
+    return has_same_texts and metrics.get("output_difference_max", math.inf) <= ROUNDING
 
 
 def count_to_pass(share: float, bound: float) -> float:

@@ -19,12 +19,13 @@ _READ_THE_PROMPT = ("min_length", "no_repeat_ngram_size", "forced_bos_token_id")
 
 
 def check_beams(decoding: Decoding) -> None:
-    """A text of a fixed length is only timed, and there the two searches do the same work."""
-    if decoding.num_beams == 1 or decoding.fixed_length:
+    if decoding.num_beams == 1:
         return
     settings = decoding.settings
     if names := [name for name in settings if name in _ONE_BEAM]:
         raise _differs(f"num_beams with {' and '.join(names)}", "workload.num_beams=1")
+    if decoding.fixed_length:  # no beam ends early, so the two searches do the same work
+        return
     if decoding.do_sample:
         raise _differs("num_beams with do_sample", "workload.num_beams=1")
     if settings.get("early_stopping") is not True or settings.get("length_penalty") == 0:
