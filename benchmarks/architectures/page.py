@@ -1,5 +1,7 @@
 """Writes a sweep's counts and tables into docs/architectures.md."""
 
+import re
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -29,7 +31,7 @@ def counts(folder: Path, rows: Sequence[Row], backends: Sequence[str]) -> str:
         lines.append([backend, *(str(found[outcome]) for outcome in _OUTCOMES)])
     return (
         f"{len(rows)} models of {len({row.model_type for row in rows})} types. {len(unbuilt)} of "
-        "them could not be built or run in transformers itself, and are in no count below.\n\n"
+        "them have no tiny model that runs in transformers itself, and are in no count below.\n\n"
     ) + _table(["Back end", *_OUTCOMES], lines)
 
 
@@ -45,7 +47,7 @@ def write(folder: Path, rows: Sequence[Row]) -> None:
             lines.append([row.model_type, *cells])
         parts += [f"## {title}", _table(["Type", *BACKENDS], lines)]
     reasons = [[str(number), _code(reason)] for reason, number in notes.items()]
-    parts += ["## Reasons", _table(["Number", "Message"], reasons)]
+    parts += ["## Reasons", _table(["Number", "Cause"], reasons)]
     errors = [[*row, _code(cell.reason)] for row, cell in sorted(unbuilt.items())]
     parts += ["## Not built", _table(["Type", "Kind", "Error of the tiny model"], errors)]
     introduction = PAGE.read_text().partition(_MARK)[0]
@@ -61,8 +63,11 @@ def _words(row: Row, cell: Cell, notes: dict[str, int]) -> str:
     """Numbers its reason in `notes`. Reasons that differ only in the type share a number."""
     if not cell.reason:
         return cell.outcome
-    words = ["TYPE" if word == row.model_type else word for word in cell.reason.split()]
-    reason = " ".join(words).partition(". (")[0].rstrip(".")  # a library's own words follow
+    cause = cell.reason.partition(". ")[0].rstrip(".")  # the fix follows
+    cause = re.sub(r"'[^']*/model'", "MODEL", cause)
+    cause = re.sub(r"(?<=this model is )\S+|(?<=model type `)[^`]+", "TYPE", cause)
+    cause = re.sub(rf"(?<= ){re.escape(row.model_type)}\w*(?= )", "TYPE", cause)
+    reason = textwrap.shorten(cause, 200)
     return f"{cell.outcome} ({notes.setdefault(reason, len(notes) + 1)})"
 
 
