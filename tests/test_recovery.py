@@ -174,7 +174,7 @@ def test_a_sketch_takes_ties_masks_and_padded_vocabularies():
     old[0], old[1, 1:], old[:, 1990:] = 0, -np.inf, -np.inf
     padded = np.pad(old, ((0, 0), (0, 48)))
     for same in (old, old[:, :1990], padded):
-        none = {"kl_mean": 0, "expected_misses": 0}
+        none = {"kl_mean": 0, "expected_misses": 0, "difference": 0}
         assert Sketch.of(old).divergence(same) == {"tokens": 3, "top1_matches": 3} | none
 
 

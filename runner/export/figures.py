@@ -45,6 +45,8 @@ def of_weights(result: Result | None, saved: dict[str, Any]) -> Result | None:
             what = key if key in ("task", "device") else "model"
             _warn(f"The {stored.NAME} measured another {what}")
         return None
+    if result.metrics.get("gate_passed") == 0:
+        say("Warning: This setting missed its gate when it was measured. The model card says why.")
     return result
 
 

@@ -42,11 +42,12 @@ def judge(metrics: Mapping[str, float], bound: float, inputs: str = "texts") -> 
     if distinct := metrics.get("distinct_share"):  # a repeat is no more evidence
         worth, count, inputs = worth * distinct, math.ceil(count * distinct), f"different {inputs}"
     if worth >= needed:
-        return Verdict(True, f"the data rule out {_percent(_floor(bound))} agreement or less")
+        floor = _percent(_floor(bound))
+        return Verdict(True, f"agreement meets {_percent(bound)}, and the data show over {floor}")
     needed = max(count + 1, math.ceil(round(count * needed / worth, 3)))
     reason = (
-        f"too few {inputs} ({count:,}) to rule out {_percent(_floor(bound))} agreement, which is "
-        f"twice the misses that {_percent(bound)} allows: at this rate, about {needed:,} would do"
+        f"too few {inputs} ({count:,}) for a bound of {_percent(bound)}, where the data must show "
+        f"over {_percent(_floor(bound))}: at this rate, about {needed:,} would do"
     )
     return Verdict(False, reason, needed)
 
