@@ -153,3 +153,10 @@ def test_a_black_drawing_on_nothing_is_put_on_white(mode):
     expected = [[[255] * 3, [0] * 3, [255] * 3]]
     assert np.asarray(media.read_image(Path("drawing.png"))).tolist() == expected
     assert np.asarray(media.upright_rgb(image)).tolist() == expected
+
+
+def test_a_dict_is_taken_for_a_chat_only_by_a_task_that_takes_chats():
+    with pytest.raises(TypeError, match="Pass the texts or pairs themselves"):
+        taken([{"text": "Fine."}], ("text", "pair"))
+    with pytest.raises(TypeError, match="a list of chats"):
+        taken({"messages": CHAT}, ("text", "chat"))

@@ -76,11 +76,11 @@ def _file(index: int, value: Any, medium: str) -> Any:
 
 def _text(index: int, value: Any, takes: Sequence[str]) -> Input:
     is_sequence = isinstance(value, list | tuple)
+    if chats.is_chat([value]):
+        raise TypeError("Pass a list of chats, such as predict([messages]).")
     if isinstance(value, dict) and "chat" not in takes:
         taken = " or ".join(f"{name}s" for name in takes)
         raise TypeError(f"Item {index} is a dict. Pass the {taken} themselves.")
-    if chats.is_chat([value]):
-        raise TypeError("Pass a list of chats, such as predict([messages]).")
     if isinstance(value, dict) or (is_sequence and chats.is_chat(list(value))):
         try:
             value = chats.prompt(value)
