@@ -11,6 +11,7 @@ from runner.backends.harness import Harness, open_backend
 from runner.backends.interface import backend_of
 from runner.channel import Channel
 from runner.errors import UnsupportedError
+from runner.inputs import requests
 from runner.inputs.records import noun
 from runner.job import Job, Workload
 from runner.result import Measurement
@@ -126,15 +127,10 @@ def predict(harness: Harness, texts: list[Any], new_tokens: int | None = None) -
     """Raises TypeError for a `new_tokens` that is no count, or that this task has no use for."""
     if not harness.task.medium:  # tokenizers refuse a lone surrogate, which a path may hold
         texts = json.loads(json.dumps(texts, ensure_ascii=False).encode(errors="replace"))
+    new_tokens = requests.checked_length(new_tokens, harness.job, harness.task.takes)
     workload: Any = running(harness)
     if new_tokens is None:
         return dict(workload.predict(harness, texts))
-    if workload.mode != "generate":
-        raise TypeError(
-            f"new_tokens is for generation, and this model's task is {harness.task.name}."
-        )
-    if type(new_tokens) is not int or new_tokens < 1:
-        raise TypeError(f"new_tokens must be a whole number of 1 or more, not {new_tokens!r:.40}.")
     return dict(workload.predict(harness, texts, new_tokens))
 
 

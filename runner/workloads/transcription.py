@@ -62,8 +62,7 @@ class Transcription(Generation):
     def predict(
         self, harness: Harness, texts: list[Any], new_tokens: int | None = None
     ) -> dict[int, Any]:
-        if new_tokens:
-            raise TypeError("A recording is transcribed whole. Leave out new_tokens.")
+        assert new_tokens is None, "`inference.predict` refuses a limit for recordings"
         transcriber = Transcriber(harness, self.decoding(harness, is_whole=True), is_whole=True)
         groups = transcriber.batches(list(map(Path, texts)), self.batch_size, "transcribing")
         transcripts = (own for group in groups for own in transcriber.transcribe(group))
