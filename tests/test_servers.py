@@ -23,7 +23,7 @@ from serving import at, load_test, result_of, started
 
 import runner
 from benchmarks import mock_server
-from runner.backends.interface import TopTokens
+from runner.backends.loaded import TopTokens
 from runner.backends.served import Reply
 from runner.backends.server import process
 from runner.backends.server.events import EventStream

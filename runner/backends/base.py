@@ -2,7 +2,8 @@
 
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness, open_backend
-from runner.backends.interface import Backend, Generated, LoadedModel, Setting, Target
+from runner.backends.interface import Backend, Setting, Target
+from runner.backends.loaded import Generated, LoadedModel
 
 __all__ = [
     "Backend",

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from runner.backends import rules, stepping
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.backends.interface import Backend, LoadedModel
+from runner.backends.interface import Backend
+from runner.backends.loaded import LoadedModel
 from runner.errors import UnsupportedError
 from runner.job import Job
 

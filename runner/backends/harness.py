@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 from runner.backends.decoding import Decoding, DecodingKeys, resolve
 from runner.backends.device_harness import DeviceHarness
-from runner.backends.interface import LoadedModel, backend_of
+from runner.backends.interface import backend_of
+from runner.backends.loaded import LoadedModel
 from runner.channel import Channel
 from runner.errors import JobError, UnsupportedError
 from runner.execution import workers
@@ -23,7 +24,8 @@ from runner.result import Measurement
 from runner.schema import locate, path_of
 from runner.system import cache, environment, hub_kernels
 from runner.tasks import selection
-from runner.tasks.base import EncoderTask, Task
+from runner.tasks.encoding import EncoderTask
+from runner.tasks.task import Task
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint

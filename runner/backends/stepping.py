@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from runner.backends.decoding import Decoding
-from runner.backends.interface import Generated, LoadedModel
+from runner.backends.loaded import Generated, LoadedModel
 from runner.backends.rules import Rules, stop_strings
 from runner.errors import UnsupportedError
 

@@ -13,7 +13,7 @@ import transformers
 
 from runner.backends import rules, unpadded
 from runner.backends.decoding import Decoding
-from runner.backends.interface import Generated, LoadedModel
+from runner.backends.loaded import Generated, LoadedModel
 from runner.errors import UnsupportedError
 from runner.inputs import batches
 

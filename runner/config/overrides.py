@@ -19,7 +19,7 @@ from runner.config.options import installed, read
 from runner.errors import RefusedError
 from runner.result import flatten
 from runner.system.environment import CONFIG_ROOT
-from runner.tasks.base import Task
+from runner.tasks.task import Task
 
 _SECTIONS = {
     "model.": job.Model,

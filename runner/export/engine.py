@@ -15,7 +15,7 @@ from runner.export import harness, replay
 from runner.inputs import requests
 from runner.job import Job
 from runner.system import forks
-from runner.tasks.base import EncoderTask
+from runner.tasks.encoding import EncoderTask
 from runner.workloads import inference
 
 MODEL, SETTINGS, EXAMPLES = "model", "settings.json", "examples.json"

@@ -13,7 +13,8 @@ from runner.errors import IncomparableError
 from runner.metric import Metric
 from runner.result import Measurement
 from runner.tasks import labels, scoring
-from runner.tasks.base import Comparison, EncoderTask, Side
+from runner.tasks.encoding import EncoderTask
+from runner.tasks.task import Comparison, Side
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint

@@ -11,7 +11,8 @@ import numpy as np
 
 from runner.errors import IncomparableError, UnsupportedError
 from runner.tasks import neighbors
-from runner.tasks.base import Comparison, EncoderTask, Match, Side
+from runner.tasks.encoding import EncoderTask
+from runner.tasks.task import Comparison, Match, Side
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint

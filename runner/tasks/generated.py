@@ -4,7 +4,7 @@ import difflib
 from typing import Any
 
 from runner import stats
-from runner.tasks.base import Comparison
+from runner.tasks.task import Comparison
 
 
 def compare(pairs: list[dict[str, Any]], inputs: str, hint: str = "") -> Comparison:

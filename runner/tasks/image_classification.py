@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from runner.tasks.base import ImageTask, Match
 from runner.tasks.classification import Classification
+from runner.tasks.encoding import ImageTask
+from runner.tasks.task import Match
 
 if TYPE_CHECKING:
     from runner.models.files import Files

@@ -9,7 +9,7 @@ import numpy as np
 from runner import stats
 from runner.errors import IncomparableError
 from runner.inputs import batches
-from runner.tasks.base import Comparison
+from runner.tasks.task import Comparison
 
 NEIGHBORS = 10
 _MAX_SEARCHED, _BLOCK_ROWS = 2000, 256

@@ -14,7 +14,8 @@ from runner.inputs.tokens import Row
 from runner.result import Measurement
 from runner.schema import Count, Index
 from runner.tasks import scoring
-from runner.tasks.base import Comparison, EncoderTask, Side
+from runner.tasks.encoding import EncoderTask
+from runner.tasks.task import Comparison, Side
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint

@@ -10,7 +10,7 @@ from runner.errors import RefusedError, UnsupportedError, suggest
 from runner.job import Job
 from runner.schema import build, hints
 from runner.system.environment import CONFIG_ROOT
-from runner.tasks.base import Match, Task
+from runner.tasks.task import Match, Task
 
 if TYPE_CHECKING:
     from runner.models.files import Files

@@ -14,7 +14,8 @@ from runner.errors import UnsupportedError, suggest
 from runner.result import Measurement
 from runner.schema import Text
 from runner.tasks import generated
-from runner.tasks.base import Comparison, Match, SpeechTask
+from runner.tasks.generative import SpeechTask
+from runner.tasks.task import Comparison, Match
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint

@@ -11,7 +11,8 @@ from runner.inputs.records import ONE_MESSAGE_HINT, Input
 from runner.result import Measurement
 from runner.schema import Text
 from runner.tasks import generated, scoring
-from runner.tasks.base import Comparison, GenerativeTask, Match
+from runner.tasks.generative import GenerativeTask
+from runner.tasks.task import Comparison, Match
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint

@@ -14,8 +14,8 @@ from runner.errors import JobError
 from runner.job import Job
 from runner.result import Measurement
 from runner.tasks import scoring
-from runner.tasks.base import Comparison, Match, Side
 from runner.tasks.classification import SCORE_ERROR
+from runner.tasks.task import Comparison, Match, Side
 from runner.tasks.text_classification import TextClassification
 
 if TYPE_CHECKING:

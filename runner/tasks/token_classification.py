@@ -13,7 +13,8 @@ from runner.errors import IncomparableError, UnsupportedError
 from runner.inputs.tokens import Row
 from runner.metric import Metric
 from runner.schema import Index
-from runner.tasks.base import Comparison, EncoderTask, Side
+from runner.tasks.encoding import EncoderTask
+from runner.tasks.task import Comparison, Side
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint

@@ -13,7 +13,8 @@ from runner.inputs.records import Kind
 from runner.inputs.tokens import Row
 from runner.job import Job
 from runner.schema import Rule
-from runner.tasks.base import EncoderTask, Match
+from runner.tasks.encoding import EncoderTask
+from runner.tasks.task import Match
 from runner.tasks.text_classification import TextClassification
 
 if TYPE_CHECKING:

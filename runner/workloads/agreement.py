@@ -12,7 +12,7 @@ from runner.job import Job, Workload
 from runner.result import Measurement
 from runner.schema import Count, Share
 from runner.session import Session
-from runner.tasks.base import Comparison, Task
+from runner.tasks.task import Comparison, Task
 from runner.workloads import gate, inference, interleave, rounding
 from runner.workloads.encoder import Encoder, EncoderKeys
 from runner.workloads.generation import Generation, GenerationKeys

@@ -4,7 +4,7 @@ from typing import Any
 
 from runner.backends.decoding import DecodingKeys
 from runner.backends.harness import Harness
-from runner.backends.interface import PromptIds, ignore_step
+from runner.backends.loaded import PromptIds, ignore_step
 from runner.inputs.batches import chunks
 from runner.models import padding
 from runner.workloads.teacher_forcing import texts_of

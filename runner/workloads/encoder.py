@@ -16,7 +16,8 @@ from runner.schema import Count
 from runner.session import Session
 from runner.system import machine
 from runner.tasks import selection
-from runner.tasks.base import Comparison, EncoderTask, Side
+from runner.tasks.encoding import EncoderTask
+from runner.tasks.task import Comparison, Side
 from runner.workloads import inference, text_shard
 from runner.workloads.predictions import Predictions
 from runner.workloads.shard import Shard

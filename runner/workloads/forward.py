@@ -15,7 +15,7 @@ from runner.job import Job, Workload
 from runner.result import Measurement
 from runner.schema import Count
 from runner.session import Session
-from runner.tasks.base import ImageTask
+from runner.tasks.encoding import ImageTask
 
 
 @dataclass(frozen=True)

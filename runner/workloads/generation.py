@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 from runner.backends import resident
 from runner.backends.decoding import Decoding, DecodingKeys
 from runner.backends.harness import Harness
-from runner.backends.interface import Generated
+from runner.backends.loaded import Generated
 from runner.errors import JobError, UnsupportedError
 from runner.inputs import batches, spool
 from runner.inputs.records import kind_of
@@ -22,7 +22,8 @@ from runner.models import padding
 from runner.result import Measurement
 from runner.schema import Count
 from runner.session import Session
-from runner.tasks.base import Comparison, GenerativeTask
+from runner.tasks.generative import GenerativeTask
+from runner.tasks.task import Comparison
 from runner.workloads import completion, inference, teacher_forcing
 from runner.workloads.teacher_forcing import Prompts
 

@@ -16,7 +16,7 @@ from runner.backends.harness import Harness
 from runner.errors import UnsupportedError
 from runner.inputs import batches, media
 from runner.result import Measurement
-from runner.tasks.base import ImageTask
+from runner.tasks.encoding import ImageTask
 from runner.workloads.encoder import Encoder
 from runner.workloads.predictions import Entry
 from runner.workloads.shard import Shard, pooled

@@ -18,7 +18,7 @@ from runner.result import Measurement
 from runner.schema import build, locate
 from runner.session import Session
 from runner.tasks import selection
-from runner.tasks.base import Comparison, Task
+from runner.tasks.task import Comparison, Task
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from runner.backends.harness import Harness
-from runner.backends.interface import Generated
+from runner.backends.loaded import Generated
 from runner.errors import UnsupportedError
 from runner.inputs import batches
-from runner.tasks.base import GenerativeTask
+from runner.tasks.generative import GenerativeTask
 from runner.workloads.generation import Generation
 from runner.workloads.teacher_forcing import Prompts
 

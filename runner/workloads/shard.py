@@ -14,7 +14,7 @@ from runner.errors import JobError, UnsupportedError
 from runner.inputs import batches, spool
 from runner.inputs.records import Record
 from runner.result import Measurement
-from runner.tasks.base import EncoderTask
+from runner.tasks.encoding import EncoderTask
 from runner.workloads.predictions import Predictions
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import IO, NamedTuple, TypeVar
 
 import numpy as np
 
-from runner.backends.interface import TopTokens
+from runner.backends.loaded import TopTokens
 
 HEAD, SAMPLE = 512, 256
 _NEAR_TIE = 0.25  # in logits

@@ -15,7 +15,7 @@ import numpy as np
 from runner import stats
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.backends.interface import Generated, PromptIds, TopTokens, ignore_step
+from runner.backends.loaded import Generated, PromptIds, TopTokens, ignore_step
 from runner.errors import UnsupportedError
 from runner.inputs.batches import chunks
 from runner.inputs.records import Input

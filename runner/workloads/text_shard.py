@@ -13,7 +13,7 @@ from runner.errors import JobError
 from runner.inputs import batches, tokens
 from runner.models import padding
 from runner.result import Measurement
-from runner.tasks.base import EncoderTask
+from runner.tasks.encoding import EncoderTask
 from runner.workloads.predictions import Entry, Predictions
 from runner.workloads.shard import MAX_OUTPUTS, Shard, pooled
 

@@ -12,7 +12,7 @@ import numpy as np
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
 from runner.inputs import batches, media
-from runner.tasks.base import SpeechTask
+from runner.tasks.generative import SpeechTask
 
 
 class Window(NamedTuple):

@@ -4,14 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.backends.harness import Harness
-from runner.backends.interface import (
-    TRANSFORMERS_SETTINGS,
-    Backend,
-    LoadedModel,
-    Setting,
-    Target,
-    Tried,
-)
+from runner.backends.interface import TRANSFORMERS_SETTINGS, Backend, Setting, Target, Tried
+from runner.backends.loaded import LoadedModel
 from runner.job import Job
 
 _MAX_FORWARD_GAIN = 1.8

@@ -6,7 +6,8 @@ from importlib.util import find_spec
 from runner.backends.ctranslate2 import search
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.backends.interface import Backend, LoadedModel, Setting, Target
+from runner.backends.interface import Backend, Setting, Target
+from runner.backends.loaded import LoadedModel
 from runner.errors import UnsupportedError
 from runner.job import Job
 from runner.system import cublas

@@ -16,7 +16,7 @@ from runner.backends.check_inputs import Limit
 from runner.backends.ctranslate2 import architectures, corrections, whisper
 from runner.backends.ctranslate2.model import CONTENTS, CTranslate2Model
 from runner.backends.harness import Harness
-from runner.backends.interface import LoadedModel
+from runner.backends.loaded import LoadedModel
 from runner.errors import JobError, UnsupportedError, is_out_of_memory, one_line, out_of_memory
 
 _NAME = "CTranslate2"

@@ -13,7 +13,7 @@ import numpy as np
 from runner.backends.ctranslate2 import search
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.backends.interface import Generated, LoadedModel, ignore_step
+from runner.backends.loaded import Generated, LoadedModel, ignore_step
 from runner.backends.rules import stop_strings
 from runner.errors import UnsupportedError
 

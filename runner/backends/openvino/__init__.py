@@ -5,7 +5,8 @@ from importlib.util import find_spec
 
 from runner.backends.converting import ConvertingBackend
 from runner.backends.harness import Harness
-from runner.backends.interface import LoadedModel, Setting, Target
+from runner.backends.interface import Setting, Target
+from runner.backends.loaded import LoadedModel
 from runner.errors import UnsupportedError
 from runner.job import Job
 from runner.system import machine

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.backends.harness import Harness
-from runner.backends.interface import LoadedModel
+from runner.backends.loaded import LoadedModel
 from runner.backends.openvino import graph
 from runner.backends.openvino.library import Request, ov
 from runner.errors import JobError, UnsupportedError

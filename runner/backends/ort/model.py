@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 
 from runner.backends.harness import Harness
-from runner.backends.interface import LoadedModel
+from runner.backends.loaded import LoadedModel
 from runner.errors import JobError, UnsupportedError
 from runner.system import profiling
 

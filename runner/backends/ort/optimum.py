@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from runner.backends.harness import Harness
-from runner.backends.interface import TRANSFORMERS_SETTINGS, Backend, LoadedModel, Target, Tried
+from runner.backends.interface import TRANSFORMERS_SETTINGS, Backend, Target, Tried
+from runner.backends.loaded import LoadedModel
 from runner.errors import UnsupportedError
 from runner.job import Job
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from runner.backends import check_inputs, logit_check
 from runner.backends.harness import Harness
-from runner.backends.interface import LoadedModel
+from runner.backends.loaded import LoadedModel
 from runner.backends.ort.model import OrtModel
 from runner.backends.tracing import Feed, Tracing
 from runner.models import padding

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from runner.backends.converting import ConvertingBackend
 from runner.backends.harness import Harness
-from runner.backends.interface import Backend, LoadedModel, Setting, Target
+from runner.backends.interface import Backend, Setting, Target
+from runner.backends.loaded import LoadedModel
 from runner.job import Job
 
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from runner.backends.interface import TRANSFORMERS_SETTINGS, Backend, LoadedModel, Setting, Target
+from runner.backends.interface import TRANSFORMERS_SETTINGS, Backend, Setting, Target
+from runner.backends.loaded import LoadedModel
 
 if TYPE_CHECKING:
     from runner.backends.harness import Harness

@@ -12,7 +12,8 @@ from urllib.parse import urlsplit
 
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.backends.interface import LoadedModel, Setting, Target
+from runner.backends.interface import Setting, Target
+from runner.backends.loaded import LoadedModel
 from runner.backends.served import Connection, ServedBackend
 from runner.backends.server.fields import HONOURED
 from runner.channel import Alone

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.backends.interface import TOP_TOKENS, TopTokens
+from runner.backends.loaded import TOP_TOKENS, TopTokens
 from runner.backends.server.connection import ServerConnection
 from runner.errors import JobError, UnsupportedError
 

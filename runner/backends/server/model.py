@@ -10,7 +10,7 @@ import numpy as np
 
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.backends.interface import Generated, LoadedModel, PromptIds, TopTokens, ignore_step
+from runner.backends.loaded import Generated, LoadedModel, PromptIds, TopTokens, ignore_step
 from runner.backends.served import Prompt, Reply, mismatches
 from runner.backends.server.forcing import Forcing
 from runner.backends.server.stop_strings import StopFinder

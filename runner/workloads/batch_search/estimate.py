@@ -17,7 +17,9 @@ from runner.result import Measurement
 from runner.system import machine
 from runner.system.device import open_device
 from runner.tasks import selection
-from runner.tasks.base import GenerativeTask, ImageTask, Task
+from runner.tasks.encoding import ImageTask
+from runner.tasks.generative import GenerativeTask
+from runner.tasks.task import Task
 
 # Tensors as wide as the model that are alive inside a block: embeddings, residuals, norms.
 _HIDDEN_COPIES = 6

@@ -11,7 +11,7 @@ from runner.job import Job, Optimization
 from runner.result import Measurement
 from runner.schema import Positive, Size, hints
 from runner.session import Session
-from runner.tasks.base import Task
+from runner.tasks.task import Task
 from runner.workloads.agreement import Agreement
 from runner.workloads.tune.decision import decide
 

@@ -7,7 +7,7 @@ from runner.backends.served import UNKNOWN
 from runner.inputs import paths
 from runner.job import Job
 from runner.result import write_whole
-from runner.tasks.base import Task
+from runner.tasks.task import Task
 
 NAME = "best.yaml"
 _HEADER = """\

@@ -13,7 +13,7 @@ from runner.inputs import spool
 from runner.job import Job, Timing
 from runner.result import Measurement
 from runner.session import Session
-from runner.tasks.base import Task
+from runner.tasks.task import Task
 from runner.workloads import agreement, gate, inference
 from runner.workloads.tune import samples, trial_worker
 from runner.workloads.tune.candidate import SAMPLE, SEARCH, Candidate, Outcome

@@ -9,7 +9,7 @@ from typing import Any
 from runner.execution import summary
 from runner.job import Job
 from runner.result import Measurement
-from runner.tasks.base import Comparison
+from runner.tasks.task import Comparison
 from runner.workloads import agreement, gate, inference, interleave
 from runner.workloads.tune import samples
 from runner.workloads.tune.candidate import SEARCH, VALIDATION, Candidate, Outcome

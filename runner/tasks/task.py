@@ -1,0 +1,114 @@
+"""What a task is: it owns its inputs, its answers, and what agreement means."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from runner import stats
+from runner.errors import UnsupportedError
+from runner.inputs.records import MEDIA, ONE_MESSAGE_HINT, Kind, Medium, noun
+from runner.job import Job
+from runner.result import Measurement
+
+if TYPE_CHECKING:
+    from runner.models.checkpoint import Checkpoint
+    from runner.models.files import Files
+
+
+class Match(enum.IntEnum):
+    """How well a task suits a checkpoint. task=auto takes the best from FALLBACK up."""
+
+    NO = 0
+    ON_REQUEST = 1
+    FALLBACK = 2
+    SAVED_FOR = 3
+    IMPLIED = 4  # by the job's inputs or keys
+
+
+@dataclass
+class Task(ABC):
+    """A subclass's fields are the keys of its YAML file. `load` adds what depends on the model."""
+
+    _target_: str
+    name: str
+
+    # The end of the name of its transformers auto class: AutoModelFor<head>.
+    head: ClassVar[str]
+    # In place of the workload's: a file in runner/inputs, or an absolute path.
+    builtin_texts: ClassVar[str | None] = None
+    takes: ClassVar[tuple[Kind, ...]] = ("text",)
+
+    @classmethod
+    def match(cls, files: Files) -> Match:
+        if not any(name.endswith(f"For{cls.head}") for name in files.heads):
+            return Match.NO
+        return Match.ON_REQUEST if files.has_modules else Match.SAVED_FOR
+
+    def suits(self, job: Job, files: Files) -> Match:
+        """Like `match`, for a task whose choice also depends on the job."""
+        return self.match(files)
+
+    @property
+    def medium(self) -> Medium | None:
+        return next((medium for medium in MEDIA if medium in self.takes), None)
+
+    def check_kind(self, kind: Kind) -> None:
+        if self.medium and kind != self.medium:
+            raise UnsupportedError(
+                f"{self.name} takes {noun(self.medium)}s, and these are {noun(kind)}s. Set "
+                "data.path to a folder of them, or to a table of their paths."
+            )
+        if kind not in self.takes:
+            fix = ONE_MESSAGE_HINT if kind == "chat" else "Name both columns with data.column and "
+            fix += "" if kind == "chat" else "data.pair_column, or choose another task."
+            taken = " or ".join(f"{name}s" for name in self.takes)
+            raise UnsupportedError(f"{self.name} takes {taken}, and these are {kind}s. {fix}")
+
+    def head_for(self, checkpoint: Checkpoint) -> str:
+        return self.head
+
+    def load(self, checkpoint: Checkpoint, workload: Any) -> None:
+        """Runs in a worker, before the weights load."""
+        self.checkpoint, self.tokenizer = checkpoint, checkpoint.tokenizer
+
+    def observe(self) -> dict[str, Any]:
+        """Facts for the result's `observed`. `compare` gets those of both sides."""
+        return {}
+
+    @property
+    def stated_max_length(self) -> int | None:
+        """The tokenizer's limit. One that has none says 1e30."""
+        return self.tokenizer.model_max_length if self.tokenizer.model_max_length < 10**6 else None
+
+
+class Side(NamedTuple):
+    """The baseline or the candidate of an agreement."""
+
+    observed: dict[str, Any]
+    predictions: Iterable[Any]  # in the order of the texts; read from disk at each pass
+
+
+@dataclass(kw_only=True)
+class Comparison(Measurement):
+    """Its metrics hold `top1_agreement`."""
+
+    counts: str  # what that is the share of, in words, for the table
+    changed: Sequence[bool] = ()  # for each text
+    is_vacuous: bool = False  # neither side gave anything to compare, so no gate is passed
+    details: dict[str, Sequence[float]] = field(default_factory=dict)  # listed with those texts
+    expected_agreement: float | None = None  # a guess at `top1_agreement` on many more texts
+
+    @classmethod
+    def of_texts(cls, same: Sequence[bool], counts: str) -> Comparison:
+        """Agreement as the share of texts whose answer is the same."""
+        metrics = stats.rate("top1_agreement", int(sum(same)), len(same))
+        return cls(counts=counts, changed=[not kept for kept in same], metrics=metrics)
+
+    def add_mean(self, name: str, values: Sequence[float], low: float, high: float) -> None:
+        """Adds the mean of a value that each text has, between these bounds."""
+        self.metrics |= stats.mean_of_groups(name, values, [1] * len(values), (low, high))
+        self.details[name] = values
