@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from runner.job import Job, Workload
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from runner.backends.harness import Harness
     from runner.result import Measurement
     from runner.session import Session
@@ -32,6 +34,13 @@ class Predicting(Workload):
         self, harness: Harness, inputs: list[Any], new_tokens: int | None = None
     ) -> dict[int, Any]:
         """Returns the answers to this worker's share of the inputs, by index."""
+
+    def raw_outputs(self, harness: Harness, inputs: list[Any]) -> list[np.ndarray]:
+        """Returns the numbers that each answer is read from, before a label or token is chosen.
+
+        Rounding can change an answer at a near-tie, but it moves these only a little.
+        """
+        raise NotImplementedError
 
     def takes_new_tokens(self, task: Task) -> bool:
         """Whether a call may set `new_tokens`. If not, `predict` gets None."""
