@@ -31,8 +31,8 @@ class Bench:
     team: Alone = field(default_factory=Alone)
     clock: Callable[[], float] = time.perf_counter
 
-    _tokens: int = 0
-    _first_token_at: float = 0.0
+    _later_tokens: int = 0  # after the first step's
+    _first_token_at: float | None = None
     # Lets `repeat` re-enter a context that the timed calls ran in and that has since exited.
     within: Callable[[], Any] = contextlib.nullcontext
     # For inputs that are too large to hold at once: a run has so many parts, and `load` gets the
@@ -40,12 +40,18 @@ class Bench:
     load: Callable[[list[Any]], None] | None = None
     parts: int = 1
 
-    def on_token(self) -> None:
-        """Call it at each decode step. Only the first step synchronizes the device."""
-        if not self._tokens:
+    def on_step(self, tokens: int = 1) -> None:
+        """Call it after each decode step, with the tokens that the step gave each row.
+
+        Only the first token waits for the device.
+        """
+        if self._first_token_at is not None:
+            self._later_tokens += tokens
+        elif tokens:
             self.synchronize()
             self._first_token_at = self.clock()
-        self._tokens += 1
+
+    on_token = on_step
 
     def warm_up(
         self,
@@ -123,17 +129,17 @@ class Bench:
 
     def _time(self, batch: Any) -> tuple[Any, dict[str, float]]:
         self.prepare(batch)
-        self._tokens = 0
+        self._first_token_at, self._later_tokens = None, 0
         self.synchronize()
         start = self.clock()
         output = self.call(batch)
         self.synchronize()
         end = self.clock()
         times = {"latency_ms": (end - start) * 1000}
-        if self._tokens:
+        if self._first_token_at is not None:
             times["ttft_ms"] = (self._first_token_at - start) * 1000
-        if self._tokens > 1:
-            times["inter_token_ms"] = (end - self._first_token_at) * 1000 / (self._tokens - 1)
+            if self._later_tokens:
+                times["inter_token_ms"] = (end - self._first_token_at) * 1000 / self._later_tokens
         return output, times
 
     def _is_done(self, run_ms: list[float]) -> bool:

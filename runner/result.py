@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
+from runner.facts import Facts
 from runner.metric import BUILT_IN, Metric, lookup
 
 SCHEMA = 1
@@ -24,13 +25,20 @@ class Measurement:
     """What a workload measured. A metric that was not measured is absent."""
 
     warnings: list[str] = field(default_factory=list)
-    observed: dict[str, Any] = field(default_factory=dict)
+    observed: dict[str, Any] = field(default_factory=dict)  # write it; read `facts`
     metrics: dict[str, float] = field(default_factory=dict)
     samples: Samples = field(default_factory=dict)
     outputs: list[dict[str, Any]] = field(default_factory=list)
     trials: list[dict[str, Any]] = field(default_factory=list)
     # Of the metrics that are not built in, so that a report needs no plug-in to show them.
     definitions: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # These steer a running job, and are not stored.
+    workers: int = 1  # that shared each run
+    took_turns: bool = False  # whether its Bench waited for the other sides of a comparison
+
+    @property
+    def facts(self) -> Facts:
+        return Facts.of(self.observed)
 
     def record(
         self, metric: Metric, value: float, interval: tuple[float, float] | None = None
@@ -88,6 +96,7 @@ class Result(Measurement):
     def to_json(self) -> str:
         first = ("schema", "id", "status", "error", "warnings", "started_at", "duration_s")
         ordered = dict.fromkeys((*first, "config", "environment")) | vars(self)
+        del ordered["workers"], ordered["took_turns"]
         return json.dumps(ordered, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
     def save(self, path: Path) -> None:

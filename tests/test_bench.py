@@ -38,19 +38,29 @@ def runs_of(*latencies):
     return {"latency_ms": list(latencies), "run_ms": list(latencies), "items": [1] * len(latencies)}
 
 
-@pytest.mark.parametrize("tokens", [11, 1])
-def test_first_token_and_later_ones_are_timed_apart(tokens):
+@pytest.mark.parametrize(
+    ("steps", "ttft_ms", "inter_token_ms"),
+    [
+        ([1] * 11, 200, 10),
+        ([1], 200, None),
+        ([1, 4, 4], 200, 2.5),
+        ([3, 2], 200, 5),
+        ([3], 200, None),
+        ([0, 1, 0, 1], 210, 20),
+    ],
+)
+def test_first_token_and_later_ones_are_timed_apart(steps, ttft_ms, inter_token_ms):
     bench, clock = make_bench(Timing(runs=1), [])
 
     def generate(_):
-        for step in range(tokens):
+        for step, tokens in enumerate(steps):
             clock.now += 0.01 if step else 0.2
-            bench.on_token()
+            bench.on_step(tokens)
 
     bench.call = generate
     metrics = pooled(bench.run([None])).metrics
-    assert metrics["ttft_ms"] == pytest.approx(200)
-    assert metrics.get("inter_token_ms") == (pytest.approx(10) if tokens > 1 else None)
+    assert metrics["ttft_ms"] == pytest.approx(ttft_ms)
+    assert metrics.get("inter_token_ms") == pytest.approx(inter_token_ms)
 
 
 @pytest.mark.parametrize("warmup", [1, None])

@@ -1,19 +1,21 @@
 """A worker's device, and the steps of a measurement on it."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from runner.bench import Bench
-from runner.channel import Channel
 from runner.errors import Planned
 from runner.job import Hardware, Job
 from runner.result import Measurement
 from runner.system import machine
 
 if TYPE_CHECKING:
+    from runner.bench import Bench
+    from runner.channel import Channel
     from runner.system.device import Device
 
 
@@ -34,7 +36,7 @@ class DeviceHarness:
                 "cores. Lower hardware.threads or workload.workers."
             )
 
-    def _open_device(self) -> "Device":
+    def _open_device(self) -> Device:
         from runner.system.device import open_device  # imports torch, which the parent must not
 
         return open_device(self._own_hardware(), self.job.workload.worker_count)
@@ -63,6 +65,8 @@ class DeviceHarness:
         self.measurement.metrics[metric] = time.perf_counter() - start
 
     def bench(self, call: Callable[..., Any], count: Callable[..., Any]) -> Bench:
+        from runner.bench import Bench  # which an export does not hold
+
         synchronize = self.device.synchronize
         return Bench(self.job.timing, call, count, synchronize=synchronize, team=self.channel)
 

@@ -172,7 +172,7 @@ class _Rounds:
         calls = self._timed_calls(jobs, measured)
         if calls:
             measured |= self._time(calls)
-        if self.is_interleaved and not all(m.observed.get("took_turns") for m in measured.values()):
+        if self.is_interleaved and not all(m.took_turns for m in measured.values()):
             self.is_interleaved = False
             if calls:  # their Bench has no team, so they ran at the same time
                 return

@@ -25,6 +25,7 @@ Block = dict[str, list[float]]
 def merge_workers(measurements: Sequence[Measurement]) -> Measurement:
     """Combines the measurements of workers that ran together. The first has the outputs."""
     merged = _combined(measurements, sum)
+    merged.workers = len(measurements)
     merged.samples = dict(measurements[0].samples)
     for name in merged.samples.keys() - {"run_ms"} if len(measurements) > 1 else ():
         runs = len(merged.samples["run_ms"][0])
@@ -39,9 +40,9 @@ def merge_workers(measurements: Sequence[Measurement]) -> Measurement:
 def pool(measurements: Sequence[Measurement]) -> Measurement:
     """Combines the measurements of the same job in several processes."""
     pooled = joined(measurements)
-    threads, workers = (pooled.observed.get(key, 1) for key in ("threads", "workers"))
-    # A server may not tell its threads.
-    pooled.metrics |= figures(pooled.samples, threads * workers if type(threads) is int else None)
+    threads = pooled.facts.threads or 1
+    all_threads = threads * pooled.workers if isinstance(threads, int) else None
+    pooled.metrics |= figures(pooled.samples, all_threads)
     pooled.warn(*unsteady_warnings(pooled.metrics))
     return pooled
 
@@ -49,9 +50,9 @@ def pool(measurements: Sequence[Measurement]) -> Measurement:
 def joined(measurements: Sequence[Measurement]) -> Measurement:
     """As `pool`, but computes nothing from the samples."""
     first = measurements[0]
-    for key in ("revision", "device", "dtype", "served_model"):
-        if any(m.observed.get(key) != first.observed.get(key) for m in measurements):
-            raise JobError(f"The {key} changed between this job's processes. Run it again.")
+    for name in ("revision", "device", "dtype", "served_model"):
+        if len({getattr(m.facts, name) for m in measurements}) > 1:
+            raise JobError(f"The {name} changed between this job's processes. Run it again.")
     pooled = _combined(measurements, max)
     for name in first.samples:
         pooled.samples[name] = [values for m in measurements for values in m.samples.get(name, [])]

@@ -1,6 +1,7 @@
 """The worker process: runs one function for one job. Imports no Hydra, MLflow or pandas."""
 
 import contextlib
+import dataclasses
 import gc
 import importlib
 import resource
@@ -12,7 +13,8 @@ from typing import Any, NoReturn
 from runner.channel import Channel
 from runner.errors import JobError, Planned, is_out_of_memory, one_line, out_of_memory
 from runner.job import Job
-from runner.schema import build, locate
+from runner.result import Measurement
+from runner.schema import build, locate, path_of
 from runner.system import environment, machine, profiling
 
 
@@ -53,11 +55,14 @@ def _serve(channel: Channel) -> dict[str, Any]:
             gc.freeze()
     finally:
         gc.enable()
-    measurement = function(job, channel, **task["arguments"])
+    answer = function(job, channel, **task["arguments"])
     if job.profile:
         machine.limit_data(None)
         profiling.add_to_job(job, channel)
-    return dict(vars(measurement))
+    if isinstance(answer, Measurement):
+        answer.took_turns = channel.timed is not None
+        return dict(vars(answer))
+    return {"type": path_of(type(answer)), "fields": dataclasses.asdict(answer)}
 
 
 def explain(error: Exception) -> JobError:

@@ -13,9 +13,11 @@ from typing import Any
 
 from runner.channel import Alone
 from runner.errors import JobError
+from runner.execution import summary
 from runner.execution.process import Message, Worker
 from runner.job import Hardware, Job, Tracking
-from runner.schema import path_of
+from runner.result import Measurement
+from runner.schema import build, locate, path_of
 
 _WAKE_S = 1.0
 # A worker that reports one of these statuses can be reused.
@@ -112,6 +114,13 @@ def run(
                 active_pool.close(workers)
             raise
     return {name: list(itertools.islice(answers, count)) for name, count in counts.items()}
+
+
+def answer_of(replies: Sequence[Message]) -> Any:
+    """What one job's workers returned: their merged Measurement, or the first one's dataclass."""
+    if "type" in replies[0]:
+        return build(locate(replies[0]["type"]), replies[0]["fields"])
+    return summary.merge_workers([Measurement(**reply) for reply in replies])
 
 
 def _roots(job: Job) -> list[str]:

@@ -104,8 +104,8 @@ def compare(
     if isinstance(workload, Encoder):
         inputs = "pairs" if next(spool.read(scratch)).pair else "texts"
         difference = rounding.largest_difference(
-            Predictions(scratch, "baseline", baseline.observed["workers"]),
-            Predictions(scratch, "candidate", candidate.observed["workers"]),
+            Predictions(scratch, "baseline", baseline.workers),
+            Predictions(scratch, "candidate", candidate.workers),
         )
         if math.isfinite(difference):
             comparison.metrics["output_difference_max"] = difference

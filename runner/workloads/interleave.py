@@ -121,7 +121,6 @@ def paced(
     """Calls any workload's worker function, with turns of the length that the parent chose."""
     channel.passes, channel.turns = passes[channel.name], turns
     measurement: Measurement = locate(timed)(job, channel, **options)
-    measurement.observed["took_turns"] = channel.timed is not None
     return measurement
 
 

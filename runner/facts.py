@@ -1,0 +1,89 @@
+"""The one place that reads `observed`.
+
+`observed` is a record with open keys: back ends and plug-ins write to it, and results store it.
+Code that needs one of those facts takes it from `Facts`, where it has a type.
+"""
+
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Facts(NamedTuple):
+    """A fact that was not recorded, or that has another type, has its default."""
+
+    # What the back end read back. A server may say "unknown", also for its threads.
+    engine: str | None = None
+    device: str | None = None
+    provider: str | None = None
+    dtype: str | None = None
+    autocast: str | None = None
+    threads: int | str | None = None
+    attention: str | None = None
+    quantization: str | None = None
+    quantized_layers: int = 0
+    recipe: str | None = None
+    compiled_graphs: int = 0
+    offloaded: bool = False  # part of the model lies on the CPU or the disk
+    served_model: str | None = None
+    gguf_file_type: str | None = None
+
+    # The model, and how its task ran it.
+    task: str | None = None
+    unused_head: str | None = None
+    revision: str | None = None
+    tokenizer_revision: str | None = None
+    model_digest: str | None = None
+    adapter: str | None = None
+    vocabulary: str | None = None  # a digest of the tokenizer's
+    max_length: int | None = None
+    chat_template: bool | None = None
+    decoding: Mapping[str, Any] = types.MappingProxyType({})
+    whole_transcripts: bool = False  # the answers' length could not be fixed
+
+    # The inputs.
+    data_kind: str | None = None
+    data_texts: int = 0
+    data_sha256: str | None = None
+    data_files: int = 0
+    data_builtin: str | None = None
+    data_columns: str | None = None
+    data_answers: str | None = None
+    data_encoding: str | None = None
+    data_blank: int = 0
+    data_short: int = 0
+
+    conclusion: str | None = None  # of a gate, a tune, a load test or a confirmation
+
+    # A batch search.
+    input_tokens: int | None = None
+    limited_by: str | None = None
+
+    # An agreement or a tune.
+    compared: str | None = None  # a plural noun for what `compared_items` counts
+    agreement_counts: str | None = None
+    timed_items: int = 0
+    timed_tokens: int | None = None
+    baseline_setting: str | None = None
+    winner: str | None = None
+    nearest_miss: str | None = None
+
+    # A confirmation.
+    confirms: str | None = None
+    metric: str | None = None
+    attempt: int = 0
+    continues: str | None = None
+    fastest: str | None = None
+
+    @classmethod
+    def of(cls, observed: Mapping[str, Any]) -> "Facts":
+        known = {key: observed[key] for key in observed.keys() & _TYPES.keys()}
+        return cls(**{key: value for key, value in known.items() if isinstance(value, _TYPES[key])})
+
+    @property
+    def is_cuda(self) -> bool:
+        return "cuda" in (self.device or "")
+
+
+_TYPES = typing.get_type_hints(Facts) | {"decoding": Mapping}
