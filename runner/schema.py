@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import pkgutil
 import re
 import types
 import typing
@@ -58,7 +57,9 @@ _TYPE_NAMES = {
 
 def locate(path: str) -> Any:
     """Imports `module.name`, or `module:Class.name`."""
-    return pkgutil.resolve_name(path if ":" in path else ":".join(path.rsplit(".", 1)))
+    module, _, name = path.rpartition(":" if ":" in path else ".")
+    # An export's modules have their own __import__, which finds its copy. importlib would not.
+    return functools.reduce(getattr, name.split("."), __import__(module, fromlist=["_"]))
 
 
 def path_of(target: Any) -> str:
