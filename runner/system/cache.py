@@ -1,4 +1,4 @@
-"""Where exports and compiled code are kept between jobs."""
+"""Where conversions and compiled code are kept between jobs. `cache_size` bounds it."""
 
 import contextlib
 import fcntl
@@ -11,41 +11,47 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from filelock import FileLock
-
 from runner.result import write_whole
+from runner.system import cache_size
+from runner.system.cache_size import KEY_FILE, root
 
-_MANIFEST, _KEY = "manifest.json", "key.json"
-OWN_FILES = (_MANIFEST, _KEY)
-
-
-def root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "runner")
-    return Path(os.environ.get("RUNNER_CACHE") or default).expanduser().absolute()
+_MANIFEST = "manifest.json"
+OWN_FILES = (_MANIFEST, KEY_FILE)
 
 
-def entry(kind: str, key: Any, make: Callable[[Path], None]) -> Path:
-    """Returns the folder for `key`. If it is missing or damaged, `make` fills it, atomically."""
+def entry(kind: str, key: Any, make: Callable[[Path], None], model: str | None = None) -> Path:
+    """Returns the folder for `key`. If it is missing or damaged, `make` fills it, atomically.
+
+    The folder stays for as long as this process lives. `runner cache` lists it under `model`.
+    """
     text = json.dumps(key, indent=1, default=str)
-    folder = root() / kind / hashlib.sha256(text.encode()).hexdigest()[:24]
+    folder = root() / kind / cache_size.name_of(text.encode())
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if not (manifest := _read_manifest(folder)) or _damaged(folder, manifest):
-            partial = folder.with_suffix(".partial")
-            for leftover in (folder, partial):
-                shutil.rmtree(leftover, ignore_errors=True)
-            partial.mkdir()
-            try:
-                make(partial)
-                (partial / _KEY).write_text(text)
-                usual_mode = (partial / _KEY).stat().st_mode
-                for name in _files(partial):  # onnx saves its weights for their owner alone
-                    (partial / name).chmod((partial / name).stat().st_mode | usual_mode)
-                record(partial)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+    with folder.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        cache_size.hold(folder, model)
+        manifest = _read_manifest(folder)
+        if not manifest or _damaged(folder, manifest):
+            _fill(folder, text, make)
+            cache_size.trim()
     return folder
+
+
+def _fill(folder: Path, key_text: str, make: Callable[[Path], None]) -> None:
+    partial = folder.with_suffix(".partial")
+    for leftover in (folder, partial):
+        shutil.rmtree(leftover, ignore_errors=True)
+    partial.mkdir()
+    try:
+        make(partial)
+        (partial / KEY_FILE).write_text(key_text)
+        usual_mode = (partial / KEY_FILE).stat().st_mode
+        for name in _files(partial):  # onnx saves its weights for their owner alone
+            (partial / name).chmod((partial / name).stat().st_mode | usual_mode)
+        record(partial)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 @functools.cache
@@ -54,7 +60,7 @@ def claim(folder: Path) -> IO[str]:
 
     The first to come empties a damaged folder, and removes what a killed process did not `record`.
     """
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
     lock = folder.with_suffix(".lock").open("a+")
     with contextlib.suppress(BlockingIOError):
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -63,6 +69,8 @@ def claim(folder: Path) -> IO[str]:
         for name in _files(folder) - sound.keys():
             (folder / name).unlink()
     fcntl.flock(lock, fcntl.LOCK_SH)
+    folder.mkdir(exist_ok=True)
+    cache_size.hold(folder, None)
     return lock
 
 

@@ -1,0 +1,163 @@
+"""Keeps the cache within RUNNER_CACHE_LIMIT, and never removes what is in use or is not ours.
+
+Beside each entry lies its `.lock`, held while it is made or removed, and its `.used`. That file
+names the model, has the time of the last use, and is locked by each process that uses the entry.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import math
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from runner.schema import Size, check, size_in_bytes
+
+KEY_FILE = "key.json"
+_LIMIT_VARIABLE, _DEFAULT_LIMIT = "RUNNER_CACHE_LIMIT", "20GiB"
+_RUNNING_JOBS = "running-jobs"
+_ENTRY_NAME = "[0-9a-f]" * 24
+
+_held: dict[Path, IO[str]] = {}
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    kind: str
+    model: str
+    size_bytes: int
+    used_at: float
+
+
+def root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "runner")
+    return Path(os.environ.get("RUNNER_CACHE") or default).expanduser().absolute()
+
+
+def limit_bytes() -> int:
+    limit = os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_LIMIT
+    return size_in_bytes(check(Size, limit, _LIMIT_VARIABLE))
+
+
+def name_of(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()[:24]
+
+
+def hold(folder: Path, model: str | None) -> None:
+    """Keeps the entry until this process ends. The caller holds the entry's `.lock`."""
+    note = folder.with_suffix(".used")
+    note.write_text(model or "", encoding="utf-8", errors="replace")
+    os.utime(note)
+    file = note.open()
+    fcntl.flock(file, fcntl.LOCK_SH)
+    if earlier := _held.get(folder):
+        earlier.close()
+    _held[folder] = file
+
+
+@contextlib.contextmanager
+def running_job() -> Iterator[None]:
+    """Keeps all that is used from now until the block ends, since a job's workers come and go."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # a job that needs no cache runs without one
+            (folder := root() / _RUNNING_JOBS).mkdir(parents=True, exist_ok=True)
+            marker = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, suffix=".job"))
+            os.fchmod(marker.fileno(), 0o644)  # other users may share the cache
+            fcntl.flock(marker, fcntl.LOCK_EX)
+        yield
+
+
+def entries() -> list[Entry]:
+    """Returns what runner has put in the cache, the least recently used first."""
+    found = []
+    folders = [*root().glob(f"*/{_ENTRY_NAME}"), *root().glob(f"*/{_ENTRY_NAME}.partial")]
+    for folder in (*folders, root() / "inductor"):
+        with contextlib.suppress(OSError):  # it has no key, or another process is removing it
+            if _is_ours(folder):
+                found.append(_describe(folder))
+    return sorted(found, key=lambda entry: entry.used_at)
+
+
+def trim(to_bytes: int | None = None) -> list[Entry]:
+    """Removes the least recently used entries until the rest fit, and returns those removed."""
+    found, removed = entries(), []
+    excess_bytes = sum(entry.size_bytes for entry in found)
+    excess_bytes -= limit_bytes() if to_bytes is None else to_bytes
+    for entry in found:
+        if excess_bytes <= 0 and to_bytes != 0:
+            break
+        if _remove_if_unused(entry.folder):
+            removed.append(entry)
+            excess_bytes -= entry.size_bytes
+    return removed
+
+
+def _is_ours(folder: Path) -> bool:
+    if folder.is_symlink() or not folder.is_dir():
+        return False
+    if folder.suffix == ".partial" or folder.name == "inductor":
+        return folder.with_suffix(".lock").is_file()
+    return name_of((folder / KEY_FILE).read_bytes()) == folder.name
+
+
+def _describe(folder: Path) -> Entry:
+    files = [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
+    note = folder.with_suffix(".used")
+    return Entry(
+        folder,
+        kind=folder.relative_to(root()).parts[0],
+        model=note.read_text(encoding="utf-8", errors="replace") if note.exists() else "",
+        size_bytes=sum(file.lstat().st_size for file in files),
+        used_at=_used_at(folder),
+    )
+
+
+def _used_at(folder: Path) -> float:
+    note = folder.with_suffix(".used")
+    return (note if note.exists() else folder).stat().st_mtime
+
+
+def _remove_if_unused(folder: Path) -> bool:
+    note = folder.with_suffix(".used")
+    try:
+        with folder.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if _is_locked(note) or _used_at(folder) >= _oldest_job_start():
+                return False
+            if folder.name != "inductor":  # so that what a crash leaves is still known as ours
+                folder = folder.replace(folder.with_suffix(".partial"))
+            shutil.rmtree(folder)
+            note.unlink(missing_ok=True)
+    except OSError:  # it is being made or removed, or is another user's
+        return False
+    return True
+
+
+def _oldest_job_start() -> float:
+    starts = [math.inf]
+    for marker in root().glob(f"{_RUNNING_JOBS}/*.job"):
+        with contextlib.suppress(OSError):  # its job has just ended
+            started_at = marker.stat().st_mtime
+            if _is_locked(marker):
+                starts.append(started_at)
+            elif started_at < time.time() - 60:  # its job was killed
+                marker.unlink()
+    return min(starts)
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
