@@ -14,13 +14,13 @@ from runner.errors import JobError, UnsupportedError, one_line, suggest
 from runner.job import Model
 from runner.models import generation_config, versions
 from runner.models.files import Files
+from runner.models.tables import BASE_MODELS
 
 # These count positions from after the pad id, so RoBERTa's 514 hold 512 tokens.
 _POSITIONS_AFTER_PAD = re.compile(
     "roberta|camembert|mpnet|longformer|data2vec|luke|xmod|layoutlmv3|markuplm|^(ibert|lilt|esm)$"
 )
 _POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_encoder_position_embeddings")
-BASE_MODELS = ("", "TextEncoding")  # the heads that end in hidden states
 
 
 @dataclass
@@ -66,11 +66,6 @@ class Checkpoint(Files):
             # As in peft's auto classes, the embeddings grow to the adapter's tokenizer.
             self.added_tokens = max(0, len(self.tokenizer) - self.vocabulary)
             self.config.get_text_config().vocab_size += self.added_tokens
-
-    @property
-    def task(self) -> str:
-        """`head`, under the name that plug-ins know."""
-        return self.head
 
     @property
     def is_causal(self) -> bool:
@@ -198,6 +193,11 @@ class Checkpoint(Files):
         own = self.config.to_dict()
         keys = [*own, *(own.get("vision_config") or ())]
         return any(key.endswith(("attention_heads", "num_heads", "n_heads")) for key in keys)
+
+    @property
+    def is_convolutional(self) -> bool:
+        """Whether it is an image model with no attention, such as a ResNet."""
+        return hasattr(self.config, "num_channels") and not self.has_attention
 
     @property
     def saved_quantization(self) -> dict[str, Any]:

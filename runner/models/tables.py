@@ -9,13 +9,14 @@ import functools
 import importlib.util
 from pathlib import Path
 
-_BASE_MODELS = ("MODEL_MAPPING_NAMES", "MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES")
+_BASE_TABLES = ("MODEL_MAPPING_NAMES", "MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES")
 _GENERATORS = (
     "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
     "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES",
     "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES",
     "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES",
 )
+BASE_MODELS = ("", "TextEncoding")  # the heads that end in hidden states
 MASKED_LM = "MODEL_FOR_MASKED_LM_MAPPING_NAMES"
 IMAGE_TEXT_MATCHING = "MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES"
 
@@ -38,7 +39,7 @@ def has_head(class_name: str) -> bool:
     if generates(class_name):
         return True
     # Where a type has no base model, that table lists a class with a head.
-    is_base = any(holds(table, class_name) for table in _BASE_MODELS)
+    is_base = any(holds(table, class_name) for table in _BASE_TABLES)
     if is_base and class_name.endswith(("Model", "Encoder")):
         return False
     return not class_name.endswith("Model") or "For" in class_name[1:] or "Head" in class_name

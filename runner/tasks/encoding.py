@@ -132,11 +132,14 @@ class ImageTask(EncoderTask):
     """One forward pass on the pixels that `preprocess` gives, in place of `encode`."""
 
     takes: ClassVar[tuple[Kind, ...]] = ("image",)
+    has_tokenizer = False
+    has_fixed_shape = True
 
     def load(self, checkpoint: Checkpoint, workload: Any) -> None:
         if getattr(workload, "max_length", None):
             raise UnsupportedError("workload.max_length is for texts. Unset it.")
-        self.checkpoint, self.processor = checkpoint, checkpoint.image_processor
+        Task.load(self, checkpoint, workload)
+        self.processor = checkpoint.image_processor
 
     def preprocess(self, image: Any) -> np.ndarray:
         """Takes an upright RGB image of Pillow's, and returns channels x height x width."""

@@ -12,6 +12,7 @@ from runner import stats
 from runner.errors import UnsupportedError
 from runner.inputs.records import MEDIA, ONE_MESSAGE_HINT, Kind, Medium, noun
 from runner.job import Job
+from runner.models.tables import BASE_MODELS
 from runner.result import Measurement
 
 if TYPE_CHECKING:
@@ -41,6 +42,15 @@ class Task(ABC):
     # In place of the workload's: a file in runner/inputs, or an absolute path.
     builtin_texts: ClassVar[str | None] = None
     takes: ClassVar[tuple[Kind, ...]] = ("text",)
+    has_tokenizer: ClassVar[bool] = True
+    # Whether all its inputs give arrays of one shape, so that nothing is sorted or padded.
+    has_fixed_shape: ClassVar[bool] = False
+    # The field of the model's output that it reads. None is the logits or the last hidden states.
+    output_name: ClassVar[str | None] = None
+    # The metrics in a sweep's table, in place of the workload's.
+    columns: ClassVar[tuple[str, ...] | None] = None
+
+    is_loaded = False
 
     @classmethod
     def match(cls, files: Files) -> Match:
@@ -51,6 +61,20 @@ class Task(ABC):
     def suits(self, job: Job, files: Files) -> Match:
         """Like `match`, for a task whose choice also depends on the job."""
         return self.match(files)
+
+    def for_checkpoint(self, files: Files) -> Task:
+        """Returns what runs these files, where a task has a class for each kind of model."""
+        return self
+
+    @property
+    def noun(self) -> str:
+        """What messages call one input."""
+        return noun(self.takes[0])
+
+    @property
+    def takes_files(self) -> bool:
+        """Whether an input is the path of a file."""
+        return self.takes[0] in ("image", "audio")
 
     @property
     def medium(self) -> Medium | None:
@@ -71,9 +95,21 @@ class Task(ABC):
     def head_for(self, checkpoint: Checkpoint) -> str:
         return self.head
 
+    def needs_weight(self, name: str, head: str) -> bool:
+        """Whether a checkpoint that lacks this weight would give other answers."""
+        # A masked language model was saved without the pooler of its base model.
+        is_unread_pooler = head in BASE_MODELS and "pooler" in name
+        return self.output_name == "pooler_output" or not is_unread_pooler
+
+    def fixed_tokens(self, checkpoint: Checkpoint) -> int | None:
+        """The tokens that every prompt takes, where they cannot be chosen."""
+        return None
+
     def load(self, checkpoint: Checkpoint, workload: Any) -> None:
         """Runs in a worker, before the weights load."""
-        self.checkpoint, self.tokenizer = checkpoint, checkpoint.tokenizer
+        self.checkpoint, self.is_loaded = checkpoint, True
+        if self.has_tokenizer:
+            self.tokenizer = checkpoint.tokenizer
 
     def observe(self) -> dict[str, Any]:
         """Facts for the result's `observed`. `compare` gets those of both sides."""
@@ -97,6 +133,7 @@ class Comparison(Measurement):
     """Its metrics hold `top1_agreement`."""
 
     counts: str  # what that is the share of, in words, for the table
+    inputs: str = ""  # what `compared_items` counts, as "texts"; by default, the task's inputs
     changed: Sequence[bool] = ()  # for each text
     is_vacuous: bool = False  # neither side gave anything to compare, so no gate is passed
     details: dict[str, Sequence[float]] = field(default_factory=dict)  # listed with those texts

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -9,7 +10,7 @@ from typing import Any, ClassVar, Literal
 from runner.backends.harness import Harness
 from runner.errors import JobError, UnsupportedError
 from runner.inputs import batches, spool, tokens
-from runner.inputs.records import kind_of
+from runner.inputs.records import kind_of, noun
 from runner.job import Job
 from runner.result import Measurement
 from runner.schema import Count
@@ -18,7 +19,7 @@ from runner.system import machine
 from runner.tasks import selection
 from runner.tasks.encoding import EncoderTask
 from runner.tasks.task import Comparison, Side
-from runner.workloads import inference, text_shard
+from runner.workloads import inference, rounding, text_shard
 from runner.workloads.predictions import Predictions
 from runner.workloads.shard import Shard
 
@@ -123,6 +124,9 @@ class Encoder(EncoderKeys, inference.Inference):
         old = Predictions(scratch, "baseline", baseline.observed["workers"])
         new = Predictions(scratch, "candidate", candidate.observed["workers"])
         comparison = task.compare(Side(baseline.observed, old), Side(candidate.observed, new))
+        comparison.inputs = comparison.inputs or f"{noun(next(spool.read(scratch)).kind)}s"
+        if math.isfinite(difference := rounding.largest_difference(old, new)):
+            comparison.metrics["output_difference_max"] = difference
         changed = int(sum(comparison.changed))
         counts = {"compared_items": len(comparison.changed), "changed_items": changed}
         comparison.metrics = counts | comparison.metrics

@@ -97,8 +97,11 @@ class Inference(Workload):
     ) -> Comparison:
         """`compare`, with what it should be known to count."""
         comparison = self.compare(task, scratch, baseline, candidate)
-        if task.medium:
-            inputs = comparison.observed["compared"] = f"{noun(task.medium)}s"
+        if not comparison.inputs:
+            is_prompt = self.mode == "generate" and not task.takes_files
+            comparison.inputs = "prompts" if is_prompt else f"{task.noun}s"
+        if task.takes_files:
+            inputs = comparison.observed["compared"] = comparison.inputs
             if not job.data.path:
                 comparison.warn(
                     f"The built-in {inputs} are made by code, and serve for speed. Agreement on "
