@@ -26,12 +26,18 @@ def t_quantile(degrees: int) -> float:
     return _Z + 2.3723 / degrees + 2.8225 / degrees**2 + 2.5558 / degrees**3
 
 
+def margin(values: Sequence[float]) -> float:
+    """The half-width of Student's 95% interval of their mean. One value gives infinity."""
+    if len(values) < 2:
+        return math.inf
+    return t_quantile(len(values) - 1) * stdev(values) / math.sqrt(len(values))
+
+
 def error_factor(values: Sequence[float]) -> float | None:
     """Returns f such that the 95% interval of a positive estimate x is [x / f, x * f]."""
     if len(values) < 2 or min(values) <= 0:
         return None
-    spread = stdev(math.log(value) for value in values)
-    return math.exp(t_quantile(len(values) - 1) * spread / math.sqrt(len(values)))
+    return math.exp(margin([math.log(value) for value in values]))
 
 
 def with_factor(name: str, value: float, factor: float | None) -> dict[str, float]:
@@ -172,8 +178,8 @@ def quantile_of_blocks(name: str, blocks: Blocks, share: float) -> dict[str, flo
     low, high = _share_in_time(below, length)
     seen = fmean(itertools.chain(*below))
     # The spread is read at the estimate, and may be larger at the true quantile.
-    margin = _ROOM * max(seen - low, high - seen)
-    low, high = share - margin, share + margin
+    half_width = _ROOM * max(seen - low, high - seen)
+    low, high = share - half_width, share + half_width
     if low <= 0 or high >= 1:
         return {name: estimate}
     last = len(ordered) - 1

@@ -22,7 +22,7 @@ from conftest import (
 from runner.result import Measurement
 from runner.session import run_job
 from runner.tasks.generated import similarity
-from runner.workloads import interleave
+from runner.workloads import rounds
 
 
 def job_for(model, *overrides):
@@ -88,12 +88,12 @@ def test_long_texts_that_differ_in_one_character_are_similar():
 
 def test_two_sides_stay_loaded_together_only_where_both_fit():
     def fit(**peaks):
-        return interleave.fit_together([Measurement(metrics=peaks)] * 2, gpu_memory_bytes=100)
+        return rounds.fit_together([], [Measurement(metrics=peaks)] * 2, gpu_free_bytes=100)
 
     assert fit(peak_rss_bytes=1000, peak_cuda_reserved_bytes=30)
     assert not fit(peak_rss_bytes=1000, load_peak_cuda_reserved_bytes=50)
     assert not fit(peak_rss_bytes=2**50)
-    assert not interleave.fit_together([Measurement(observed={"device": "cuda:0"})] * 2, 100)
+    assert not rounds.fit_together([], [Measurement(observed={"device": "cuda:0"})] * 2, 100)
 
 
 @pytest.mark.slow

@@ -7,10 +7,9 @@ from scipy import stats as scipy_stats
 
 from runner import stats
 from runner.bench import Bench
-from runner.execution import summary
+from runner.execution import speedup, summary
 from runner.job import Timing
 from runner.result import Measurement
-from runner.workloads.interleave import speedup
 
 
 class Clock:
@@ -150,11 +149,12 @@ def test_the_speedup_interval_holds_under_drift_and_differences_between_processe
 
     def process(cost, drift):
         own = noise.lognormvariate(0, 0.08)
-        return [cost * drift * own * noise.lognormvariate(0, 0.05) for _ in range(4)]
+        return [[cost * drift * own * noise.lognormvariate(0, 0.05)] for _ in range(4)]
 
     for _ in range(400):
         drifts = [noise.uniform(1, 3) for _ in range(5)]
-        found = speedup([process(150, d) for d in drifts], [process(100, d) for d in drifts])
+        old, new = ([process(cost, drift) for drift in drifts] for cost in (150, 100))
+        found = speedup.of_rounds(old, new)
         hits += found["speedup_low"] <= 1.5 <= found["speedup_high"]
     assert 0.92 <= hits / 400 <= 0.98
 

@@ -11,11 +11,10 @@ from benchmarks.coverage_cases.case import Case, Metrics, Random
 from runner import bench
 from runner.config.compose import compose_jobs
 from runner.confirm import sequential
-from runner.execution import summary
+from runner.execution import speedup, summary
 from runner.reporting import confirmation
 from runner.reporting.difference import DRIFT, Difference, Verdict
 from runner.result import Measurement
-from runner.workloads import interleave
 from runner.workloads.load_test import figures, keys, traffic
 
 _CALLS = 20  # in a run
@@ -81,9 +80,9 @@ def rounds(random: Random, count: int) -> Metrics:
     old, new = [], []
     for _ in range(count):
         shared = random.uniform(1, 3)
-        old.append((1.5 * shared * luck(random) * _runs(random, 3).sum(1)).tolist())
-        new.append((shared * luck(random) * _runs(random, 3).sum(1)).tolist())
-    return interleave.speedup(old, new)
+        old.append((1.5 * shared * luck(random) * _runs(random, 3).sum(1, keepdims=True)).tolist())
+        new.append((shared * luck(random) * _runs(random, 3).sum(1, keepdims=True)).tolist())
+    return speedup.of_rounds(old, new)
 
 
 def commands(random: Random, count: int) -> Metrics:

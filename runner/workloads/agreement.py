@@ -2,23 +2,28 @@
 
 import itertools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from runner.errors import IncomparableError, UnsupportedError
+from runner.execution import speedup, summary
 from runner.inputs import spool
 from runner.job import Job, Workload
 from runner.result import Measurement
 from runner.schema import Count, Share
 from runner.session import Session
 from runner.tasks.task import Comparison, Task
-from runner.workloads import gate, inference, interleave, rounding
+from runner.workloads import gate, inference, rounding
 from runner.workloads.encoder import Encoder, EncoderKeys
 from runner.workloads.generation import Generation, GenerationKeys
 from runner.workloads.predictions import Predictions
+from runner.workloads.rounds import Round, Rounds, fit_together
+from runner.workloads.timed import TimedCall
 
 _CHECKED_FOR_REPEATS = 100_000
+_MIN_ROUNDS = 2  # for an interval
 
 
 @dataclass(frozen=True)
@@ -73,21 +78,25 @@ class Agreement(GenerationKeys, EncoderKeys, Workload):
 
     def plan(self, job: Job, session: Session) -> Measurement:
         job = self.narrow(job, inference.task_of(job, session), session)
-        for side in interleave.sides_of(job).values():
+        for side in sides_of(job).values():
             session.rehearse(side, inference.measure)
         return Measurement()
 
     def run(self, job: Job, session: Session) -> Measurement:
         task = inference.task_of(job, session)
         job = self.narrow(job, task, session)
-        workload, jobs = inference.of(job), interleave.sides_of(job)
+        workload, jobs = inference.of(job), sides_of(job)
         alone = {side: answer(session, side, jobs[side], "fidelity") for side in jobs}
         comparison = compare(task, job, session.scratch, *alone.values())
         if self.min_agreement is not None:
             apply_gate(job, comparison, self.min_agreement)
         jobs, items = workload.for_timing(jobs, self.timed_items, self.timed_tokens)
-        speed = interleave.compare_speed(interleave.Rounds(jobs), session, alone, max_items=items)
+        speed = compare_speed(session, jobs, alone, max_items=items)
         return join(speed, comparison, alone)
+
+
+def sides_of(job: Job) -> dict[str, Job]:
+    return {"baseline": job.as_baseline(), "candidate": job}
 
 
 def answer(session: Session, side: str, job: Job, stage: str) -> Measurement:
@@ -152,6 +161,68 @@ def how_to_get_evidence(job: Job, verdict: gate.Verdict) -> str:
     if not job.workload.builtin_texts:
         return "Unset workload.input_tokens, which makes only one batch of prompts"
     return "Raise data.limit, or give data.path more" if job.data.limit else "Give data.path more"
+
+
+def compare_speed(
+    session: Session,
+    jobs: dict[str, Job],
+    alone: dict[str, Measurement],
+    ends_at: float = math.inf,
+    done: Sequence[Round] = (),
+    on_round: Callable[[Round], None] | None = None,
+    **options: Any,
+) -> Measurement:
+    """Times the baseline and the candidate in `timing.processes` rounds, with those in `done`.
+
+    `alone` holds each side's peaks, and `options` go to `inference.measure`. From the third on, no
+    round starts that would pass `ends_at`. `on_round` gets each new one as it ends.
+    """
+    gpu_free_bytes = session.result.environment.get("gpu_free_bytes", 0)
+    together = fit_together(list(jobs.values()), list(alone.values()), gpu_free_bytes)
+    calls = {side: TimedCall(job, inference.measure) for side, job in jobs.items()}
+    driver, limit = Rounds(session, calls, together, options), jobs["candidate"].timing.processes
+    rounds = list(done)
+    for measured in driver.each(len(rounds), limit, ends_at, _MIN_ROUNDS):
+        rounds.append(measured)
+        if on_round:
+            on_round(measured)
+
+    both, first = Measurement(), rounds[0]
+    for side, job in jobs.items():
+        pooled = summary.pool([measured[side] for measured in rounds])
+        session.save_inner(side, job, pooled)
+        both.include(pooled, f"{side}.")
+        both.warn(*(f"{side.capitalize()}: {warning}" for warning in pooled.warnings))
+    both.observed = first["candidate"].observed | {
+        "turns": driver.turns,
+        "baseline": first["baseline"].observed,
+    }
+    tokens, unit = jobs["candidate"].get("workload.new_tokens"), "items"
+    if tokens and not first["candidate"].facts.whole_transcripts:
+        both.observed["timed_tokens"] = tokens
+        unit = _unit_of_generation(both, rounds)
+    old, new = (
+        [speedup.costs(measured[side].samples, unit) for measured in rounds]
+        for side in ("baseline", "candidate")
+    )
+    both.metrics |= speedup.of_rounds(old, new)
+    if limit == 1:
+        both.warn("One round gives the speedup no interval. Raise timing.processes.")
+    return both
+
+
+def _unit_of_generation(both: Measurement, rounds: Sequence[Round]) -> str:
+    """A server may ignore the fixed length, and must not gain by stopping early."""
+    sides = [side for measured in rounds for side in measured.values()]
+    if not all(speedup.costs(side.samples, "output_tokens") for side in sides):
+        return "items"
+    old, new = both.metrics["baseline.output_tokens"], both.metrics["candidate.output_tokens"]
+    if old != new:
+        both.warn(
+            f"In a timed run the baseline gave {old:,} tokens and the candidate {new:,}, so the "
+            "speedup is that of the time for a token."
+        )
+    return "output_tokens"
 
 
 def join(speed: Measurement, comparison: Comparison, alone: dict[str, Measurement]) -> Measurement:
