@@ -19,15 +19,15 @@ from runner.schema import Count, Index, Positive, Rule, Size, Text, size_in_byte
 if TYPE_CHECKING:
     from runner.session import Session
 
-Recipe = Literal["bitsandbytes", "smooth", "dynamic", "weight_only", "static", "rotated"]
 Format = Literal["fp32", "tf32", "fp16", "bf16", "int8", "int4", "nf4", "fp4"]
 SERVED = "served"  # the precision of a job whose server has its own
-JobFormat = Literal[Format, "served"]
+BUILT_IN_FORMATS = (*typing.get_args(Format), SERVED)  # a scheme may bring others
+_UNQUANTIZED = ("fp32", "tf32", "fp16", "bf16", SERVED)
 Attention = Literal["auto", "eager", "math", "flash", "efficient", "cudnn"]
 Mode = Literal["forward", "generate", "train"]
 DeviceKind = Literal["auto", "cpu", "cuda"]
 # The fields of a Job that are not config keys.
-DERIVED_KEYS = ("reference", "task_options", "has_pairs")
+DERIVED_KEYS = ("reference", "task_options", "scheme_options", "probes", "has_pairs")
 DEFAULT_EXPERIMENT = "runner"
 OWN_TAGS = (
     "result_id",
@@ -103,20 +103,31 @@ class Model:
 @dataclass(frozen=True)
 class Precision:
     name: str = "fp32"
-    format: JobFormat = "fp32"
-    compute_dtype: Literal["fp32", "fp16", "bf16", "float32", "float16", "bfloat16"] | None = None
+    format: Text = "fp32"
+    compute_dtype: Literal["fp32", "fp16", "bf16"] | None = None
     double_quant: bool | None = None
     autocast: bool | None = None
-    recipe: Recipe | None = None
+    recipe: Text | None = None  # the name of a scheme
     block_size: Literal[32, 64, 128, 256] | None = None
     float_head: bool | None = None
 
     @property
+    def scheme_keys(self) -> dict[str, Any]:
+        names = ("block_size", "float_head", "double_quant")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    @property
     def quantized(self) -> bool:
-        return self.format in ("int8", "int4", "nf4", "fp4")
+        return self.format not in _UNQUANTIZED
+
+    @property
+    def keys_that_are_set(self) -> dict[str, Any]:
+        """The keys that only a quantized model has a use for, unless they are null."""
+        values = {"recipe": self.recipe, "compute_dtype": self.compute_dtype} | self.scheme_keys
+        return {key: value for key, value in values.items() if value is not None}
 
     def check(self) -> None:
-        if self.name in typing.get_args(JobFormat) and self.name != self.format:
+        if self.name in BUILT_IN_FORMATS and self.name != self.format:
             raise RefusedError(
                 f"precision={self.name} cannot hold {self.format}. Use precision={self.format}."
             )
@@ -238,6 +249,9 @@ class Workload(ABC):
     def check(self, job: Job) -> None:  # noqa: B027
         """Raises RefusedError for a job that makes no sense, before any job starts."""
 
+    def check_before_imports(self, job: Job) -> None:  # noqa: B027
+        """Runs in a worker before `libraries` are imported. Raises what needs none of them."""
+
     @abstractmethod
     def run(self, job: Job, session: Session) -> Measurement:
         """Runs in the parent: starts workers through `session`, and combines what they return."""
@@ -331,6 +345,9 @@ class Job:
     task: dict[str, Any] = field(default_factory=lambda: {"name": "auto"})
     # What task=auto chooses from: the YAML of each installed task.
     task_options: list[dict[str, Any]] = field(default_factory=list)
+    # What `precision.recipe` chooses from: the YAML of each installed scheme.
+    scheme_options: list[dict[str, Any]] = field(default_factory=list)
+    probes: list[dict[str, Any]] = field(default_factory=list)  # the YAML of each installed probe
     has_pairs: bool = False  # whether the user's file holds pairs of texts
 
     def config(self) -> dict[str, Any]:

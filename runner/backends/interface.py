@@ -5,20 +5,25 @@ Every worker imports this module and the default back end's, so they need no lib
 
 from __future__ import annotations
 
+import dataclasses
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from runner.backends import scheme_choice
 from runner.backends.decoding import Decoding
 from runner.errors import UnsupportedError
-from runner.job import Job, Mode, Optimization
+from runner.job import Job, Mode, Optimization, Precision
 from runner.schema import build
 
 if TYPE_CHECKING:
     from runner.backends.harness import Harness
     from runner.backends.loaded import LoadedModel
+    from runner.tasks.task import Task
 
 _WORK = {"forward": "forward pass", "generate": "generation loop", "train": "training step"}
+_TEXT_KINDS = ("text", "pair", "chat")
 _DECODER_KEYS = ("block_size", "float_head")  # of `precision`
 # The entries of a generation config that transformers' own loop applies. The others need code from
 # the Hub, or change the prompt or the number of answers.
@@ -34,17 +39,30 @@ TRANSFORMERS_SETTINGS = (
 
 @dataclass(frozen=True)
 class Setting:
-    """A precision that a back end offers to the tuner."""
+    """A precision that a back end or a scheme offers to the tuner."""
 
     precision: str
     recipe: str | None = None
     # Why it is unlikely to be the fastest. The tuner then tries it only if nothing else helps.
-    doubt: str | None = None
-    block_size: int | None = None
-    compute_dtype: str | None = None
-    float_head: bool | None = None
+    skip_reason: str | None = None
+    priority: float = 0  # among a back end's settings, a higher one is tried first
+    keys: dict[str, Any] = field(default_factory=dict)  # more keys of `precision`
 
     SAVES_MEMORY: ClassVar[str] = "it saves memory, and costs time"
+
+    doubt = property(lambda self: self.skip_reason)
+    block_size = property(lambda self: self.keys.get("block_size"))
+    compute_dtype = property(lambda self: self.keys.get("compute_dtype"))
+    float_head = property(lambda self: self.keys.get("float_head"))
+
+    def applied_to(self, job: Job, hold: Collection[str] = ()) -> Job:
+        """Returns the job in this precision. The keys in `hold` keep the job's values."""
+        precision = Precision(self.precision, self.precision, autocast=job.precision.autocast)
+        values = {f"precision.{k}": v for k, v in ({"recipe": self.recipe} | self.keys).items()}
+        values |= {key: job.get(key) for key in hold if key.startswith("precision.")}
+        if "precision" in hold:
+            values["precision.name"] = job.precision.name
+        return dataclasses.replace(job, precision=precision).updated(values)
 
 
 @dataclass(frozen=True)
@@ -56,10 +74,16 @@ class Target:
     emulated: list[str]  # the precisions that the device has no arithmetic for
     medium: str | None = None  # "image" or "audio", where the inputs are no texts
     layers: int = 0  # the decoder's, where there is one; 0 where the config does not tell
+    task: Task | None = None
+
+    @property
+    def has_fixed_shape(self) -> bool:
+        """Whether all inputs have one shape, as images do."""
+        return self.task.has_fixed_shape if self.task else self.medium == "image"
 
     def settings(self, *precisions: str) -> list[Setting]:
         return [
-            Setting(name, doubt=f"this device only emulates {name}")
+            Setting(name, skip_reason=f"this device only emulates {name}")
             if name in self.emulated
             else Setting(name)
             for name in precisions
@@ -83,6 +107,7 @@ class Backend(Optimization, ABC):
     specializes: ClassVar[bool] = False
     casts_at_load: ClassVar[bool] = True  # or else its files hold the job's precision
     is_served: ClassVar[bool] = False  # whether it is a `runner.backends.served.ServedBackend`
+    tuning_order: ClassVar[int] = 50  # a tune tries a back end with a lower one first
 
     @property
     def decoding_settings(self) -> tuple[str, ...]:
@@ -97,6 +122,18 @@ class Backend(Optimization, ABC):
     @abstractmethod
     def load(self, harness: Harness, head: str) -> LoadedModel:
         """`head` ends the name of a transformers auto class, such as CausalLM. "" is AutoModel."""
+
+    def engine(self, mode: Mode) -> str | None:
+        """The engine under which schemes list it. None if it quantizes by itself, or not at all."""
+        return None
+
+    def runs(self, task: Task) -> bool:
+        """Whether it takes the task's kind of input."""
+        return all(kind in (*_TEXT_KINDS, *self.media) for kind in task.takes)
+
+    def suits(self, target: Target) -> bool:
+        """Whether it can run what is being tuned."""
+        return target.mode in self.modes and (not target.task or self.runs(target.task))
 
     def check(self, job: Job) -> None:
         """Raises UnsupportedError, before anything is fetched."""
@@ -148,6 +185,13 @@ class Backend(Optimization, ABC):
         accelerate = ["accelerate"] * (is_cuda or uses_bitsandbytes)
         return ["torch", *accelerate, *["bitsandbytes"] * uses_bitsandbytes]
 
+    def needs_vnni(self, harness: Harness) -> bool:
+        """Whether the loaded model multiplies by full int8 weights, which needs VNNI on x86."""
+        if harness.scheme:
+            return harness.scheme.may_overflow and not harness.scheme.reduce_range
+        # A ready-made file has a range of its own.
+        return harness.job.precision.format == "int8" and bool(harness.job.model.file)
+
     def has_blocks(self, job: Job) -> bool:
         """Whether `precision.block_size` and `precision.float_head` apply."""
         return False
@@ -159,6 +203,15 @@ class Backend(Optimization, ABC):
     def candidates(self, target: Target) -> list[Setting]:
         """What the tuner should try, the one that is likely the fastest first."""
         return [Setting("fp32")]
+
+    def settings(self, job: Job, target: Target) -> list[Setting]:
+        """Its own candidates and those of its schemes, the likeliest first."""
+        settings = list(self.candidates(target))
+        if engine := self.engine(target.mode):
+            for scheme in scheme_choice.installed(job, engine):
+                if scheme.runs_on_cuda or not target.is_cuda:
+                    settings += scheme.candidates(target)
+        return sorted(settings, key=lambda setting: -setting.priority)
 
     def tuning_axes(self, target: Target) -> dict[str, list[Any]]:
         """Keys of this back end that the tuner may vary, each with the values to try."""

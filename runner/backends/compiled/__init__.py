@@ -7,6 +7,8 @@ from runner.backends.harness import Harness
 from runner.backends.interface import TRANSFORMERS_SETTINGS, Backend, Setting, Target, Tried
 from runner.backends.loaded import LoadedModel
 from runner.job import Job
+from runner.tasks.generative import GenerativeTask
+from runner.tasks.task import Task
 
 _MAX_FORWARD_GAIN = 1.8
 
@@ -15,12 +17,14 @@ _MAX_FORWARD_GAIN = 1.8
 class Compiled(Backend):
     modes = ("forward", "generate", "train")
     precisions = ("fp32", "tf32", "fp16", "bf16", "int8")
-    media = ("image",)
     is_pytorch = specializes = True
 
     @property
     def decoding_settings(self) -> tuple[str, ...]:
         return TRANSFORMERS_SETTINGS
+
+    def runs(self, task: Task) -> bool:
+        return not isinstance(task, GenerativeTask) or super().runs(task)
 
     def load(self, harness: Harness, head: str) -> LoadedModel:
         from runner.backends.compiled.model import CompiledModel

@@ -20,6 +20,7 @@ class CTranslate2(Backend):
     modes = ("generate",)
     media = ("audio",)
     precisions = ("fp32", "fp16", "bf16", "int8")
+    tuning_order = 30
 
     @property
     def decoding_settings(self) -> tuple[str, ...]:
@@ -69,6 +70,9 @@ class CTranslate2(Backend):
 
     def requirements(self, job: Job, is_cuda: bool) -> list[str]:
         return ["ctranslate2", cublas.PACKAGE] if is_cuda else ["ctranslate2"]
+
+    def needs_vnni(self, harness: Harness) -> bool:
+        return harness.job.precision.quantized
 
     def candidates(self, target: Target) -> list[Setting]:
         halves = ("bf16", "fp16") if target.is_cuda else ()

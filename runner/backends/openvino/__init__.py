@@ -15,6 +15,7 @@ from runner.system import machine
 @dataclass(frozen=True)
 class OpenVino(ConvertingBackend):
     precisions = ("fp32", "bf16", "int8", "int4")
+    tuning_order = 20
 
     def check(self, job: Job) -> None:
         super().check(job)
@@ -45,6 +46,13 @@ class OpenVino(ConvertingBackend):
         floats = [Setting("bf16")] * has_bf16 + [Setting("fp32")]
         if target.mode == "forward":
             return [Setting("int8", "static"), *floats]
-        in_bf16 = [Setting("int8", "weight_only", block_size=64, compute_dtype="bf16")] * has_bf16
-        in_int8 = [Setting("int8", "smooth", block_size=64)] * machine.has_vnni()
-        return [*in_bf16, *in_int8, Setting("int8", "weight_only", block_size=32), *floats]
+        in_bf16 = [
+            Setting("int8", "weight_only", keys={"block_size": 64, "compute_dtype": "bf16"})
+        ] * has_bf16
+        in_int8 = [Setting("int8", "smooth", keys={"block_size": 64})] * machine.has_vnni()
+        return [
+            *in_bf16,
+            *in_int8,
+            Setting("int8", "weight_only", keys={"block_size": 32}),
+            *floats,
+        ]

@@ -12,6 +12,7 @@ from runner.job import Job
 @dataclass(frozen=True)
 class Onnx(ConvertingBackend):
     precisions = (*Backend.precisions, "int4")
+    tuning_order = 10
 
     def load_encoder(self, harness: Harness, head: str) -> LoadedModel:
         from runner.backends.ort.encoder import OnnxEncoder
@@ -34,11 +35,11 @@ class Onnx(ConvertingBackend):
             return [
                 Setting("int8", "rotated"),
                 # Each of these keeps more of the answers than the one before, and is slower.
-                Setting("int8", "smooth", block_size=64),
-                Setting("int8", "rotated", block_size=32),
-                Setting("int8", "rotated", block_size=32, float_head=True),
+                Setting("int8", "smooth", keys={"block_size": 64}),
+                Setting("int8", "rotated", keys={"block_size": 32}),
+                Setting("int8", "rotated", keys={"block_size": 32, "float_head": True}),
                 Setting("fp32"),
-                Setting("int4", "smooth", block_size=32),
+                Setting("int4", "smooth", keys={"block_size": 32}),
             ]
         if target.is_cuda:
             return [*target.settings("fp16", "tf32", "fp32"), weight_only]

@@ -1,0 +1,3 @@
+_target_: runner.schemes.bnb.BitsAndBytes
+name: bitsandbytes
+double_quant: null

@@ -1,0 +1,4 @@
+_target_: runner.schemes.dynamic.Dynamic
+name: dynamic
+block_size: null
+float_head: null

@@ -1,0 +1,4 @@
+_target_: runner.schemes.rotated.Rotated
+name: rotated
+block_size: null
+float_head: null

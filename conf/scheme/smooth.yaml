@@ -1,0 +1,4 @@
+_target_: runner.schemes.smooth.Smooth
+name: smooth
+block_size: null
+float_head: null

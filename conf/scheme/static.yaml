@@ -1,0 +1,2 @@
+_target_: runner.schemes.static.Static
+name: static

@@ -1,0 +1,4 @@
+_target_: runner.schemes.weight_only.WeightOnly
+name: weight_only
+block_size: null
+float_head: null

@@ -1,0 +1,213 @@
+"""What a quantization scheme is: its keys, its packages, its conversions and its candidates.
+
+`precision.recipe=<name>` picks the class that conf/scheme/<name>.yaml names. A scheme extends the
+subclass for each kind of model that it converts. The parent imports its module, so it imports
+torch and the like inside functions.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import inspect
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from runner.schema import hints
+from runner.system import machine
+
+if TYPE_CHECKING:
+    from runner.backends.decoder.parts import Decoder, Linear
+    from runner.backends.harness import Harness
+    from runner.backends.interface import Setting, Target
+
+# The engines, which are the parts of back ends that run a scheme's weights.
+EAGER, COMPILE = "eager", "compile"
+ONNX_ENCODER, ONNX_DECODER = "onnx encoder", "onnx decoder"
+OPENVINO_ENCODER, OPENVINO_DECODER = "openvino encoder", "openvino decoder"
+DECODERS = (ONNX_DECODER, OPENVINO_DECODER)
+
+INT8, INT8_OR_INT4 = ("int8",), ("int8", "int4")
+# Of a weight with its share of the scales, where no scheme tells: 4 bits have an FP32 scale for
+# each 32 weights.
+_BYTES_PER_WEIGHT = {"int4": 0.625}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A subclass's fields are the keys of its YAML file, which users set as `precision.<key>`."""
+
+    _target_: str
+    name: str
+    # Where this instance runs, and what it makes there. Both are set when it is chosen.
+    engine: str = ""
+    format: str = ""
+
+    formats: ClassVar[dict[str, tuple[str, ...]]] = {}  # that it makes, for each of its engines
+    packages: ClassVar[tuple[str, ...]] = ()  # that an export needs besides the back end's
+    calibrates: ClassVar[bool] = False  # whether its conversion needs sample inputs
+    runs_on_cuda: ClassVar[bool] = True
+
+    @property
+    def keys(self) -> list[str]:
+        """Those of its keys that apply to this engine and format."""
+        return [key for key in hints(type(self)) if key not in hints(Scheme)]
+
+    def describe(self) -> list[str]:
+        """The keys that are set, in words for a tune's table."""
+        values = {key: getattr(self, key) for key in hints(type(self)) if key not in hints(Scheme)}
+        return [self.in_words(key, value) for key, value in values.items() if value is not None]
+
+    def in_words(self, key: str, value: Any) -> str:
+        return f"{key}={value}"
+
+    def refusal_of(self, key: str) -> str | None:
+        """The error for a job that sets `key` where it does not apply. None is only a warning."""
+        return None
+
+    def cannot_convert(self, harness: Harness) -> str | None:
+        """Returns why it does not suit this model, with the fix, or None if it does."""
+        return None
+
+    def candidates(self, target: Target) -> list[Setting]:
+        """What a tune should try with this engine."""
+        return [self.setting(name) for name in self.formats[self.engine]]
+
+    def setting(
+        self, precision: str, priority: float = 0, skip_reason: str | None = None, **keys: Any
+    ) -> Setting:
+        from runner.backends.interface import Setting
+
+        return Setting(precision, self.name, skip_reason, priority, keys)
+
+    @property
+    def bytes_per_weight(self) -> float:
+        """With its share of the scales. Memory estimates use it."""
+        return bytes_of_format(self.format)
+
+    @property
+    def may_overflow(self) -> bool:
+        """Whether its products of int8 by int8 can overflow on x86 without VNNI."""
+        return False
+
+    @property
+    def reduce_range(self) -> bool:
+        """Whether weights that are made on this CPU must keep to 7 bits."""
+        return self.may_overflow and machine.int8_overflows()
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """For a cache's key: all that decides what it makes. `values` builds it again."""
+        code = hashlib.sha256(Path(inspect.getfile(type(self))).read_bytes()).hexdigest()
+        return {"values": dataclasses.asdict(self), "code": code, "7 bits": self.reduce_range}
+
+
+def bytes_of_format(name: str) -> float:
+    return _BYTES_PER_WEIGHT.get(name, 1.0)
+
+
+@dataclass(frozen=True)
+class TorchScheme(Scheme, ABC):
+    """Replaces the layers of a PyTorch model, for the engines EAGER and COMPILE."""
+
+    # Whether transformers makes its layers. Only then does it take a checkpoint that was saved
+    # quantized, or a model on several devices.
+    converts_while_loading: ClassVar[bool] = False
+
+    def import_libraries(self) -> None:
+        """Runs before the clock of `load_s` starts."""
+
+    def load_options(self, harness: Harness, dtype: Any) -> dict[str, Any]:
+        """More arguments for `from_pretrained`, such as a `quantization_config`."""
+        return {}
+
+    @abstractmethod
+    def convert(self, model: Any, harness: Harness) -> None:
+        """Changes the loaded model in place, so that its layers hold narrow weights."""
+
+    def layers(self, model: Any) -> list[Any]:
+        """The converted modules: by default, those with a parameter of one byte a value."""
+        return [
+            module
+            for module in model.modules()
+            if any(weight.element_size() == 1 for weight in module.parameters(recurse=False))
+        ]
+
+    def scales(self, model: Any) -> list[Any]:
+        """The tensors that the converted layers read besides their parameters."""
+        return [buffer for layer in self.layers(model) for buffer in layer.buffers()]
+
+    def observe(self, model: Any) -> dict[str, Any]:
+        """Reads back what the model holds."""
+        return {"quantized_layers": len(self.layers(model)), "quantization": self.format}
+
+
+@dataclass(frozen=True)
+class OnnxScheme(Scheme, ABC):
+    """Rewrites a traced graph, for the engine ONNX_ENCODER."""
+
+    converts_convolutions: ClassVar[bool] = False
+
+    @abstractmethod
+    def convert_onnx(self, path: Path, samples: list[dict[str, Any]]) -> Any:
+        """Returns the `onnx.ModelProto` that it makes of the FP32 graph at `path`."""
+
+
+@dataclass(frozen=True)
+class OpenVinoScheme(Scheme, ABC):
+    """Rewrites a traced graph, for the engine OPENVINO_ENCODER."""
+
+    @abstractmethod
+    def convert_openvino(self, graph: Any, samples: list[dict[str, Any]], is_cnn: bool) -> Any:
+        """Returns the `openvino.Model` that it makes of the FP32 one."""
+
+
+@dataclass(frozen=True)
+class DecoderScheme(Scheme):
+    """Rounds a causal model's matrices, from which the DECODERS build their graphs."""
+
+    block_size: Literal[32, 64, 128, 256] | None = None
+    float_head: bool | None = None
+
+    int8_activations: ClassVar[bool] = False  # or else the arithmetic is in floats
+
+    @property
+    def keys(self) -> list[str]:
+        if self.engine in DECODERS:
+            return super().keys
+        return [key for key in super().keys if key not in hints(DecoderScheme)]
+
+    def in_words(self, key: str, value: Any) -> str:
+        if key == "block_size":
+            return f"in blocks of {value}"
+        return "with a float head" if key == "float_head" and value else f"{key}={value}"
+
+    def refusal_of(self, key: str) -> str | None:
+        if key not in hints(DecoderScheme):
+            return None
+        return (
+            f"precision.{key} is for generation with optimization=onnx or openvino, in int8 or "
+            "int4. Unset it."
+        )
+
+    @property
+    def weights_per_block(self) -> int:
+        return self.block_size or 32
+
+    def prepare(self, decoder: Decoder, model: Any, calibration: list[list[int]]) -> None:
+        """Changes the float weights, but not the logits. `model` is transformers' own."""
+
+    def round(self, linear: Linear, bits: int) -> Any:
+        """Returns one matrix as integers: by default the nearest ones, as `Blocks`."""
+        from runner.backends.decoder.quantization import to_blocks
+
+        return to_blocks(linear.weight, bits, self.weights_per_block)
+
+    def quantize(self, linear: Linear, is_head: bool) -> Any:
+        """Returns what `round` does, or None for a matrix that stays in floats."""
+        if not is_head:
+            return self.round(linear, int(self.format.removeprefix("int")))
+        # The head's errors reach the logits whole.
+        return None if self.float_head else self.round(linear, 8)

@@ -1,0 +1,223 @@
+"""Chooses a job's scheme: the one that `precision.recipe` names, or else the engine's default."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import yaml
+
+from runner.backends import scheme as engines
+from runner.backends.scheme import Scheme
+from runner.errors import RefusedError, UnsupportedError, suggest
+from runner.job import BUILT_IN_FORMATS, Job, Precision
+from runner.schema import build
+from runner.system.environment import CONFIG_ROOT
+
+if TYPE_CHECKING:
+    from runner.backends.harness import Harness
+
+
+class _Engine(NamedTuple):
+    description: str
+    defaults: tuple[str, ...] = ()  # the first that suits the model and the device is taken
+
+
+_ENGINES = {
+    engines.EAGER: _Engine("optimization=eager", ("bitsandbytes",)),
+    engines.COMPILE: _Engine("optimization=compile", ("weight_only",)),
+    engines.ONNX_ENCODER: _Engine(
+        "a forward pass with optimization=onnx", ("smooth", "static", "weight_only")
+    ),
+    engines.ONNX_DECODER: _Engine("generation with optimization=onnx", ("smooth", "weight_only")),
+    engines.OPENVINO_ENCODER: _Engine("a forward pass with optimization=openvino", ("static",)),
+    engines.OPENVINO_DECODER: _Engine(
+        "generation with optimization=openvino", ("smooth", "weight_only")
+    ),
+}
+
+
+def installed(job: Job, engine: str = "") -> list[Scheme]:
+    """Every scheme, or those of one engine, each with the job's format and keys."""
+    schemes = []
+    for option in job.scheme_options or _built_in():
+        given = {key: value for key, value in job.precision.scheme_keys.items() if key in option}
+        place = {"engine": engine, "format": job.precision.format}
+        try:
+            scheme = build(Scheme, option | given | place, "precision")
+        except RefusedError:
+            if given or option["name"] == job.precision.recipe:
+                raise
+            continue  # a plug-in that this interpreter cannot import, and that the job does not use
+        if not engine or engine in scheme.formats:
+            schemes.append(scheme)
+    return schemes
+
+
+def tuned_keys(job: Job) -> list[str]:
+    """Every `precision.<key>` that a `Setting` can set. Null means that the user gave none."""
+    names = ["recipe", "compute_dtype"]
+    for option in job.scheme_options or _built_in():
+        names += [key for key in option if key not in ("_target_", "name", *names)]
+    return [f"precision.{name}" for name in names]
+
+
+def describe(job: Job) -> list[str]:
+    """The job's arithmetic in words, such as ["int8", "smooth", "in blocks of 64"]."""
+    precision = job.precision
+    words = [precision.name]
+    if not precision.quantized:
+        return words
+    makers = _makers(job)
+    for scheme in makers:
+        if scheme.name == precision.recipe:
+            words += [scheme.name, *scheme.describe()] if len(makers) > 1 else scheme.describe()
+    if precision.compute_dtype:
+        words.append(f"computed in {precision.compute_dtype}")
+    return words
+
+
+def check_keys(job: Job) -> None:
+    """Raises RefusedError for a recipe, format, key or value that no scheme has."""
+    precision, options = job.precision, job.scheme_options or _built_in()
+    names = [option["name"] for option in options]
+    if precision.recipe and precision.recipe not in names:
+        raise RefusedError(
+            f"precision.recipe must be one of {', '.join(names)}, not '{precision.recipe}'."
+        )
+    known = {key for option in options for key in option} - {"_target_"}
+    for key in precision.scheme_keys.keys() - known:
+        hint = suggest(key, [*known, "recipe", "compute_dtype", "autocast"])
+        raise RefusedError(f"Unknown key 'precision.{key}'. {hint}")
+    if precision.format in BUILT_IN_FORMATS and not precision.scheme_keys:
+        return
+    formats = {*BUILT_IN_FORMATS, *(name for s in installed(job) for name in _all_formats(s))}
+    if precision.format not in formats:
+        raise RefusedError(
+            f"precision.format must be one of {', '.join(sorted(formats))}, not "
+            f"'{precision.format}'."
+        )
+
+
+def possible(job: Job, engine: str) -> list[Scheme]:
+    """The schemes that the config leaves, the preferred one first. Raises UnsupportedError."""
+    if not job.precision.quantized:
+        return []
+    able = [s for s in installed(job, engine) if s.format in s.formats[engine]]
+    if not able:
+        raise UnsupportedError(
+            f"There is {job.precision.format} only for {_places(_makers(job))}. Use that, or int8."
+        )
+    if named := _named(job):
+        if chosen := [scheme for scheme in able if scheme.name == named.name]:
+            return chosen
+        if not (places := _places([named])):
+            raise UnsupportedError(f"The recipe {named.name} has no {named.format}. {_fix(able)}")
+        raise UnsupportedError(f"The recipe {named.name} is for {places}. {_fix(able)}")
+    by_name = {scheme.name: scheme for scheme in able}
+    defaults = [by_name[name] for name in _engine(engine).defaults if name in by_name]
+    return defaults or able
+
+
+def choose(
+    harness: Harness, engine: str, cannot_run: Callable[[Any], str | None] = lambda _: None
+) -> Any:
+    """Returns the first scheme that suits the model and the device, or None for floats.
+
+    It becomes `harness.scheme`. `cannot_run(scheme)` gives the engine's own reason against one.
+    """
+    reasons = []
+    for scheme in possible(harness.job, engine):
+        # An export names the scheme that it was made with.
+        reason = None if harness.exported else _objection(scheme, harness) or cannot_run(scheme)
+        if not reason:
+            harness.scheme = scheme
+            harness.measurement.observed["recipe"] = scheme.name
+            return scheme
+        reasons.append(reason)
+    if reasons:
+        raise UnsupportedError(reasons[-1])
+    return None
+
+
+def unused_keys(job: Job, schemes: list[Scheme]) -> list[str]:
+    """Warnings for the keys that none of `schemes` takes. Some keys raise UnsupportedError."""
+    precision = job.precision
+    unused = [key for key in precision.scheme_keys if not any(key in s.keys for s in schemes)]
+    unused = [key for key in unused if precision.scheme_keys[key] is not False]
+    for key in unused:
+        for owner in installed(job):
+            if hasattr(owner, key) and (refusal := owner.refusal_of(key)):
+                raise UnsupportedError(refusal)
+    if precision.recipe and precision.recipe not in [scheme.name for scheme in schemes]:
+        unused.append("recipe")
+    if precision.quantized:
+        return [f"precision.{key} does not apply to this {precision.format}." for key in unused]
+    if precision.compute_dtype:
+        unused.append("compute_dtype")
+    # Only a warning, so that one sweep can hold floats and integers.
+    return [f"precision.{key} is for quantized models, and does not apply here." for key in unused]
+
+
+def pinned(job: Job, scheme: Scheme | None) -> Job:
+    """Returns the job with the scheme that it ran with, and no trace of any other."""
+    precision = job.precision
+    plain = Precision(precision.name, precision.format, precision.compute_dtype)
+    job = dataclasses.replace(job, precision=plain).updated(
+        {"precision.autocast": precision.autocast}
+    )
+    if not scheme:
+        return dataclasses.replace(job, scheme_options=[])
+    keys = {key: getattr(scheme, key) for key in scheme.keys}
+    option = {"_target_": scheme._target_, "name": scheme.name, **keys}
+    job = job.updated({f"precision.{k}": v for k, v in (keys | {"recipe": scheme.name}).items()})
+    return dataclasses.replace(job, scheme_options=[option])
+
+
+def _named(job: Job) -> Scheme | None:
+    """None too where one scheme alone makes the format, so that a sweep can hold int8 and NF4."""
+    if not job.precision.recipe:
+        return None
+    if len(makers := _makers(job)) == 1:
+        return makers[0]
+    return next(scheme for scheme in installed(job) if scheme.name == job.precision.recipe)
+
+
+def _makers(job: Job) -> list[Scheme]:
+    """The schemes that make the job's format for any engine."""
+    return [scheme for scheme in installed(job) if scheme.format in _all_formats(scheme)]
+
+
+def _objection(scheme: Scheme, harness: Harness) -> str | None:
+    if harness.device.is_cuda and not scheme.runs_on_cuda:
+        return f"The recipe {scheme.name} does not run on CUDA. Unset precision.recipe."
+    return scheme.cannot_convert(harness)
+
+
+def _all_formats(scheme: Scheme) -> set[str]:
+    return {name for names in scheme.formats.values() for name in names}
+
+
+def _engine(name: str) -> _Engine:
+    return _ENGINES.get(name, _Engine(name))
+
+
+def _places(schemes: list[Scheme]) -> str:
+    """Where these make their format, in words."""
+    names = (name for s in schemes for name, formats in s.formats.items() if s.format in formats)
+    return " or ".join(_engine(name).description for name in dict.fromkeys(names))
+
+
+def _fix(able: list[Scheme]) -> str:
+    if len(able) == 1:
+        return f"Here there is only the recipe {able[0].name}. Unset precision.recipe."
+    return f"Here, set precision.recipe to {' or '.join(scheme.name for scheme in able)}."
+
+
+@functools.cache
+def _built_in() -> list[dict[str, Any]]:
+    """For a job that was made in code, and not composed."""
+    paths = sorted((CONFIG_ROOT / "conf/scheme").glob("*.yaml"))
+    return [yaml.safe_load(path.read_bytes()) for path in paths]

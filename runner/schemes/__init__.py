@@ -1,0 +1,1 @@
+"""The built-in quantization schemes. `runner.backends.scheme` says what one is."""
