@@ -127,6 +127,13 @@ class Backend(Optimization, ABC):
         """The engine under which schemes list it. None if it quantizes by itself, or not at all."""
         return None
 
+    def has_format(self, job: Job) -> bool:
+        """Whether it runs the job's precision, by itself or through a scheme."""
+        if job.precision.format in self.precisions:
+            return True
+        engine = self.engine(job.workload.mode)
+        return bool(engine and scheme_choice.able(job, engine))
+
     def runs(self, task: Task) -> bool:
         """Whether it takes the task's kind of input."""
         return all(kind in (*_TEXT_KINDS, *self.media) for kind in task.takes)
@@ -148,7 +155,7 @@ class Backend(Optimization, ABC):
                 f"optimization={self.name} has no {_WORK[job.workload.mode]}. "
                 f"Use {other_way}optimization=eager."
             )
-        if job.precision.format not in self.precisions:
+        if not self.has_format(job):
             other = "onnx" if job.precision.format == "int4" else "eager"
             raise UnsupportedError(
                 f"optimization={self.name} has no {job.precision.format}. "

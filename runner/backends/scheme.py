@@ -29,6 +29,7 @@ ONNX_ENCODER, ONNX_DECODER = "onnx encoder", "onnx decoder"
 OPENVINO_ENCODER, OPENVINO_DECODER = "openvino encoder", "openvino decoder"
 DECODERS = (ONNX_DECODER, OPENVINO_DECODER)
 
+Formats = dict[str, tuple[str, ...]]  # the engines that a scheme serves, and what it makes for each
 INT8, INT8_OR_INT4 = ("int8",), ("int8", "int4")
 # Of a weight with its share of the scales, where no scheme tells: 4 bits have an FP32 scale for
 # each 32 weights.
@@ -45,7 +46,7 @@ class Scheme:
     engine: str = ""
     format: str = ""
 
-    formats: ClassVar[dict[str, tuple[str, ...]]] = {}  # that it makes, for each of its engines
+    formats: ClassVar[Formats] = {}
     packages: ClassVar[tuple[str, ...]] = ()  # that an export needs besides the back end's
     calibrates: ClassVar[bool] = False  # whether its conversion needs sample inputs
     runs_on_cuda: ClassVar[bool] = True

@@ -101,24 +101,33 @@ def check_keys(job: Job) -> None:
         )
 
 
+def able(job: Job, engine: str) -> list[Scheme]:
+    """The schemes that make the job's format for this engine."""
+    return [scheme for scheme in installed(job, engine) if scheme.format in scheme.formats[engine]]
+
+
 def possible(job: Job, engine: str) -> list[Scheme]:
     """The schemes that the config leaves, the preferred one first. Raises UnsupportedError."""
     if not job.precision.quantized:
         return []
-    able = [s for s in installed(job, engine) if s.format in s.formats[engine]]
-    if not able:
+    schemes = {scheme.name: scheme for scheme in able(job, engine)}
+    if not schemes:
         raise UnsupportedError(
-            f"There is {job.precision.format} only for {_places(_makers(job))}. Use that, or int8."
+            f"There is {job.precision.format} only for {_places(_makers(job))}. Use int8 here."
         )
-    if named := _named(job):
-        if chosen := [scheme for scheme in able if scheme.name == named.name]:
-            return chosen
-        if not (places := _places([named])):
-            raise UnsupportedError(f"The recipe {named.name} has no {named.format}. {_fix(able)}")
-        raise UnsupportedError(f"The recipe {named.name} is for {places}. {_fix(able)}")
-    by_name = {scheme.name: scheme for scheme in able}
-    defaults = [by_name[name] for name in _engine(engine).defaults if name in by_name]
-    return defaults or able
+    named = _named(job)
+    if not named:
+        defaults = [schemes[name] for name in _engine(engine).defaults if name in schemes]
+        return defaults or list(schemes.values())
+    if named.name in schemes:
+        return [schemes[named.name]]
+    places = _places([named])
+    reason = f"is for {places}" if places else f"has no {named.format}"
+    if len(schemes) == 1:
+        fix = f"Here there is only the recipe {next(iter(schemes))}. Unset precision.recipe."
+    else:
+        fix = f"Here, set precision.recipe to {' or '.join(schemes)}."
+    raise UnsupportedError(f"The recipe {named.name} {reason}. {fix}")
 
 
 def choose(
@@ -208,12 +217,6 @@ def _places(schemes: list[Scheme]) -> str:
     """Where these make their format, in words."""
     names = (name for s in schemes for name, formats in s.formats.items() if s.format in formats)
     return " or ".join(_engine(name).description for name in dict.fromkeys(names))
-
-
-def _fix(able: list[Scheme]) -> str:
-    if len(able) == 1:
-        return f"Here there is only the recipe {able[0].name}. Unset precision.recipe."
-    return f"Here, set precision.recipe to {' or '.join(scheme.name for scheme in able)}."
 
 
 @functools.cache

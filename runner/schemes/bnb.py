@@ -3,10 +3,10 @@
 import importlib
 import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from runner.backends.base import Harness, Setting, Target
-from runner.backends.scheme import EAGER, TorchScheme
+from runner.backends.scheme import EAGER, Formats, TorchScheme
 from runner.system import hub_kernels
 
 _CAST_LOGGER = logging.getLogger("bitsandbytes.autograd._functions")
@@ -16,7 +16,7 @@ _CAST_LOGGER = logging.getLogger("bitsandbytes.autograd._functions")
 class BitsAndBytes(TorchScheme):
     double_quant: bool | None = None
 
-    formats = {EAGER: ("int8", "nf4", "fp4")}
+    formats: ClassVar[Formats] = {EAGER: ("int8", "nf4", "fp4")}
     packages = ("accelerate", "bitsandbytes")
     converts_while_loading = True
 

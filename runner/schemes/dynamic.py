@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from runner.backends import scheme
 from runner.backends.base import Setting, Target
-from runner.backends.scheme import INT8, INT8_OR_INT4, DecoderScheme, OnnxScheme
+from runner.backends.scheme import INT8, INT8_OR_INT4, DecoderScheme, Formats, OnnxScheme
 
 
 @dataclass(frozen=True)
 class Dynamic(DecoderScheme, OnnxScheme):
-    formats = {
+    formats: ClassVar[Formats] = {
         scheme.ONNX_ENCODER: INT8,
         scheme.ONNX_DECODER: INT8_OR_INT4,
         scheme.OPENVINO_DECODER: INT8_OR_INT4,

@@ -5,16 +5,16 @@ activations. That spreads an outlier over its group, and in floats it changes no
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from runner.backends.base import Setting, Target
-from runner.backends.scheme import INT8_OR_INT4, ONNX_DECODER
+from runner.backends.scheme import INT8_OR_INT4, ONNX_DECODER, Formats
 from runner.schemes.smooth import Smooth
 
 
 @dataclass(frozen=True)
 class Rotated(Smooth):
-    formats = {ONNX_DECODER: INT8_OR_INT4}
+    formats: ClassVar[Formats] = {ONNX_DECODER: INT8_OR_INT4}
 
     @property
     def has_row_scales(self) -> bool:

@@ -2,15 +2,22 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from runner.backends.base import Harness, Setting, Target
-from runner.backends.scheme import INT8, ONNX_ENCODER, OPENVINO_ENCODER, OnnxScheme, OpenVinoScheme
+from runner.backends.scheme import (
+    INT8,
+    ONNX_ENCODER,
+    OPENVINO_ENCODER,
+    Formats,
+    OnnxScheme,
+    OpenVinoScheme,
+)
 
 
 @dataclass(frozen=True)
 class Static(OnnxScheme, OpenVinoScheme):
-    formats = {ONNX_ENCODER: INT8, OPENVINO_ENCODER: INT8}
+    formats: ClassVar[Formats] = {ONNX_ENCODER: INT8, OPENVINO_ENCODER: INT8}
     calibrates = True
     converts_convolutions = True
     runs_on_cuda = False

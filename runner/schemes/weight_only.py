@@ -2,16 +2,23 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from runner.backends import scheme
 from runner.backends.base import Harness, Setting, Target
-from runner.backends.scheme import INT8, INT8_OR_INT4, DecoderScheme, OnnxScheme, TorchScheme
+from runner.backends.scheme import (
+    INT8,
+    INT8_OR_INT4,
+    DecoderScheme,
+    Formats,
+    OnnxScheme,
+    TorchScheme,
+)
 
 
 @dataclass(frozen=True)
 class WeightOnly(DecoderScheme, OnnxScheme, TorchScheme):
-    formats = {
+    formats: ClassVar[Formats] = {
         scheme.EAGER: INT8,
         scheme.COMPILE: INT8,
         scheme.ONNX_ENCODER: INT8,
