@@ -12,7 +12,7 @@ from typing import Any, Literal
 from runner.facts import Facts
 from runner.metric import BUILT_IN, Metric, lookup
 
-SCHEMA = 1
+SCHEMA = 2
 
 Status = Literal["ok", "unsupported", "oom", "timeout", "failed", "planned", "done"]
 
@@ -34,7 +34,7 @@ class Measurement:
     definitions: dict[str, dict[str, Any]] = field(default_factory=dict)
     # These steer a running job, and are not stored.
     workers: int = 1  # that shared each run
-    took_turns: bool = False  # whether its Bench waited for the other sides of a comparison
+    took_turns: bool = False  # with another side of a comparison
 
     @property
     def facts(self) -> Facts:

@@ -153,7 +153,7 @@ DAMAGE = {
     "empty": lambda text: "",
     "list": lambda text: "[]",
     "deep": lambda text: "[" * 100_000,
-    "newer": lambda text: text.replace('"schema": 1', '"schema": 2'),
+    "newer": lambda text: text.replace('"schema": ', '"schema": 9'),
     "nan": lambda text: text.replace('"runs": 30', '"runs": NaN'),
     "text": lambda text: text.replace('"runs": 30', '"runs": "30"'),
     "no config": lambda text: json.dumps(json.loads(text) | {"config": {}}),

@@ -60,7 +60,7 @@ def _serve(channel: Channel) -> dict[str, Any]:
         machine.limit_data(None)
         profiling.add_to_job(job, channel)
     if isinstance(answer, Measurement):
-        answer.took_turns = channel.timed is not None
+        answer.took_turns = channel.sides > 1 and channel.timed is not None
         return dict(vars(answer))
     return {"type": path_of(type(answer)), "fields": dataclasses.asdict(answer)}
 

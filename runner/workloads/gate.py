@@ -14,7 +14,7 @@ from runner.metric import figure
 # Of the outputs' size. Two engines in FP32 differ by less, and FP16 by several times more.
 ROUNDING = 3e-4
 _ROUNDED_TEXTS = 0.9  # rounding may turn a near-tie, and so a rare text
-_RISK = 0.05  # one-sided
+RISK = 0.05  # of passing a candidate that has twice the allowed misses
 _MAX_COUNT = 1e12
 
 
@@ -25,7 +25,9 @@ class Verdict(NamedTuple):
     needed: float | None = None
 
 
-def judge(metrics: Mapping[str, float], bound: float, inputs: str = "texts") -> Verdict:
+def judge(
+    metrics: Mapping[str, float], bound: float, inputs: str = "texts", risk: float = RISK
+) -> Verdict:
     """Takes a comparison's metrics. `inputs` is the name of what `compared_items` counts."""
     share, count = metrics["top1_agreement"], metrics["compared_items"]
     if share < bound:
@@ -38,7 +40,7 @@ def judge(metrics: Mapping[str, float], bound: float, inputs: str = "texts") -> 
             "than rounding"
         )
         return Verdict(False, reason, math.inf)
-    worth, needed = _worth(metrics), count_to_pass(share, bound)
+    worth, needed = _worth(metrics), count_to_pass(share, bound, risk)
     if distinct := metrics.get("distinct_share"):  # a repeat is no more evidence
         worth, count, inputs = worth * distinct, math.ceil(count * distinct), f"different {inputs}"
     if worth >= needed:
@@ -62,19 +64,19 @@ def is_rounding(metrics: Mapping[str, float]) -> bool:
     return has_same_texts and metrics.get("output_difference_max", math.inf) <= ROUNDING
 
 
-def count_to_pass(share: float, bound: float) -> float:
+def count_to_pass(share: float, bound: float, risk: float = RISK) -> float:
     """How many independent inputs a candidate needs that agrees on this share of them."""
     floor = _floor(bound)
     if floor == 0:
         return 0
     if share <= floor:
         return math.inf
-    return _least_count(lambda count: stats.lowest_share(share, count, _RISK) > floor)
+    return _least_count(lambda count: stats.lowest_share(share, count, risk) > floor)
 
 
 def affordable_misses(bound: float, count: int) -> float:
     """About the largest share of misses that passes on so many inputs, or 0 where none does."""
-    kept_for_the_unseen = -math.log(_RISK) / count
+    kept_for_the_unseen = -math.log(RISK) / count
     return max(0.0, min(1 - bound, 2 * (1 - bound) - kept_for_the_unseen))
 
 

@@ -66,33 +66,30 @@ class Rounds:
     last_s: float = field(default=0.0, init=False)  # what the latest round took
 
     def each(
-        self, done: int = 0, limit: float = math.inf, ends_at: float = math.inf, at_least: int = 0
+        self, done: int = 0, limit: float = math.inf, ends_at: float = math.inf
     ) -> Iterator[Round]:
         """Yields each round as it ends, so that the caller can store it, or stop.
 
-        It goes on after `done` stored rounds, up to `limit` in all. Once there are `at_least`, it
-        starts none that would end after `ends_at`, in the job's seconds. That goes by the latest
-        round, since the first may have had to export or compile.
+        It goes on after `done` stored rounds, up to `limit` in all, and starts none that would end
+        after `ends_at`, in the job's seconds. That goes by the latest round, since the first may
+        have had to export or compile.
         """
-        while done < limit:
-            start_s = self.session.elapsed_s
-            if done >= at_least and start_s + self.last_s >= ends_at:
-                return
-            measured = self._round(done, limit)
-            self.last_s = self.session.elapsed_s - start_s
-            if self.pace and self.together and not all(m.took_turns for m in measured.values()):
-                self.together = False  # their Bench has no team, so they ran at the same time
-                continue
+        of_limit = f" of {limit}" if limit < math.inf else ""
+        while done < limit and self.session.elapsed_s + self.last_s < ends_at:
+            yield self.run(done, f"timing, round {done + 1}{of_limit}")
             done += 1
-            yield measured
 
-    @property
-    def turns(self) -> str:
-        """How the sides were interleaved, for `observed`."""
-        return "run by run" if self.together else "process by process"
+    def run(self, done: int, stage: str) -> Round:
+        """Runs the round that follows `done` others."""
+        start_s = self.session.elapsed_s
+        measured = self._measure(done, stage)
+        self.last_s = self.session.elapsed_s - start_s
+        if self.pace and self.together and not all(m.took_turns for m in measured.values()):
+            self.together = False  # their Bench has no team, so they ran at the same time
+            return self.run(done, stage)
+        return measured
 
-    def _round(self, done: int, limit: float) -> Round:
-        stage = f"timing, round {done + 1}" + (f" of {limit}" if limit < math.inf else "")
+    def _measure(self, done: int, stage: str) -> Round:
         names, first = list(self.sides), done % len(self.sides)
         measured: Round = {}
         waiting: dict[str, TimedCall] = {}
@@ -127,6 +124,12 @@ class Rounds:
             turns=1 if has_workers else self.pace.turns,
             options=self.options,
         )
+
+
+def turns_of(measured: Round) -> str:
+    """How a round was interleaved, for `observed`."""
+    took_turns = all(side.took_turns for side in measured.values())
+    return "run by run" if took_turns else "process by process"
 
 
 def _with_runs(job: Job, runs: int) -> Job:
