@@ -120,6 +120,10 @@ class Precision:
     def quantized(self) -> bool:
         return self.format not in _UNQUANTIZED
 
+    def arithmetic(self, default: str) -> str:
+        """The float format that it computes in. `default` is the back end's for integer weights."""
+        return (self.compute_dtype or default) if self.quantized else self.format
+
     @property
     def keys_that_are_set(self) -> dict[str, Any]:
         """The keys that only a quantized model has a use for, unless they are null."""

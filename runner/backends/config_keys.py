@@ -4,8 +4,6 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import transformers
-
 from runner.errors import UnsupportedError
 
 # These change nothing in the logits of a text.
@@ -65,6 +63,8 @@ def refusal(config: Any, backend: str, key: str, value: Any) -> UnsupportedError
 
 def configs_in(config: Any, with_media: bool = True) -> Iterator[Any]:
     """Yields a config and those of its parts. A text never reaches the parts for media."""
+    import transformers  # here, since `check_files` reads the tables of `Known` without it
+
     yield config
     for key, value in vars(config).items():
         is_wanted = with_media or not key.startswith(("vision", "audio"))
@@ -73,6 +73,8 @@ def configs_in(config: Any, with_media: bool = True) -> Iterator[Any]:
 
 
 def _unknown_settings(config: Any, known: Known) -> Iterator[tuple[str, Any]]:
+    import transformers
+
     of_all_models = transformers.PretrainedConfig().to_dict()
     defaults = type(config)().to_dict() | _SHARED_DEFAULTS
     for key, value in config.to_dict().items():

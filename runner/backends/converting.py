@@ -9,7 +9,6 @@ from runner.backends.harness import Harness
 from runner.backends.interface import Backend
 from runner.backends.loaded import LoadedModel
 from runner.errors import UnsupportedError
-from runner.job import Job
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,3 @@ class ConvertingBackend(Backend):
                 f"optimization={self.name} runs a decoder only to generate. Use optimization=eager."
             )
         return self.load_encoder(harness, head)
-
-    def has_blocks(self, job: Job) -> bool:
-        return job.workload.mode == "generate" and job.precision.quantized

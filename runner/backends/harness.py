@@ -9,10 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from runner.backends import scheme_choice
 from runner.backends.decoding import Decoding, DecodingKeys, resolve
 from runner.backends.device_harness import DeviceHarness
 from runner.backends.interface import backend_of
 from runner.backends.loaded import LoadedModel
+from runner.backends.scheme import Scheme
 from runner.channel import Channel
 from runner.errors import JobError, UnsupportedError
 from runner.execution import workers
@@ -37,6 +39,7 @@ class Harness(DeviceHarness):
     """Made in two steps, so that a workload can refuse its inputs before any weights load."""
 
     loaded: LoadedModel
+    scheme: Scheme | None = None  # what the loaded model was quantized with
     pair_task: Task | None = None  # that serves the pairs given to `runner.load`, once one came
     # In an exported model: the folder of the back end's files, which it opens with no checks.
     exported: Path | None = None
@@ -65,9 +68,6 @@ class Harness(DeviceHarness):
             pads = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
             self.config.pad_token_id = next(i for i in pads if i is not None)
         self.warn(*self.checkpoint.warnings)
-        for key in () if job.precision.quantized else ("recipe", "compute_dtype", "double_quant"):
-            if getattr(job.precision, key):  # as in a sweep over precisions
-                self.warn(f"precision.{key} is for quantized models, and does not apply here.")
 
     def _open_checkpoint(self) -> "Checkpoint":
         from runner.models.checkpoint import Checkpoint  # imports transformers
@@ -84,6 +84,7 @@ class Harness(DeviceHarness):
             self._head = self.checkpoint.head if head is None else head
             self.merge_adapter()
             self.loaded = self.backend.load(self, self._head)
+            self.warn(*scheme_choice.unused_keys(self.job, [self.scheme] if self.scheme else []))
 
     def merge_adapter(self) -> None:
         """Merges once, in a process of its own, so that every back end gets plain weights."""

@@ -20,11 +20,11 @@ from runner.schema import build
 if TYPE_CHECKING:
     from runner.backends.harness import Harness
     from runner.backends.loaded import LoadedModel
+    from runner.models.files import Files
     from runner.tasks.task import Task
 
 _WORK = {"forward": "forward pass", "generate": "generation loop", "train": "training step"}
 _TEXT_KINDS = ("text", "pair", "chat")
-_DECODER_KEYS = ("block_size", "float_head")  # of `precision`
 # The entries of a generation config that transformers' own loop applies. The others need code from
 # the Hub, or change the prompt or the number of answers.
 TRANSFORMERS_SETTINGS = (
@@ -161,17 +161,18 @@ class Backend(Optimization, ABC):
                 f"optimization={self.name} has no {job.precision.format}. "
                 f"Use {', '.join(self.precisions)}, or optimization={other}."
             )
-        for key in _DECODER_KEYS:
-            if getattr(job.precision, key) and not self.has_blocks(job):
-                raise UnsupportedError(
-                    f"precision.{key} is for generation with optimization=onnx or openvino, "
-                    "in int8 or int4. Unset it."
-                )
+        engine = self.engine(job.workload.mode)
+        converts = engine and not job.model.file
+        schemes = scheme_choice.possible(job, engine) if engine and converts else []
+        scheme_choice.unused_keys(job, schemes)  # refuses some keys; `load` warns of the others
         if not self.is_pytorch and (self.attention != "auto" or job.precision.autocast):
             raise UnsupportedError(
                 f"optimization={self.name} chooses its own attention, and has no autocast. "
                 "Use optimization.attention=auto, and unset precision.autocast."
             )
+
+    def check_files(self, job: Job, files: Files) -> None:
+        """Raises UnsupportedError for what `files.saved_config` rules out. It needs no torch."""
 
     def check_decoding(self, decoding: Decoding) -> None:
         """Raises UnsupportedError where its text would not be that of transformers' `generate`."""
@@ -187,10 +188,8 @@ class Backend(Optimization, ABC):
         )
 
     def requirements(self, job: Job, is_cuda: bool) -> list[str]:
-        """The packages that an export needs to run it. Without torch among them, it gets none."""
-        uses_bitsandbytes = job.precision.quantized and job.precision.recipe != "weight_only"
-        accelerate = ["accelerate"] * (is_cuda or uses_bitsandbytes)
-        return ["torch", *accelerate, *["bitsandbytes"] * uses_bitsandbytes]
+        """What an export needs besides its scheme's packages. Without torch, it gets none."""
+        return ["torch", "accelerate"] if is_cuda else ["torch"]
 
     def needs_vnni(self, harness: Harness) -> bool:
         """Whether the loaded model multiplies by full int8 weights, which needs VNNI on x86."""
@@ -199,16 +198,12 @@ class Backend(Optimization, ABC):
         # A ready-made file has a range of its own.
         return harness.job.precision.format == "int8" and bool(harness.job.model.file)
 
-    def has_blocks(self, job: Job) -> bool:
-        """Whether `precision.block_size` and `precision.float_head` apply."""
-        return False
-
     def is_offered(self, job: Job) -> bool:
         """Whether a tune of `job` tries it without being told to."""
         return True
 
     def candidates(self, target: Target) -> list[Setting]:
-        """What the tuner should try, the one that is likely the fastest first."""
+        """What the tuner should try besides the schemes' settings, the likeliest first."""
         return [Setting("fp32")]
 
     def settings(self, job: Job, target: Target) -> list[Setting]:

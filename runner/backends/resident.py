@@ -3,17 +3,20 @@
 import dataclasses
 from collections.abc import Sequence
 
+from runner.backends import scheme_choice
 from runner.backends.harness import Harness
+from runner.backends.scheme import EAGER
 from runner.job import Job, Model, Optimization
 
 
 def job_of(job: Job, name: str) -> Job:
     """A resident model takes the job's device and precision, and is held by PyTorch."""
-    model = dataclasses.replace(
-        Model(name, trust_remote_code=job.model.trust_remote_code),
-        random_weights=job.model.random_weights,
+    model = Model(
+        name, random_weights=job.model.random_weights, trust_remote_code=job.model.trust_remote_code
     )
-    job = job.updated({f"precision.{key}": None for key in ("recipe", "block_size", "float_head")})
+    kept = [key for scheme in scheme_choice.able(job, EAGER) for key in scheme.keys]
+    dropped = [key for key in ("recipe", *job.precision.scheme_keys) if key not in kept]
+    job = job.updated({f"precision.{key}": None for key in dropped})
     return dataclasses.replace(job, model=model, optimization=Optimization(), task={"name": "auto"})
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from runner.schema import hints
+from runner.schema import build, hints
 from runner.system import machine
 
 if TYPE_CHECKING:
@@ -72,6 +72,10 @@ class Scheme:
         """Returns why it does not suit this model, with the fix, or None if it does."""
         return None
 
+    def saved_format(self, saved: dict[str, Any]) -> str | None:
+        """The format of a checkpoint with this `quantization_config`, if the scheme loads it."""
+        return None
+
     def candidates(self, target: Target) -> list[Setting]:
         """What a tune should try with this engine."""
         return [self.setting(name) for name in self.formats[self.engine]]
@@ -100,9 +104,16 @@ class Scheme:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """For a cache's key: all that decides what it makes. `values` builds it again."""
-        code = hashlib.sha256(Path(inspect.getfile(type(self))).read_bytes()).hexdigest()
+        """All that decides what it makes, as JSON for a cache's key. `restored` reads it."""
+        classes = [cls for cls in type(self).__mro__ if issubclass(cls, Scheme)]
+        source = b"".join(Path(inspect.getfile(cls)).read_bytes() for cls in classes)
+        code = hashlib.sha256(source).hexdigest()
         return {"values": dataclasses.asdict(self), "code": code, "7 bits": self.reduce_range}
+
+
+def restored(identity: dict[str, Any] | None) -> Any:
+    """The scheme again, in the process that converts a model. None stands for floats."""
+    return build(Scheme, identity["values"]) if identity else None
 
 
 def bytes_of_format(name: str) -> float:
@@ -113,9 +124,7 @@ def bytes_of_format(name: str) -> float:
 class TorchScheme(Scheme, ABC):
     """Replaces the layers of a PyTorch model, for the engines EAGER and COMPILE."""
 
-    # Whether transformers makes its layers. Only then does it take a checkpoint that was saved
-    # quantized, or a model on several devices.
-    converts_while_loading: ClassVar[bool] = False
+    takes_device_map: ClassVar[bool] = False  # whether it converts a model on several devices
 
     def import_libraries(self) -> None:
         """Runs before the clock of `load_s` starts."""
@@ -143,6 +152,10 @@ class TorchScheme(Scheme, ABC):
     def observe(self, model: Any) -> dict[str, Any]:
         """Reads back what the model holds."""
         return {"quantized_layers": len(self.layers(model)), "quantization": self.format}
+
+    def warnings(self, model: Any) -> list[str]:
+        """What the user should know of how the model ran."""
+        return []
 
 
 @dataclass(frozen=True)

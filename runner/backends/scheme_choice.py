@@ -12,7 +12,7 @@ import yaml
 from runner.backends import scheme as engines
 from runner.backends.scheme import Scheme
 from runner.errors import RefusedError, UnsupportedError, suggest
-from runner.job import BUILT_IN_FORMATS, Job, Precision
+from runner.job import BUILT_IN_FORMATS, Job
 from runner.schema import build
 from runner.system.environment import CONFIG_ROOT
 
@@ -170,19 +170,43 @@ def unused_keys(job: Job, schemes: list[Scheme]) -> list[str]:
     return [f"precision.{key} is for quantized models, and does not apply here." for key in unused]
 
 
+def check_saved(job: Job, saved: dict[str, Any] | None) -> None:
+    """Refuses a checkpoint with this `quantization_config` under any precision but its own."""
+    if not saved:
+        return
+    stored = [name for scheme in installed(job) if (name := scheme.saved_format(saved))]
+    if not stored:
+        raise UnsupportedError(
+            f"The checkpoint holds {saved.get('quant_method')} weights, which cannot run here. "
+            "Use a plain or bitsandbytes checkpoint."
+        )
+    if job.precision.format not in stored:
+        raise UnsupportedError(
+            f"The checkpoint holds {stored[0]} weights, so it cannot run as "
+            f"{job.precision.format}. Use precision={stored[0]}, and name an unquantized baseline "
+            "with baseline.model.name."
+        )
+
+
+def bytes_per_weight(job: Job, engine: str | None) -> float | None:
+    """Of a quantized layer, for an estimate that loads nothing. None stands for floats."""
+    if not job.precision.quantized:
+        return None
+    if engine and able(job, engine):
+        return possible(job, engine)[0].bytes_per_weight
+    return engines.bytes_of_format(job.precision.format)
+
+
 def pinned(job: Job, scheme: Scheme | None) -> Job:
     """Returns the job with the scheme that it ran with, and no trace of any other."""
-    precision = job.precision
-    plain = Precision(precision.name, precision.format, precision.compute_dtype)
-    job = dataclasses.replace(job, precision=plain).updated(
-        {"precision.autocast": precision.autocast}
-    )
+    values = dict.fromkeys(f"precision.{key}" for key in job.precision.scheme_keys)
+    values["precision.recipe"] = scheme.name if scheme else None
     if not scheme:
-        return dataclasses.replace(job, scheme_options=[])
+        return dataclasses.replace(job.updated(values), scheme_options=[])
     keys = {key: getattr(scheme, key) for key in scheme.keys}
+    values |= {f"precision.{key}": value for key, value in keys.items()}
     option = {"_target_": scheme._target_, "name": scheme.name, **keys}
-    job = job.updated({f"precision.{k}": v for k, v in (keys | {"recipe": scheme.name}).items()})
-    return dataclasses.replace(job, scheme_options=[option])
+    return dataclasses.replace(job.updated(values), scheme_options=[option])
 
 
 def _named(job: Job) -> Scheme | None:
@@ -223,4 +247,14 @@ def _places(schemes: list[Scheme]) -> str:
 def _built_in() -> list[dict[str, Any]]:
     """For a job that was made in code, and not composed."""
     paths = sorted((CONFIG_ROOT / "conf/scheme").glob("*.yaml"))
+    if not paths:  # in an export, until it names its scheme
+        blocks = {"block_size": None, "float_head": None}
+        return [
+            {"_target_": "runner.schemes.bnb.BitsAndBytes", "name": "bitsandbytes"}
+            | {"double_quant": None},
+            {"_target_": "runner.schemes.weight_only.WeightOnly", "name": "weight_only"} | blocks,
+            {"_target_": "runner.schemes.dynamic.Dynamic", "name": "dynamic"} | blocks,
+            {"_target_": "runner.schemes.smooth.Smooth", "name": "smooth"} | blocks,
+            {"_target_": "runner.schemes.rotated.Rotated", "name": "rotated"} | blocks,
+        ]
     return [yaml.safe_load(path.read_bytes()) for path in paths]

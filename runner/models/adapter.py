@@ -19,10 +19,8 @@ _MERGE_YOURSELF = "Merge it with peft, save the model, and name that folder."
 
 def merge(checkpoint: Checkpoint, folder: Path) -> float:
     """Saves the merged model in FP32, and returns the seconds that it took without downloads."""
-    try:
-        import peft
-    except ImportError:
-        raise UnsupportedError("An adapter needs peft. Run pip install peft.") from None
+    import peft  # takes seconds, and a cached merge needs none
+
     adapter = checkpoint.adapter
     assert adapter
     if not adapter.first_of(*_WEIGHTS):

@@ -12,8 +12,6 @@ from runner.system.device import DTYPES
 
 # Activations that transformers spells out in several steps, each with a result of its own.
 _SPELLED_OUT = ("gelu_new", "gelu_fast", "gelu_python", "gelu_accurate", "quick_gelu")
-# Bytes a weight, with its scale: 4 bytes for each 64 values, or about 1 under double quantization.
-_QUANTIZED = {"int8": 1.0, "int4": 0.625, "nf4": 0.5625, "fp4": 0.5625, "double": 0.516}
 
 
 @dataclass
@@ -52,16 +50,16 @@ def shape_of(config: Any) -> Shape:
     )
 
 
-def weights_bytes(checkpoint: Checkpoint, precision: Precision, dtype: torch.dtype) -> int:
-    """From a model with shapes and no values."""
+def weights_bytes(checkpoint: Checkpoint, bytes_per_weight: Any, dtype: torch.dtype) -> int:
+    """From a model with shapes and no values. `bytes_per_weight` is that of quantized layers."""
+    if isinstance(bytes_per_weight, Precision):
+        sizes_by_format = {"int8": 1.0, "int4": 0.625, "nf4": 0.5625, "fp4": 0.5625}
+        bytes_per_weight = sizes_by_format.get(bytes_per_weight.format)
     with torch.device("meta"):
         model = checkpoint.random_model(checkpoint.head)
-    quantized = set()
-    if precision.quantized:
-        linear = (m for m in model.modules() if type(m).__name__ in ("Linear", "Conv1D"))
-        quantized = {id(m.weight) for m in linear if m is not model.get_output_embeddings()}
-    double = precision.double_quant and precision.format != "int8"
-    small = _QUANTIZED.get("double" if double else precision.format, 0)
+    linear = (m for m in model.modules() if type(m).__name__ in ("Linear", "Conv1D"))
+    quantized = {id(m.weight) for m in linear if m is not model.get_output_embeddings()}
+    small = bytes_per_weight or dtype.itemsize
     sizes = (
         p.numel() * (small if id(p) in quantized else dtype.itemsize) for p in model.parameters()
     )
@@ -92,11 +90,9 @@ def uses_autocast(job: Job) -> bool:
     return wanted and job.precision.format in ("fp16", "bf16")
 
 
-def weights_dtype(job: Job, usual_compute_dtype: torch.dtype) -> torch.dtype:
+def weights_dtype(job: Job, default_compute_dtype: torch.dtype) -> torch.dtype:
     """Of the weights that are not quantized."""
     precision = job.precision
     if not precision.quantized:
         return torch.float32 if uses_autocast(job) else DTYPES[precision.format]
-    if name := precision.compute_dtype:
-        return DTYPES.get(name) or getattr(torch, name)
-    return usual_compute_dtype
+    return DTYPES[precision.compute_dtype] if precision.compute_dtype else default_compute_dtype

@@ -18,11 +18,16 @@ class BitsAndBytes(TorchScheme):
 
     formats: ClassVar[Formats] = {EAGER: ("int8", "nf4", "fp4")}
     packages = ("accelerate", "bitsandbytes")
-    converts_while_loading = True
+    takes_device_map = True
 
     @property
     def keys(self) -> list[str]:
         return [] if self.format == "int8" else super().keys
+
+    def saved_format(self, saved: dict[str, Any]) -> str | None:
+        if saved.get("load_in_4bit"):
+            return str(saved.get("bnb_4bit_quant_type", "fp4"))
+        return "int8" if saved.get("load_in_8bit") else None
 
     def cannot_convert(self, harness: Harness) -> str | None:
         saved = harness.checkpoint.saved_quantization
@@ -37,7 +42,7 @@ class BitsAndBytes(TorchScheme):
     def candidates(self, target: Target) -> list[Setting]:
         has_int8 = target.is_cuda and target.mode == "generate"
         names = ("int8", "nf4") if has_int8 else ("nf4",)
-        return [self.setting(name, -2, Setting.SAVES_MEMORY) for name in names]
+        return [self.setting(name, -3, Setting.SAVES_MEMORY) for name in names]
 
     @property
     def bytes_per_weight(self) -> float:
@@ -99,13 +104,21 @@ class BitsAndBytes(TorchScheme):
             return super().observe(model) | {"quantization": "int8"}
         dtypes = set()
         for layer, state in four_bit:
-            is_fused = getattr(state, "packing_format_for_cpu", False)
-            dtypes.add("bfloat16" if is_fused else dtype_name(layer.compute_dtype))
+            dtypes.add("bfloat16" if _is_fused(state) else dtype_name(layer.compute_dtype))
         return super().observe(model) | {
             "quantization": four_bit[0][1].quant_type,
             "double_quant": all(state.nested for _, state in four_bit),
             "quantized_compute_dtype": ", ".join(sorted(dtypes)),
         }
+
+    def warnings(self, model: Any) -> list[str]:
+        fused = [layer for layer in layers(model) if _is_fused(_state(layer))]
+        if all(str(layer.compute_dtype).endswith("bfloat16") for layer in fused):
+            return []
+        return [
+            "On this CPU, bitsandbytes computes 4-bit layers in bfloat16. To hold it to FP32, "
+            "set precision.compute_dtype=fp32."
+        ]
 
 
 def import_bitsandbytes() -> None:
@@ -141,6 +154,10 @@ def _only_once(_: logging.LogRecord) -> bool:
     """int8 warns at each call of each layer that it casts its input to fp16, inside the timing."""
     _CAST_LOGGER.setLevel(logging.ERROR)  # cheaper than dropping records once they are made
     return True
+
+
+def _is_fused(state: Any) -> bool:
+    return bool(getattr(state, "packing_format_for_cpu", False))
 
 
 def _state(layer: Any) -> Any:

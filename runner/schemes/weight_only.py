@@ -31,7 +31,7 @@ class WeightOnly(DecoderScheme, OnnxScheme, TorchScheme):
         if self.engine == scheme.COMPILE and generates_on_cpu:
             return [self.setting("int8", 1)]
         if self.engine == scheme.ONNX_ENCODER or (self.engine == scheme.EAGER and generates_on_cpu):
-            return [self.setting("int8", -1.5, Setting.SAVES_MEMORY)]
+            return [self.setting("int8", -2, Setting.SAVES_MEMORY)]
         if self.engine == scheme.ONNX_DECODER and target.is_cuda:
             return [self.setting("int8"), self.setting("int4")]
         if self.engine != scheme.OPENVINO_DECODER:

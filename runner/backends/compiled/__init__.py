@@ -1,12 +1,17 @@
 """optimization=compile: a transformers model, run as compiled code."""
 
+import os
+import shutil
 from dataclasses import dataclass
 from typing import Any
 
+from runner.backends import scheme
 from runner.backends.harness import Harness
-from runner.backends.interface import TRANSFORMERS_SETTINGS, Backend, Setting, Target, Tried
+from runner.backends.interface import Setting, Target, Tried
 from runner.backends.loaded import LoadedModel
-from runner.job import Job
+from runner.backends.pytorch import PyTorchBackend
+from runner.errors import UnsupportedError
+from runner.job import Job, Mode
 from runner.tasks.generative import GenerativeTask
 from runner.tasks.task import Task
 
@@ -14,14 +19,16 @@ _MAX_FORWARD_GAIN = 1.8
 
 
 @dataclass(frozen=True)
-class Compiled(Backend):
-    modes = ("forward", "generate", "train")
+class Compiled(PyTorchBackend):
     precisions = ("fp32", "tf32", "fp16", "bf16", "int8")
-    is_pytorch = specializes = True
+    specializes = True
 
-    @property
-    def decoding_settings(self) -> tuple[str, ...]:
-        return TRANSFORMERS_SETTINGS
+    def engine(self, mode: Mode) -> str:
+        return scheme.COMPILE
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        check_compiler()
 
     def runs(self, task: Task) -> bool:
         return not isinstance(task, GenerativeTask) or super().runs(task)
@@ -31,12 +38,9 @@ class Compiled(Backend):
 
         return CompiledModel(harness, head)
 
-    def requirements(self, job: Job, is_cuda: bool) -> list[str]:
-        return ["torch", *["accelerate"] * is_cuda]
-
     def candidates(self, target: Target) -> list[Setting]:
         if _decodes_on_cpu(target):  # that step sums in FP32, so no dtype is emulated
-            return [Setting("int8", "weight_only"), Setting("bf16"), Setting("fp32")]
+            return [Setting("bf16"), Setting("fp32")]
         precisions = ("bf16", "fp16", "tf32", "fp32") if target.is_cuda else ("bf16", "fp32")
         return target.settings(*precisions)
 
@@ -69,6 +73,11 @@ class Compiled(Backend):
         # The decode step is unrolled into C++, layer by layer.
         cost = max(10, 1.2 * target.layers) if _decodes_on_cpu(target) else 10
         return 2 * cost if self.attention == "math" else cost
+
+
+def check_compiler() -> None:
+    if not shutil.which(os.environ.get("CXX", "g++")):
+        raise UnsupportedError("Compiling needs a C++ compiler. Install g++, or set CXX.")
 
 
 def _decodes_on_cpu(target: Target) -> bool:

@@ -3,23 +3,18 @@
 import contextlib
 import functools
 import os
-import shutil
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from runner.backends.compiled import check_compiler
 from runner.backends.compiled.aot import Library, UntraceableError
 from runner.backends.compiled.decoding import Decoder, takes_static_cache
 from runner.errors import UnsupportedError, one_line
 from runner.system import cache
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
-
-
-def check_compiler() -> None:
-    if not shutil.which(os.environ.get("CXX", "g++")):
-        raise UnsupportedError("Compiling needs a C++ compiler. Install g++, or set CXX.")
 
 
 @contextlib.contextmanager
@@ -48,6 +43,7 @@ class Compilation:
     """Patches both methods, since `generate` on a compiled module calls the eager `forward`."""
 
     def __init__(self, model: Any, attention: str, identity: Any = None, trains: bool = False):
+        check_compiler()
         self.loop: str | None = None  # the decode loop that ran last: runner or transformers
         self._eager_calls = self._compiled_calls = 0  # in the last run of transformers' loop
         self._graphs_at_start, self._eager = _traced_graphs(), model.forward

@@ -11,11 +11,12 @@ from runner.backends.compiled import compilation
 from runner.backends.harness import Harness
 from runner.backends.pytorch import attention
 from runner.backends.pytorch.model import EagerModel
-from runner.errors import JobError, UnsupportedError
+from runner.backends.scheme import COMPILE
+from runner.errors import JobError
 
 
 class CompiledModel(EagerModel):
-    default_recipe = "weight_only"
+    engine = COMPILE
     _graphs_when_primed: int | None = None
     _may_profile = False
 
@@ -27,15 +28,10 @@ class CompiledModel(EagerModel):
             self.model, self.job.optimization.attention, identity, self.job.workload.mode == "train"
         )
 
-    def _check(self) -> None:
-        if self.uses_bitsandbytes:
-            raise UnsupportedError("bitsandbytes layers are not compiled. Use optimization=eager.")
-        compilation.check_compiler()
-        super()._check()
-
     def _identity(self) -> Any:
         config = {k: v for k, v in self.model.config.to_dict().items() if k != "_name_or_path"}
-        return [type(self.model).__name__, self.model.config._attn_implementation, config]
+        scheme = self.scheme.identity if self.scheme else None
+        return [type(self.model).__name__, self.model.config._attn_implementation, config, scheme]
 
     @contextlib.contextmanager
     def arithmetic(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from runner.backends.ctranslate2 import search
 from runner.backends.decoding import Decoding
@@ -12,6 +13,10 @@ from runner.errors import UnsupportedError
 from runner.job import Job
 from runner.system import cublas
 
+if TYPE_CHECKING:
+    from runner.models.files import Files
+
+# CTranslate2's names, which are torch's too.
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -40,6 +45,15 @@ class CTranslate2(Backend):
         if not find_spec("ctranslate2"):
             raise UnsupportedError("CTranslate2 is missing. Run pip install ctranslate2.")
 
+    def check_files(self, job: Job, files: "Files") -> None:
+        from runner.backends.ctranslate2 import architectures
+
+        kind, has_own_code = files.saved_config.get("model_type"), "auto_map" in files.saved_config
+        if kind not in architectures._KNOWN and not has_own_code:
+            raise UnsupportedError(
+                f"CTranslate2 generates with no {kind} models. Use optimization=eager."
+            )
+
     def load(self, harness: Harness, head: str) -> LoadedModel:
         import ctranslate2
 
@@ -53,10 +67,10 @@ class CTranslate2(Backend):
             )
         if device.is_cuda:
             cublas.load()
-        dtype: str = precision.format
+        dtype = precision.arithmetic(str(device.compute_dtype).removeprefix("torch."))
+        compute_type = _DTYPES.get(dtype, dtype)
         if precision.quantized:
-            dtype = precision.compute_dtype or str(device.compute_dtype).removeprefix("torch.")
-        compute_type = ("int8_" if precision.quantized else "") + _DTYPES.get(dtype, dtype)
+            compute_type = f"int8_{compute_type}"
         if compute_type not in ctranslate2.get_supported_compute_types(*location(harness)):
             raise UnsupportedError(
                 f"CTranslate2 has no {compute_type} on {device.name}. Use fp32 or int8."

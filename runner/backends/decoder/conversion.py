@@ -4,28 +4,32 @@ import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
-import torch
 
 from runner.backends import logit_check, twin
 from runner.backends.check_inputs import Limit
-from runner.backends.decoder import parts, quantization
+from runner.backends.decoder import parts
 from runner.backends.decoder.model import LIMIT, Steps
 from runner.backends.harness import Harness
+from runner.backends.scheme import DecoderScheme
 
-Integers = TypeVar("Integers")
 OpenGraph = Callable[[parts.Decoder], Steps]  # builds a graph in FP32, and opens it
 
 
 def checked_decoder(
-    source: Harness, folder: Path, calibration: list[list[int]], name: str, open_graph: OpenGraph
+    source: Harness,
+    folder: Path,
+    scheme: DecoderScheme | None,
+    calibration: list[list[int]],
+    name: str,
+    open_graph: OpenGraph,
 ) -> parts.Decoder:
     """Returns the model's parts, once their graph in FP32 gives transformers' logits.
 
-    With `calibration`, the weights are smoothed first. So all that a quantized graph adds to the
-    one that was checked is its rounding.
+    The scheme prepares the weights first. So all that a quantized graph adds to the one that was
+    checked is its rounding.
     """
     source.channel.stage(f"checking the conversion to {name}")
     limit = _check_twin(source, name, open_graph)
@@ -35,7 +39,8 @@ def checked_decoder(
     calls = logit_check.real_calls(source, limit, is_rotary=decoder.frequencies is not None)
     if calibration:
         source.channel.stage("calibrating")
-        quantization.smooth(decoder, source.model, calibration)
+    if scheme:
+        scheme.prepare(decoder, source.model, calibration)
         if not decoder.head.weight.sum().isfinite():  # any layer's NaN reaches the head
             raise source.not_finite()
     source.channel.stage(f"converting to {name}")
@@ -45,20 +50,12 @@ def checked_decoder(
 
 
 def quantizer(
-    decoder: parts.Decoder,
-    convert: Callable[[torch.Tensor, int], Integers],
-    bits: int | None,
-    float_head: bool,
-) -> Callable[[parts.Linear], Integers | None]:
-    """`convert` gets a layer's weights and its bits."""
-
-    def quantize(linear: parts.Linear) -> Integers | None:
-        is_head = linear is decoder.head  # whose errors reach the logits whole
-        if not bits or (is_head and float_head):
-            return None
-        return convert(linear.weight, 8 if is_head else bits)
-
-    return quantize
+    decoder: parts.Decoder, scheme: DecoderScheme | None
+) -> Callable[[parts.Linear], Any]:
+    """Returns what a graph's builder asks for each matrix: its integers, or None for floats."""
+    if not scheme:
+        return lambda linear: None
+    return lambda linear: scheme.quantize(linear, is_head=linear is decoder.head)
 
 
 def _check_twin(source: Harness, name: str, open_graph: OpenGraph) -> Limit | None:

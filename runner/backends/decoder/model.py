@@ -9,16 +9,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from runner.backends import check_inputs
-from runner.backends.check_inputs import Limit
+from runner.backends.scheme import DecoderScheme
 from runner.backends.stepping import SteppedModel
 from runner.errors import UnsupportedError
-from runner.inputs.texts import Texts
 from runner.job import Data
 
-LIMIT = "limit.json"  # beside the graph: its `Limit`, or null
-_BITS = {"int8": 8, "int4": 4}
-_BLOCK_SIZE = 32
+LIMIT = "limit.json"  # beside the graph: the most tokens that it takes and why, or null
 # Not the built-in prompts, on which an agreement is measured.
 _CALIBRATION_TEXTS, _CALIBRATION_COUNT = "comments.csv", 16
 
@@ -34,51 +30,34 @@ class Steps(Protocol):
 
 
 class DecoderModel(SteppedModel):
+    scheme: DecoderScheme | None
+
     def use(self, engine: Steps, folder: Path) -> None:
         """Takes the engine that runs the graph in `folder`."""
-        limit = json.loads((folder / LIMIT).read_bytes())
-        self.engine, self._limit = engine, Limit(*limit) if limit else None
+        self.engine = engine
+        self._limit: tuple[int, str] | None = json.loads((folder / LIMIT).read_bytes())
 
     def check_convertible(self) -> None:
         from runner.backends.decoder import parts
 
-        name = self.job.optimization.name
-        if self.job.model.file:
-            raise UnsupportedError(
-                f"optimization={name} builds a decoder's graph itself. Unset model.file, or use "
-                "optimization=optimum."
-            )
-        parts.check(self.harness.config, name)
+        parts.check(self.harness.config, self.job.optimization.name)
 
-    @property
-    def block_size(self) -> int:
-        return self.job.precision.block_size or _BLOCK_SIZE
+    def export(self, convert: Callable[..., None], /, *more: Path, **settings: Any) -> Path:
+        """Returns the graph's folder. `convert` also gets `scheme` and `calibration`."""
+        from runner.backends import check_inputs
 
-    def choose_recipe(self, recipes: list[str]) -> str | None:
-        """The first is the default. A model in floats has none."""
-        if not self.job.precision.quantized:
-            return None
-        if (recipe := self.job.precision.recipe or recipes[0]) not in recipes:
-            raise UnsupportedError(
-                f"optimization={self.job.optimization.name} cannot generate with {recipe} here. "
-                f"Set precision.recipe to {' or '.join(recipes)}."
-            )
-        self.harness.measurement.observed["recipe"] = recipe
-        return recipe
-
-    def export(
-        self, convert: Callable[..., None], recipe: str | None, /, *more: Path, **settings: Any
-    ) -> Path:
-        """`convert` gets `bits`, `block_size`, `float_head` and `calibration` too."""
         folders = (Path(__file__).parent, Path(inspect.getfile(convert)).parent)
         sources = [path for folder in folders for path in sorted(folder.glob("*.py"))]
         sources += check_inputs.GENERATOR_SOURCES
-        settings |= {"bits": _BITS.get(self.job.precision.format), "block_size": self.block_size}
-        settings["float_head"] = bool(self.job.precision.float_head)
-        settings["calibration"] = self._calibration() if recipe in ("smooth", "rotated") else []
+        scheme = self.scheme
+        settings["scheme"] = scheme.identity if scheme else None
+        settings["calibration"] = self._calibration() if scheme and scheme.calibrates else []
         return self.harness.export(convert, *sources, *more, **settings)
 
     def _calibration(self) -> list[list[int]]:
+        from runner.backends import check_inputs
+        from runner.inputs.texts import Texts
+
         task: Any = self.harness.task
         records = itertools.islice(Texts(Data(), _CALIBRATION_TEXTS), _CALIBRATION_COUNT)
         rows = task.tokenize([task.built_in(record.text) for record in records])
@@ -89,12 +68,12 @@ class DecoderModel(SteppedModel):
 
     def prefill(self, prompts: list[list[int]], new_tokens: int) -> np.ndarray:
         longest = max(map(len, prompts))
-        if self._limit and longest + new_tokens > self._limit.length:
+        if self._limit and longest + new_tokens > self._limit[0]:
+            length, reason = self._limit
             raise UnsupportedError(
-                f"optimization={self.job.optimization.name} takes up to {self._limit.length:,} "
-                f"tokens with this model, which has {self._limit.reason}. The prompt has "
-                f"{longest:,}, and up to {new_tokens:,} new ones follow. Use fewer tokens, or "
-                "optimization=eager."
+                f"optimization={self.job.optimization.name} takes up to {length:,} tokens with "
+                f"this model, which has {reason}. The prompt has {longest:,}, and up to "
+                f"{new_tokens:,} new ones follow. Use fewer tokens, or optimization=eager."
             )
         return self.engine.prefill(prompts, new_tokens)
 

@@ -7,9 +7,8 @@ import torch
 
 from runner.backends import config_keys, layer_settings
 from runner.backends.config_keys import ROTARY, WINDOWS, Known
-from runner.errors import UnsupportedError
+from runner.backends.decoder import check_model_type
 
-_LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "gemma")
 _ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), "gelu_tanh"),
@@ -79,12 +78,7 @@ class Decoder:
 
 def check(config: Any, backend: str) -> None:
     """Refuses what the config alone rules out."""
-    kinds = (*_LIKE_LLAMA, "gpt2")
-    if config.model_type not in kinds:
-        raise UnsupportedError(
-            f"optimization={backend} generates with {', '.join(kinds)}, and this model is "
-            f"{config.model_type}. Use optimization=ctranslate2, compile or optimum."
-        )
+    check_model_type({"model_type": config.model_type}, backend)
     config_keys.check(config, _KNOWN, backend)
 
 

@@ -2,20 +2,30 @@
 
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
+from runner.backends import decoder, scheme
 from runner.backends.converting import ConvertingBackend
 from runner.backends.harness import Harness
 from runner.backends.interface import Setting, Target
 from runner.backends.loaded import LoadedModel
 from runner.errors import UnsupportedError
-from runner.job import Job
-from runner.system import machine
+from runner.job import Job, Mode
+
+if TYPE_CHECKING:
+    from runner.models.files import Files
 
 
 @dataclass(frozen=True)
 class OpenVino(ConvertingBackend):
     precisions = ("fp32", "bf16", "int8", "int4")
     tuning_order = 20
+
+    def engine(self, mode: Mode) -> str:
+        return scheme.OPENVINO_DECODER if mode == "generate" else scheme.OPENVINO_ENCODER
+
+    def suits(self, target: Target) -> bool:
+        return super().suits(target) and not target.is_cuda
 
     def check(self, job: Job) -> None:
         super().check(job)
@@ -25,6 +35,10 @@ class OpenVino(ConvertingBackend):
             )
         if not (find_spec("openvino") and find_spec("nncf")):
             raise UnsupportedError("OpenVINO is missing. Run pip install openvino nncf.")
+
+    def check_files(self, job: Job, files: "Files") -> None:
+        if job.workload.mode == "generate":
+            decoder.check_model_type(files.saved_config, self.name)
 
     def load_encoder(self, harness: Harness, head: str) -> LoadedModel:
         from runner.backends.openvino.encoder import OpenVinoEncoder
@@ -42,17 +56,6 @@ class OpenVino(ConvertingBackend):
     def candidates(self, target: Target) -> list[Setting]:
         if target.is_cuda:
             return []
-        has_bf16 = "bf16" not in target.emulated
-        floats = [Setting("bf16")] * has_bf16 + [Setting("fp32")]
-        if target.mode == "forward":
-            return [Setting("int8", "static"), *floats]
-        in_bf16 = [
-            Setting("int8", "weight_only", keys={"block_size": 64, "compute_dtype": "bf16"})
-        ] * has_bf16
-        in_int8 = [Setting("int8", "smooth", keys={"block_size": 64})] * machine.has_vnni()
-        return [
-            *in_bf16,
-            *in_int8,
-            Setting("int8", "weight_only", keys={"block_size": 32}),
-            *floats,
-        ]
+        if "bf16" in target.emulated:
+            return [Setting("fp32")]
+        return [Setting("bf16"), Setting("fp32")]

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from runner.backends import scheme_choice
 from runner.backends.harness import Harness
 from runner.backends.openvino.model import OpenVinoModel
+from runner.backends.scheme import OPENVINO_ENCODER
 from runner.errors import UnsupportedError
-from runner.system import machine
 
 
 class OpenVinoEncoder(OpenVinoModel):
@@ -21,20 +22,12 @@ class OpenVinoEncoder(OpenVinoModel):
         from runner.backends import tracing
         from runner.backends.openvino import export
 
-        harness, precision = self.harness, self.job.precision
-        if precision.format == "int4":
-            raise UnsupportedError("OpenVINO has int4 only for generation. Use precision=int8.")
-        if precision.quantized:
-            if precision.recipe not in (None, "static"):
-                raise UnsupportedError(
-                    "OpenVINO has only the recipe static for a forward pass. "
-                    "Unset precision.recipe."
-                )
-            harness.measurement.observed["recipe"] = "static"
-        settings = tracing.settings(harness, head, calibrates=precision.quantized)
+        harness = self.harness
+        scheme = scheme_choice.choose(harness, OPENVINO_ENCODER)
+        settings = tracing.settings(harness, head, bool(scheme and scheme.calibrates))
         sources = [*sorted(Path(__file__).parent.glob("*.py")), *tracing.SOURCES]
-        settings["bf16"] = precision.format == "bf16"
-        settings["reduce_range"] = precision.quantized and machine.int8_overflows()
+        settings["bf16"] = self.job.precision.format == "bf16"
+        settings["scheme"] = scheme.identity if scheme else None
         return harness.export(export.export, *sources, **settings)
 
     def place(self, inputs: dict[str, Any]) -> dict[str, Any]:

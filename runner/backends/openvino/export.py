@@ -8,7 +8,8 @@ import torch
 
 from runner.backends.harness import Harness
 from runner.backends.openvino import first_token, graph
-from runner.backends.openvino.library import Request, import_nncf, ov
+from runner.backends.openvino.library import Request, ov
+from runner.backends.scheme import restored
 from runner.backends.tracing import Tracing
 from runner.errors import UnsupportedError, one_line
 
@@ -16,8 +17,7 @@ _MASKED = -1e9  # it stays finite in bf16, as FP32's lowest value does not
 _sdpa = torch.nn.functional.scaled_dot_product_attention
 
 
-def export(source: Harness, folder: Path, bf16: bool, reduce_range: bool, **given: Any) -> None:
-    """With `reduce_range`, int8 weights use only 7 bits."""
+def export(source: Harness, folder: Path, bf16: bool, scheme: Any, **given: Any) -> None:
     tracing = Tracing(source, **given)
     source.channel.stage("converting to OpenVINO")
     try:
@@ -33,21 +33,10 @@ def export(source: Harness, folder: Path, bf16: bool, reduce_range: bool, **give
         ) from error
     tracing.check(request, "OpenVINO's graph", "onnx")
     del request
-    if given["calibrates"]:
-        source.channel.stage("quantizing to int8")
-        nncf = import_nncf()
-        # For a transformer, it smooths the activations first, and leaves the attention in floats.
-        is_cnn = "pixel_values" in tracing.inputs and not source.checkpoint.has_attention
-        kind = None if is_cnn else nncf.ModelType.TRANSFORMER
-        fix = nncf.OverflowFix.ENABLE if reduce_range else nncf.OverflowFix.DISABLE
-        model = nncf.quantize(
-            model,
-            nncf.Dataset(tracing.samples),
-            subset_size=len(tracing.samples),
-            model_type=kind,
-            advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=fix),
-        )
-    if bf16 or given["calibrates"]:
+    if scheme := restored(scheme):
+        source.channel.stage(f"quantizing to {scheme.format}")
+        model = scheme.convert_openvino(model, tracing.samples, source.checkpoint.is_convolutional)
+    if bf16 or scheme:
         graph.save(model, folder, bf16)
 
 

@@ -11,7 +11,7 @@ from runner.backends.openvino.library import Request, ov
 from runner.errors import JobError, UnsupportedError
 from runner.system import profiling
 
-_TYPES = {"fp32": "f32", "float32": "f32", "bf16": "bf16", "bfloat16": "bf16"}
+_TYPES = {"fp32": "f32", "bf16": "bf16"}
 
 
 class OpenVinoModel(LoadedModel):
@@ -20,7 +20,7 @@ class OpenVinoModel(LoadedModel):
         if harness.device.is_cuda:
             raise UnsupportedError("OpenVINO has no CUDA. Use hardware=cpu, or optimization=onnx.")
         precision = self.job.precision
-        dtype = (precision.compute_dtype or "fp32") if precision.quantized else precision.format
+        dtype = precision.arithmetic("fp32")
         self.compute_type = _TYPES.get(dtype, "")
         has_bf16 = "BF16" in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         if self.compute_type not in ("f32", "bf16" if has_bf16 else "f32"):
@@ -68,7 +68,9 @@ class OpenVinoModel(LoadedModel):
             "threads": self.request.read("INFERENCE_NUM_THREADS"),
             "dtype": self.request.read("INFERENCE_PRECISION_HINT"),
             "bytes_by_dtype": self.contents.bytes_by_dtype,
-            "attention": "openvino" + " fused" * bool(self._kernels["fused_attention_layers"]),
+            "attention": "openvino fused"
+            if self._kernels["fused_attention_layers"]
+            else "openvino",
         } | self._kernels
         if self._kernels["quantized_layers"]:
             observed["quantization"] = "int4" if "uint4" in self.contents.bytes_by_dtype else "int8"

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from runner.backends import scheme_choice
 from runner.backends.harness import Harness
 from runner.backends.ort.model import FILE, OrtModel
+from runner.backends.scheme import ONNX_ENCODER, OnnxScheme
 from runner.errors import UnsupportedError
 from runner.models.checkpoint import BASE_MODELS
-from runner.system import machine
 
 _TYPES = {
     "tensor(int64)": "int64",
@@ -49,31 +50,20 @@ class OnnxEncoder(OrtModel):
         from runner.backends import tracing
         from runner.backends.ort import export
 
-        precision, recipe = self.job.precision.format, None
-        if precision not in ("fp32", "tf32", "fp16", "int8"):
-            raise UnsupportedError(f"ONNX Runtime has no {precision} here. Use fp32, fp16 or int8.")
-        if precision == "int8":
-            # The other recipes convert matrix products, and no convolution.
-            is_cnn = self._takes_images and not self.checkpoint.has_attention
-            default = "weight_only" if self.device.is_cuda else "static" if is_cnn else "smooth"
-            recipe = self.job.precision.recipe or default
-            if recipe == "bitsandbytes" or (self.device.is_cuda and recipe != "weight_only"):
-                raise UnsupportedError(f"ONNX Runtime cannot run {recipe} here. Unset the recipe.")
-            if recipe == "rotated":
-                raise UnsupportedError("The recipe rotated is for generation. Unset the recipe.")
-            if recipe == "static" and not self._takes_images:
-                raise UnsupportedError("The recipe static is for images. Unset precision.recipe.")
-            if is_cnn and recipe != "static":
-                raise UnsupportedError(
-                    f"The recipe {recipe} converts no convolution. Use precision.recipe=static, "
-                    "on the CPU."
-                )
-            self.harness.measurement.observed["recipe"] = recipe
-        settings = tracing.settings(self.harness, head, calibrates=recipe in ("smooth", "static"))
-        settings |= {"half": precision == "fp16", "recipe": recipe}
-        settings["reduce_range"] = bool(recipe) and machine.int8_overflows()
+        scheme = scheme_choice.choose(self.harness, ONNX_ENCODER, self._cannot_run)
+        settings = tracing.settings(self.harness, head, bool(scheme and scheme.calibrates))
+        settings["half"] = self.job.precision.format == "fp16"
+        settings["scheme"] = scheme.identity if scheme else None
         sources = [*sorted(Path(__file__).parent.glob("*.py")), *tracing.SOURCES]
         return self.harness.export(export.export, *sources, **settings)
+
+    def _cannot_run(self, scheme: OnnxScheme) -> str | None:
+        if self.checkpoint.is_convolutional and not scheme.converts_convolutions:
+            return (
+                f"The recipe {scheme.name} converts no convolution. Use precision.recipe=static, "
+                "on the CPU."
+            )
+        return None
 
     def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
         placed = self.completed(inputs)

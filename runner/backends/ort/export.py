@@ -10,8 +10,9 @@ import onnxruntime
 import torch
 
 from runner.backends.harness import Harness
-from runner.backends.ort import first_token, int8
+from runner.backends.ort import first_token
 from runner.backends.ort.model import FILE
+from runner.backends.scheme import restored
 from runner.backends.tracing import Feed, Tracing
 from runner.errors import UnsupportedError, one_line
 from runner.models.checkpoint import BASE_MODELS
@@ -20,9 +21,7 @@ _MASKED = -1e4  # within fp16's range
 _sdpa = torch.nn.functional.scaled_dot_product_attention
 
 
-def export(
-    source: Harness, folder: Path, half: bool, recipe: str | None, reduce_range: bool, **given: Any
-) -> None:
+def export(source: Harness, folder: Path, half: bool, scheme: Any, **given: Any) -> None:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     tracing = Tracing(source, **given)
@@ -37,9 +36,9 @@ def export(
         first_token.prune(structure.graph)
     onnx.save(structure, raw)
     _check(tracing, raw)
-    if recipe:
-        source.channel.stage("quantizing to int8")
-        model = int8.quantize(raw, recipe, reduce_range, tracing.samples)
+    if scheme := restored(scheme):
+        source.channel.stage(f"quantizing to {scheme.format}")
+        model = scheme.convert_onnx(raw, tracing.samples)
     else:
         model = onnx.load(raw)
     if half:

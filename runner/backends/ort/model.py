@@ -37,7 +37,7 @@ class OrtModel(LoadedModel):
         self.options.inter_op_num_threads = 1
         # Between calls, its threads would spin on the cores that other work needs.
         spinning = "session.force_spinning_stop", "1"
-        if self.spin_us and tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 26):
+        if self.spin_us:
             spinning = "session.intra_op.spin_duration_us", str(self.spin_us)
         self.options.add_session_config_entry(*spinning)
         self.options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -128,7 +128,7 @@ class OrtModel(LoadedModel):
             session.disable_fallback()
             self.check_provider(session.get_providers())
             # Single nodes fall back too, where the provider has no kernel for them.
-            for subgraph in getattr(session, "get_provider_graph_assignment_info", list)():
+            for subgraph in session.get_provider_graph_assignment_info():
                 kinds = (node.op_type for node in subgraph.get_nodes())
                 heavy = [kind for kind in kinds if "MatMul" in kind or "GroupQuery" in kind]
                 if heavy and subgraph.ep_name != self.provider:

@@ -28,6 +28,11 @@ class Optimum(Backend):
                 "build a second environment, or install runner with its optimum extra."
             )
         super().check(job)
+        if job.precision.format not in ("fp32", "tf32") and not job.model.file:
+            raise UnsupportedError(
+                "Optimum exports FP32 here. For another precision, set a ready-made model.file, "
+                "or use optimization=onnx."
+            )
 
     def load(self, harness: Harness, head: str) -> LoadedModel:
         from runner.backends.ort.optimum_model import OptimumModel

@@ -1,18 +1,41 @@
 """optimization=onnx: a forward pass, from a file or our export, and causal generation."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from runner.backends import decoder, scheme
 from runner.backends.converting import ConvertingBackend
 from runner.backends.harness import Harness
-from runner.backends.interface import Backend, Setting, Target
+from runner.backends.interface import Setting, Target
 from runner.backends.loaded import LoadedModel
-from runner.job import Job
+from runner.errors import UnsupportedError
+from runner.job import Job, Mode
+
+if TYPE_CHECKING:
+    from runner.models.files import Files
 
 
 @dataclass(frozen=True)
 class Onnx(ConvertingBackend):
-    precisions = (*Backend.precisions, "int4")
+    precisions = ("fp32", "tf32", "fp16", "bf16", "int8", "int4")
     tuning_order = 10
+
+    def engine(self, mode: Mode) -> str:
+        return scheme.ONNX_DECODER if mode == "generate" else scheme.ONNX_ENCODER
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        if job.workload.mode == "generate" and job.model.file:
+            raise UnsupportedError(
+                "optimization=onnx builds a decoder's graph itself. Unset model.file, or use "
+                "optimization=optimum."
+            )
+        if job.precision.format == "bf16" and not job.model.file:
+            raise UnsupportedError("ONNX Runtime has no bf16 here. Use fp32, fp16 or int8.")
+
+    def check_files(self, job: Job, files: "Files") -> None:
+        if job.workload.mode == "generate":
+            decoder.check_model_type(files.saved_config, self.name)
 
     def load_encoder(self, harness: Harness, head: str) -> LoadedModel:
         from runner.backends.ort.encoder import OnnxEncoder
@@ -28,20 +51,8 @@ class Onnx(ConvertingBackend):
         return ["onnxruntime-gpu[cuda,cudnn]" if is_cuda else "onnxruntime"]
 
     def candidates(self, target: Target) -> list[Setting]:
-        weight_only = Setting("int8", "weight_only", Setting.SAVES_MEMORY)
-        if target.mode == "generate":
-            if target.is_cuda:
-                return [Setting("fp16"), *(Setting(n, "weight_only") for n in ("int8", "int4"))]
-            return [
-                Setting("int8", "rotated"),
-                # Each of these keeps more of the answers than the one before, and is slower.
-                Setting("int8", "smooth", keys={"block_size": 64}),
-                Setting("int8", "rotated", keys={"block_size": 32}),
-                Setting("int8", "rotated", keys={"block_size": 32, "float_head": True}),
-                Setting("fp32"),
-                Setting("int4", "smooth", keys={"block_size": 32}),
-            ]
-        if target.is_cuda:
-            return [*target.settings("fp16", "tf32", "fp32"), weight_only]
-        other = Setting("int8", "static" if target.medium else "dynamic")
-        return [Setting("int8", "smooth"), Setting("fp32"), other, weight_only]
+        if not target.is_cuda:
+            return [Setting("fp32")]
+        if target.mode == "generate":  # its attention has no FP32 kernel on CUDA
+            return [Setting("fp16")]
+        return target.settings("fp16", "tf32", "fp32")

@@ -3,23 +3,43 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from runner.backends import scheme, scheme_choice
 from runner.backends.interface import TRANSFORMERS_SETTINGS, Backend, Setting, Target
 from runner.backends.loaded import LoadedModel
+from runner.errors import UnsupportedError
+from runner.job import Job, Mode
 
 if TYPE_CHECKING:
     from runner.backends.harness import Harness
+    from runner.models.files import Files
 
 
 @dataclass(frozen=True)
-class Eager(Backend):
+class PyTorchBackend(Backend):
     modes = ("forward", "generate", "train")
-    media = ("image", "audio", "image_chat")
     is_pytorch = True
-    tuning_order = 40
 
     @property
     def decoding_settings(self) -> tuple[str, ...]:
         return TRANSFORMERS_SETTINGS
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        if job.model.file:
+            raise UnsupportedError("model.file is an ONNX file. Use optimization=onnx.")
+
+    def check_files(self, job: Job, files: "Files") -> None:
+        config = files.saved_config | (job.model.config or {})
+        scheme_choice.check_saved(job, config.get("quantization_config"))
+
+
+@dataclass(frozen=True)
+class Eager(PyTorchBackend):
+    media = ("image", "audio", "image_chat")
+    tuning_order = 40
+
+    def engine(self, mode: Mode) -> str:
+        return scheme.EAGER
 
     def load(self, harness: "Harness", head: str) -> LoadedModel:
         from runner.backends.pytorch.model import EagerModel
@@ -28,10 +48,9 @@ class Eager(Backend):
         return (EagerWhisper if head == "SpeechSeq2Seq" else EagerModel)(harness, head)
 
     def candidates(self, target: Target) -> list[Setting]:
-        floats = ("bf16", "fp16", "tf32", "fp32") if target.is_cuda else ("fp32", "bf16", "fp16")
-        recipe = "bitsandbytes" if target.is_cuda else "weight_only"
-        int8 = [Setting("int8", recipe, Setting.SAVES_MEMORY)] if target.mode == "generate" else []
-        return [*target.settings(*floats), *int8, Setting("nf4", skip_reason=Setting.SAVES_MEMORY)]
+        if target.is_cuda:
+            return target.settings("bf16", "fp16", "tf32", "fp32")
+        return target.settings("fp32", "bf16", "fp16")
 
     def tuning_axes(self, target: Target) -> dict[str, list[Any]]:
         kernels = ["flash", "efficient", "cudnn"] if target.is_cuda else []

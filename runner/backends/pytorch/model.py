@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from runner.backends import scheme_choice
 from runner.backends.harness import Harness
-from runner.backends.pytorch import attention, last_eos, linear, quantization
+from runner.backends.pytorch import attention, last_eos, quantization
+from runner.backends.scheme import EAGER, TorchScheme
 from runner.backends.transformers_model import TransformersModel, decoder_bytes
 from runner.errors import JobError, UnsupportedError, out_of_memory
 from runner.models import memory
@@ -22,13 +24,19 @@ from runner.system.device import DTYPES, dtype_name
 
 class EagerModel(TransformersModel):
     uses_torch_memory = True
-    default_recipe = "bitsandbytes"
+    engine = EAGER
     kernels: set[str] | None = None  # the attention kernels that the first call ran
 
     def __init__(self, harness: Harness, head: str) -> None:
         super().__init__(harness)
         self.head, self.config, self.device = head, harness.config, harness.device
-        self._check()
+        scheme_choice.check_saved(self.job, self.checkpoint.saved_quantization)
+        self.scheme: TorchScheme | None = scheme_choice.choose(
+            harness, self.engine, self._cannot_run
+        )
+        dtype = self.autocast_dtype or self.dtype
+        attention.check(self.job.optimization.attention, self.device.name, dtype)
+        harness.warn_if_emulated(dtype)
         loader = self._import_class()
         if self.job.dry_run:
             self._check_memory()
@@ -45,31 +53,11 @@ class EagerModel(TransformersModel):
         if hub_kernels.are_asked_for():
             harness.channel.stage("fetching kernels")
             hub_kernels.apply(self.model)
-        if self.recipe:
-            quantized, total, embeddings = quantization.count_parameters(self.model)
-            if not quantized:
-                name = self.job.precision.format
-                is_cnn = harness.task.medium == "image"
-                other = " For convolutions, use optimization=onnx precision=int8." * is_cnn
-                raise JobError(f"{name} converted no layer of this model. Use fp16 or bf16.{other}")
-            harness.record_quantized(quantized, total, embeddings)
-        if self.uses_bitsandbytes:
-            quantization.bind(self.model, self.job.precision, self.dtype)
-        stored = (*self.model.parameters(), *self.model.buffers(), *quantization.scales(self.model))
+        if self.scheme:
+            self._record_quantized()
+        stored = (*self.model.parameters(), *self.model.buffers(), *self._scales(self.model))
         tensors = {id(tensor): tensor for tensor in stored}.values()
         harness.measurement.metrics["weights_bytes"] = sum(tensor.nbytes for tensor in tensors)
-
-    @property
-    def recipe(self) -> str | None:
-        precision = self.job.precision
-        if precision.format != "int8":
-            return "bitsandbytes" if precision.quantized else None
-        saved = self.checkpoint.saved_quantization
-        return precision.recipe or ("bitsandbytes" if saved else self.default_recipe)
-
-    @property
-    def uses_bitsandbytes(self) -> bool:
-        return self.recipe == "bitsandbytes"
 
     @property
     def is_sharded(self) -> bool:
@@ -102,21 +90,32 @@ class EagerModel(TransformersModel):
         self.kernels = set()
         return attention.watch(self.kernels)
 
-    def _check(self) -> None:
-        precision, saved = self.job.precision, self.checkpoint.saved_quantization
-        if self.job.model.file:
-            raise UnsupportedError("model.file is an ONNX file. Use optimization=onnx.")
-        if self.recipe not in (None, "bitsandbytes", "weight_only"):
-            raise UnsupportedError(f"The recipe {precision.recipe} needs optimization=onnx.")
-        quantization.check_saved(precision, saved)
-        if self.recipe == "weight_only" and (saved or self.is_sharded):
-            raise UnsupportedError("weight_only takes float weights on one device. Unset recipe.")
-        dtype = self.autocast_dtype or self.dtype
-        attention.check(self.job.optimization.attention, self.device.name, dtype)
-        self.harness.warn_if_emulated(dtype)
+    def _cannot_run(self, scheme: TorchScheme) -> str | None:
+        saved = self.checkpoint.saved_quantization
+        fix = "Use optimization=eager, and unset precision.recipe."
+        if saved and not scheme.saved_format(saved):
+            return f"The recipe {scheme.name} takes float weights. {fix}"
+        if self.is_sharded and not scheme.takes_device_map:
+            return f"The recipe {scheme.name} takes weights on one device. {fix}"
+        return None
+
+    def _scales(self, module: torch.nn.Module) -> list[torch.Tensor]:
+        return self.scheme.scales(module) if self.scheme else []
+
+    def _record_quantized(self) -> None:
+        quantized, total, embeddings = quantization.count_parameters(self.model)
+        if not quantized:
+            message = (
+                f"{self.job.precision.format} converted no layer of this model. Use fp16 or bf16."
+            )
+            if self.checkpoint.is_convolutional:
+                message += " For convolutions, use optimization=onnx precision=int8."
+            raise JobError(message)
+        self.harness.record_quantized(quantized, total, embeddings)
 
     def _check_memory(self) -> None:
-        needed = memory.weights_bytes(self.checkpoint, self.job.precision, self.dtype)
+        bytes_per_weight = self.scheme.bytes_per_weight if self.scheme else None
+        needed = memory.weights_bytes(self.checkpoint, bytes_per_weight, self.dtype)
         available = self.device.limit or self.device.free_bytes()
         if needed > available and not self.is_sharded:
             raise out_of_memory(f"the weights take {needed >> 20:,} MiB, of {available >> 20:,}")
@@ -125,9 +124,9 @@ class EagerModel(TransformersModel):
         """Counts first, since quantizing gives a tied head weights of its own."""
         parameters = sum(map(quantization.count_values, self.model.parameters()))
         self.harness.measurement.metrics["parameters"] = parameters
-        if self.recipe == "weight_only":
+        if self.scheme:
             with torch.no_grad():
-                linear.replace(self.model, linear.Int8)
+                self.scheme.convert(self.model, self.harness)
 
     def _load(self, loader: Any, name: str, where: dict[str, Any]) -> None:
         options = where | self._options() | {"local_files_only": True, "output_loading_info": True}
@@ -185,8 +184,8 @@ class EagerModel(TransformersModel):
                     f"A {self.config.model_type} model does not use PyTorch's attention kernels. "
                     "Use optimization.attention=auto."
                 )
-        if self.uses_bitsandbytes:
-            quantization.import_bitsandbytes()
+        if self.scheme:
+            self.scheme.import_libraries()
         return auto
 
     def _attention(self) -> dict[str, Any]:
@@ -196,17 +195,17 @@ class EagerModel(TransformersModel):
     def _options(self) -> dict[str, Any]:
         options = {"dtype": self.dtype, "config": self.config, **self._attention()}
         options["use_kernels"] = False  # their download is not load time
+        if self.scheme:
+            options |= self.scheme.load_options(self.harness, self.dtype)
         if self.is_sharded:
             options["device_map"] = self.job.hardware.device_map
             options["max_memory"] = self.device.max_memory()
-        elif self.device.is_cuda or self.uses_bitsandbytes:
+        elif self.device.is_cuda:
             options["device_map"] = {"": self.device.name}
-        if self.uses_bitsandbytes and not self.checkpoint.saved_quantization:
-            options["quantization_config"] = quantization.settings(self.job.precision, self.dtype)
         return options
 
     def decoder_bytes(self) -> tuple[int, int]:
-        return decoder_bytes(self.model, quantization.scales)
+        return decoder_bytes(self.model, self._scales)
 
     def observe(self) -> dict[str, Any]:
         sizes: Counter[str] = Counter()
@@ -222,8 +221,10 @@ class EagerModel(TransformersModel):
             "bytes_by_dtype": dict(sizes),
             "threads": torch.get_num_threads(),
             "attention_implementation": self.model.config._attn_implementation,
-            **quantization.observe(self.model),
+            "quantized_layers": 0,
         }
+        if self.scheme:
+            observed |= self.scheme.observe(self.model)
         if self.kernels is not None:
             requested = self.job.optimization.attention
             observed["attention"] = attention.describe(requested, self.kernels)
@@ -231,18 +232,16 @@ class EagerModel(TransformersModel):
             observed["autocast"] = dtype_name(self.autocast_dtype)
         if self.device.is_cuda:
             observed["tf32"] = torch.backends.cuda.matmul.allow_tf32
-            observed["offloaded"] = any(not name.startswith("cuda") for name in devices)
+            is_offloaded = any(not name.startswith("cuda") for name in devices)
+            observed["offloaded"] = is_offloaded
+            if is_offloaded:
+                self.harness.warn(
+                    "Part of the model was offloaded to the CPU or the disk, which slows it."
+                )
         else:
             observed["cpu_capability"] = torch.backends.cpu.get_cpu_capability()
-        if observed.get("offloaded"):
-            self.harness.warn(
-                "Part of the model was offloaded to the CPU or the disk, which slows it."
-            )
-        if observed.get("quantized_compute_dtype", observed["dtype"]) != observed["dtype"]:
-            self.harness.warn(
-                "On this CPU, bitsandbytes computes 4-bit layers in bfloat16. To hold it to FP32, "
-                "set precision.compute_dtype=fp32."
-            )
+        if self.scheme:
+            self.harness.warn(*self.scheme.warnings(self.model))
         return observed
 
 

@@ -27,7 +27,6 @@ Words = Text | list[Any] | None  # a command line, or its words
 _LOCAL_KEYS = (
     *("model.adapter", "model.config", "model.random_weights"),
     *("hardware.device_index", "hardware.device_map", "hardware.memory_limit"),
-    *("precision.recipe", "precision.compute_dtype", "precision.double_quant"),
 )
 
 
@@ -125,7 +124,7 @@ class Server(ServedBackend):
                 "has its own precision. Unset precision."
             )
         super().check(job)
-        for key in _LOCAL_KEYS:
+        for key in (*_LOCAL_KEYS, *(f"precision.{key}" for key in job.precision.keys_that_are_set)):
             if job.get(key) is not None and job.get(key) is not False:
                 raise UnsupportedError(f"{key} does not reach a server. Unset it.")
         if job.profile:

@@ -2,37 +2,23 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
-import torch
 
 from runner.backends.decoder import conversion
 from runner.backends.decoder.parts import Decoder
-from runner.backends.decoder.quantization import Blocks, to_blocks
 from runner.backends.harness import Harness
-from runner.backends.ort.decoder import builder, rotation
+from runner.backends.ort.decoder import builder
 from runner.backends.ort.decoder.engine import NOTES, Engine, Rotary
 from runner.backends.ort.model import FILE
+from runner.backends.scheme import restored
 
 
 def export(
-    source: Harness,
-    folder: Path,
-    half: bool,
-    bits: int | None,
-    block_size: int,
-    float_head: bool,
-    recipe: str | None,
-    row_bits: int | None,
-    calibration: list[list[int]],
+    source: Harness, folder: Path, half: bool, scheme: Any, calibration: list[list[int]]
 ) -> None:
-    """With `row_bits`, rotated weights have that many bits, and no blocks."""
-
-    def convert(weight: torch.Tensor, bits: int) -> Blocks | rotation.Rotated:
-        if recipe != "rotated":
-            return to_blocks(weight, bits, block_size)
-        return rotation.quantize(weight, row_bits or bits, None if row_bits else block_size)
-
+    scheme = restored(scheme)
     path, step_bytes = folder / FILE, 0
 
     def open_graph(decoder: Decoder) -> Engine:
@@ -40,10 +26,11 @@ def export(
         step_bytes = builder.write(decoder, path, half=False)
         return _engine(path, _rotary(decoder))
 
-    decoder = conversion.checked_decoder(source, folder, calibration, "ONNX", open_graph)
-    if half or bits:
-        quantize = conversion.quantizer(decoder, convert, bits, float_head)
-        step_bytes = builder.write(decoder, path, half, quantize, recipe != "weight_only")
+    decoder = conversion.checked_decoder(source, folder, scheme, calibration, "ONNX", open_graph)
+    if half or scheme:
+        int8_activations = bool(scheme and scheme.int8_activations)
+        quantize = conversion.quantizer(decoder, scheme)
+        step_bytes = builder.write(decoder, path, half, quantize, int8_activations)
     (folder / NOTES).write_text(json.dumps({"step_bytes": step_bytes, "rotary": _rotary(decoder)}))
 
 

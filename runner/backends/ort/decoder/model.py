@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from runner.backends import layer_settings
+from runner.backends import layer_settings, scheme_choice
 from runner.backends.decoder.model import DecoderModel
 from runner.backends.harness import Harness
 from runner.backends.ort.decoder.engine import NOTES, Engine, Rotary
 from runner.backends.ort.model import FILE, OrtModel
+from runner.backends.scheme import ONNX_DECODER
 from runner.errors import UnsupportedError
-from runner.system import machine
 
 
 class OnnxDecoder(DecoderModel, OrtModel):
@@ -20,6 +20,7 @@ class OnnxDecoder(DecoderModel, OrtModel):
 
     def __init__(self, harness: Harness) -> None:
         super().__init__(harness)
+        self.scheme = scheme_choice.choose(harness, ONNX_DECODER)
         folder = harness.exported or self._export()
         notes = json.loads((folder / NOTES).read_bytes())
         self._step_bytes, rotary = notes["step_bytes"], notes["rotary"] and Rotary(*notes["rotary"])
@@ -30,13 +31,7 @@ class OnnxDecoder(DecoderModel, OrtModel):
 
         self.check_convertible()
         self._check_heads()
-        on_cpu = [] if self.device.is_cuda else ["smooth", "dynamic", "rotated"]
-        recipe = self.choose_recipe([*on_cpu, "weight_only"])
-        settings: dict[str, Any] = {"half": self._is_half(), "recipe": recipe, "row_bits": None}
-        precision = self.job.precision
-        if recipe == "rotated" and precision.format == "int8" and not precision.block_size:
-            settings["row_bits"] = 7 if machine.int8_overflows() else 8
-        return self.export(export.export, recipe, **settings)
+        return self.export(export.export, half=self._is_half())
 
     def _check_heads(self) -> None:
         config = self.harness.config
@@ -54,17 +49,14 @@ class OnnxDecoder(DecoderModel, OrtModel):
             )
 
     def _is_half(self) -> bool:
-        precision, is_cuda = self.job.precision, self.device.is_cuda
-        dtype: str = precision.format
-        if is_integer := dtype in ("int8", "int4"):
-            dtype = precision.compute_dtype or ("fp16" if is_cuda else "fp32")
-        half = dtype in ("fp16", "float16")
-        if not half and (is_cuda or dtype not in ("fp32", "float32")):
-            fix = "Unset precision.compute_dtype" if is_integer else "Use fp16, int8 or int4"
+        precision = self.job.precision
+        dtype = precision.arithmetic("fp16" if self.device.is_cuda else "fp32")
+        if dtype not in (("fp16",) if self.device.is_cuda else ("fp16", "fp32")):
+            fix = "Unset precision.compute_dtype" if self.scheme else "Use fp16, int8 or int4"
             raise UnsupportedError(
                 f"ONNX Runtime cannot generate in {dtype} on {self.device.name}. {fix}."
             )
-        return half
+        return dtype == "fp16"
 
     def observe(self) -> dict[str, Any]:
         size = self.contents.block_size

@@ -1,8 +1,4 @@
-"""The recipe `rotated`, which lets one scale serve many values.
-
-As in QuaRot, each group of input channels is mixed by a Hadamard matrix, in the weights and in the
-activations. That spreads an outlier over its group, and in floats it changes nothing.
-"""
+"""The weights of the recipe `rotated`, mixed by a Hadamard matrix and rounded."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The recipes that turn an ONNX graph's weight matrices into int8."""
+"""Rewrites a traced ONNX graph's matrix products for the recipe `smooth`."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -12,72 +12,8 @@ from onnx import helper, numpy_helper
 from runner.backends.tracing import Feed
 
 
-def quantize(path: Path, recipe: str, reduce_range: bool, samples: list[Feed]) -> Any:
-    """With `reduce_range`, weights use only 7 bits. `samples` are for calibration."""
-    if recipe == "dynamic":
-        return _dynamic(path, reduce_range)
-    if recipe == "weight_only":
-        return _weight_only(path)
-    if recipe == "static":
-        return _static(path, reduce_range, samples)
-    return _smooth(path, 63 if reduce_range else 127, samples)
-
-
-def _dynamic(path: Path, reduce_range: bool) -> Any:
-    from onnxruntime.quantization import quantize_dynamic
-
-    target = path.with_name("int8.onnx")
-    quantize_dynamic(
-        path,
-        target,
-        op_types_to_quantize=["MatMul"],
-        per_channel=True,
-        reduce_range=reduce_range,
-        use_external_data_format=True,
-        extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
-    )
-    return onnx.load(target)
-
-
-def _static(path: Path, reduce_range: bool, samples: list[Feed]) -> Any:
-    """Each activation has one calibrated scale, so that it stays in int8 from layer to layer."""
-    from onnxruntime import quantization
-
-    class Reader(quantization.CalibrationDataReader):
-        left = iter(samples)
-
-        def get_next(self) -> Feed | None:
-            return next(self.left, None)
-
-    target = path.with_name("int8.onnx")
-    quantization.quantize_static(
-        path,
-        target,
-        Reader(),
-        op_types_to_quantize=["Conv", "MatMul", "Add", "Relu", "Clip", "MaxPool"],
-        per_channel=True,
-        reduce_range=reduce_range,
-        activation_type=quantization.QuantType.QUInt8,
-        use_external_data_format=True,
-        extra_options={"QDQOpTypePerChannelSupportToAxis": {"MatMul": 1}},
-    )
-    return onnx.load(target)
-
-
-def _weight_only(path: Path) -> Any:
-    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
-
-    quantizer = MatMulNBitsQuantizer(onnx.load(path), bits=8, block_size=128, is_symmetric=True)
-    quantizer.process()
-    return quantizer.model.model
-
-
-def _smooth(path: Path, max_level: int, samples: list[Feed]) -> Any:
-    """int8 arithmetic with a scale for each token and each weight column.
-
-    A few channels of an activation are far larger than the rest, and would take up its whole
-    range. As in SmoothQuant, each channel is divided by a factor that is folded into the weights.
-    """
+def quantize(path: Path, max_level: int, samples: list[Feed]) -> Any:
+    """Returns the model in int8 arithmetic, with a scale for each token and each weight column."""
     model = onnx.load(path)
     graph, stored = model.graph, {tensor.name: tensor for tensor in model.graph.initializer}
     readers = defaultdict(list)  # an activation's name, and the matrix products that read it
