@@ -51,8 +51,6 @@ class Bench:
             self.synchronize()
             self._first_token_at = self.clock()
 
-    on_token = on_step
-
     def warm_up(
         self,
         batches: Sequence[Any],

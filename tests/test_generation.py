@@ -34,7 +34,8 @@ def prompts_file(*prompts):
 def tokens(model, *overrides):
     job = one_job(f"model.name={model}", "hardware=cpu", *overrides)
     harness = open_backend(job, channel_for(job))
-    rows = job.workload.prompts(harness, job.workload.load_task(harness)).rows
+    job.workload.load_task(harness)
+    rows = [question.prompt for question in job.workload.questions(harness)]
     harness.load()
     placed = harness.loaded.place_prompts(rows)
     return harness.loaded.generate(

@@ -23,11 +23,11 @@ from serving import at, load_test, result_of, started
 
 import runner
 from benchmarks import mock_server
-from runner.backends.loaded import TopTokens
 from runner.backends.served import Reply
 from runner.backends.server import process
 from runner.backends.server.events import EventStream
 from runner.errors import JobError, RefusedError
+from runner.models.protocols import TopTokens
 from runner.workloads.sketch import Sketch, listed_divergence
 
 LOAD = ("workload=load_test", "workload.requests=2", "workload.new_tokens=2")

@@ -3,7 +3,8 @@
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness, open_backend
 from runner.backends.interface import Backend, Setting, Target
-from runner.backends.loaded import Generated, LoadedModel
+from runner.backends.loaded import LoadedModel
+from runner.models.protocols import Generated
 
 __all__ = [
     "Backend",

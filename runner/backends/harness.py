@@ -1,44 +1,37 @@
 """A worker's model and task, on its device."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
-import hashlib
-import inspect
-import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from runner.backends import scheme_choice
+from runner.backends import scheme_choice, suitability
 from runner.backends.decoding import Decoding, DecodingKeys, resolve
 from runner.backends.device_harness import DeviceHarness
 from runner.backends.interface import backend_of
 from runner.backends.loaded import LoadedModel
-from runner.backends.scheme import Scheme
-from runner.channel import Channel
-from runner.errors import JobError, UnsupportedError
-from runner.execution import workers
-from runner.inputs.records import noun
-from runner.inputs.texts import CALIBRATION_TEXTS, Texts
+from runner.errors import JobError
 from runner.inputs.tokens import Row
-from runner.job import Data, Hardware, Job, Model, Optimization, Precision
+from runner.job import Data, Hardware, Job, Optimization, Precision
 from runner.result import Measurement
-from runner.schema import locate, path_of
-from runner.system import cache, environment, hub_kernels
-from runner.tasks import selection
+from runner.schema import locate
+from runner.system import hub_kernels
 from runner.tasks.encoding import EncoderTask
+from runner.tasks.generative import GenerativeTask
 from runner.tasks.task import Task
 
 if TYPE_CHECKING:
+    from runner.backends.scheme import Scheme
+    from runner.channel import Channel
     from runner.models.checkpoint import Checkpoint
-
-WARNINGS = "warnings.json"
 
 
 class Harness(DeviceHarness):
     """Made in two steps, so that a workload can refuse its inputs before any weights load."""
 
-    loaded: LoadedModel
     scheme: Scheme | None = None  # what the loaded model was quantized with
     pair_task: Task | None = None  # that serves the pairs given to `runner.load`, once one came
     # In an exported model: the folder of the back end's files, which it opens with no checks.
@@ -51,25 +44,22 @@ class Harness(DeviceHarness):
         super().__init__(job, channel)
         self.resident: list[Any] = []
         self.conversions: list[Path] = []  # what `export` has returned
-        channel.stage(f"fetching {job.model.name}")
-        self.checkpoint = self._open_checkpoint()
-        self.task = selection.task_for(job, self.checkpoint)
-        self.checkpoint.head = self.task.head_for(self.checkpoint)
-        self.config, medium = self.checkpoint.config, self.task.medium
-        if medium and medium not in self.backend.media:
-            name = job.optimization.name
-            raise UnsupportedError(
-                f"optimization={name} takes no {noun(medium)}s. Use optimization=eager."
-            )
-        self.tokenizer = cast(Any, None if medium == "image" else self.checkpoint.tokenizer)
+        self._loaded: LoadedModel | None = None
+        self._decodings: dict[str, Decoding] = {}
+        channel.stage(f"opening {job.model.name}")
+        checkpoint = self.checkpoint = self._open_checkpoint()
+        checkpoint.on_download = lambda file: channel.stage(f"fetching {file} of {job.model.name}")
+        self.config, self.task = checkpoint.config, suitability.task_for(job, checkpoint)
+        self._head = checkpoint.head = self.task.head_for(checkpoint)
+        self.tokenizer: Any = checkpoint.tokenizer if self.task.has_tokenizer else None
         has_pad = getattr(self.config, "pad_token_id", None) is not None
-        if job.workload.mode == "forward" and not (medium or has_pad):
+        if job.workload.mode == "forward" and self.task.has_tokenizer and not has_pad:
             # A classifier built on a decoder finds each row's last token by this id.
             pads = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
             self.config.pad_token_id = next(i for i in pads if i is not None)
-        self.warn(*self.checkpoint.warnings)
+        self.warn(*checkpoint.warnings)
 
-    def _open_checkpoint(self) -> "Checkpoint":
+    def _open_checkpoint(self) -> Checkpoint:
         from runner.models.checkpoint import Checkpoint  # imports transformers
 
         return Checkpoint(self.job.model)
@@ -80,32 +70,26 @@ class Harness(DeviceHarness):
 
     def load(self, head: str | None = None) -> None:
         """Loads the weights, once. By default, with the head that the task needs."""
-        if not hasattr(self, "loaded"):
+        if self._loaded is None:
             self._head = self.checkpoint.head if head is None else head
             self.merge_adapter()
-            self.loaded = self.backend.load(self, self._head)
+            self._loaded = self.backend.load(self, self._head)
             self.warn(*scheme_choice.unused_keys(self.job, [self.scheme] if self.scheme else []))
 
+    def unload(self) -> None:
+        self._loaded = None
+
+    @property
+    def loaded(self) -> LoadedModel:
+        assert self._loaded is not None, "`load` comes first"
+        return self._loaded
+
     def merge_adapter(self) -> None:
-        """Merges once, in a process of its own, so that every back end gets plain weights."""
-        checkpoint = self.checkpoint
-        if not checkpoint.adapter or checkpoint.merged or self.job.dry_run:
-            return
-        from runner.models import adapter  # imports torch
-        from runner.models.files import Files
+        """Merges once, so that every back end gets plain weights."""
+        if self.checkpoint.adapter and not self.checkpoint.merged and not self.job.dry_run:
+            from runner.backends import conversions
 
-        if checkpoint.saved_quantization:
-            raise UnsupportedError("An adapter merges into float weights. Name such a base model.")
-
-        def make(folder: Path) -> None:
-            answer = workers.call_from_worker(self.job, self.channel, _merge, folder=str(folder))
-            self.measurement.metrics |= answer["metrics"]
-
-        key = [checkpoint.identity, checkpoint.head, self.job.model.config]
-        key.append(_code_digest(Path(adapter.__file__)))
-        folder = cache.entry("adapter", [*key, environment.library_versions()], make)
-        trusted = self.job.model.trust_remote_code
-        checkpoint.merged = Files(Model(str(folder), trust_remote_code=trusted))
+            self.checkpoint.merged = conversions.merged(self)
 
     @property
     def model(self) -> Any:
@@ -118,14 +102,22 @@ class Harness(DeviceHarness):
         return self.loaded.arithmetic()
 
     def decoding(self, keys: DecodingKeys, new_tokens: int | None = None) -> Decoding:
-        """As `decoding.resolve`. Raises UnsupportedError where the back end cannot honour it."""
-        decoding = resolve(keys, self.checkpoint.generation_config, new_tokens)
-        self.backend.check_decoding(decoding)
-        return decoding
+        """As `decoding.resolve`, once for a job. Refuses what the back end cannot apply."""
+        kind = repr((keys, new_tokens is None))
+        if kind not in self._decodings:
+            decoding = resolve(keys, self.checkpoint.generation_config, new_tokens)
+            if isinstance(self.task, GenerativeTask):
+                decoding = self.task.adapt(decoding)
+            self.backend.check_decoding(decoding)
+            self._decodings[kind] = decoding
+        limit = new_tokens or keys.measured_tokens
+        return dataclasses.replace(self._decodings[kind], new_tokens=limit)
 
     def calibration(self) -> list[Row]:
         """Inputs for quantizing, of the task's own kind where the workload has loaded one."""
-        if isinstance(self.task, EncoderTask) and hasattr(self.task, "max_length"):
+        from runner.inputs.texts import CALIBRATION_TEXTS, Texts
+
+        if isinstance(self.task, EncoderTask) and self.task.is_loaded:
             return self.task.calibration(self.job.has_pairs)
         texts = [record.text for record in Texts(Data(), CALIBRATION_TEXTS)]
         encoded = self.tokenizer(
@@ -157,29 +149,10 @@ class Harness(DeviceHarness):
         or to the files in `sources`, makes a new export.
         """
         self.stop_if_dry_run()
-        arguments = {"positions": self.checkpoint.positions, "settings": settings}
+        from runner.backends import conversions  # which an export does not hold
 
-        def make(folder: Path) -> None:
-            where = {"convert": path_of(convert), "folder": str(folder)}
-            answer = workers.call_from_worker(self.job, self.channel, _export, **where, **arguments)
-            self.measurement.metrics["export_s"] = answer["metrics"]["export_s"]
-            (folder / WARNINGS).write_text(json.dumps(answer["warnings"]))
-
-        seed = self.job.seed if self.job.model.random_weights else None
-        module = Path(inspect.getfile(convert))
-        entries = (self.job.model.generation_config or {}).items()
-        # A conversion may hold the special tokens, and those that Whisper suppresses.
-        tokens = {key: ids for key, ids in entries if key.endswith(("_id", "suppress_tokens"))}
-        key = arguments | {
-            "model": self.checkpoint.identity,
-            "changes": [self.config.to_dict(), self.job.model.tokenizer, seed, tokens],
-            "libraries": environment.library_versions(),
-            "code": _code_digest(module, *sources),
-        }
-        folder = cache.entry(module.stem, key, make)
-        self.warn(*json.loads((folder / WARNINGS).read_text()))
-        self.conversions.append(folder)
-        return folder
+        self.conversions.append(conversions.converted(self, _convert, convert, sources, settings))
+        return self.conversions[-1]
 
     def finish(self, samples: dict[str, list[float]]) -> Measurement:
         self.warn(*self.checkpoint.warnings)  # a task adds to them while it tokenizes
@@ -189,7 +162,7 @@ class Harness(DeviceHarness):
             if unused := self.checkpoint.unused_head:
                 observed["unused_head"] = unused
         observed |= self.loaded.observe()
-        if self.task.medium and not self.checkpoint.has_attention:  # a convolutional network
+        if self.checkpoint.is_convolutional:
             observed.pop("attention", None)
         if kernels := hub_kernels.loaded():
             observed["hub_kernels"] = kernels
@@ -228,30 +201,17 @@ def open_backend(job: Job, channel: Channel) -> Harness:
     return harness
 
 
-def _code_digest(*files: Path) -> str:
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
-
-
-def _merge(job: Job, channel: Channel, folder: str) -> Measurement:
-    from runner.models import adapter
-    from runner.models.checkpoint import Checkpoint
-
-    checkpoint = Checkpoint(job.model)
-    checkpoint.head = selection.task_for(job, checkpoint).head_for(checkpoint)
-    channel.stage("merging the adapter")
-    return Measurement(metrics={"merge_s": adapter.merge(checkpoint, Path(folder))})
-
-
-def _export(
+def _convert(
     job: Job, channel: Channel, convert: str, folder: str, positions: int | None, settings: Any
 ) -> Measurement:
-    job = dataclasses.replace(job, precision=Precision(), optimization=Optimization())
-    source = Harness(dataclasses.replace(job, hardware=Hardware(device="cpu")), channel)
+    plain = dataclasses.replace(
+        job, precision=Precision(), optimization=Optimization(), hardware=Hardware(device="cpu")
+    )
+    source = Harness(plain, channel)
     source.checkpoint.need_positions(positions or 0, "The texts")
     source.measurement = Measurement()  # only what loading and converting warn of is kept
     function = locate(convert)
     if not job.model.random_weights:
-        channel.stage(f"fetching the weights of {job.model.name}")
         source.checkpoint.fetch_weights()
         source.merge_adapter()
     with source.timed("export_s"):

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from runner.backends.decoding import Decoding
-from runner.backends.loaded import Generated, LoadedModel
+from runner.backends.loaded import LoadedModel
 from runner.backends.rules import Rules, stop_strings
 from runner.errors import UnsupportedError
+from runner.models.protocols import Generated, OnStep
 
 Choose = Callable[[np.ndarray], np.ndarray]
 
@@ -31,7 +32,7 @@ class SteppedModel(LoadedModel):
         torch.manual_seed(seed)
 
     def generate(
-        self, prompts: Any, decoding: Decoding, on_step: Callable[[], None], keep_logits: bool
+        self, prompts: Any, decoding: Decoding, on_step: OnStep, keep_logits: bool
     ) -> Generated:
         check_no_beams(self.job.optimization.name, decoding)
         special = self.checkpoint.special_tokens

@@ -13,12 +13,16 @@ import transformers
 
 from runner.backends import rules, unpadded
 from runner.backends.decoding import Decoding
-from runner.backends.loaded import Generated, LoadedModel
+from runner.backends.loaded import LoadedModel
 from runner.errors import UnsupportedError
 from runner.inputs import batches
+from runner.models.protocols import Generated, OnStep, ignore_step
 
-# An encoder-decoder runs these once for a prompt, and not at each step.
-_PREFILL_ONLY = re.compile(r"(^|\.)encoder\.|EncDecAttention\.[kv]$|encoder_attn\.[kv]_proj$")
+# An encoder-decoder and a vision-language model run these once for a prompt, and not at each step.
+_PREFILL_ONLY = re.compile(
+    r"(^|\.)encoder\.|EncDecAttention\.[kv]$|encoder_attn\.[kv]_proj$"
+    r"|vision|visual|connector|multi_modal_projector"
+)
 
 
 class TensorModel(LoadedModel):
@@ -101,7 +105,7 @@ class TransformersModel(TensorModel):
         return self.model.generate(**arguments)
 
     def generate(
-        self, prompts: Any, decoding: Decoding, on_step: Callable[[], None], keep_logits: bool
+        self, prompts: Any, decoding: Decoding, on_step: OnStep, keep_logits: bool
     ) -> Generated:
         loop = functools.partial(self.loop, **prompts)
         return self.generate_with(loop, prompts, decoding, on_step, keep_logits)
@@ -111,7 +115,7 @@ class TransformersModel(TensorModel):
         loop: Callable[..., torch.Tensor],
         prompts: dict[str, Any],
         decoding: Decoding,
-        on_step: Callable[[], None],
+        on_step: OnStep,
         keep_logits: bool = False,
     ) -> Generated:
         """`loop` holds the prompts, and takes the other arguments of transformers' `generate`."""
@@ -140,14 +144,14 @@ class TransformersModel(TensorModel):
         # A token that ends this model's text need not end the text that it is fed.
         settings.eos_token_id = [self.checkpoint.vocabulary]
         generate = functools.partial(self.loop, **prompts, generation_config=settings)
-        logits = self._run_hooked(generate, prompts, lambda: None, True, forced).logits or []
+        logits = self._run_hooked(generate, prompts, ignore_step, True, forced).logits or []
         return [steps[: len(target)] for steps, target in zip(logits, targets, strict=True)]
 
     def _run_hooked(
         self,
         generate: Callable[..., torch.Tensor],
         prompts: dict[str, Any],
-        on_step: Callable[[], None],
+        on_step: OnStep,
         keep_logits: bool = False,
         forced: torch.Tensor | None = None,
         processors: Iterable[Any] = (),

@@ -49,7 +49,10 @@ def _serve(channel: Channel) -> dict[str, Any]:
     gc.disable()
     try:
         job, function = build(Job, task["job"]), locate(task["function"])
-        for module in () if task["light"] else job.workload.libraries:
+        libraries = () if task["light"] else job.workload.libraries
+        if any(module not in sys.modules for module in libraries):
+            job.workload.check_before_imports(job)
+        for module in libraries:
             importlib.import_module(module)
         if len(sys.modules) > module_count:
             gc.freeze()

@@ -8,7 +8,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from runner.api import predict_worker
-from runner.backends.harness import WARNINGS, Harness
+from runner.backends.conversions import WARNINGS
+from runner.backends.harness import Harness
 from runner.channel import Channel
 from runner.errors import JobError
 from runner.export import library

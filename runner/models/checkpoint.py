@@ -69,7 +69,7 @@ class Checkpoint(Files):
 
     @property
     def is_causal(self) -> bool:
-        return self.head == "CausalLM"
+        return self.head in ("CausalLM", "ImageTextToText")
 
     @property
     def unused_head(self) -> str | None:

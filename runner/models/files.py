@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -40,6 +41,7 @@ class Files:
         self.name = str(model.folder or model.name)
         self.commit: str | None = None
         self.warnings: list[str] = []
+        self.on_download: Callable[[str], None] = lambda file: None  # of one that is not cached
         self.used: dict[str, Path] = {}  # each file that `find` has found, by its name from the top
         try:
             path = self.first_of(first, "config.json", ADAPTER_CONFIG)
@@ -214,6 +216,8 @@ class Files:
             return None
         try:
             revision = self.commit or self.model.revision
+            if not huggingface_hub.try_to_load_from_cache(self.name, name, revision=revision):
+                self.on_download(name)
             return Path(huggingface_hub.hf_hub_download(self.name, name, revision=revision))
         except (OSError, ValueError, hub_errors.EntryNotFoundError) as error:
             # Behind a mirror, the Hub client wraps the 404 in another error.

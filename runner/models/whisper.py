@@ -43,3 +43,8 @@ class WhisperTokens:
     def code_of(self, language: str) -> str:
         name = re.split("[-_]", language.lower().strip("<|>"))[0]  # en-US is en
         return self.language_names.get(name, name)
+
+    def start(self, language: int | None, is_long: bool) -> list[int]:
+        """The tokens that begin a window. A model that knows only English has no `language`."""
+        tokens = [self.start_id, language, self.mode_id] if language else [self.start_id]
+        return tokens if is_long else [*tokens, self.no_timestamps_id]

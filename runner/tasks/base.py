@@ -1,7 +1,7 @@
 """The names that a plug-in's task imports."""
 
 from runner.tasks.encoding import EncoderTask, ImageTask
-from runner.tasks.generative import GenerativeTask, SpeechTask
+from runner.tasks.generative import GenerativeTask
 from runner.tasks.task import Comparison, Match, Side, Task
 
 __all__ = [
@@ -11,6 +11,5 @@ __all__ = [
     "ImageTask",
     "Match",
     "Side",
-    "SpeechTask",
     "Task",
 ]

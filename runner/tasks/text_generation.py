@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from runner.models.files import Files
 
 _MAX_WARNINGS = 20
+_FIXED_DATE = datetime.date(2025, 1, 1)
 
 
 @dataclass
@@ -81,6 +83,9 @@ class TextGeneration(GenerativeTask):
             fix = f"Unset {self._templating_key}." if isinstance(prompt, str) else ONE_MESSAGE_HINT
             raise UnsupportedError(f"This model has no chat template. {fix}")
         request = self.chat_request(prompt)
+        variables = request.get("chat_template_kwargs", {})
+        if self.is_repeatable:
+            variables = variables | {"strftime_now": _FIXED_DATE.strftime}
         try:
             self._report_unused(request)
             return self.tokenizer.apply_chat_template(
@@ -89,7 +94,7 @@ class TextGeneration(GenerativeTask):
                 add_generation_prompt=True,
                 tokenize=tokenize,
                 return_dict=False,
-                **request.get("chat_template_kwargs", {}),
+                **variables,
             )
         except Exception as error:  # a template raises what its author likes
             roles = ", ".join(message["role"] for message in request["messages"][:12])

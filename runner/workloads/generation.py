@@ -1,50 +1,38 @@
-"""How fast a model generates text."""
+"""How fast a model generates text, from prompts of any kind."""
 
 import dataclasses
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar
 
 from runner.backends import resident
-from runner.backends.decoding import Decoding, DecodingKeys
+from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.backends.loaded import Generated
-from runner.errors import JobError, UnsupportedError
+from runner.errors import UnsupportedError
 from runner.inputs import batches, spool
-from runner.inputs.records import kind_of
 from runner.job import Job
 from runner.models import padding
+from runner.models.protocols import Generated, Prompt
 from runner.result import Measurement
-from runner.schema import Count
+from runner.runtime.generation import Generating, task_of
 from runner.session import Session
-from runner.tasks.generative import GenerativeTask
+from runner.tasks.generative import Batch, GenerativeTask, Question
 from runner.tasks.task import Comparison
-from runner.workloads import completion, inference, teacher_forcing
-from runner.workloads.teacher_forcing import Prompts
+from runner.workloads import inference, references, teacher_forcing
 
 TIMED_PROMPTS = 4
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class GenerationKeys(DecodingKeys):
-    batch_size: Count
-    input_tokens: Count | None
-    resident: list[str]
-
-
-@dataclass(frozen=True)
-class Generation(GenerationKeys, inference.Inference):
-    task_type = GenerativeTask
+class Generation(Generating, inference.Inference):
     usual_model = "distilbert/distilgpt2"
-    mode = "generate"
     takes_server: ClassVar[bool] = True
-    for_media: ClassVar[dict[str, str]] = {"audio": "runner.workloads.transcription.Transcription"}
     columns: ClassVar[tuple[str, ...]] = (
         *("output_tokens_per_s", "ms_per_token", "latency_p50_ms", "ttft_ms", "inter_token_ms"),
         *("bandwidth_share", "load_s"),
@@ -61,46 +49,35 @@ class Generation(GenerationKeys, inference.Inference):
     def measure(
         self, harness: Harness, max_items: int | None = None, fill: bool = False
     ) -> Measurement:
-        """Times the first `max_items` prompts. With `fill`, fewer are repeated to make so many."""
-        prompts = self._load(harness)
-        rows = itertools.cycle(prompts.rows) if fill else prompts.rows
-        prompts.rows = list(itertools.islice(rows, max_items))
-        measurement = self._time(harness, prompts, probes_bandwidth=max_items is None)
+        """With `max_items`, it times so many inputs, spread evenly. `fill` repeats fewer."""
+        questions, decoding = self._load(harness, max_items)
+        if fill:
+            questions = _repeated(questions, max_items or len(questions))
+        measurement = self._time(harness, questions, decoding, probes_bandwidth=max_items is None)
         if max_items is None:
             outputs = [row["output"] for row in measurement.outputs]
-            teacher_forcing.score(harness, prompts, outputs, self.fixed_length, self.batch_size)
+            references.review(harness, questions, outputs, decoding)
+            references.add_perplexity(harness, questions, self.batch_size)
         return measurement
 
     def answer(self, harness: Harness, side: str) -> Measurement:
-        prompts, decoding = self._load(harness), self.decoding(harness)
-        pairs = teacher_forcing.answer(harness, prompts, decoding, self.batch_size, side)
+        questions, decoding = self._load(harness)
+        pairs = teacher_forcing.answer(harness, questions, decoding, self.batch_size, side)
+        references.add_perplexity(harness, questions, self.batch_size)
         return dataclasses.replace(harness.finish({}), outputs=pairs)
 
     def trial(self, harness: Harness, side: str | None) -> Measurement:
-        """Times one batch at a fixed length, and then answers all the prompts."""
-        prompts = self._load(harness)
-        first = Prompts(prompts.texts, prompts.rows[: self.batch_size])
-        measurement = dataclasses.replace(self, fixed_length=True)._time(harness, first)
-        prompts.references = []  # a search goes by agreement alone
-        if not side:
-            return dataclasses.replace(measurement, outputs=[])
-        decoding = self.decoding(harness)
-        pairs = teacher_forcing.answer(harness, prompts, decoding, self.batch_size, side)
+        """Times one batch at a fixed length, or else all the inputs, whose costs then differ."""
+        questions, decoding = self._load(harness)
+        if task_of(harness).answers_whole:
+            measurement = self._time(harness, questions, decoding)
+        else:
+            fixed = harness.decoding(dataclasses.replace(self, fixed_length=True))
+            measurement = self._time(harness, questions[: self.batch_size], fixed)
+        pairs = []
+        if side:
+            pairs = teacher_forcing.answer(harness, questions, decoding, self.batch_size, side)
         return dataclasses.replace(measurement, outputs=pairs)
-
-    def predict(
-        self, harness: Harness, texts: list[Any], new_tokens: int | None = None
-    ) -> dict[int, Any]:
-        return dict(
-            enumerate(completion.complete(harness, self, texts, self.batch_size, new_tokens))
-        )
-
-    def decoding(self, harness: Harness) -> Decoding:
-        """What is measured. A text that is free to end keeps to a saved limit that is lower."""
-        if self.new_tokens or self.fixed_length:
-            return harness.decoding(self)
-        saved = harness.checkpoint.saved_limit(None) or self.default_new_tokens
-        return harness.decoding(self, min(saved, self.default_new_tokens))
 
     def compare(
         self, task: GenerativeTask, scratch: Path, baseline: Measurement, candidate: Measurement
@@ -121,103 +98,150 @@ class Generation(GenerationKeys, inference.Inference):
         jobs = {side: job.updated(fixed) for side, job in jobs.items()}
         return jobs, math.ceil((items or TIMED_PROMPTS) / rows) * rows
 
-    def prompts(self, harness: Harness, task: GenerativeTask) -> Prompts:
-        if not self.input_tokens:
-            records = list(spool.read(harness.channel.scratch))
-            inputs = [task.prompt_of(record, not harness.job.data.path) for record in records]
-            task.check_kind(kind_of(inputs[0]))
+    def decoding(self, harness: Harness) -> Decoding:
+        """What is measured. A text that is free to end keeps to a saved limit that is lower."""
+        if _answers_whole(harness):
+            limit = task_of(harness).default_limit(0, self.default_new_tokens)
+            return harness.decoding(self, limit)
+        if self.new_tokens or self.fixed_length:
+            return harness.decoding(self)
+        saved = harness.checkpoint.saved_limit(None) or self.default_new_tokens
+        return harness.decoding(self, min(saved, self.default_new_tokens))
+
+    def questions(self, harness: Harness, max_items: int | None = None) -> list[Question]:
+        task, job = task_of(harness), harness.job
+        if self.input_tokens:
+            return task.synthetic(self.batch_size, self.input_tokens, job.seed)[:max_items]
+        records = list(spool.read(harness.channel.scratch))
+        if max_items:
+            records = list(batches.spread(records, len(records), max_items))
+        task.check_kind(records[0].kind)
+        inputs = [task.prompt_of(record, is_builtin=not job.data.path) for record in records]
+        if not task.takes_files:
             harness.measurement.observed["chat_template"] = task.is_templated(inputs[0])
-            texts, references = [r.text for r in records], [r.answers for r in records]
-            return Prompts(texts, task.tokenize(inputs), inputs, references)
-        sizes = harness.checkpoint.vocabulary, self.batch_size, self.input_tokens
-        rows = batches.synthetic(harness.tokenizer, *sizes, harness.job.seed)
-        return Prompts(task.detokenize(rows), rows)
+        harness.channel.stage("tokenizing")
+        return list(map(Question, records, map(Prompt, task.tokenize(inputs), inputs)))
 
-    def timed_call(
-        self, harness: Harness, prompts: Prompts, on_step: Callable[[], None]
-    ) -> Callable[[list[list[int]]], Callable[[], Generated]]:
-        """Returns a function that turns a batch of prompts into the call that is timed."""
-        model, decoding = harness.loaded, self.decoding(harness)
-        return lambda rows: functools.partial(
-            model.generate, model.place_prompts(rows), decoding, on_step, False
-        )
+    def batch_maker(
+        self, harness: Harness, questions: list[Question]
+    ) -> Callable[[list[Prompt]], Batch]:
+        """Returns the function that makes each batch whose `generate` is timed."""
+        return functools.partial(task_of(harness).batch, harness.loaded)
 
-    def groups(self, harness: Harness, inputs: list[T], name: str = "prompts") -> list[list[T]]:
-        size = self.batch_size
-        if len(inputs) < size:
-            harness.warn(f"The {len(inputs)} {name} were repeated to fill one batch of {size}.")
-            inputs = list(itertools.islice(itertools.cycle(inputs), size))
-        elif rest := len(inputs) % size:
-            harness.warn(
-                f"The last batch holds {rest} of {size} {name}, and counts like the others."
-            )
-        return batches.chunks(inputs, size)
-
-    def _load(self, harness: Harness) -> Prompts:
-        prompts, checkpoint = self.prompts(harness, self.load_task(harness)), harness.checkpoint
-        if not all(prompts.rows):
-            raise JobError("A prompt gives no tokens with this tokenizer. Remove it.")
-        checkpoint.check_ids(max(map(max, prompts.rows)))
-        decoding = self.decoding(harness)
-        longest, new = max(map(len, prompts.rows)), decoding.new_tokens
-        needed = longest + new if checkpoint.is_causal else max(longest, new + 1)
-        checkpoint.need_positions(needed, f"{longest:,} prompt tokens and {new:,} new ones")
+    def _load(
+        self, harness: Harness, max_items: int | None = None
+    ) -> tuple[list[Question], Decoding]:
+        """Refuses what cannot run, and then loads the weights."""
+        task = self.load_task(harness)
+        questions, decoding = self.questions(harness, max_items), self.decoding(harness)
+        prompts = [question.prompt for question in questions]
+        if not _answers_whole(harness):
+            task.check_fit(prompts, decoding.new_tokens)
         if self.batch_size > 1 and not harness.backend.is_served:
-            lengths = list(map(len, prompts.rows)) * 2  # a single prompt is repeated
-            if len(padding.prompt_groups(harness.config, lengths, new)) > 1:
+            lengths = list(map(len, prompts)) * 2  # a single prompt is repeated
+            if len(padding.prompt_groups(harness.config, lengths, decoding.new_tokens)) > 1:
                 raise UnsupportedError(
                     "In a batch of these prompts, this model gives other texts than for each "
                     "alone. Use workload.batch_size=1."
                 )
         if not self.do_sample and (self.top_k or self.top_p or self.temperature):
             harness.warn("top_k, top_p and temperature do nothing unless do_sample is true.")
+        if task.answers_whole:
+            harness.measurement.observed["whole_transcripts"] = _answers_whole(harness)
         harness.measurement.observed["decoding"] = decoding.describe()
         with harness.channel.turn():
             if not harness.resident:
                 resident.hold(harness, self.resident)
             harness.load()
-        return prompts
+        return questions, decoding
+
+    def _groups(self, harness: Harness, questions: list[Question]) -> list[list[Prompt]]:
+        size, task = self.batch_size, harness.task
+        name = f"{task.noun}s" if task.takes_files else "prompts"
+        if len(questions) < size:
+            harness.warn(f"The {len(questions)} {name} were repeated to fill one batch of {size}.")
+            questions = _repeated(questions, size)
+        elif rest := len(questions) % size:
+            harness.warn(
+                f"The last batch holds {rest} of {size} {name}, and counts like the others."
+            )
+        return batches.chunks([question.prompt for question in questions], size)
 
     def _time(
-        self, harness: Harness, prompts: Prompts, probes_bandwidth: bool = False
+        self,
+        harness: Harness,
+        questions: list[Question],
+        decoding: Decoding,
+        probes_bandwidth: bool = False,
     ) -> Measurement:
-        groups, size = self.groups(harness, prompts.rows), self.batch_size
-        latest = [Generated([]) for _ in groups]
+        task, groups = task_of(harness), self._groups(harness, questions)
+        make_batch = self.batch_maker(harness, questions)
+        held: dict[int, Batch] = {}  # one at a time, since its pixels or features may be large
+        latest: dict[int, Generated] = {}
+        preparing_s: Counter[str] = Counter()
+
+        def batch_at(index: int) -> Batch:
+            if index not in held:
+                held.clear()
+                held[index] = make_batch(groups[index])
+            return held[index]
+
+        def prepare(index: int) -> None:
+            batch_at(index)
+            harness.loaded.seed(harness.job.seed)
+
+        def call(index: int) -> Generated:
+            return batch_at(index).generate(decoding, bench.on_step, keep_logits=False)
 
         def count(index: int, generated: Generated) -> dict[str, float]:
+            if index not in latest:
+                preparing_s.update(held[index].preparing_s)
             latest[index] = generated
-            return {
-                "items": len(groups[index]),
-                "input_tokens": sum(map(len, groups[index])),
-                "output_tokens": sum(map(len, generated.tokens)),
-                **(generated.counts or {}),
-            }
+            return {"items": len(groups[index])} | held[index].counts(generated)
 
-        bench = harness.bench(lambda index: calls[index](), count)
-        bench.prepare = lambda _: harness.loaded.seed(harness.job.seed)
-        calls = list(map(self.timed_call(harness, prompts, bench.on_token), groups))
-        widths = [max(map(len, group)) for group in groups]
+        bench = harness.bench(call, count)
+        bench.prepare = prepare
         # On CUDA, each length of the cache is a shape, and only a call shows how far a text goes.
-        may_differ = harness.device.is_cuda and not self.fixed_length
-        # Longest first, since a static cache keeps the largest size that it has had.
-        shapes = {
-            (-width, len(group), min(map(len, group)) < width, index if may_differ else 0): index
-            for index, (width, group) in enumerate(zip(widths, groups, strict=True))
-        }
-        by_shape = [shapes[shape] for shape in sorted(shapes)]
-        measurement = harness.measure(bench, range(len(groups)), by_shape)
-        pairs = zip(prompts.texts, teacher_forcing.texts_of(harness, latest), strict=False)
-        measurement.outputs = [{"prompt": prompt, "output": output} for prompt, output in pairs]
+        may_differ = harness.device.is_cuda and not (decoding.fixed_length or task.answers_whole)
+        shapes = _one_of_each_shape(groups, are_all_distinct=may_differ)
+        batch_at(shapes[0])  # a server makes room for the longest prompt now, and not amid a run
+        measurement = harness.measure(bench, range(len(groups)), shapes)
+        measurement.metrics |= preparing_s
         measurement.observed["batch_size"] = len(groups[0])
+        texts = [text for index in range(len(groups)) for text in task.texts(latest[index])]
+        measurement.outputs = [
+            question.cells() | {"output": text}
+            for question, text in zip(questions, texts, strict=False)
+        ]
         # Not beside another side, whose own reading would take half of the bandwidth.
         is_alone = probes_bandwidth and harness.channel.sides == 1
         if is_alone and not harness.backend.is_served and "inter_token_ms" in measurement.samples:
-            from runner.workloads import bandwidth
+            from runner.workloads import bandwidth  # imports torch
 
-            cached = fmean(widths) + fmean(max(map(len, batch.tokens)) for batch in latest) / 2
-            rows = size * self.decoding(harness).num_beams
-            measurement.metrics |= bandwidth.figures(harness, rows, cached)
+            prompt_tokens = fmean(max(map(len, group)) for group in groups)
+            new_tokens = fmean(max(map(len, generated.tokens)) for generated in latest.values())
+            rows = self.batch_size * decoding.num_beams
+            measurement.metrics |= bandwidth.figures(harness, rows, prompt_tokens + new_tokens / 2)
         return measurement
+
+
+def _answers_whole(harness: Harness) -> bool:
+    """Built-in inputs are held to the workload's length, whatever the task."""
+    return task_of(harness).answers_whole and bool(harness.job.data.path)
+
+
+def _repeated(questions: list[Question], count: int) -> list[Question]:
+    return list(itertools.islice(itertools.cycle(questions), count))
+
+
+def _one_of_each_shape(groups: list[list[Prompt]], are_all_distinct: bool) -> list[int]:
+    """Returns indices, the longest first, since a static cache keeps the largest size it had."""
+    shapes = {}
+    for index, group in enumerate(groups):
+        width = max(map(len, group))
+        is_padded = min(map(len, group)) < width
+        shapes[-width, len(group), is_padded, index if are_all_distinct else 0] = index
+    return [shapes[shape] for shape in sorted(shapes)]
 
 
 def with_bandwidth_share(measurement: Measurement) -> Measurement:

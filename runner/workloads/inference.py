@@ -13,8 +13,9 @@ from runner.channel import Channel
 from runner.errors import UnsupportedError
 from runner.inputs import requests
 from runner.inputs.records import noun
-from runner.job import Job, Workload
+from runner.job import Job
 from runner.result import Measurement
+from runner.runtime.predicting import Predicting
 from runner.schema import build, locate
 from runner.session import Session
 from runner.tasks import selection
@@ -22,7 +23,7 @@ from runner.tasks.task import Comparison, Task
 
 
 @dataclass(frozen=True)
-class Inference(Workload):
+class Inference(Predicting):
     """A workload that runs every task of one type. A method that takes a harness is a worker's."""
 
     task_type: ClassVar[type]
@@ -47,6 +48,7 @@ class Inference(Workload):
         check_servers(job, session)
         if task := settle_inputs(job, session):
             session.result.layout = self.for_task(task).layout()
+            session.result.layout["columns"] = list(task.columns or self.columns)
         self.check_workers(session)
 
     def check_workers(self, session: Session) -> None:

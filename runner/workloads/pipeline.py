@@ -1,42 +1,52 @@
 """How fast the transformers text-generation pipeline is, from text to text."""
 
-import functools
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
+from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.backends.loaded import Generated
 from runner.errors import UnsupportedError
 from runner.inputs import batches
-from runner.tasks.generative import GenerativeTask
+from runner.inputs.records import Record
+from runner.models.protocols import Generated, OnStep, Prompt
+from runner.runtime.generation import task_of
+from runner.tasks.generative import Batch, GenerativeTask, Question, TokenBatch
+from runner.tasks.task import Task
 from runner.workloads.generation import Generation
-from runner.workloads.teacher_forcing import Prompts
 
 
 @dataclass(frozen=True)
 class Pipeline(Generation):
-    for_media: ClassVar[dict[str, str]] = {}
     takes_server = False
 
-    def prompts(self, harness: Harness, task: GenerativeTask) -> Prompts:
+    def checked(self, task: Task) -> GenerativeTask:
+        generative = super().checked(task)
+        if task.takes[0] != "text":
+            raise UnsupportedError(
+                f"workload={self.name} takes no {task.noun}s. Use workload=generation."
+            )
+        return generative
+
+    def questions(self, harness: Harness, max_items: int | None = None) -> list[Question]:
         """Synthetic ones are words of one token each, since random ids do not survive decoding."""
         if not harness.checkpoint.is_causal:
             raise UnsupportedError("The pipeline takes causal models. Use workload=generation.")
         if not (length := self.input_tokens):
-            return super().prompts(harness, task)
-        tokenizer, rng = harness.tokenizer, random.Random(harness.job.seed)
-        words, extra = batches.one_token_words(tokenizer, harness.checkpoint.vocabulary)
-        texts = ["".join(rng.choices(words, k=length - extra)) for _ in range(self.batch_size)]
-        rows = task.tokenize(texts)
-        if {len(row) for row in rows} != {length}:
+            return super().questions(harness, max_items)
+        generator = random.Random(harness.job.seed)
+        words, extra = batches.one_token_words(harness.tokenizer, harness.checkpoint.vocabulary)
+        rows = (generator.choices(words, k=length - extra) for _ in range(self.batch_size))
+        texts = list(map("".join, rows))
+        prompts = list(map(Prompt, task_of(harness).tokenize(texts), texts))
+        if set(map(len, prompts)) != {length}:
             raise UnsupportedError(f"Found no text of exactly {length} tokens. Use data.path.")
-        return Prompts(texts, rows)
+        return [Question(Record(prompt.source), prompt) for prompt in prompts]
 
-    def timed_call(
-        self, harness: Harness, prompts: Prompts, on_step: Callable[[], None]
-    ) -> Callable[[list[list[int]]], Callable[[], Generated]]:
+    def batch_maker(
+        self, harness: Harness, questions: list[Question]
+    ) -> Callable[[list[Prompt]], Batch]:
         import transformers
 
         from runner.backends.transformers_model import TransformersModel
@@ -50,44 +60,50 @@ class Pipeline(Generation):
         tokenizer.padding_side = "left"
         if tokenizer.pad_token_id != pad_id:
             tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
-        decoding, generate = self.decoding(harness), model.generate
         # A model that a device map has placed must not be given a device.
         where = {} if getattr(model, "hf_device_map", None) else {"device": harness.device.name}
         pipe = transformers.pipeline("text-generation", model, tokenizer=tokenizer, **where)
         harness.measurement.observed["pipeline"] = type(pipe).__name__
-        task: Any = harness.task
-        rendered = map(task.render, prompts.inputs or prompts.texts)
-        texts = {tuple(row): text for row, text in zip(prompts.rows, rendered, strict=False)}
+        render = task_of(harness).render
+        texts = {tuple(prompt): render(prompt.source) for _, prompt in questions}
         adds_special = _adds_special_tokens(tokenizer, texts)
-        seen: dict[str, Any] = {}
+
+        def make(prompts: list[Prompt]) -> Batch:
+            own_texts = [texts[tuple(prompt)] for prompt in prompts]
+            return _PipelineBatch(loaded, prompts, pipe, own_texts, adds_special)
+
+        return make
+
+
+class _PipelineBatch(TokenBatch):
+    def __init__(
+        self, loaded: Any, prompts: list[Prompt], pipe: Any, texts: list[str], adds_special: bool
+    ) -> None:
+        super().__init__(loaded, prompts, loaded.place_prompts(prompts))
+        self._loaded, self._pipe, self._texts = loaded, pipe, texts
+        self._options = {"return_full_text": False, "add_special_tokens": adds_special}
+
+    def generate(self, decoding: Decoding, on_step: OnStep, keep_logits: bool) -> Generated:
+        generated: Generated = self._loaded.generate_with(self._run, self.placed, decoding, on_step)
+        return generated
+
+    def _run(self, generation_config: Any, **hooks: Any) -> Any:
+        """Returns the ids that were generated, since a text need not tokenize back to those."""
+        model, sequences = self._loaded.model, []
+        generate = model.generate
 
         def keep_ids(**arguments: Any) -> Any:
-            """Tokens are counted as generated: a text need not tokenize back to those."""
             # The job's settings win over the pipeline's own, which sample.
-            seen["ids"] = generate(**arguments | {"generation_config": seen["settings"]})
-            return seen["ids"]
+            sequences.append(generate(**arguments | {"generation_config": generation_config}))
+            return sequences[-1]
 
-        def run(rows: list[list[int]], generation_config: Any, **hooks: Any) -> Any:
-            options = {
-                "batch_size": len(rows),
-                "return_full_text": False,
-                "add_special_tokens": adds_special,
-            }
-            model.generate, seen["settings"] = keep_ids, generation_config
-            try:
-                batch = [texts[tuple(row)] for row in rows]
-                pipe(batch, generation_config=generation_config, **options, **hooks)
-            finally:
-                model.generate = generate
-            return seen["ids"]
-
-        return lambda rows: functools.partial(
-            loaded.generate_with,
-            functools.partial(run, rows),
-            loaded.place_prompts(rows),
-            decoding,
-            on_step,
-        )
+        options = self._options | {"batch_size": len(self._texts)}
+        model.generate = keep_ids
+        try:
+            self._pipe(self._texts, generation_config=generation_config, **options, **hooks)
+        finally:
+            model.generate = generate
+        return sequences[-1]
 
 
 def _adds_special_tokens(tokenizer: Any, texts: dict[tuple[int, ...], str]) -> bool:

@@ -3,11 +3,11 @@
 It keeps the likeliest tokens exactly, and of the rest, their total mass and a sample.
 """
 
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, NamedTuple
 
 import numpy as np
 
-from runner.backends.loaded import TopTokens
+from runner.models.protocols import TopTokens
 
 HEAD, SAMPLE = 512, 256
 _NEAR_TIE = 0.25  # in logits
@@ -33,13 +33,6 @@ class Sketch(NamedTuple):
         rest = _outside(logits, ids)
         ids = np.concatenate([ids, [_sample(row, step) for step, row in enumerate(rest)]], axis=1)
         return cls(ids.astype(np.int32), _at(logits, ids), _log_sum_exp(rest), width)
-
-    def save(self, file: IO[bytes]) -> None:
-        save_steps(self, file)
-
-    @classmethod
-    def load(cls, file: IO[bytes]) -> "Sketch":
-        return load_steps(cls, file)
 
     def head(self) -> TopTokens:
         logprobs = _log_softmax(np.column_stack([self.logits[:, :-SAMPLE], self.tail]))
@@ -73,16 +66,33 @@ class Sketch(NamedTuple):
         }
 
 
-Steps = TypeVar("Steps", Sketch, TopTokens)
-
-
-def save_steps(steps: Sketch | TopTokens, file: IO[bytes]) -> None:
-    for array in steps:
+def save(steps: np.ndarray | TopTokens, file: IO[bytes]) -> None:
+    """Takes logits, of which it saves the sketch, or a server's likeliest tokens."""
+    for array in steps if isinstance(steps, TopTokens) else Sketch.of(steps):
         np.save(file, array)
 
 
-def load_steps(kind: type[Steps], file: IO[bytes]) -> Steps:
+def load(kind: type[Sketch | TopTokens], file: IO[bytes]) -> Sketch | TopTokens:
     return kind(*(np.load(file) for _ in kind._fields))
+
+
+def divergence(old: Sketch | TopTokens, new: np.ndarray | TopTokens) -> dict[str, float]:
+    """Takes what `load` returns for the baseline, and what `save` takes for the candidate."""
+    if isinstance(old, Sketch) and not isinstance(new, TopTokens):
+        return old.divergence(new)
+    return listed_divergence(
+        old.head() if isinstance(old, Sketch) else old,
+        new if isinstance(new, TopTokens) else Sketch.of(new).head(),
+    )
+
+
+def combined(old: dict[str, float], new: dict[str, float]) -> dict[str, float]:
+    """The figures of `Sketch.divergence`, over the steps of both. `old` may be empty."""
+    if not old:
+        return new
+    sums = {name: old[name] + new[name] for name in ("tokens", "top1_matches", "expected_misses")}
+    kl = np.average([old["kl_mean"], new["kl_mean"]], weights=[old["tokens"], new["tokens"]])
+    return sums | {"kl_mean": float(kl), "difference": max(old["difference"], new["difference"])}
 
 
 def listed_divergence(old: TopTokens, new: TopTokens) -> dict[str, float]:

@@ -12,7 +12,7 @@ SOURCES = [*map(Path(__file__).with_name, _OWN_SOURCES), *check_inputs.GENERATOR
 
 
 def model_class(harness: Harness) -> type[CTranslate2Model]:
-    return whisper.CTranslate2Whisper if harness.task.medium else CTranslate2Model
+    return whisper.CTranslate2Whisper if whisper.is_whisper(harness.config) else CTranslate2Model
 
 
 def convert(source: Harness, folder: Path) -> None:

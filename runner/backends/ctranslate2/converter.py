@@ -18,6 +18,7 @@ from runner.backends.ctranslate2.model import CONTENTS, CTranslate2Model
 from runner.backends.harness import Harness
 from runner.backends.loaded import LoadedModel
 from runner.errors import JobError, UnsupportedError, is_out_of_memory, one_line, out_of_memory
+from runner.models.protocols import SpeechModel
 
 _NAME = "CTranslate2"
 _LIBRARY_ERRORS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -42,7 +43,7 @@ class _Vocabulary:
 
 def convert(source: Harness, folder: Path) -> None:
     architectures.check(source.checkpoint.config, source.checkpoint.is_causal)
-    if source.task.medium:
+    if whisper.is_whisper(source.config):
         _convert_whisper(source, folder)
     else:
         _convert_text_model(source, folder)
@@ -56,7 +57,7 @@ def _convert_text_model(source: Harness, folder: Path) -> None:
     calls = logit_check.real_calls(source, limit, start_id)
     source.channel.stage("converting to CTranslate2")
     _write(source, source.model, folder, start_id, limit)
-    del source.loaded
+    source.unload()
     if not logit_check.agrees(_open(source, folder), calls):
         raise logit_check.differs(_NAME)
 
@@ -88,7 +89,7 @@ def _convert_whisper(source: Harness, folder: Path) -> None:
     expected = _transcript_logits(source.loaded)
     source.channel.stage("converting to CTranslate2")
     _write(source, source.model, folder, source.checkpoint.special_tokens.decoder_start_id)
-    del source.loaded
+    source.unload()
     actual = _transcript_logits(whisper.CTranslate2Whisper(source, folder, "float32"))
     if not all(map(logit_check.is_close, actual, expected)):
         raise logit_check.differs(_NAME)
@@ -103,7 +104,7 @@ def _write(
     try:
         with torch.no_grad():
             spec = corrections.loader_for(config)(model, vocabulary)
-            if source.task.medium:
+            if whisper.is_whisper(source.config):
                 whisper.configure(spec.config, source.checkpoint.whisper_tokens)
             else:
                 start_token = None if start_id is None else vocabulary.tokens[start_id]
@@ -142,9 +143,10 @@ def _cannot_convert(error: Exception) -> JobError:
     )
 
 
-def _transcript_logits(model: LoadedModel) -> list[np.ndarray]:
+def _transcript_logits(loaded: LoadedModel) -> list[np.ndarray]:
     """Takes a batch of two noises, with a short and a longer text."""
-    config, tokens = model.checkpoint.config, model.checkpoint.whisper_tokens
+    model = loaded.as_a(SpeechModel)
+    config, tokens = loaded.checkpoint.config, loaded.checkpoint.whisper_tokens
     shape = (2, config.num_mel_bins, 2 * config.max_source_positions)
     encoded = model.encode_audio(np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32))
     starts = [[tokens.start_id, tokens.no_timestamps_id]] * 2

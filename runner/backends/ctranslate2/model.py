@@ -13,9 +13,10 @@ import numpy as np
 from runner.backends.ctranslate2 import search
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.backends.loaded import Generated, LoadedModel, ignore_step
+from runner.backends.loaded import LoadedModel
 from runner.backends.rules import stop_strings
 from runner.errors import UnsupportedError
+from runner.models.protocols import Generated, OnStep, ignore_step
 
 CONTENTS = "contents.json"
 
@@ -80,7 +81,7 @@ class CTranslate2Model(LoadedModel):
         return [[self._tokens[index] for index in row] for row in rows]
 
     def generate(
-        self, prompts: Any, decoding: Decoding, on_step: Callable[[], None], keep_logits: bool
+        self, prompts: Any, decoding: Decoding, on_step: OnStep, keep_logits: bool
     ) -> Generated:
         is_causal, longest = self.checkpoint.is_causal, decoding.new_tokens
         self._check_length(prompts, longest)
@@ -181,7 +182,7 @@ def location(harness: Harness) -> tuple[str, int]:
     return kind, int(index or 0)
 
 
-def _once_a_step(on_step: Callable[[], None], first_step: int) -> Callable[[Any], None]:
+def _once_a_step(on_step: OnStep, first_step: int) -> Callable[[Any], None]:
     """CTranslate2 calls back for each row's new token."""
     next_step = first_step
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from runner.backends import check_inputs, logit_check
 from runner.backends.harness import Harness
-from runner.backends.loaded import LoadedModel
 from runner.backends.ort.model import OrtModel
 from runner.backends.tracing import Feed, Tracing
+from runner.backends.transformers_model import TransformersModel
 from runner.models import padding
 
 _USUAL_LENGTH, _STEPS = 24, 4
@@ -23,7 +23,7 @@ def check_encoder(source: Harness, exported: OrtModel, settings: dict[str, Any])
     Tracing(source, **settings).check(run, "Optimum's export", "onnx")
 
 
-def check_generator(source: Harness, exported: LoadedModel) -> None:
+def check_generator(source: Harness, exported: TransformersModel) -> None:
     """The calls pass each window, and each change of rotary scaling."""
 
     def force(call: logit_check.Call) -> list[np.ndarray]:

@@ -9,6 +9,7 @@ import transformers
 
 from runner.backends.decoding import Decoding
 from runner.backends.pytorch.model import EagerModel
+from runner.models.protocols import ignore_step
 
 
 class EagerWhisper(EagerModel):
@@ -39,7 +40,7 @@ class EagerWhisper(EagerModel):
             )
             rules.append(transformers.WhisperTimeStampLogitsProcessor(settings, begin))
         prompts = self._inputs(encoded, starts) | {"rules": rules}
-        return self.generate(prompts, decoding, lambda: None, False).tokens
+        return self.generate(prompts, decoding, ignore_step, False).tokens
 
     def force_transcript(
         self, encoded: Any, starts: list[list[int]], targets: list[list[int]]

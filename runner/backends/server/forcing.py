@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from runner.backends.loaded import TOP_TOKENS, TopTokens
 from runner.backends.server.connection import ServerConnection
 from runner.errors import JobError, UnsupportedError
+from runner.models.protocols import TOP_TOKENS, TopTokens
 
 Step = dict[int, tuple[float, str | None]]  # each token's log-probability and text, by its id
 _PROBE = "Once upon a time, there was"

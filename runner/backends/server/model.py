@@ -3,27 +3,25 @@
 import asyncio
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.backends.loaded import Generated, LoadedModel, PromptIds, TopTokens, ignore_step
+from runner.backends.loaded import LoadedModel
 from runner.backends.served import Prompt, Reply, mismatches
 from runner.backends.server.forcing import Forcing
 from runner.backends.server.stop_strings import StopFinder
 from runner.errors import JobError, UnsupportedError
 from runner.inputs import tools
+from runner.models import protocols
+from runner.models.protocols import Generated, OnStep, TopTokens, ignore_step
+from runner.tasks.generative import GenerativeTask
 
 Placed = list[tuple[Prompt, list[int]]]  # what is sent, and its ids by the local tokenizer
 
 
 class ServedModel(LoadedModel):
     """A batch is so many requests at once. The server tokenizes, and applies its own template."""
-
-    gives_logits = False
 
     def __init__(self, harness: Harness, connection: Any) -> None:
         super().__init__(harness)
@@ -51,8 +49,9 @@ class ServedModel(LoadedModel):
         return [(self._prompt(row), list(row)) for row in rows]
 
     def _prompt(self, row: list[int]) -> Prompt:
-        task: Any = self.harness.task
-        if not isinstance(row, PromptIds):
+        task = self.harness.task
+        assert isinstance(task, GenerativeTask)
+        if not isinstance(row, protocols.Prompt) or row.source is None:
             return list(row) if self._takes_ids else str(self._tokenizer.decode(row))
         if task.is_templated(row.source):
             return dict(task.chat_request(row.source))
@@ -75,14 +74,12 @@ class ServedModel(LoadedModel):
         return bool(self._connection.run(request).status == 200)
 
     def generate(
-        self, prompts: Placed, decoding: Decoding, on_step: Callable[[], None], keep_logits: bool
+        self, prompts: Placed, decoding: Decoding, on_step: OnStep, keep_logits: bool
     ) -> Generated:
         self._check(decoding)
         self._connection.reserve(max(len(row) for _, row in prompts), decoding.new_tokens)
         replies = self._send(prompts, decoding, on_step)
-        # An event may hold several tokens.
-        for _ in range(max(reply.later_tokens for reply in replies)):
-            on_step()
+        on_step(max(reply.later_tokens for reply in replies))  # an event may hold several
         work = {"input_tokens": 0, "output_tokens": 0}
         for reply, (prompt, row) in zip(replies, prompts, strict=True):
             if reply.input_tokens and reply.input_tokens != len(row):
@@ -97,9 +94,7 @@ class ServedModel(LoadedModel):
             texts = [text.removeprefix(" ") for text in texts]
         return Generated([], texts=texts, counts=work)
 
-    def _send(
-        self, prompts: Placed, decoding: Decoding, on_step: Callable[[], None]
-    ) -> list[Reply]:
+    def _send(self, prompts: Placed, decoding: Decoding, on_step: OnStep) -> list[Reply]:
         stops = decoding.settings.get("stop_strings")
 
         async def send_all() -> list[Reply]:
@@ -160,9 +155,6 @@ class ServedModel(LoadedModel):
             "The server makes another number of tokens of a prompt than model.name does: "
             "its tokenizer or its chat template differs."
         )
-
-    def teacher_force(self, prompts: Any, targets: list[list[int]]) -> list[np.ndarray]:
-        raise UnsupportedError("A server gives only its likeliest tokens.")
 
     def top_tokens(self, prompts: Placed, targets: list[list[int]]) -> list[TopTokens]:
         if isinstance(self._forcing, UnsupportedError):

@@ -11,12 +11,13 @@ from runner.errors import JobError, RefusedError
 from runner.execution import summary
 from runner.job import Data, Job, Workload
 from runner.result import Measurement
+from runner.runtime.generation import GenerationKeys
 from runner.schema import Count, Positive, Rule
 from runner.session import Session
 from runner.system import machine
 from runner.workloads import forward, inference
 from runner.workloads.batch_search import size_search
-from runner.workloads.generation import Generation, GenerationKeys
+from runner.workloads.generation import Generation
 
 SAFE_SHARE = 0.95
 _TRIAL_METRICS = (

@@ -16,7 +16,6 @@ from runner.system import machine
 from runner.workloads.encoder import Encoder
 from runner.workloads.generation import Generation
 from runner.workloads.image_encoder import ImageEncoder
-from runner.workloads.transcription import Transcription
 
 if TYPE_CHECKING:
     from runner.workloads.tune import Tune
@@ -93,7 +92,9 @@ class Space(ABC):
     @staticmethod
     def of(tune: Tune, plain: Job, target: Target, backends: list[Backend]) -> Space:
         kinds: dict[type, Any] = {Encoder: EncoderSpace, Generation: GenerationSpace}
-        kinds |= {ImageEncoder: ImageSpace, Transcription: SpeechSpace}
+        kinds |= {ImageEncoder: ImageSpace}
+        if target.medium == "audio":
+            kinds[Generation] = SpeechSpace
         return kinds[type(plain.workload)](tune, plain, target, backends)
 
     def holds(self, key: str) -> bool:

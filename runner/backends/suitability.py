@@ -1,0 +1,32 @@
+"""What the job and the model's config rule out. It imports no torch, so it is said at once."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from runner.backends.interface import backend_of
+from runner.errors import UnsupportedError
+from runner.job import Job
+from runner.tasks import selection
+from runner.tasks.task import Task
+
+if TYPE_CHECKING:
+    from runner.models.files import Files
+
+
+def check(job: Job) -> Task:
+    """Returns the job's task, or raises UnsupportedError. It reads no weights and no tokenizer."""
+    from runner.models.files import Files  # imports the Hub's client
+
+    backend_of(job).check(job)
+    return task_for(job, Files(job.model))
+
+
+def task_for(job: Job, files: Files) -> Task:
+    """Chooses the task, which the job's back end must be able to run."""
+    task = selection.task_for(job, files)
+    if not backend_of(job).runs(task):
+        raise UnsupportedError(
+            f"optimization={job.optimization.name} takes no {task.noun}s. Use optimization=eager."
+        )
+    return task
