@@ -12,17 +12,17 @@ import pyarrow.feather
 import pyarrow.parquet
 
 from benchmarks.common import heading
-from runner.inputs.texts import Texts
+from runner.inputs.reader import Reader
 from runner.job import Data
 
 COUNTS = (100_000, 1_000_000)
 SCRIPT = """\
 import re, sys, time
 from pathlib import Path
-from runner.inputs.texts import Texts
+from runner.inputs.reader import Reader
 from runner.job import Data
 start = time.perf_counter()
-count = sum(1 for _ in Texts(Data(path=sys.argv[1], label_column="label"), ""))
+count = sum(1 for _ in Reader(Data(path=sys.argv[1], label_column="label"), ""))
 peak = re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]
 print(count, time.perf_counter() - start, int(peak) * 1024 / 1e6)
 """
@@ -47,7 +47,7 @@ def write(path, rows):
 
 if __name__ == "__main__":
     heading()
-    comments = [record.text for record in Texts(Data(), "comments.csv")]
+    comments = [record.text for record in Reader(Data(), "comments.csv")]
     for suffix in sys.argv[1:] or ("csv", "jsonl", "parquet", "arrow", "xlsx"):
         seconds = []
         for count in COUNTS:

@@ -6,14 +6,14 @@ import errno
 import functools
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from runner.errors import JobError, RefusedError, one_line
 from runner.execution import locks, scratch, summary, workers
 from runner.inputs import spool
-from runner.inputs.records import Medium
+from runner.inputs.records import TEXTS
 from runner.job import Job
 from runner.result import Measurement, Result
 from runner.system import environment
@@ -21,6 +21,7 @@ from runner.system.progress import Progress
 from runner.system.redact import redact, scrub
 
 BUSY_SHARE = 0.25
+T = TypeVar("T")
 
 # Reading it takes a tenth of a second, and a dry run times nothing.
 _machine_once = functools.cache(environment.of_machine)
@@ -32,6 +33,7 @@ class Session:
         self.reading = spool.Reading()
         self.pool: workers.Pool | None = None  # while set, calls reuse its workers
         self.memo: dict[str, Any] = {}  # a cache that all the jobs of a command share
+        self.repeated: list[tuple[Job, Callable[..., Measurement]]] = []  # what `repeat` was given
         machine = _machine_once() if job.dry_run else environment.of_machine()
         self.result = Result(config=redact(job.config()), environment=dict(machine))
         self.result.layout = job.workload.layout()
@@ -58,44 +60,47 @@ class Session:
         finally:
             self._deadline = previous
 
-    def read_texts(
-        self,
-        job: Job,
-        builtin: str | None = None,
-        pairs: bool = False,
-        medium: Medium | None = None,
-    ) -> None:
-        """Hands the job's inputs to its workers. Call it again for those that the task takes."""
-        self.reading = spool.Reading()  # a refusal must not stand beside an earlier reading
-        self.reading = spool.write(job, self.scratch, builtin, pairs, medium)
-
     def open_inputs(self, job: Job) -> Job:
         """Reads what can be read before the task is known, and returns the job that knows it."""
-        awaits_task = spool.awaits_task(job)
-        with contextlib.suppress(*[RefusedError] if awaits_task else []):
-            self.read_texts(job)
-        if awaits_task:
-            self.reading = spool.Reading(has_pairs=self.reading.has_pairs, has_media=True)
+        self.reading = spool.write_before_task(job, self.scratch)
         return dataclasses.replace(job, has_pairs=self.reading.has_pairs)
+
+    def read_inputs(
+        self,
+        job: Job,
+        takes: Collection[str] = TEXTS,
+        builtin: str | None = None,
+        large: bool = False,
+    ) -> None:
+        """Hands the job's inputs to its workers, as a task that `takes` these kinds reads them.
+
+        With no file, `builtin` replaces the workload's texts, and `large` gives enough for a gate.
+        """
+        self.reading = spool.Reading()  # a refusal must not stand beside an earlier reading
+        self.reading = spool.write(job, self.scratch, takes, builtin, large)
+
+    def read_texts(
+        self, job: Job, builtin: str | None = None, pairs: bool = False, medium: Any = None
+    ) -> None:
+        takes = (medium,) if medium else ("text", "pair") if pairs else TEXTS
+        self.read_inputs(job, takes, builtin)
 
     @property
     def data(self) -> dict[str, Any]:
         return self.reading.observed
 
-    def call(
-        self, job: Job, function: Callable[..., Measurement], stage: str = "", **arguments: Any
-    ) -> Measurement:
+    def call(self, job: Job, function: Callable[..., T], stage: str = "", **arguments: Any) -> T:
         """Runs `function(job, channel, **arguments)` in fresh workers. Raises JobError."""
         return self.call_sides({"": job}, function, stage, **arguments)[""]
 
     def call_sides(
         self,
         jobs: dict[str, Job],
-        function: Callable[..., Measurement],
+        function: Callable[..., T],
         stage: str = "",
         light: bool = False,
         **arguments: Any,
-    ) -> dict[str, Measurement]:
+    ) -> dict[str, T]:
         """Like `call`, but for several named jobs at once, which `channel.turn` interleaves."""
 
         def show(text: str) -> None:
@@ -105,15 +110,13 @@ class Session:
             self.folder / "worker.log", show, self._deadline, self.result.environment
         )
         replies = workers.run(jobs, function, arguments, self.scratch, watch, light, self.pool)
-        return {
-            name: summary.merge_workers([Measurement(**reply) for reply in side_replies])
-            for name, side_replies in replies.items()
-        }
+        return {name: workers.answer_of(own) for name, own in replies.items()}
 
     def repeat(
         self, job: Job, function: Callable[..., Measurement], stage: str = ""
     ) -> Measurement:
         """Calls `function` in each of `timing.processes` processes, and pools the samples."""
+        self.repeated.append((job, function))
         return summary.pool([self.call(job, function, own) for own in process_stages(job, stage)])
 
     def rehearse(self, job: Job, function: Callable[..., Measurement]) -> Measurement:
@@ -201,6 +204,6 @@ def _run(job: Job, session: Session) -> Result:
 
 
 def _model_commit(measurement: Measurement) -> dict[str, str]:
-    commit = measurement.observed.get("revision")
+    facts = measurement.facts
     # With an adapter, `revision` may be that one's. The worker has sent both.
-    return {"model_commit": commit} if commit and "adapter" not in measurement.observed else {}
+    return {"model_commit": facts.revision} if facts.revision and not facts.adapter else {}

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runner.errors import RefusedError
-from runner.inputs.texts import Texts
+from runner.inputs.reader import Reader
 from runner.job import Data
 
 CODE, BODY = "\n\ndef add(a, b):\n", "    return a + b\n"
@@ -50,7 +50,7 @@ def read(name, content, pairs=False, **keys):
         for row in [content[0], *(row.values() for row in content)]:
             book.active.append(list(row))
         book.save(name)
-    return Texts(Data(path=name, **keys), "", pairs)
+    return Reader(Data(path=name, **keys), "", ["pair" if pairs else "text"])
 
 
 def inputs(texts):
@@ -82,7 +82,7 @@ def test_spaces_around_a_line_or_a_cell_are_padding():
 def test_a_failed_formula_is_a_blank_cell(name):
     rows = [("#N/A", 1), ("#1 pick", "#DIV/0!"), ("N/A", 0), ("#REF!", None)]
     texts = read(name, [{"text": text, "y": y} for text, y in rows], label_column="y")
-    assert [record[:2] for record in texts] == [("#1 pick", None), ("N/A", "0")]
+    assert [(r.text, r.label) for r in texts] == [("#1 pick", None), ("N/A", "0")]
     assert texts.blank == 2
 
 

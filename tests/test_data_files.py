@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from runner.errors import RefusedError
 from runner.inputs import source
-from runner.inputs.texts import Texts
+from runner.inputs.reader import Reader
 from runner.job import Data
 
 ROWS = [("Café, “très” bon; really", "1"), ('He said "no"\nand left', "0"), ("NA", "1")]
@@ -42,7 +42,7 @@ CSV = table([("text", "label"), *ROWS])
 def texts(tmp_path):
     def make(name, content, **keys):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return Texts(Data(path=str(tmp_path / name), **keys), "prompts.txt")
+        return Reader(Data(path=str(tmp_path / name), **keys), "prompts.txt")
 
     return make
 
@@ -215,8 +215,8 @@ def test_a_faulty_file_is_refused_with_its_cause(texts, name, content, cause):
 
 
 def test_a_path_must_name_a_file(tmp_path):
-    assert "folder" in refusal(Texts(Data(path=str(tmp_path)), "prompts.txt"))
-    assert "data.path" in refusal(Texts(Data(path=str(tmp_path / "gone.csv")), "prompts.txt"))
+    assert "folder" in refusal(Reader(Data(path=str(tmp_path)), "prompts.txt"))
+    assert "data.path" in refusal(Reader(Data(path=str(tmp_path / "gone.csv")), "prompts.txt"))
 
 
 @pytest.mark.parametrize("limit", [None, 5])
@@ -239,7 +239,7 @@ def test_a_text_may_reach_the_limit_but_not_pass_it(texts):
 
 
 def test_the_reader_imports_no_heavy_library():
-    code = "import sys, runner.inputs.texts; assert not {'pyarrow', 'pandas'} & set(sys.modules)"
+    code = "import sys, runner.inputs.reader; assert not {'pyarrow', 'pandas'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -258,11 +258,11 @@ def test_what_a_standard_writer_wrote_is_read_back(tmp_path_factory, rows, separ
     for name, content in contents.items():
         path = tmp_path_factory.getbasetemp() / name
         path.write_bytes(content.encode())
-        assert labelled(Texts(Data(path=str(path), label_column="label"), "prompts.txt")) == rows
+        assert labelled(Reader(Data(path=str(path), label_column="label"), "prompts.txt")) == rows
 
 
 def test_the_built_in_comments_are_distinct_balanced_and_long_tailed():
-    records = list(Texts(Data(label_column="label"), "comments.csv"))
+    records = list(Reader(Data(label_column="label"), "comments.csv"))
     words = [len(record.text.split()) for record in records]
     assert len(set(only_texts(records))) == len(records) >= 480
     assert {record.label for record in records} == {"positive", "negative"}

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from runner.errors import RefusedError
 from runner.inputs import source
-from runner.inputs.texts import Texts
+from runner.inputs.reader import Reader
 from runner.job import Data
 
 ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
@@ -30,7 +30,7 @@ def read(content, name="a.jsonl", pairs=False, **keys):
         Path(name).write_text("\n".join(map(json.dumps, content)))
     elif content is not None:
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Texts(Data(path=name, **keys), "", pairs)
+    return Reader(Data(path=name, **keys), "", ["pair" if pairs else "text"])
 
 
 def inputs(texts):
@@ -143,7 +143,7 @@ def test_a_dotted_column_reaches_a_nested_field(name):
     rows = [{"body": {"messages": ASKED, "tags": [{"y": 2}]}}]
     assert inputs(read(rows, name, column="body.messages")) == [ASKED]
     (record,) = read(rows, name, column="body.messages.1.content", label_column="body.tags.0.y")
-    assert record[:2] == ("Why?", "2")
+    assert (record.text, record.label) == ("Why?", "2")
 
 
 KEYS = st.sampled_from(["a", "b", "c d", "0"])
@@ -273,12 +273,16 @@ def test_a_spreadsheet_reads_like_its_csv():
         ("b.xlsx.gz", gzip.compress(Path("a.xlsx").read_bytes())),
     ):
         texts = read(content, name, label_column="label")
-        assert [record[:2] for record in texts] == [('a, "b"\nc', "1"), ("7", None), ("é", "true")]
+        assert [(r.text, r.label) for r in texts] == [
+            ('a, "b"\nc', "1"),
+            ("7", None),
+            ("é", "true"),
+        ]
         assert texts.blank == 0 and "'Notes'" in texts.warnings[0]
 
 
 def test_built_in_pairs_are_apart_from_those_that_calibrate():
     names = ("ranking.tsv", "questions.json", "calibration_pairs.tsv")
-    ranking, questions, calibration = (list(Texts(Data(), name, True)) for name in names)
+    ranking, questions, calibration = (list(Reader(Data(), name, ["pair"])) for name in names)
     assert all(record.answers[0] in record.pair for record in questions)
     assert not {r.text for r in calibration} & {r.text for r in ranking + questions}

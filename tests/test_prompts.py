@@ -27,7 +27,7 @@ from conftest import (
 from runner.backends.harness import open_backend
 from runner.errors import UnsupportedError
 from runner.inputs import chats
-from runner.inputs.texts import Texts
+from runner.inputs.reader import Reader
 from runner.job import Data
 from runner.workloads import inference
 
@@ -129,7 +129,7 @@ def test_a_rows_tools_and_variables_reach_the_template_and_win_over_the_tasks(mo
     ids=["transformers", "batch", "functions", "sharegpt"],
 )
 def test_a_tool_call_has_the_templates_shape_and_the_servers(model, row):
-    task, texts = task_of(model), Texts(Data(path=write([row])), "")
+    task, texts = task_of(model), Reader(Data(path=write([row])), "")
     (record,) = texts
     messages = with_result({"content": "", "tool_calls": [{"function": CALL}]})
     assert task.tokenize([record.input]) == [templated(messages, tools=TOOLS)]
@@ -144,7 +144,7 @@ def test_each_row_gets_its_own_tools_and_system_text(name):
     rows = [{"messages": WHY, "tools": None, "system": None}] if "parquet" in name else []
     rows += [{"messages": WHY}] * 300
     rows += [{"messages": WHY, "tools": [tool], "system": "Hush"} for tool in (WEATHER, CLOCK)]
-    *plain, first, second = (record.input for record in Texts(Data(path=write(rows, name)), ""))
+    *plain, first, second = (record.input for record in Reader(Data(path=write(rows, name)), ""))
     assert all(chat == WHY for chat in plain)
     assert first == {"messages": [{"role": "system", "content": "Hush"}, *WHY], "tools": TOOLS}
     assert second["tools"] == [{"type": "function", "function": CLOCK}]

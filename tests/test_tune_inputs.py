@@ -9,7 +9,7 @@ from conftest import make_gpt, make_tokenizer, one_job, run_here, save
 from runner.backends.interface import Target
 from runner.config import options
 from runner.inputs import spool, synthetic
-from runner.inputs.texts import Texts
+from runner.inputs.reader import Reader
 from runner.job import Data
 from runner.schema import build
 from runner.session import Session
@@ -41,7 +41,7 @@ def test_the_built_in_inputs_let_a_candidate_with_two_misses_pass(task, monkeypa
 
 
 def test_the_built_in_answers_are_in_their_contexts():
-    records = list(Texts(Data(), "tune_questions.json", pairs=True))
+    records = list(Reader(Data(), "tune_questions.json", ["pair"]))
     assert len(records) > 400
     assert all(record.answers[0] in record.pair for record in records)
 

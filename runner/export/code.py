@@ -13,7 +13,7 @@ from typing import Any
 _OWN = "runner"
 # Of runner's top level, what no prediction needs.
 _LEFT_OUT = ("__main__.py", "api", "conf", "config", "confirm", "reporting", "sweep", "tracking")
-_OF_EXPORT = ("__init__", "answers", "engine", "frames", "harness", "intake", "pyfunc", "replay")
+_OF_EXPORT = ("__init__", "answers", "engine", "harness", "intake", "pyfunc", "replay")
 
 
 class Code:

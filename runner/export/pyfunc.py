@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import JobError, RefusedError, suggest
-from runner.export import frames
 from runner.export.engine import SETTINGS, Engine, EngineProcess
 from runner.export.intake import Intake, is_served
-from runner.inputs import requests
+from runner.inputs import frames, requests
 from runner.job import Job
 from runner.schema import build
 from runner.system import forks, machine
@@ -69,9 +68,9 @@ class ExportedModel:
         self._intake.check_length(new_tokens)
         if self._was_trained_on_pairs:  # so one column of several is never read alone
             model_input = frames.listed(model_input, ("pair",))
-        inputs, answers = self._intake.inputs(model_input, self._takes, scratch), []
+        answers = []
         with self._lock:
-            for chunk in requests.in_chunks(inputs, scratch):
+            for chunk in self._intake.chunks(model_input, self._takes, scratch):
                 answers += self._running().predict(chunk, new_tokens)
         return answers
 

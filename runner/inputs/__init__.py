@@ -1,1 +1,1 @@
-"""Reads users' files into texts, and groups texts into batches."""
+"""Turns users' files and callers' values into the inputs of a model."""

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from runner.inputs import chats, json_rows
-from runner.inputs.columns import Columns, Fields, fold, is_known_header
+from runner.inputs.columns import Columns, Fields
+from runner.inputs.names import fold, is_known_header
 from runner.inputs.source import FileError
 
 _SAMPLE_ROWS = 100
@@ -44,7 +45,8 @@ def _objects(rows: Iterator[Any], columns: Columns) -> Iterator[Fields]:
     everywhere = set.intersection(*(set(map(fold, row)) for row in objects))
     gaps = {position for position, name in enumerate(names) if fold(name) not in everywhere}
     columns.choose(names, [_Cells(row, names) for row in objects], gaps=gaps)
-    text, known = names[columns.chosen["text"].position], set(names)
+    required = columns.chosen.get("text") or columns.chosen["images"]
+    text, known = names[required.position], set(names)
     for number, row in enumerate(itertools.chain(sample, rows), 1):
         if row is None:
             yield {}

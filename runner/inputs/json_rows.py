@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from runner.inputs import chats, columns, source
+from runner.inputs import chats, names, source
 from runner.inputs.source import FileError
 
 # An object is parsed whole, which takes several times its size in memory.
@@ -54,10 +54,10 @@ def _unwrapped(value: Any) -> Iterable[Any]:
     if not isinstance(value, dict):
         return [value]
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
-        names = list(map(str, value["columns"]))
-        return (dict(zip(names, cells(row), strict=False)) for row in value["data"])
-    texts = {columns.fold(key) for key, cell in value.items() if isinstance(cell, str)}
-    if texts & {*columns.ALL_TEXT_NAMES, "instruction"} or any(map(chats.is_chat, value.values())):
+        header = list(map(str, value["columns"]))
+        return (dict(zip(header, cells(row), strict=False)) for row in value["data"])
+    texts = {names.fold(key) for key, cell in value.items() if isinstance(cell, str)}
+    if texts & {*names.ALL_TEXTS, "instruction"} or any(map(chats.is_chat, value.values())):
         return [value]
     lists = {key: rows for key, rows in value.items() if isinstance(rows, list)}
     tables = [key for key, rows in lists.items() if _is_table(rows)]

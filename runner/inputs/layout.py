@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from runner.inputs.columns import ALL_TEXT_NAMES, LAYOUT_NAMES, TEXT_NAMES, fold
+from runner.inputs.names import ALL_TEXTS, LAYOUTS, TEXTS, fold
 from runner.inputs.paths import medium_of
 from runner.inputs.source import FileError
 from runner.job import Data
@@ -18,7 +18,7 @@ ONE_COLUMN = "\x01"
 _SEPARATORS = "\t;|,"
 _TITLE_ROWS = 20
 _LABEL_NAMES = {"label", "labels", "class", "category", "rating", "score", "sentiment", "target"}
-_COMMON_NAMES = ALL_TEXT_NAMES | _LABEL_NAMES | {"id", "title", "date", "author"}
+_COMMON_NAMES = ALL_TEXTS | _LABEL_NAMES | {"id", "title", "date", "author"}
 _NUMBER = re.compile(r"[-+]?[\d.,]{0,30}\d")
 _NAME = re.compile(r"[^\W\d][\w.-]{0,30}")
 
@@ -104,7 +104,7 @@ def _table_score(rows: Sequence[_Row], data: Data) -> float:
     share = widths.count(_modal_width(rows)) / len(widths)
     # A lone name heads one column, whose texts may hold commas. "Comments" may also be a title.
     known = _header_score(rows[0], data) if len(rows[0].cells) == 1 else 0
-    if known and (known == 2 or share < 1 or fold(rows[0].cells[0]) in TEXT_NAMES[0]):
+    if known and (known == 2 or share < 1 or fold(rows[0].cells[0]) in TEXTS[0]):
         return 0
     # A separator in every row, though not equally often, is a ragged table: it must be refused.
     ragged = len(widths) == len(rows) and min(widths) > 1
@@ -119,7 +119,7 @@ def _requested(data: Data) -> set[str]:
 def _header_score(row: _Row, data: Data) -> int:
     """Scores from 0 to 2 how likely a row is the header. A name that the user gave scores 2."""
     names = {fold(cell) for cell in row.filled}
-    if names & _requested(data) or any(names >= layout for layout in LAYOUT_NAMES):
+    if names & _requested(data) or any(names >= layout for layout in LAYOUTS):
         return 2
     common = min(len(names & _COMMON_NAMES), 2)
     # Beside a number or a sentence, a single common name is just a word in the data.
@@ -145,7 +145,7 @@ def _header(rows: Sequence[_Row], data: Data) -> _Row | None:
             return row
     if width == 1:
         for i, row in enumerate(top[:4]):
-            if _header_score(row, data) and (i == 0 or fold(row.cells[0]) in TEXT_NAMES[0]):
+            if _header_score(row, data) and (i == 0 or fold(row.cells[0]) in TEXTS[0]):
                 return row
     full = (row for row in top if len(row.cells) == width and len(row.filled) > 1)
     first = next(full, rows[0])

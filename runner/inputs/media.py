@@ -1,19 +1,23 @@
 """Decodes image and audio files. A file that cannot be decoded is named."""
 
 import contextlib
+import io
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from runner.errors import JobError, UnsupportedError, one_line
+from runner.errors import JobError, one_line
+from runner.inputs import locations
 from runner.inputs.records import Medium
 
 MAX_AUDIO_S = 2 * 3600
 # A processor scales the short side up, which makes a thin strip enormous.
 MAX_ASPECT_RATIO = 500
+# For bytes from elsewhere. Pillow's other decoders are seldom hardened, and EPS runs a program.
+SAFE_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 _UNKNOWN_SIZE = 0x7F000000
 _BLOCK_SAMPLES = 2**20
 _FIX = {
@@ -22,9 +26,9 @@ _FIX = {
 }
 
 
-def check(path: Path, medium: Medium) -> None:
-    """Reads the header alone."""
-    with _image(path) if medium == "image" else _audio(path):
+def check(path: Path, medium: Medium, name: str | None = None) -> None:
+    """Reads the header alone. A message has `name` in place of the path."""
+    with _image(path, name=name) if medium == "image" else _audio(path, name):
         pass
 
 
@@ -43,6 +47,22 @@ def audio_seconds(path: Path) -> float:
 def read_image(path: Path) -> Any:
     with _image(path) as image:
         return upright_rgb(image)
+
+
+def open_part(part: dict[str, str]) -> Any:
+    """The image of a chat's part, as `read_image` gives it."""
+    if "path" in part:
+        return read_image(Path(part["path"]))
+    with _named("a data URL", "image"):
+        return upright_rgb(_header(io.BytesIO(locations.decoded(part["url"])), SAFE_FORMATS))
+
+
+def data_url(part: dict[str, str]) -> str:
+    """For a server, which then sees the same pixels as a model here."""
+    image = open_part(part)
+    image.info.clear()  # a colour profile would apply on that side alone
+    image.save(data := io.BytesIO(), "PNG", compress_level=1)
+    return locations.data_url(data.getvalue(), "image/png")
 
 
 def upright_rgb(image: Any) -> Any:
@@ -67,9 +87,9 @@ def upright_rgb(image: Any) -> Any:
 
 def read_audio(path: Path, rate: int) -> np.ndarray:
     """Returns the mean of the channels, as float32 at `rate` samples a second."""
-    with _audio(path) as file:
-        import soxr
+    import soxr
 
+    with _audio(path) as file:
         # Resampled as it is read, so that memory grows with the seconds, and not with the rate.
         stream, blocks = soxr.ResampleStream(file.samplerate, rate, 1), []
         frames = max(1, _BLOCK_SAMPLES // file.channels)
@@ -84,51 +104,61 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _image(path: Path, formats: Sequence[str] | None = None) -> Iterator[Any]:
-    with _named(path, "image") as raw:
-        from PIL import Image, UnidentifiedImageError
-
-        if formats:
-            Image.init()
-            formats = [name for name in formats if name in Image.OPEN]
-        try:
-            image = Image.open(raw, formats=formats)
-        except UnidentifiedImageError:
-            raise ValueError("it is damaged, or in a format that is not read here") from None
-        if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
-            raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
-        yield image
+def _image(
+    path: Path, formats: Sequence[str] | None = None, name: str | None = None
+) -> Iterator[Any]:
+    with _named(name or f"'{path}'", "image"), _opened(path) as file:
+        yield _header(file, formats)
 
 
-@contextlib.contextmanager
-def _audio(path: Path) -> Iterator[Any]:
-    with _named(path, "audio") as raw:
-        import soundfile
+def _header(file: IO[bytes], formats: Sequence[str] | None) -> Any:
+    from PIL import Image, UnidentifiedImageError
 
-        with soundfile.SoundFile(raw.fileno(), closefd=False) as file:
-            if not file.frames:
-                raise ValueError("it holds no sound")
-            # libsndfile reads what is left. A stream's header states no real size, but a huge one.
-            sizes = re.search(r"(?m)^ *(?:data|SSND) : (\d+) \(should be (\d+)", file.extra_info)
-            if sizes and int(sizes[2]) + 1 < int(sizes[1]) < _UNKNOWN_SIZE:
-                raise ValueError("it is cut short")
-            if file.frames > MAX_AUDIO_S * file.samplerate:
-                hours = MAX_AUDIO_S / 3600
-                raise JobError(f"'{path}' is over the limit of {hours:g} hours. Split it.")
-            yield file
+    if formats:
+        Image.init()
+        formats = [name for name in formats if name in Image.OPEN]
+    try:
+        image = Image.open(file, formats=formats)
+    except UnidentifiedImageError:
+        raise ValueError("it is damaged, or in a format that is not read here") from None
+    if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+        raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
+    return image
 
 
 @contextlib.contextmanager
-def _named(path: Path, medium: Medium) -> Iterator[Any]:
+def _audio(path: Path, name: str | None = None) -> Iterator[Any]:
+    import soundfile
+
+    with (
+        _named(name or f"'{path}'", "audio"),
+        _opened(path) as raw,
+        soundfile.SoundFile(raw.fileno(), closefd=False) as file,
+    ):
+        if not file.frames:
+            raise ValueError("it holds no sound")
+        # libsndfile reads what is left. A stream's header states no real size, but a huge one.
+        sizes = re.search(r"(?m)^ *(?:data|SSND) : (\d+) \(should be (\d+)", file.extra_info)
+        if sizes and int(sizes[2]) + 1 < int(sizes[1]) < _UNKNOWN_SIZE:
+            raise ValueError("it is cut short")
+        if file.frames > MAX_AUDIO_S * file.samplerate:
+            hours = MAX_AUDIO_S / 3600
+            raise JobError(f"'{path}' is over the limit of {hours:g} hours. Split it.")
+        yield file
+
+
+def _opened(path: Path) -> IO[bytes]:
     if not path.is_file():
         raise JobError(f"There is no file '{path}'. Check its path.")
+    return path.open("rb")
+
+
+@contextlib.contextmanager
+def _named(name: str, medium: Medium) -> Iterator[None]:
     try:
-        with path.open("rb", buffering=0 if medium == "audio" else -1) as raw:
-            yield raw
-    except ImportError as error:
-        raise UnsupportedError(f"Reading this {medium} needs {error.name}. Install it.") from error
+        yield
     except (JobError, MemoryError):
         raise
     except Exception as error:  # each decoder raises its own kinds
         reason = getattr(error, "error_string", None) or one_line(error, 200)
-        raise JobError(f"Cannot read '{path}': {reason.rstrip('.')}. {_FIX[medium]}") from error
+        raise JobError(f"Cannot read {name}: {reason.rstrip('.')}. {_FIX[medium]}") from error

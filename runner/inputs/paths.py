@@ -30,7 +30,7 @@ _NOT_DATA = re.compile(
 )
 
 
-def expanded(path: str) -> Path:
+def expanded(path: str | Path) -> Path:
     try:
         return Path(path).expanduser()
     except RuntimeError:  # "~draft.csv" names no user

@@ -1,15 +1,17 @@
-"""One input of a model, with its label or its reference answers."""
+"""A record: the parts of one input of a model, with its label or its reference answers."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-Message = dict[str, Any]  # `role` and `content`, as in OpenAI's API
+Message = dict[str, Any]  # `role` and `content`, which is a text or a list of texts and images
 # Messages, or a dict of `messages` with their `tools` or `chat_template_kwargs`.
 Chat = list[Message] | dict[str, Any]
-Input = str | tuple[str, str] | Chat | Path
+Input = str | tuple[str, str] | Chat | Path  # what a task is handed
 Medium = Literal["image", "audio"]
-Kind = Literal["text", "pair", "chat", "image", "audio"]
+Kind = Literal["text", "pair", "chat", "image_chat", "image", "audio"]
 MEDIA: tuple[Medium, ...] = ("image", "audio")
+TEXTS: tuple[Kind, ...] = ("text", "chat")  # what a job takes until its task says otherwise
 
 ONE_MESSAGE_HINT = (
     "Give it plain texts. For one message of each chat in a file, set data.column to its path: the "
@@ -17,26 +19,50 @@ ONE_MESSAGE_HINT = (
 )
 
 
+class File(NamedTuple):
+    """An image or a recording."""
+
+    medium: Medium
+    location: str  # an absolute path. Until the spool has unpacked it, also a data: URL
+    name: str  # as the user wrote it
+
+
+class Messages(NamedTuple):
+    chat: Chat
+    transcript: str  # with its images' names, as the user wrote them
+
+
+Part = str | File | Messages
+
+
 class Record(NamedTuple):
-    text: str  # of a pair, the first; of a chat, a transcript to show; of a file, its name
+    parts: tuple[Part, ...]
     label: str | None = None
-    pair: str | None = None
-    messages: list[Message] | None = None
     references: list[str] | None = None
-    file: tuple[Medium, str] | None = None  # with its absolute path
-    extras: dict[str, Any] | None = None  # a chat's `tools` and `chat_template_kwargs`
 
     @property
     def input(self) -> Input:
-        if self.file:
-            return Path(self.file[1])
-        if self.extras:
-            return {"messages": self.messages} | self.extras
-        return self.messages or (self.text if self.pair is None else (self.text, self.pair))
+        match self.parts:
+            case (File() as file,):
+                return Path(file.location)
+            case (Messages() as messages,):
+                return messages.chat
+        return self.text if self.pair is None else (self.text, self.pair)
 
     @property
     def kind(self) -> Kind:
-        return self.file[0] if self.file else kind_of(self.input)
+        first = self.parts[0]
+        return first.medium if isinstance(first, File) else kind_of(self.input)
+
+    @property
+    def text(self) -> str:
+        """The first part, to show: a text itself, a chat's transcript or a file's name."""
+        return _shown(self.parts[0])
+
+    @property
+    def pair(self) -> str | None:
+        """The second part, if there is one."""
+        return _shown(self.parts[1]) if len(self.parts) > 1 else None
 
     @property
     def answers(self) -> list[str]:
@@ -44,18 +70,43 @@ class Record(NamedTuple):
         return self.references or ([self.label] if self.label else [])
 
     def cells(self) -> dict[str, str]:
-        """For a table of outputs."""
-        if self.file:
-            return {"file": self.text}
-        return {"prompt": self.text} | ({} if self.pair is None else {"pair": self.pair})
+        """Its columns in a table of outputs."""
+        first = "file" if isinstance(self.parts[0], File) else "prompt"
+        return dict(zip((first, "pair"), map(_shown, self.parts), strict=False))
+
+    @property
+    def messages(self) -> bool:
+        return isinstance(self.parts[0], Messages)
+
+
+def _shown(part: Part) -> str:
+    if isinstance(part, str):
+        return part
+    return part.name if isinstance(part, File) else part.transcript
 
 
 def noun(kind: str) -> str:
-    return "recording" if kind == "audio" else kind
+    return "recording" if kind == "audio" else kind.replace("_", " ")
+
+
+def file_kind(takes: Collection[str]) -> Medium | None:
+    """The medium of a task whose every input is one file."""
+    return next((medium for medium in MEDIA if medium in takes), None)
 
 
 def kind_of(value: Any) -> Kind:
-    """Of an input that is no file."""
+    """The kind of an input that is no file."""
     if isinstance(value, str):
         return "text"
-    return "chat" if isinstance(value, dict) or isinstance(value[0], dict) else "pair"
+    if not isinstance(value, dict) and isinstance(value[0], str):
+        return "pair"
+    return "image_chat" if image_parts(value) else "chat"
+
+
+def messages_of(chat: Chat) -> list[Message]:
+    return list(chat["messages"] if isinstance(chat, dict) else chat)
+
+
+def image_parts(chat: Chat) -> list[dict[str, Any]]:
+    contents = [turn["content"] for turn in messages_of(chat) if isinstance(turn["content"], list)]
+    return [part for content in contents for part in content if part["type"] == "image"]

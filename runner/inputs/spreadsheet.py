@@ -11,7 +11,8 @@ from typing import Any
 
 from runner.errors import one_line
 from runner.inputs import source, tables, values
-from runner.inputs.columns import Columns, Fields, fold, is_known_header
+from runner.inputs.columns import Columns, Fields
+from runner.inputs.names import fold, is_known_header
 from runner.inputs.source import FileError
 
 _SAMPLE_ROWS = 200

@@ -11,8 +11,8 @@ from runner.inputs.records import Medium
 from runner.system import cache
 
 IMAGES, SOUNDS = 128, 8
-# A tune's own. Their seeds are apart from all the others.
-FOR_TUNING, _TUNING_SEED, _TUNING_SECONDS = 500, 10_000, 3
+# A tune's seeds are apart from all the others.
+_TUNING_SEED, _TUNING_SECONDS = 10_000, 3
 _SIZES = ((500, 375), (375, 500), (640, 480), (400, 400))
 _SHAPES = 400
 _RATE, _SECONDS = 16_000, 10
@@ -20,35 +20,26 @@ _RATE, _SECONDS = 16_000, 10
 _VOWELS = ((730, 1090, 2440), (530, 1840, 2480), (270, 2290, 3010), (570, 840, 2410))
 
 
-def files(medium: Medium) -> list[Path]:
+def files(medium: Medium, count: int | None = None) -> list[Path]:
+    count = count or (IMAGES if medium == "image" else SOUNDS)
+    return _cached(medium, range(count), _SECONDS)
+
+
+def for_tuning(medium: Medium, count: int) -> list[Path]:
+    return _cached(medium, range(_TUNING_SEED, _TUNING_SEED + count), _TUNING_SECONDS)
+
+
+def _cached(medium: Medium, seeds: range, seconds: int) -> list[Path]:
     def make(folder: Path) -> None:
-        for seed in range(IMAGES if medium == "image" else SOUNDS):
+        for seed in seeds:
             if medium == "image":
                 image(seed).save(folder / f"image-{seed:03}.jpg", quality=90)
             else:
-                _save(sound(seed), folder / f"sound-{seed}.wav")
+                _save(sound(seed, seconds), folder / f"sound-{seed}.wav")
 
-    folder = cache.entry("inputs", [medium, _code()], make)
+    code = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+    folder = cache.entry("inputs", [medium, code, seeds.start, seeds.stop], make)
     return sorted(folder.glob("*.jpg" if medium == "image" else "*.wav"))
-
-
-def for_tuning(medium: Medium, limit: int | None) -> Path:
-    """A folder with enough of them for a gate."""
-    count = min(limit or FOR_TUNING, FOR_TUNING)
-
-    def make(folder: Path) -> None:
-        (folder / "files").mkdir()
-        for seed in range(_TUNING_SEED, _TUNING_SEED + count):
-            if medium == "image":
-                image(seed).save(folder / "files" / f"image-{seed}.jpg", quality=90)
-            else:
-                _save(sound(seed, _TUNING_SECONDS), folder / "files" / f"sound-{seed}.wav")
-
-    return cache.entry("inputs", [medium, _code(), count], make) / "files"
-
-
-def _code() -> str:
-    return hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
 
 
 def calibration_images(count: int) -> list[Any]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Self
 
 from runner.errors import RefusedError, suggest
-from runner.inputs import synthetic
 from runner.job import Job, Optimization
 from runner.result import Measurement
 from runner.schema import Positive, Size, hints
@@ -29,11 +28,6 @@ SEARCHED = {
     "workload.token_budget": 512,
     "workload.sort_by_length": True,
     "workload.workers": 1,
-}
-# The comments are enough as they are.
-_LARGER_TEXTS = {
-    name: f"tune_{name}"
-    for name in ("prompts.txt", "entities.txt", "questions.json", "ranking.tsv")
 }
 
 
@@ -61,15 +55,7 @@ class Tune(Agreement):
 
     def read_inputs(self, job: Job, task: Task, session: Session) -> None:
         """With no file, it takes larger built-in sets, since a gate needs hundreds of inputs."""
-        if job.data.path:
-            super().read_inputs(job, task, session)
-        elif task.medium:
-            folder = synthetic.for_tuning(task.medium, job.data.limit)
-            session.read_texts(job.updated({"data.path": str(folder)}), medium=task.medium)
-            session.data["data_builtin"] = task.medium
-        else:
-            usual = task.builtin_texts or job.workload.builtin_texts or ""
-            session.read_texts(job, _LARGER_TEXTS.get(usual, usual), "pair" in task.takes)
+        session.read_inputs(job, task.takes, task.builtin_texts, large=True)
 
     def run(self, job: Job, session: Session) -> Measurement:
         return decide(job, self, session)

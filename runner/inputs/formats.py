@@ -1,0 +1,70 @@
+"""Reads the rows of one file, by its format."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from runner.inputs import arrow, conll, json_cells, json_rows, paths, source, spreadsheet, tables
+from runner.inputs.columns import Columns, Fields
+from runner.inputs.source import FileError
+
+_SAMPLE_LINES = 20
+_JSON_OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:.*\}\s*')
+
+
+def read(path: Path, columns: Columns, guessed: set[str]) -> Iterator[Fields]:
+    """Adds any encoding that it has guessed to `guessed`."""
+    data, name = columns.data, paths.format_of(path)
+    if medium := paths.medium_of(path.name):
+        what = "an image" if medium == "image" else "a recording"
+        raise FileError(
+            f"it is {what}, which this job does not take. Check data.path and model.name."
+        )
+    with source.unpacked(path) as file:
+        is_parquet = name == "parquet" or file.read(5) == b"PAR1\x15"
+    if is_parquet or name == "arrow":
+        return arrow.read(path, columns, is_parquet)
+    if name == "xlsx":
+        return spreadsheet.read(path, columns)
+    if data.limit is None:
+        source.check_whole(path)
+    chunks = source.chunks(path, data.encoding, guessed)
+    if name == "json":
+        return json_cells.read(json_rows.from_document(chunks), columns)
+    if name == "jsonl":
+        return json_cells.read(json_rows.from_lines(chunks), columns)
+    lines, sample = itertools.tee(source.lines(chunks))
+    names_columns = data.column is not None or data.label_column is not None
+    if name == "conll" or (not names_columns and conll.is_conll(sample)):
+        return conll.read(lines, data)
+    if name == "table":
+        return tables.read(lines, columns)
+    return _plain(path, lines, columns)
+
+
+def _plain(path: Path, lines: Iterator[str], columns: Columns) -> Iterator[Fields]:
+    """One text a line, unless data.column says that it is a table or JSON Lines."""
+    data, sample = columns.data, list(itertools.islice(lines, _SAMPLE_LINES))
+    lines = itertools.chain(sample, lines)
+    is_json = bool(sample and _JSON_OBJECT.fullmatch(sample[0]))
+    if data.column is not None and is_json:
+        return json_cells.read(json_rows.from_lines(lines), columns)
+    if data.column is not None:
+        return tables.read(lines, columns)
+    if data.label_column is not None or not (data.pair_column is None or data.pair_column is False):
+        raise FileError("it is read as one text a line, with no columns. Set data.column too.")
+    if is_json:
+        columns.warnings.append(
+            f"'{path.name}' looks like JSON Lines, but each line was read as a text. Name the file "
+            ".jsonl, or set data.column."
+        )
+    tabs = [line.strip().count("\t") for line in sample]
+    if len(tabs) > 1 and min(tabs) == max(tabs) > 0:
+        columns.warnings.append(
+            f"'{path.name}' looks like a table with tabs, but each line was read as a text. For "
+            "its first column alone, set data.column=0."
+        )
+    if data.header:
+        next(lines, None)
+    return ({"text": line.strip()} for line in lines)

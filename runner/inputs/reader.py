@@ -1,0 +1,197 @@
+"""Reads the records of a job: the user's files, or built-in ones. docs/data.md gives the rules."""
+
+import gzip
+import itertools
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from runner.errors import RefusedError
+from runner.inputs import beside, builtin, formats, paths, source, values
+from runner.inputs.columns import Columns, Fields, Role
+from runner.inputs.folders import Folder
+from runner.inputs.records import TEXTS, Kind, Record, file_kind
+from runner.inputs.source import FileError
+from runner.job import Data
+
+_BLANKS_BEFORE_SIZE_CHECK = 500_000
+_INPUT_ROLES: tuple[Role, ...] = ("images", "text", "input", "pair")
+_MANY_BLANK = 0.1  # of the rows
+
+
+class Reader:
+    """The records of `data.path`, for a task that `takes` these kinds.
+
+    With no path, they are made by code or come from the file `builtin_texts`, and `large` asks for
+    enough of them for a gate. Iterating raises RefusedError. Attributes tell of the latest pass.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        builtin_texts: str = "",
+        takes: Collection[str] = TEXTS,
+        large: bool = False,
+    ) -> None:
+        self.data, self.takes, self.large = data, takes, large
+        self.path = paths.expanded(data.path or builtin.texts_file(builtin_texts, large))
+        self._reset()
+
+    def _reset(self) -> None:
+        self.count = self.blank = self.short = self.files = 0
+        self.kind: Kind = "text"
+        self.columns = Columns(self.data, self.takes)  # of the latest file with any row
+        self._latest = self.columns  # of the latest file, which may have been refused
+        self._reading = self.path
+        self._folder: Folder | None = None
+        self._reads_paths, self._unapplied, self._guessed = False, set[str](), set[str]()
+
+    def __iter__(self) -> Iterator[Record]:
+        self._reset()
+        try:
+            for record in itertools.islice(self._records(), self.data.limit):
+                self.count += 1
+                yield record
+            return
+        except FileError as error:
+            reason = str(error)
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            reason = "the gzip data is cut short or damaged. Copy or pack the file again."
+        except UnicodeError:
+            reason = (
+                f"it is not all in {self.data.encoding or 'one encoding'}. Save it as UTF-8, or "
+                "set data.encoding to its codec, such as cp1251 or shift_jis."
+            )
+        except OSError as error:
+            reason = f"{error.strerror or error}. Check data.path."
+        name = self._reading if self.data.path else "the built-in inputs"
+        raise RefusedError(" ".join(f"Cannot read '{name}': {reason}".splitlines()))
+
+    @property
+    def has_files(self) -> bool:
+        """Whether `data.path` holds or names images or recordings, even if it was refused."""
+        if self.columns.has_files or self._latest.has_files:
+            return True
+        return bool(self.data.path and paths.first_medium(self.path))
+
+    def observe(self) -> dict[str, Any]:
+        chosen = self.columns.chosen
+        answers = chosen.get("label") or chosen.get("references")
+        facts = {
+            "texts": self.count,
+            "blank": self.blank,
+            "short": self.short,
+            "kind": self.kind,
+            "files": self.files or 1,
+            "encoding": ", ".join(sorted(self._guessed - {"utf-8"})),
+            "columns": ", ".join(chosen[role].name for role in _INPUT_ROLES if role in chosen),
+            "answers": answers.name if answers else self._folder and self._folder.answers,
+        }
+        if not self.data.path:
+            facts["builtin"] = builtin.made_kind(self.takes) or self.path.name
+        return facts
+
+    @property
+    def warnings(self) -> list[str]:
+        columns = self.columns
+        warnings = columns.warnings + (self._folder.warnings if self._folder else [])
+        if "images" in columns.chosen and "text" not in columns.chosen:
+            warnings.append(values.NO_PROMPTS)
+        if columns.unused:
+            warnings.append(
+                f"This job takes single texts, so the column {columns.unused!r} was not used. "
+                "To silence this, set data.pair_column=false and data.column."
+            )
+        if self._unapplied:
+            warnings.append(beside.warning(self._unapplied))
+        if self._reads_paths:
+            warnings.append(
+                "The texts look like the paths of images or recordings, and this job "
+                "read them as texts. Check data.path and model.name."
+            )
+        rows = self.count + self.blank + self.short
+        # Empty lines in a plain file only set its texts apart.
+        if columns.chosen and self.blank > _MANY_BLANK * rows:
+            warnings.append(f"{self.blank:,} of {rows:,} rows were blank. Check data.column.")
+        return warnings
+
+    def _records(self) -> Iterator[Record]:
+        if not (kind := builtin.made_kind(self.takes)):
+            yield from self._from_tables(self.path)
+            return
+        if file_kind(self.takes) and (self.data.min_chars or self.data.pair_column):
+            raise FileError("data.min_chars and data.pair_column are for texts. Unset them.")
+        if not self.data.path:
+            self.kind = kind
+            yield from builtin.made(kind, self.data, self.large)
+            return
+        folder = self._folder = Folder(self.path, kind)
+        if not (table := folder.table()):
+            self.kind = kind
+            yield from folder.records(self.data)
+            return
+        yield from self._from_tables(table)
+        if table != self.path and self.count < len(folder.files) and self.kind != "image_chat":
+            folder.warnings.append(
+                f"{table.name} lists {self.count:,} of the {len(folder.files):,} files."
+            )
+
+    def _from_tables(self, path: Path) -> Iterator[Record]:
+        files, min_chars = paths.files(path), self.data.min_chars or 0
+        if self.data.limit is None and len(files) > 1:
+            source.check_size(sum(file.stat().st_size for file in files))
+        for self._reading in files:
+            self._latest = Columns(self.data, self.takes)
+            rows = values.Rows(self._latest, self._reading.parent)
+            for fields in self._rows():
+                if not (record := rows.record(fields)):
+                    self.blank += 1
+                    # data.limit skips the size check, yet would never stop a huge blank file.
+                    if self.blank == _BLANKS_BEFORE_SIZE_CHECK and not self.count:
+                        source.check_whole(self._reading)
+                elif min_chars and len(record.text) + len(record.pair or "") < min_chars:
+                    self.short += 1
+                else:
+                    self._note(record, fields, rows.number)
+                    yield record
+            source.check_size(0, self.count + self.blank + self.short)
+        self._reading = path
+        if not self.count and self.short:
+            raise FileError(f"it holds no texts of {min_chars:,} characters. Lower data.min_chars.")
+        if not self.count:
+            raise FileError("it holds no texts. Put one on each line, or check data.column.")
+
+    def _rows(self) -> Iterator[Fields]:
+        """The rows of the next file, which must have the columns of the first."""
+        self.files += 1
+        columns = self._latest
+        for fields in formats.read(self._reading, columns, self._guessed):
+            if fields and columns is not self.columns:
+                old, new = _names(self.columns), _names(columns)
+                if self.count and old.casefold() != new.casefold():
+                    raise FileError(
+                        f"its texts are in {new}, and the earlier files' in {old}. Set data.path "
+                        "to files with the same columns."
+                    )
+                columns.warnings = list(dict.fromkeys(self.columns.warnings + columns.warnings))
+                columns.has_files |= self.columns.has_files
+                self.columns = columns
+            yield fields
+
+    def _note(self, record: Record, fields: Fields, number: int) -> None:
+        """Keeps what `observe` and `warnings` tell of a record that is kept."""
+        kind = record.kind
+        if not self.count and kind in ("text", "pair") and paths.medium_of(record.text):
+            self.columns.has_files = True
+            self._reads_paths = paths.is_file(self._reading.parent / record.text)
+        if not self.count or kind == "image_chat":
+            self.kind = kind
+        elif self.kind not in (kind, "image_chat"):  # some of whose rows may have no image
+            raise FileError(f"row {number} holds a {kind}, after a {self.kind}. Keep one kind.")
+        if found := fields.get("beside"):
+            self._unapplied |= beside.unapplied(found, self.columns.input_name, kind)
+
+
+def _names(columns: Columns) -> str:
+    return ", ".join(column.name for _, column in sorted(columns.chosen.items()))
