@@ -11,7 +11,7 @@ from conftest import ROOT, one_job
 
 from benchmarks.architectures import compare, configs, library, page, state, sweep
 from benchmarks.architectures.state import BACKENDS, LIBRARY, VARIED, Cell, Row
-from runner.backends import check_inputs
+from runner.models import check_inputs
 
 LLAMA, ROBERTA = Row("llama", "causal"), Row("roberta", "classifier")
 # A back end that refused every model would have no fault either.

@@ -18,12 +18,13 @@ from conftest import (
     trained,
 )
 
-from runner.backends import check_inputs, layer_settings, twin
+from runner.backends import layer_settings, twin
 from runner.backends.base import open_backend
 from runner.backends.ctranslate2 import corrections
 from runner.backends.decoder import parts
 from runner.backends.ort.decoder.engine import Engine
 from runner.errors import UnsupportedError
+from runner.models import check_inputs
 from runner.workloads import inference
 
 pytestmark = pytest.mark.usefixtures("exports_here")

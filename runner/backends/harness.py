@@ -50,6 +50,8 @@ class Harness(DeviceHarness):
         checkpoint = self.checkpoint = self._open_checkpoint()
         checkpoint.on_download = lambda file: channel.stage(f"fetching {file} of {job.model.name}")
         self.config, self.task = checkpoint.config, suitability.task_for(job, checkpoint)
+        if not self.exported:
+            self.backend.check_files(job, checkpoint)
         self._head = checkpoint.head = self.task.head_for(checkpoint)
         self.tokenizer: Any = checkpoint.tokenizer if self.task.has_tokenizer else None
         has_pad = getattr(self.config, "pad_token_id", None) is not None

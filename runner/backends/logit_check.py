@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.backends import check_inputs, twin
-from runner.backends.check_inputs import MARGIN, Limit
+from runner.backends import twin
 from runner.backends.harness import Harness
 from runner.errors import UnsupportedError
+from runner.models import check_inputs
+from runner.models.check_inputs import MARGIN, Limit
 
 _TOLERANCE = 1e-3  # of the spread of the logits
 _REAL_LENGTH, _REAL_STEPS = 24, 4  # few, since a step of a large model takes a second

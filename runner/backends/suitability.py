@@ -18,8 +18,11 @@ def check(job: Job) -> Task:
     """Returns the job's task, or raises UnsupportedError. It reads no weights and no tokenizer."""
     from runner.models.files import Files  # imports the Hub's client
 
-    backend_of(job).check(job)
-    return task_for(job, Files(job.model))
+    backend = backend_of(job)
+    backend.check(job)
+    task = task_for(job, files := Files(job.model))
+    backend.check_files(job, files)
+    return task
 
 
 def task_for(job: Job, files: Files) -> Task:

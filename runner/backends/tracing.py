@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.backends import check_inputs
 from runner.backends.harness import Harness
 from runner.backends.transformers_model import main_output
 from runner.errors import UnsupportedError, is_out_of_memory, one_line
 from runner.inputs import batches, synthetic
 from runner.inputs.tokens import Row
-from runner.models import padding
+from runner.models import check_inputs, padding
 
 Feed = dict[str, np.ndarray]
 # A change to one makes a new export.

@@ -59,10 +59,9 @@ class TransformersModel(TensorModel):
     @torch.inference_mode()
     def forward(self, inputs: dict[str, Any]) -> torch.Tensor:
         with self.arithmetic():
+            output = main_output(self.model(**inputs), self.harness.task.output_name)
             # Under a device map, the last layer may be on another GPU.
-            return main_output(self.model(**inputs)).to(
-                next(iter(inputs.values())).device, torch.float32
-            )
+            return output.to(next(iter(inputs.values())).device, torch.float32)
 
     def place_prompts(self, rows: list[list[int]]) -> dict[str, Any]:
         pad_id = self.checkpoint.special_tokens.pad_id
@@ -195,10 +194,14 @@ class TransformersModel(TensorModel):
         return Generated(rows, list(torch.stack(logits, 1).numpy()) if logits else None)
 
 
-def main_output(output: Any) -> torch.Tensor:
-    """Returns the logits or hidden states. Several logits, such as a span's two, are stacked."""
+def main_output(output: Any, name: str | None = None) -> torch.Tensor:
+    """Returns the field `name`, or else the logits or hidden states. Several logits are stacked."""
+    if name:
+        if (field := output.get(name)) is None:
+            raise UnsupportedError(f"This model gives no {name}. Choose another model or task.")
+        return field
     named = output.items() if isinstance(output, Mapping) else ()
-    logits = {name: value for name, value in named if name.endswith("logits")}
+    logits = {key: value for key, value in named if key.endswith("logits")}
     logits.pop("router_logits", None)  # of a mixture of experts, and no head's
     if len(logits) < 2 or "distillation_logits" in logits:  # DeiT's first is the others' mean
         return output[0]

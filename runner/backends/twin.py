@@ -14,9 +14,9 @@ from typing import Any
 import torch
 import transformers
 
-from runner.backends import check_inputs
-from runner.backends.check_inputs import MARGIN, Limit
 from runner.backends.config_keys import configs_in
+from runner.models import check_inputs
+from runner.models.check_inputs import MARGIN, Limit
 from runner.models.checkpoint import Checkpoint
 
 VOCABULARY = 128

@@ -149,7 +149,7 @@ class GenerativeTask(Task):
         """For `workload.input_tokens`: so many prompts of exactly that length."""
         rows = batches.synthetic(self.tokenizer, self.checkpoint.vocabulary, count, length, seed)
         shown = zip(self.detokenize(rows), rows, strict=True)
-        return [Question(Record(text), Prompt(row)) for text, row in shown]
+        return [Question(Record((text,)), Prompt(row)) for text, row in shown]
 
     def adapt(self, decoding: Decoding) -> Decoding:
         """Returns the settings that the back end has to apply for this task."""

@@ -89,11 +89,11 @@ class SpeechRecognition(GenerativeTask):
         return [[] for _ in texts]
 
     def synthetic(self, count: int, length: int, seed: int) -> list[Question]:
-        from runner.inputs.media_files import MediaFiles  # an export holds no built-in inputs
+        from runner.inputs.reader import Reader  # an export holds no built-in inputs
 
         if length != (window := self.fixed_tokens(self.checkpoint)):
             raise UnsupportedError(f"A window of speech has {window:,} tokens. Unset input_tokens.")
-        sounds = itertools.islice(itertools.cycle(MediaFiles(Data(), "audio")), count)
+        sounds = itertools.islice(itertools.cycle(Reader(Data(), takes=self.takes)), count)
         return [Question(record, Prompt([], record.input)) for record in sounds]
 
     def batch(self, model: LoadedModel, prompts: list[Prompt]) -> Batch:

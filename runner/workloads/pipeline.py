@@ -42,7 +42,7 @@ class Pipeline(Generation):
         prompts = list(map(Prompt, task_of(harness).tokenize(texts), texts))
         if set(map(len, prompts)) != {length}:
             raise UnsupportedError(f"Found no text of exactly {length} tokens. Use data.path.")
-        return [Question(Record(prompt.source), prompt) for prompt in prompts]
+        return [Question(Record((prompt.source,)), prompt) for prompt in prompts]
 
     def batch_maker(
         self, harness: Harness, questions: list[Question]

@@ -49,7 +49,7 @@ class CTranslate2(Backend):
         from runner.backends.ctranslate2 import architectures
 
         kind, has_own_code = files.saved_config.get("model_type"), "auto_map" in files.saved_config
-        if kind not in architectures._KNOWN and not has_own_code:
+        if kind not in architectures.KNOWN and not has_own_code:
             raise UnsupportedError(
                 f"CTranslate2 generates with no {kind} models. Use optimization=eager."
             )

@@ -52,7 +52,7 @@ _WHISPER_KEYS = (
     *("median_filter_width", "classifier_proj_size", "use_weighted_layer_sum"),
 )
 
-_KNOWN = {
+KNOWN = {
     **dict.fromkeys(("bart", "marian", "mbart", "pegasus"), _BART),
     **dict.fromkeys(("mt5", "t5", "umt5"), _T5),
     **dict.fromkeys(("gemma", "gemma2", "t5gemma"), _GEMMA),
@@ -94,11 +94,11 @@ def check(config: Any, is_causal: bool) -> None:
     """Of a model with its own code, only the sizes may differ from its defaults."""
     kind = config.model_type
     has_own_code = not type(config).__module__.startswith("transformers.")
-    if not corrections.loader_for(config) or not (kind in _KNOWN or has_own_code):
+    if not corrections.loader_for(config) or not (kind in KNOWN or has_own_code):
         raise UnsupportedError(
             f"CTranslate2 generates with no {kind} models. Use optimization=eager."
         )
-    known = _KNOWN.get(kind, Known())
+    known = KNOWN.get(kind, Known())
     if is_causal and known is _BART:
         raise UnsupportedError(
             f"CTranslate2 has no {kind} decoder without its encoder. Use optimization=eager."

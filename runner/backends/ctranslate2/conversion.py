@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from runner.backends import check_inputs
 from runner.backends.ctranslate2 import whisper
 from runner.backends.ctranslate2.model import CTranslate2Model
 from runner.backends.harness import Harness
+from runner.models import check_inputs
 
 _OWN_SOURCES = ("architectures.py", "converter.py", "corrections.py", "whisper.py")
 SOURCES = [*map(Path(__file__).with_name, _OWN_SOURCES), *check_inputs.GENERATOR_SOURCES]

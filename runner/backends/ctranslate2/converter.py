@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from runner.backends import logit_check, twin
-from runner.backends.check_inputs import Limit
 from runner.backends.ctranslate2 import architectures, corrections, whisper
 from runner.backends.ctranslate2.model import CONTENTS, CTranslate2Model
 from runner.backends.harness import Harness
 from runner.backends.loaded import LoadedModel
 from runner.errors import JobError, UnsupportedError, is_out_of_memory, one_line, out_of_memory
+from runner.models.check_inputs import Limit
 from runner.models.protocols import SpeechModel
 
 _NAME = "CTranslate2"

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from runner.backends import logit_check, twin
-from runner.backends.check_inputs import Limit
 from runner.backends.decoder import parts
 from runner.backends.decoder.model import LIMIT, Steps
 from runner.backends.harness import Harness
 from runner.backends.scheme import DecoderScheme
+from runner.models.check_inputs import Limit
 
 OpenGraph = Callable[[parts.Decoder], Steps]  # builds a graph in FP32, and opens it
 

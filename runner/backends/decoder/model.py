@@ -44,7 +44,7 @@ class DecoderModel(SteppedModel):
 
     def export(self, convert: Callable[..., None], /, *more: Path, **settings: Any) -> Path:
         """Returns the graph's folder. `convert` also gets `scheme` and `calibration`."""
-        from runner.backends import check_inputs
+        from runner.models import check_inputs
 
         folders = (Path(__file__).parent, Path(inspect.getfile(convert)).parent)
         sources = [path for folder in folders for path in sorted(folder.glob("*.py"))]
@@ -55,8 +55,8 @@ class DecoderModel(SteppedModel):
         return self.harness.export(convert, *sources, *more, **settings)
 
     def _calibration(self) -> list[list[int]]:
-        from runner.backends import check_inputs
         from runner.inputs.texts import Texts
+        from runner.models import check_inputs
 
         task: Any = self.harness.task
         records = itertools.islice(Texts(Data(), _CALIBRATION_TEXTS), _CALIBRATION_COUNT)

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from runner.backends import check_inputs, logit_check
+from runner.backends import logit_check
 from runner.backends.harness import Harness
 from runner.backends.ort.model import OrtModel
 from runner.backends.tracing import Feed, Tracing
 from runner.backends.transformers_model import TransformersModel
-from runner.models import padding
+from runner.models import check_inputs, padding
 
 _USUAL_LENGTH, _STEPS = 24, 4
 

@@ -27,11 +27,6 @@ class OptimumModel(OrtModel, TransformersModel):
                 raise UnsupportedError("An encoder-decoder is several files. Unset model.file.")
             path = self.ready_made(file)
             folder, options = path.parent, {"file_name": path.name}
-        elif self.job.precision.format not in ("fp32", "tf32"):
-            raise UnsupportedError(
-                "Optimum exports FP32 here. For another precision, set a ready-made model.file, "
-                "or use optimization=onnx."
-            )
         elif folder is None:
             folder = harness.exported or _exported(harness, head, generates)
         if generates:

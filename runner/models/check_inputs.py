@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 # The code that checks a generator. A change to it makes a new export.
 GENERATOR_SOURCES = [
-    Path(__file__).with_name(f"{name}.py")
-    for name in ("check_inputs", "config_keys", "layer_settings", "logit_check", "twin")
+    Path(__file__),
+    *(
+        Path(__file__).parents[1] / "backends" / f"{name}.py"
+        for name in ("config_keys", "layer_settings", "logit_check", "twin")
+    ),
 ]
 
 SHORT = 7  # tokens, which every check starts with
