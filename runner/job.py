@@ -27,7 +27,7 @@ Attention = Literal["auto", "eager", "math", "flash", "efficient", "cudnn"]
 Mode = Literal["forward", "generate", "train"]
 DeviceKind = Literal["auto", "cpu", "cuda"]
 # The fields of a Job that are not config keys.
-DERIVED_KEYS = ("reference", "task_options", "scheme_options", "probes", "has_pairs")
+DERIVED_KEYS = ("reference", "task_options", "scheme_options", "probes", "has_pairs", "has_images")
 DEFAULT_EXPERIMENT = "runner"
 OWN_TAGS = (
     "result_id",
@@ -353,6 +353,7 @@ class Job:
     scheme_options: list[dict[str, Any]] = field(default_factory=list)
     probes: list[dict[str, Any]] = field(default_factory=list)  # the YAML of each installed probe
     has_pairs: bool = False  # whether the user's file holds pairs of texts
+    has_images: bool = False  # whether the user's file cannot be read without its images
 
     def config(self) -> dict[str, Any]:
         """The resolved config, with the keys that users set."""

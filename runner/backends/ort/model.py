@@ -75,7 +75,6 @@ class OrtModel(LoadedModel):
         from runner.backends.ort import graph
 
         self.harness.stop_if_dry_run()
-        self.channel.stage(f"fetching {file}")
         path = self.checkpoint.find(file)
         if not path:
             raise JobError(f"Cannot find {file} in '{self.checkpoint.name}'. Check model.file.")

@@ -17,7 +17,6 @@ from runner.backends.scheme import EAGER, TorchScheme
 from runner.backends.transformers_model import TransformersModel, decoder_bytes
 from runner.errors import JobError, UnsupportedError, out_of_memory
 from runner.models import memory
-from runner.models.checkpoint import BASE_MODELS
 from runner.system import hub_kernels
 from runner.system.device import DTYPES, dtype_name
 
@@ -44,7 +43,6 @@ class EagerModel(TransformersModel):
         if self.job.model.random_weights:
             self._make_random(loader)
         else:
-            harness.channel.stage(f"fetching the weights of {self.job.model.name}")
             weights = self.checkpoint.merged or self.checkpoint
             weights.fetch_weights()
             self._load(loader, weights.name, weights.where)
@@ -135,9 +133,8 @@ class EagerModel(TransformersModel):
             self.model, report = loader.from_pretrained(name, **options)
             self._count_and_quantize()
             _make_resident(self.model)
-        # No task reads a base model's pooler, and a masked language model was saved without one.
-        is_base = self.head in BASE_MODELS
-        if missing := sorted(k for k in report["missing_keys"] if not (is_base and "pooler" in k)):
+        task = self.harness.task
+        if missing := sorted(k for k in report["missing_keys"] if task.needs_weight(k, self.head)):
             raise JobError(
                 f"The checkpoint lacks {len(missing)} weights that this workload needs, such as "
                 f"{missing[0]}; they would be random. Use a model that was trained for the task."

@@ -41,6 +41,7 @@ class Server(ServedBackend):
     request_timeout_s: Positive = 300
 
     precisions: ClassVar[tuple[str, ...]] = (SERVED,)
+    media = ("image_chat",)
 
     @property
     def takes_threads(self) -> bool:
