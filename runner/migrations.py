@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from runner import result
-from runner.job import Job
+from runner.job import DERIVED_KEYS, Job
 from runner.schema import hints, locate
 
 Kind = Literal["result", "config", "export", "trials", "rounds"]
@@ -24,6 +24,7 @@ VERSIONS: dict[Kind, int] = {
     "trials": 1,
     "rounds": 1,
 }
+_DEFAULT_NEW_TOKENS = {"agreement": 64, "tune": 64, "batch_search": 10}
 _DTYPE_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
@@ -59,18 +60,18 @@ def check_version(kind: Kind, version: Any) -> int:
 
 def add_new_keys(config: Values) -> None:
     """Gives a stored job's config the keys that were added since, with their defaults."""
-    _add_defaults(config, Job, only=("resume", "profile", "task"))
-    for name, section_type in hints(Job).items():
-        if dataclasses.is_dataclass(section_type) and isinstance(config.get(name), dict):
-            section = config[name]
-            _add_defaults(section, _built_in_class(section) or section_type)
+    _add_defaults(config, Job)
 
 
-def _add_defaults(section: Values, section_type: Any, only: tuple[str, ...] = ()) -> None:
+def _add_defaults(section: Values, section_type: Any) -> None:
     for field in dataclasses.fields(section_type):
-        if field.name == "_target_" or (only and field.name not in only):
+        if field.name == "_target_" or (section_type is Job and field.name in DERIVED_KEYS):
             continue
-        if field.default is not dataclasses.MISSING:
+        field_type = hints(section_type)[field.name]
+        if dataclasses.is_dataclass(field_type):
+            if isinstance(part := section.setdefault(field.name, {}), dict):
+                _add_defaults(part, _built_in_class(part) or field_type)
+        elif field.default is not dataclasses.MISSING:
             section.setdefault(field.name, field.default)
         elif field.default_factory is not dataclasses.MISSING:
             section.setdefault(field.name, field.default_factory())
@@ -87,7 +88,7 @@ def _built_in_class(section: Values) -> Any:
     return None
 
 
-def promised_raw_vectors(config: Mapping[str, Any]) -> bool:
+def promised_raw_vectors(config: Mapping[Any, Any]) -> bool:
     """Whether this is a best.yaml of release 0.2.0, whose embeddings were not normalized."""
     return (
         KEY not in config and "task" not in config and "_target_" in config.get("optimization", {})
@@ -103,6 +104,8 @@ def _config_1(config: Values) -> None:
 def _result_1(values: Values) -> None:
     config, observed = values["config"], values.get("observed", {})
     _config_1(config)
+    if "num_beams" in (keys := config["workload"]):  # it generates, and always had a length
+        keys.setdefault("default_new_tokens", _DEFAULT_NEW_TOKENS.get(keys["name"], 32))
     workload = _built_in_class(config["workload"])
     if not values.get("layout") and hasattr(workload, "layout"):
         values["layout"] = workload.layout()

@@ -187,8 +187,9 @@ def test_what_the_first_release_stored_opens_whole_and_pairs_with_todays_jobs(ca
     paths = sorted(Path("outputs").rglob("result.json"))
     for path in paths:
         then, now = json.loads(path.read_text()), vars(stored.load(path))
-        assert all(now[key] == then[key] for key in then if key != "config")
-        assert now["config"]["workload"] == then["config"]["workload"]
+        assert all(now[key] == then[key] for key in then if key not in ("config", "environment"))
+        assert now["environment"].items() >= then["environment"].items()
+        assert now["config"]["workload"].items() >= then["config"]["workload"].items()
     assert main(["report"]) == main(["sync"]) == 0
     assert len([r for r in mlflow_runs()[1] if "mlflow.parentRunId" not in r.data.tags]) == len(
         paths

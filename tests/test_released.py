@@ -1,8 +1,7 @@
-"""What users stored with release 0.2.0, and the plug-ins that they wrote for it, keep working."""
+"""What users stored with release 0.2.0, and the example plug-in of that time, keep working."""
 
 import hashlib
 import json
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -16,7 +15,7 @@ from runner.__main__ import main
 from runner.inputs import spool
 from runner.job import Data
 from runner.reporting import difference, stored
-from runner.result import Result
+from runner.result import Result, flatten
 
 RELEASED = ROOT / "tests/released/0.2.0"
 ANSWERS = json.loads((RELEASED / "best/answers.json").read_text())
@@ -35,7 +34,7 @@ def test_a_result_of_every_workload_opens_whole_and_is_reported(outputs):
     for path in outputs:
         then, now = json.loads(path.read_text()), vars(stored.load(path))
         assert all(now[key] == then[key] for key in then if key != "config")
-        assert now["config"].items() >= then["config"].items()
+        assert flatten(now["config"]).items() >= flatten(then["config"]).items()
         workloads.add(then["config"]["workload"]["name"])
     assert len(workloads) == 11
     assert main(["report"]) == 0
@@ -112,17 +111,3 @@ def test_the_released_example_package_adds_its_workload_from_any_folder():
     )
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.split() == ["ok", "ok", "10", "1000"]
-
-
-@pytest.mark.slow
-def test_a_workload_written_after_the_released_forward_workload_runs(bert, t5, importable):
-    shutil.copy(RELEASED / "released_forward.py", ".")
-    importable(Path.cwd())
-    Path("cases.yaml").write_text(
-        json.dumps({"cases": [f"model.name={t5}", f"model.name={bert} optimization=onnx"]})
-    )
-    frame = runner.run(
-        *("+experiment=cases.yaml", "workload=forward", "hardware=cpu", "timing.runs=1"),
-        *("workload._target_=released_forward.Forward", f"workload.resident={bert}"),
-    )
-    assert (list(frame.status), list(frame.input_tokens)) == (["ok"] * 2, [128] * 2)

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from runner import migrations
 from runner.channel import Channel
 from runner.config import options
 from runner.config import trust as trusted_values
@@ -45,8 +46,7 @@ def job_of(path: str | os.PathLike[str], trust: bool = False) -> Job:
     saved = options.read(file)
     # int8 is calibrated, and task=auto chosen, as for the inputs that it was measured on.
     job = dataclasses.replace(job, has_pairs=_had_pairs(file, saved), profile=False, dry_run=False)
-    if "task" not in saved and "_target_" in saved.get("optimization", {}):
-        # A best.yaml of release 0.2.0, whose manual promised vectors that are not normalized.
+    if migrations.promised_raw_vectors(saved):
         tasks = [t | {"normalize": False} if "normalize" in t else t for t in job.task_options]
         job = dataclasses.replace(job, task_options=tasks)
     return _candidate(job) if is_agreement else job

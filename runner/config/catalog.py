@@ -20,6 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from runner import migrations
 from runner.config import hydra_internals, options
 from runner.errors import RefusedError, one_line, suggest
 from runner.system.environment import CONFIG_ROOT
@@ -85,7 +86,8 @@ class Catalog:
 
     def check_option(self, group: str, name: str) -> None:
         if path := options.files(group).get(name):
-            options.read(path, may_be_empty=group != "experiment")
+            config = options.read(path, may_be_empty=group != "experiment")
+            _upgraded(config, path)
         if not self.has(group, name):
             hint = " For a Hub id or a folder, use model.name=." if group == "model" else ""
             raise RefusedError(
@@ -137,7 +139,7 @@ class Catalog:
                 continue
 
     def _store_experiment(self, name: str, path: Path) -> None:
-        values = self._with_options_chosen(_plain(options.read(path, may_be_empty=False)))
+        values = self._with_options_chosen(_upgraded(options.read(path, may_be_empty=False), path))
         self._store.store(name, values, group="experiment", package="_global_")
 
     def _with_options_chosen(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -183,7 +185,7 @@ class Catalog:
             raise RefusedError(f"Cannot read {stem}.yaml: {one_line(error)}") from None
         if not (isinstance(config, DictConfig) and len(config)):
             raise RefusedError(f"{stem}.yaml holds no keys. Give it some, or leave it out.")
-        return _plain(config)
+        return _upgraded(config, f"{stem}.yaml")
 
     def _register_primary(self, own: dict[str, Any]) -> None:
         """The user's primary config gets our keys, and our option of each group that it omits."""
@@ -226,6 +228,14 @@ def _names(defaults: list[Any]) -> list[str]:
 
 def _plain(config: DictConfig) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(config))
+
+
+def _upgraded(config: DictConfig, source: Path | str) -> dict[str, Any]:
+    """A best.yaml or a job's config.yaml may be of another release."""
+    try:
+        return migrations.upgraded("config", _plain(config))
+    except migrations.VersionError as error:
+        raise RefusedError(f"Cannot read {source}: {error}.") from None
 
 
 def _folder(flag: str, path: str) -> str:

@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from runner import migrations
 from runner.config.hydra_internals import Loader, create_config_search_path
 from runner.errors import RefusedError, one_line
 from runner.system.environment import CONFIG_ROOT
@@ -135,7 +136,7 @@ def to_yaml(values: dict[str, Any]) -> str:
 def job_yaml(config: dict[str, Any]) -> str:
     """A job's config.yaml. Under `resume`, running it would only find the job's own result."""
     header = "# To run this job again: python -m runner +experiment=<the path of this file>\n"
-    return header + to_yaml(config | {"resume": False})
+    return header + to_yaml(migrations.stamped("config", config | {"resume": False}))
 
 
 _parsed = functools.lru_cache(maxsize=256)(OmegaConf.create)

@@ -6,27 +6,66 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
+
+from runner import migrations
 from runner.errors import RefusedError, one_line
 from runner.metric import Metric
-from runner.result import SCHEMA, Result
-from runner.schema import check
+from runner.result import Result
+from runner.schema import build
 from runner.system.progress import say
 
 NAME = "result.json"
 MAX_BYTES = 2**29
-_FIELD_TYPES = {
-    **dict.fromkeys(("id", "status", "started_at"), str),
-    **dict.fromkeys(("config", "environment", "observed", "metrics", "samples"), dict),
-    **dict.fromkeys(("definitions", "layout"), dict),
-    **dict.fromkeys(("warnings", "outputs", "trials"), list),
-    "error": str | None,
-    "duration_s": int | float,
-}
-_REQUIRED = ("id", "status", "started_at", "config", "metrics")
-# Config keys that older results lack, with the values that those jobs ran with.
-_ADDED = {"resume": False, "profile": False, "task": {"name": "auto"}}
+
+_Number = Annotated[float, Field(gt=-1e300, lt=1e300)]  # so that sums of them stay finite
+
+
+def _check_definitions(definitions: dict[str, dict]) -> None:
+    try:
+        for definition in definitions.values():
+            build(Metric, definition)
+    except RefusedError as error:
+        raise ValueError(error) from None
+
+
+class _Option(BaseModel):
+    name: str
+
+
+class _Model(BaseModel):
+    name: str | None
+
+
+class _Config(BaseModel):
+    model: _Model
+    precision: _Option
+    optimization: _Option
+    hardware: _Option
+    workload: _Option
+    task: dict = {}
+
+
+class _ResultFile(BaseModel, strict=True):
+    """What reports rely on, in a result of any version."""
+
+    id: str
+    status: str
+    error: str | None = None
+    warnings: list[str] = []
+    started_at: Annotated[str, AfterValidator(datetime.fromisoformat)]
+    duration_s: _Number = 0
+    config: _Config
+    environment: dict = {}
+    observed: dict = {}
+    metrics: dict[str, _Number]
+    samples: dict[str, list[list[_Number]]] = {}
+    outputs: list[dict] = []
+    trials: list[dict] = []
+    definitions: Annotated[dict[str, dict], AfterValidator(_check_definitions)] = {}
+    layout: dict[str, list[str]] = {}
 
 
 @dataclass
@@ -78,57 +117,19 @@ def load(path: Path) -> Result:
         values = json.loads(path.read_bytes(), parse_constant=_refuse_constant)
     except ValueError as error:
         raise ValueError(f"it is damaged ({error})") from None
-    if not isinstance(values, dict) or type(values.get("schema")) is not int:
+    if not isinstance(values, dict):
         raise ValueError("it is no result of runner's")
-    if values["schema"] > SCHEMA:
-        raise ValueError(f"it has schema {values['schema']}. Upgrade runner, which knows {SCHEMA}")
-    if name := _invalid_field(values):
-        raise ValueError(f"it is damaged ({name} is missing or wrong)")
-    result = Result(**{key: values[key] for key in ("schema", *_FIELD_TYPES) if key in values})
-    for key, value in _ADDED.items():
-        result.config.setdefault(key, value)
-    result.config["optimization"].setdefault("attention", "auto")
-    return result
+    version = migrations.check_version("result", values.get(migrations.KEY, 1))
+    try:
+        _ResultFile.model_validate(values)
+    except ValidationError as error:
+        where = ".".join(map(str, error.errors()[0]["loc"][:2]))
+        raise ValueError(f"it is damaged ({where} is missing or wrong)") from None
+    values = migrations.upgraded("result", values)
+    migrations.add_new_keys(values["config"])
+    known = {key: values[key] for key in _ResultFile.model_fields if key in values}
+    return Result(schema=version, **known)
 
 
 def _refuse_constant(word: str) -> None:
     raise ValueError(f"{word} is no number")
-
-
-def _invalid_field(values: dict[str, Any]) -> str | None:
-    """Names the first field that is missing or malformed, if any."""
-    for key, kind in _FIELD_TYPES.items():
-        if (key in values or key in _REQUIRED) and not isinstance(values.get(key), kind):
-            return key
-    for group in ("model", "precision", "optimization", "hardware", "workload"):
-        option = values["config"].get(group)
-        name: Any = str | None if group == "model" else str
-        if not (isinstance(option, dict) and isinstance(option.get("name", 0), name)):
-            return f"config.{group}"
-    if not isinstance(values["config"].get("task", {}), dict):
-        return "config.task"
-    if not _are_numbers(list(values["metrics"].values())):
-        return "metrics"
-    for lists in values.get("samples", {}).values():
-        if not (isinstance(lists, list) and all(map(_are_numbers, lists))):
-            return "samples"
-    for key, kind in (("warnings", str), ("outputs", dict), ("trials", dict)):
-        if not all(isinstance(item, kind) for item in values.get(key, ())):
-            return key
-    try:
-        datetime.fromisoformat(values["started_at"])
-    except ValueError:
-        return "started_at"
-    try:
-        for definition in values.get("definitions", {}).values():
-            check(Metric, definition, "definitions")
-        for names in values.get("layout", {}).values():
-            check(list[str], names, "layout")
-    except RefusedError:
-        return "definitions or layout"
-    return None
-
-
-def _are_numbers(values: Any) -> bool:
-    is_list = isinstance(values, list) and set(map(type, values)) <= {int, float}
-    return is_list and max(map(abs, values), default=0) < 1e300

@@ -48,6 +48,8 @@ def candidates(jobs: Sequence[Job], earlier: stored.Stored) -> list[list[Path]]:
 
 def _key(config: dict[str, Any]) -> str:
     settings = {k: v for k, v in flatten(config).items() if not k.startswith(_IGNORED_KEYS)}
+    if isinstance(held := settings.get("workload.hold"), list):  # its order means nothing
+        settings["workload.hold"] = sorted(map(str, held))
     return json.dumps(settings, sort_keys=True)
 
 
@@ -70,8 +72,6 @@ class Matcher:
     def changes(self, job: Job, result: Result) -> dict[str, str]:
         """What would differ if the job ran here now, by key, with a phrase for each."""
         then, now = result.environment, self._machine | self._worker_environment(job)
-        if "baseline" in result.observed and "baseline_model_commit" not in then:
-            then = then | {"baseline_model_commit": result.observed["baseline"].get("revision")}
         # A job that could not run may have ended before it resolved its model.
         versions = [key for key in _VERSIONS if result.status == "ok" or then.get(key)]
         keys = [*_MACHINE_KEYS, *_WORKER_KEYS, *versions]

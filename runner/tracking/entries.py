@@ -44,8 +44,8 @@ def run_name(result: Result, varied: str) -> str:
 
 def tags(result: Result, own: dict[str, Any]) -> dict[str, str]:
     """`own` are the user's, which cannot replace those that a run is found by."""
-    info = {"status": result.status, "result_id": result.id, "error": result.error}
-    info |= {"warnings": " ".join(result.warnings)}
+    info = {"status": result.status, "result_id": result.id, "result_schema": result.schema}
+    info |= {"error": result.error, "warnings": " ".join(result.warnings)}
     info |= flatten(result.observed, "observed.") | flatten(result.environment, "environment.")
     own = {k: v for k, v in flatten(own).items() if k.partition(".")[0] not in OWN_TAGS}
     return texts(own | {key: value for key, value in info.items() if value not in (None, "")})

@@ -46,7 +46,7 @@ def serve(output_dir: Path, port: int | None, uri: str = "") -> int:
 def _serve(database: Path, port: int) -> int:
     uri = store.sqlite_uri(database)
     say("Starting MLflow...")
-    page, log = _page(database), database.with_name("mlflow-ui.log")
+    page, log = first_page(database), database.with_name("mlflow-ui.log")
     command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", uri]
     command += ["--host", _HOST, "--port", str(port), "--workers", "1"]
     command += ["--artifacts-destination", str(database.with_name(store.ARTIFACTS))]
@@ -69,7 +69,7 @@ def _serve(database: Path, port: int) -> int:
         server.wait()
 
 
-def _page(database: Path) -> str:
+def first_page(database: Path) -> str:
     """Returns the URL fragment of the latest experiment's runs, which MLflow's home page omits."""
     try:
         relocate.follow(database, database.with_name(store.ARTIFACTS))
