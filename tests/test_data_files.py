@@ -97,16 +97,31 @@ def test_the_format_makes_no_difference(texts, name, content, packed):
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252", "mac_roman"]
+)
 def test_encoding_and_line_ends_make_no_difference(texts, encoding, end):
-    if (encoding, end) == ("cp1252", "\r"):
-        encoding = "mac_roman"  # what Excel writes with those line ends
     assert labelled(texts("a.csv", CSV.replace("\n", end).encode(encoding), label_column=1)) == ROWS
 
 
 def test_a_late_first_accent_still_decides_the_encoding(texts):
     content = ("plain words\n" * 9000 + "café").encode("cp1252")
     assert only_texts(texts("a.txt", content))[-1] == "café"
+
+
+@pytest.mark.parametrize(
+    "start", ['<meta charset="iso-8859-1">', "# coding: cp1251", "ID3", "GIF89a"]
+)
+def test_what_a_text_says_of_its_encoding_or_type_does_not_count(texts, start):
+    assert only_texts(texts("a.txt", f"{start}\ncafé")) == [start, "café"]
+
+
+def test_an_array_reads_as_python_and_people_write_it(texts):
+    content = '[{"text": "Cut \\ud83d", "y": NaN}, {"text": "a\tb", "y": 1},]'
+    assert labelled(texts("a.json", content, label_column="y")) == [
+        ("Cut \ufffd", None),
+        ("a\tb", "1"),
+    ]
 
 
 def test_texts_that_look_like_values_stay_texts(texts):
@@ -200,11 +215,14 @@ def test_json_values_survive_the_edges_of_chunks(texts, monkeypatch):
         ("a.ods", b"PK\x03\x04 and so on", "spreadsheet"),
         ("cut.arrow", b"ARROW1", "not a whole Arrow"),
         ("binary.txt", bytes(range(128)), "binary"),
-        ("mixed.txt", "très bon\n".encode() * 2**17 + "é\n".encode("cp1252"), "one encoding"),
+        ("mixed.txt", "é\n".encode() + "é\n".encode("cp1252"), "one encoding"),
+        ("few.txt", "très bon\n".encode("cp1252") * 30 + "café\n".encode(), "one encoding"),
+        ("late.txt", "très bon\n".encode() * 2**17 + "é\n".encode("cp1252"), "one encoding"),
         ("bad.jsonl", '{"text": "a"}\n{"text": \n', "line 2"),
         ("keyless.jsonl", '{"text": "a"}\n{"other": "b"}\n', "row 2"),
         ("nested.jsonl", '{"text": ["a"]}', "not a text"),
         ("cut.json", '["a",\n"b"', "line 2"),
+        ("comma.json", '["a"\n"b"]', "line 2"),
         ("deep.json", "[" * 5000, "nested"),
         ("cut.parquet", b"PAR1\x15", "Parquet"),
     ],

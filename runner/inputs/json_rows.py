@@ -112,7 +112,11 @@ def _cause(error: Exception) -> str:
 
 
 class _Stream:
-    """Parses JSON values one at a time, so that `data.limit` need not parse a whole array."""
+    """Feeds `json` one value at a time, so that an array need not fit in memory.
+
+    The streaming libraries read less: ijson refuses the NaN that Python writes, and json-stream
+    refuses half an emoji and overlooks missing commas.
+    """
 
     def __init__(self, chunks: Iterator[str]) -> None:
         self.chunks, self.text, self.offset, self.line = chunks, "", 0, 1

@@ -17,6 +17,8 @@ MAX_ROW_CHARS = 8_000_000
 MAX_TEXT_CHARS = 1_000_000
 
 _CHUNK, _SAMPLE_BYTES = 2**16, 2**20
+# Of the lines with more than ASCII. Few lines in any other encoding are valid UTF-8 by chance.
+_MIN_UTF8_SHARE = 0.02
 _UNSUPPORTED_FORMATS = {
     b"PK\x03\x04": "a zip archive, or a spreadsheet not named .xlsx. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an old Office file. Save it as .xlsx or CSV",
@@ -33,7 +35,7 @@ _IS_BINARY = "it holds binary data. Save it as CSV, TXT or JSON Lines in UTF-8."
 
 
 class FileError(Exception):
-    """What is wrong with a file, and a hint to fix it. `Texts` adds the file's name."""
+    """What is wrong with a file, and a hint to fix it. `Reader` adds the file's name."""
 
 
 def check_size(size: int, lines: int = 0) -> None:
@@ -111,9 +113,15 @@ def _decoded(file: IO[bytes], encoding: str | None, guessed: set[str]) -> Iterat
 
 
 def _encoding(sample: bytes) -> str:
+    """A file that is UTF-8 in part is taken for UTF-8, so that its other lines are refused."""
+    others = [line for line in sample.splitlines() if not line.isascii()]
+    valid = sum(line.decode(errors="ignore").encode() == line for line in others)
+    if b"\0" not in sample and valid > _MIN_UTF8_SHARE * len(others):
+        return "utf-8"
     import chardet
 
-    # The superset has the curly quotes that the rest of the file may hold.
+    # CR alone makes it lean to Mac Roman. A superset has the curly quotes that may come later.
+    sample = sample.replace(b"\r", b"\n")
     found = chardet.detect(sample, max_bytes=len(sample), prefer_superset=True)
     if not found["encoding"]:
         raise FileError(_IS_BINARY)
