@@ -281,6 +281,17 @@ def test_a_spreadsheet_reads_like_its_csv():
         assert texts.blank == 0 and "'Notes'" in texts.warnings[0]
 
 
+@pytest.mark.parametrize(("cell", "stray", "blank"), [("A", ["x"], 1), ("XFD", [], 2)])
+def test_the_empty_rows_above_a_stray_cell_are_not_read(cell, stray, blank):
+    book = openpyxl.Workbook()
+    for row in (["text", "label"], ["Fine.", 1], [], ["Bad.", 0]):
+        book.active.append(row)
+    book.active[f"{cell}1048576"] = "x"
+    book.save("a.xlsx")
+    texts = read(None, "a.xlsx")
+    assert (inputs(texts), texts.blank) == (["Fine.", "Bad.", *stray], blank)
+
+
 def test_built_in_pairs_are_apart_from_those_that_calibrate():
     names = ("ranking.tsv", "questions.json", "calibration_pairs.tsv")
     ranking, questions, calibration = (list(Reader(Data(), name, ["pair"])) for name in names)

@@ -16,11 +16,9 @@ _Opened = tuple[list[str], Callable[[list[str]], Iterator[Any]]]
 
 
 def read(path: Path, columns: Columns, is_parquet: bool) -> Iterator[Fields]:
+    import pyarrow
+
     kind = "Parquet" if is_parquet else "Arrow"
-    try:
-        import pyarrow
-    except ImportError:
-        raise FileError(f"{kind} needs pyarrow. Run pip install pyarrow.") from None
     try:
         with source.seekable(path) as file:
             if columns.data.limit is None and not is_parquet:

@@ -16,7 +16,8 @@ from runner.job import Data
 ONE_COLUMN = "\x01"
 # Rarest in prose first: where two fit equally well, the comma belongs to the texts.
 _SEPARATORS = "\t;|,"
-_TITLE_ROWS = 20
+_SEPARATOR_HINT = re.compile(r'"?sep=([\t;|,])"?\s*')  # Excel's first line
+TITLE_ROWS = 20
 _LABEL_NAMES = {"label", "labels", "class", "category", "rating", "score", "sentiment", "target"}
 _COMMON_NAMES = ALL_TEXTS | _LABEL_NAMES | {"id", "title", "date", "author"}
 _NUMBER = re.compile(r"[-+]?[\d.,]{0,30}\d")
@@ -29,11 +30,11 @@ class Layout(NamedTuple):
     start: int  # the lines above the header, or above the first row
     header: bool
     rows: Sequence[list[str]] = ()  # a sample of those below the header
-    doubt: str | None = None  # a warning, where the first row might have been a header
+    warning: str | None = None  # where the first row might have been a header
 
 
-class _Row(NamedTuple):
-    line: int
+class Row(NamedTuple):
+    line: int  # from 0
     cells: list[str]
 
     @property
@@ -41,58 +42,56 @@ class _Row(NamedTuple):
         return [cell for cell in self.cells if cell]
 
 
-def detect(sample: Sequence[str], data: Data, separator: str | None = None) -> Layout:
-    # Excel's way to name the separator.
-    hint = None if separator else re.fullmatch(r'"?sep=([\t;|,])"?\s*', sample[0])
-    if separator:
-        rows = _rows(sample, separator)
-    elif hint:
-        separator, rows = hint[1], _rows(["\n", *sample[1:]], hint[1])
-    else:
-        tables = {separator: _rows(sample, separator) for separator in _SEPARATORS}
-        scores = {separator: _table_score(rows, data) for separator, rows in tables.items()}
-        separator = max(scores, key=scores.__getitem__)
-        separator = separator if scores[separator] else ONE_COLUMN
-        rows = tables.get(separator) or _rows(sample, separator)
+def detect(sample: Sequence[str], data: Data) -> Layout:
+    if hint := _SEPARATOR_HINT.fullmatch(sample[0]):
+        shape = of_rows(_rows(["\n", *sample[1:]], hint[1]), data, hint[1])
+        return shape._replace(start=max(shape.start, 1))
+    scores = {separator: _table_score(_rows(sample, separator), data) for separator in _SEPARATORS}
+    separator = max(scores, key=scores.__getitem__) if any(scores.values()) else ONE_COLUMN
+    return of_rows(_rows(sample, separator), data, separator)
+
+
+def of_rows(rows: Sequence[Row], data: Data, separator: str = ",") -> Layout:
+    """Takes the first rows that are not blank."""
     if not rows:
-        return Layout(separator, 1, 1 if hint else 0, False)
+        return Layout(separator, 1, 0, False)
     header = None if data.header is False else _header(rows, data)
     first = header or rows[0]
     width = len(header.cells) if header else _modal_width(rows)
     below = [row for row in rows if row.line > first.line and len(row.cells) >= width]
-    doubt = None
-    is_open = width == 1 and not header and data.header is None
-    if is_open and _wordlike(first) and sum(map(_wordlike, below)) < len(below) / 2:
-        doubt = f"{first.cells[0]!r} was read as a text. If it is a header, set data.header=true."
-    cells = [row.cells for row in (below if header else [first, *below])]
-    start = first.line if header or hint else 0
-    return Layout(separator, width, start, header is not None, cells, doubt)
+    if header:
+        return Layout(separator, width, header.line, True, [row.cells for row in below])
+    warning = None
+    stands_out = _wordlike(first) and sum(map(_wordlike, below)) < len(below) / 2
+    if width == 1 and data.header is None and stands_out:
+        warning = f"{first.cells[0]!r} was read as a text. If it is a header, set data.header=true."
+    return Layout(separator, width, 0, False, [row.cells for row in (first, *below)], warning)
 
 
-def _rows(sample: Sequence[str], separator: str) -> list[_Row]:
+def _rows(sample: Sequence[str], separator: str) -> list[Row]:
     """Parses the non-blank rows leniently, since the real reader reports any errors."""
     if separator == "\t" and all(separator in line for line in sample if line.strip()):
         # Split by hand, so that a stray quote swallows no rows.
         return [
-            _Row(number, [cell.strip().strip('"') for cell in line.split(separator)])
+            Row(number, [cell.strip().strip('"') for cell in line.split(separator)])
             for number, line in enumerate(sample)
             if line.replace('"', "").strip()
         ]
     reader = csv.reader(sample, delimiter=separator, skipinitialspace=True)
     rows, line = [], 0
     for cells in reader:
-        rows.append(_Row(line, [cell.strip() for cell in cells]))
+        rows.append(Row(line, [cell.strip() for cell in cells]))
         line = reader.line_num
     return [row for row in rows if row.filled]
 
 
-def _modal_width(rows: Sequence[_Row]) -> int:
+def _modal_width(rows: Sequence[Row]) -> int:
     return Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
 
 
-def _table_score(rows: Sequence[_Row], data: Data) -> float:
+def _table_score(rows: Sequence[Row], data: Data) -> float:
     """Scores how table-like the rows are: 0 for not at all, above 1 with a known header."""
-    for i, row in enumerate(rows[:_TITLE_ROWS]):
+    for i, row in enumerate(rows[:TITLE_ROWS]):
         if len(row.cells) > 1 and _header_score(row, data):
             widths = [len(other.cells) for other in rows[i:]]
             share = widths.count(widths[0]) / len(widths)
@@ -116,29 +115,23 @@ def _requested(data: Data) -> set[str]:
     return {fold(name) for name in given if isinstance(name, str)}
 
 
-def _header_score(row: _Row, data: Data) -> int:
+def _header_score(row: Row, data: Data) -> int:
     """Scores from 0 to 2 how likely a row is the header. A name that the user gave scores 2."""
     names = {fold(cell) for cell in row.filled}
     if names & _requested(data) or any(names >= layout for layout in LAYOUTS):
         return 2
     common = min(len(names & _COMMON_NAMES), 2)
     # Beside a number or a sentence, a single common name is just a word in the data.
-    has_values = any(_NUMBER.fullmatch(cell) or len(cell.split()) > 4 for cell in row.cells)
-    return 0 if common == 1 and has_values else common
+    return 0 if common == 1 and _has_values(row) else common
 
 
-def _header(rows: Sequence[_Row], data: Data) -> _Row | None:
+def _header(rows: Sequence[Row], data: Data) -> Row | None:
     """Finds the header row. Rows above it are dropped as a title; with no header, none are."""
-    width, top = _modal_width(rows), rows[:_TITLE_ROWS]
-    if data.header is None and len(rows) > 1 and _names_paths(rows[1]):
-        if _names_paths(rows[0]):
+    width, top = _modal_width(rows), rows[:TITLE_ROWS]
+    if data.header is None and len(rows) > 1 and _has_paths(rows[1]):
+        if _has_paths(rows[0]):
             return None
-        above = [
-            name
-            for name, cell in zip(*(r.cells for r in rows[:2]), strict=False)
-            if medium_of(cell)
-        ]
-        if len(rows[0].cells) == width and above and all(map(_NAME.fullmatch, map(fold, above))):
+        if len(rows[0].cells) == width and _names_over_paths(rows[0], rows[1]):
             return rows[0]
     for row in top:
         if _header_score(row, data) == 2 and (len(row.filled) > 1 or width == 1):
@@ -163,11 +156,20 @@ def _header(rows: Sequence[_Row], data: Data) -> _Row | None:
     return None
 
 
-def _names_paths(row: _Row) -> bool:
+def _has_paths(row: Row) -> bool:
     return any(medium_of(cell) and "://" not in cell for cell in row.cells)
 
 
-def _may_be_header(row: _Row, below: Sequence[_Row]) -> bool:
+def _has_values(row: Row) -> bool:
+    return any(_NUMBER.fullmatch(cell) or len(cell.split()) > 4 for cell in row.cells)
+
+
+def _names_over_paths(row: Row, below: Row) -> bool:
+    names = [name for name, cell in zip(row.cells, below.cells, strict=False) if medium_of(cell)]
+    return bool(names) and all(_NAME.fullmatch(fold(name)) for name in names)
+
+
+def _may_be_header(row: Row, below: Sequence[Row]) -> bool:
     """Detects short cells that never recur: words above phrases, or a new value above labels."""
     columns = list(zip(*(other.cells for other in below), strict=True))
     if not below or any(cell in column for cell, column in zip(row.cells, columns, strict=True)):
@@ -178,17 +180,18 @@ def _may_be_header(row: _Row, below: Sequence[_Row]) -> bool:
     return short and len(columns) > 1 and any(len(set(column)) < len(column) for column in columns)
 
 
-def _names_over_numbers(row: _Row, below: Sequence[_Row]) -> bool:
-    # pandas numbers the columns that have no name.
-    if len(row.cells) > 1 and row.cells == [str(i) for i in range(len(row.cells))]:
-        return True
-    if any(_NUMBER.fullmatch(cell) or len(cell.split()) > 4 for cell in row.cells):
+def _names_over_numbers(row: Row, below: Sequence[Row]) -> bool:
+    if len(row.cells) < 2:
         return False
-    return len(row.cells) > 1 and any(
-        name and below and all(_NUMBER.fullmatch(other.cells[i]) for other in below)
+    if row.cells == [str(i) for i in range(len(row.cells))]:  # as pandas names columns
+        return True
+    if _has_values(row) or not below:
+        return False
+    return any(
+        name and all(_NUMBER.fullmatch(other.cells[i]) for other in below)
         for i, name in enumerate(row.cells)
     )
 
 
-def _wordlike(row: _Row) -> bool:
+def _wordlike(row: Row) -> bool:
     return all(_NAME.fullmatch(cell) and not cell.endswith(".") for cell in row.filled)

@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from runner.inputs import layout, source
 from runner.inputs.columns import Columns, Fields
@@ -20,21 +20,27 @@ _ERRORS = {
 }
 
 
-def read(lines: Iterator[str], columns: Columns, separator: str | None = None) -> Iterator[Fields]:
+def read(lines: Iterator[str], columns: Columns) -> Iterator[Fields]:
     csv.field_size_limit(max(csv.field_size_limit(), 3 * source.MAX_ROW_CHARS))
-    if not (sample := _sample(lines)):
-        return
-    shape = layout.detect(sample, columns.data, separator)
-    columns.warnings += filter(None, [shape.doubt])
-    rows = _Rows(itertools.islice(itertools.chain(sample, lines), shape.start, None), shape)
+    if sample := _sample(lines):
+        shape = layout.detect(sample, columns.data)
+        lines = itertools.islice(itertools.chain(sample, lines), shape.start, None)
+        yield from pick(_Rows(lines, shape), shape, columns)
+
+
+def pick(rows: Iterable[layout.Row], shape: layout.Layout, columns: Columns) -> Iterator[Fields]:
+    """Takes the rows from `shape.start` on."""
+    if shape.warning:
+        columns.warnings.append(shape.warning)
     names: list[str] = []
-    for cells in rows:
+    for row in rows:
+        cells = list(map(_cleaned, row.cells))
         if not any(cells):
             yield {}
             continue
         if len(cells) < (len(names) or shape.width) or any(cells[shape.width :]):
             raise FileError(
-                f"line {rows.line} has {len(cells)} cell(s) where the table has {shape.width}. "
+                f"line {row.line + 1} has {len(cells)} cell(s) where the table has {shape.width}. "
                 f"Fill the row, or put quotes around a text that holds {shape.separator!r} or a "
                 "line break. For one text a line, use a .txt file and no data.column."
             )
@@ -77,7 +83,7 @@ class _Rows:
         self.line = 0
         self.quoting = True
 
-    def __iter__(self) -> Iterator[list[str]]:
+    def __iter__(self) -> Iterator[layout.Row]:
         while entry := self._next():
             self.line, line = entry
             cells = line.removesuffix("\n").split(self.shape.separator)
@@ -86,7 +92,7 @@ class _Rows:
                     self.quoting = False
                 else:
                     cells = self._unquoted(line)
-            yield list(map(_cleaned, cells))
+            yield layout.Row(self.line - 1, cells)
 
     def _next(self) -> tuple[int, str] | None:
         return self.lookahead.pop() if self.lookahead else next(self.lines, None)
