@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from runner.backends.decoding import Decoding
 from runner.backends.interface import Backend
 from runner.channel import Alone
+from runner.inputs import chats, media
 from runner.job import Job
 from runner.result import Measurement
 
@@ -107,6 +108,22 @@ class ServedBackend(Backend):
     @abstractmethod
     def preflight(self, job: Job, channel: Alone) -> None:
         """Raises JobError for what can be told quickly, with no server started."""
+
+
+def with_image_urls(request: dict[str, Any]) -> dict[str, Any]:
+    """Takes what `chats.request` returns, and sends each image as OpenAI's API does."""
+
+    def as_url(part: dict[str, str]) -> dict[str, Any]:
+        return {"type": "image_url", "image_url": {"url": media.data_url(part)}}
+
+    return request | {"messages": chats.map_images(request["messages"], as_url)}
+
+
+def has_images(prompt: Prompt) -> bool:
+    """Takes a prompt as it is sent."""
+    turns = prompt["messages"] if isinstance(prompt, dict) else ()
+    contents = (turn["content"] for turn in turns if isinstance(turn["content"], list))
+    return any(part["type"] == "image_url" for content in contents for part in content)
 
 
 def mismatches(observed: dict[str, Any], config: Any) -> list[str]:

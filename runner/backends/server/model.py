@@ -8,7 +8,7 @@ from typing import Any
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
 from runner.backends.loaded import LoadedModel
-from runner.backends.served import Prompt, Reply, mismatches
+from runner.backends.served import Prompt, Reply, has_images, mismatches, with_image_urls
 from runner.backends.server.forcing import Forcing
 from runner.backends.server.stop_strings import StopFinder
 from runner.errors import JobError, UnsupportedError
@@ -54,7 +54,7 @@ class ServedModel(LoadedModel):
         if not isinstance(row, protocols.Prompt) or row.source is None:
             return list(row) if self._takes_ids else str(self._tokenizer.decode(row))
         if task.is_templated(row.source):
-            return dict(task.chat_request(row.source))
+            return with_image_urls(task.chat_request(row.source))
         text, start = task.render(row.source), self._tokenizer.bos_token
         if start and text.startswith(start) and self._takes_ids:  # a server would add another
             return list(row)
@@ -128,6 +128,11 @@ class ServedModel(LoadedModel):
             if not (reply.is_parsed and isinstance(prompt, dict)):
                 texts.append(reply.text)
                 continue
+            if has_images(prompt):
+                raise UnsupportedError(
+                    "The server takes reasoning or tool calls out of a chat's answer, and no "
+                    "other route takes images. Switch its parser off."
+                )
             try:
                 texts.append(self._send([(self._prompt(row), row)], decoding, ignore_step)[0].text)
             except JobError as error:
@@ -140,6 +145,12 @@ class ServedModel(LoadedModel):
 
     def _note_other_length(self, prompt: Prompt, length: int) -> None:
         """For a prompt of which the server has made another number of tokens than we have."""
+        if has_images(prompt):
+            self.harness.warn(
+                "The server makes another number of tokens of a prompt with images than "
+                "model.name does: it scales or splits them otherwise, or it ignores them."
+            )
+            return
         if isinstance(prompt, dict) and (extras := sorted(prompt.keys() - {"messages"})):
             bare = self._tokenizer.apply_chat_template(
                 tools.with_mapped_arguments(prompt["messages"]),
@@ -157,6 +168,8 @@ class ServedModel(LoadedModel):
         )
 
     def top_tokens(self, prompts: Placed, targets: list[list[int]]) -> list[TopTokens]:
+        if any(has_images(prompt) for prompt, _ in prompts):
+            raise UnsupportedError("A server takes no token ids together with images")
         if isinstance(self._forcing, UnsupportedError):
             raise self._forcing
         return self._forcing.top_tokens([row for _, row in prompts], targets)
