@@ -21,6 +21,7 @@ _POSITIONS_AFTER_PAD = re.compile(
     "roberta|camembert|mpnet|longformer|data2vec|luke|xmod|layoutlmv3|markuplm|^(ibert|lilt|esm)$"
 )
 _POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_encoder_position_embeddings")
+_CHAT_TEMPLATES = ("chat_template.json", "chat_template.jinja")
 
 
 @dataclass
@@ -155,6 +156,14 @@ class Checkpoint(Files):
     @functools.cached_property
     def audio_processor(self) -> Any:
         return self._processor("AutoFeatureExtractor")
+
+    @functools.cached_property
+    def chat_processor(self) -> Any:
+        """Makes a model's arrays of texts with images. It reads the files that are found here."""
+        self.first_of("processor_config.json", "/processor_config.json")
+        self.first_of(*_CHAT_TEMPLATES, *(f"/{name}" for name in _CHAT_TEMPLATES))
+        parts = {"tokenizer": self.tokenizer, "image_processor": self.image_processor}
+        return self._processor("AutoProcessor", **parts)
 
     def _processor(self, auto: str, **options: Any) -> Any:
         path = self.first_of("preprocessor_config.json", "processor_config.json")

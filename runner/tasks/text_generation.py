@@ -89,7 +89,7 @@ class TextGeneration(GenerativeTask):
         try:
             self._report_unused(request)
             return self.tokenizer.apply_chat_template(
-                tools.with_mapped_arguments(request["messages"]),
+                self.template_messages(request),
                 tools=request.get("tools"),
                 add_generation_prompt=True,
                 tokenize=tokenize,
@@ -102,6 +102,10 @@ class TextGeneration(GenerativeTask):
                 f"The model's chat template refuses a chat with the roles {roles}. Change the "
                 f"chats or task.system. ({one_line(error, 200)})"
             ) from error
+
+    def template_messages(self, request: dict[str, Any]) -> list[dict[str, Any]]:
+        """A request's messages, in the form that the template takes."""
+        return tools.with_mapped_arguments(request["messages"])
 
     def _report_unused(self, request: dict[str, Any]) -> None:
         """A template passes over what it does not know, in transformers and in servers alike."""
@@ -119,7 +123,7 @@ class TextGeneration(GenerativeTask):
                 warnings.append(warning)
 
     def tokenize(self, texts: list[Any], new_tokens: int | None = None) -> list[list[int]]:
-        rows = [self._encode(prompt) for prompt in texts]
+        rows = [self.encode(prompt) for prompt in texts]
         if new_tokens is not None and rows:
             self._check_length(max(map(len, rows)), new_tokens)
         return rows
@@ -136,7 +140,7 @@ class TextGeneration(GenerativeTask):
                 f"of {limit:,}. Shorten it, or lower new_tokens."
             )
 
-    def _encode(self, prompt: Any) -> list[int]:
+    def encode(self, prompt: Any) -> list[int]:
         if self.is_templated(prompt):
             return list(self._apply_template(prompt, True))
         return self._encode_text(prompt, add_special_tokens=True)
