@@ -8,6 +8,7 @@ import torch
 # A core reads memory faster as several streams than as one.
 _STREAMS = 4
 _TOP_BYTE = 2**24
+_BLOCK_ROWS = 4096
 
 
 class Streamed(torch.nn.Module):
@@ -41,11 +42,17 @@ class Int8(Streamed):
     columns: torch.Tensor
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        weight = weight.detach()
         # Without its own scale, one large column would coarsen every row.
-        columns = weight.float().square().mean(0).sqrt().clamp(min=1e-12)
-        normalized = weight / columns
-        rows = normalized.abs().amax(1).clamp(min=1e-12) / 127
-        super().__init__(normalized.div_(rows[:, None]).round_().to(torch.int8).contiguous(), bias)
+        norms = torch.linalg.vector_norm(weight, dim=0, dtype=torch.float32)
+        columns = (norms / len(weight) ** 0.5).clamp(min=1e-12)
+        levels, rows = torch.empty_like(weight, dtype=torch.int8), columns.new_empty(len(weight))
+        for start in range(0, len(weight), _BLOCK_ROWS):  # so that no whole float copy is made
+            block = slice(start, start + _BLOCK_ROWS)
+            normalized = weight[block] / columns
+            rows[block] = normalized.abs().amax(1).clamp(min=1e-12) / 127
+            levels[block] = normalized.div_(rows[block, None]).round_()
+        super().__init__(levels.contiguous(), bias)
         self.register_buffer("rows", rows)
         self.register_buffer("columns", columns)
 
@@ -53,7 +60,7 @@ class Int8(Streamed):
         # In FP32, since the sums of unscaled weights would overflow fp16.
         scaled = x * self.columns
         # A block at a time, so that the converted weights stay in the CPU's cache.
-        blocks = self.weight.split(4096 if x.is_cpu else self.out_features)
+        blocks = self.weight.split(_BLOCK_ROWS if x.is_cpu else self.out_features)
         sums = torch.cat([scaled @ block.float().T for block in blocks], -1) * self.rows
         return (sums if self.bias is None else sums + self.bias).to(x.dtype)
 
@@ -74,14 +81,15 @@ class Int8(Streamed):
 
 
 def replace(model: torch.nn.Module, kind: Callable[[Any, Any], torch.nn.Module]) -> None:
-    """Replaces each plain linear layer with `kind(weight, bias)`."""
-    for parent in list(model.modules()):
-        for name, layer in parent.named_children():
-            if type(layer) is torch.nn.Linear:
-                setattr(parent, name, kind(layer.weight, layer.bias))
-            elif type(layer).__name__ == "Conv1D":  # GPT-2's, which holds its weights transposed
-                weight = layer.get_parameter("weight").T.contiguous()
-                setattr(parent, name, kind(weight, layer.bias))
+    """Replaces each plain linear layer with `kind(weight, bias)`, and frees it before the next."""
+    for name in [name for name, _ in model.named_children()]:
+        layer = model.get_submodule(name)
+        if type(layer) is torch.nn.Linear:
+            setattr(model, name, kind(layer.weight, layer.bias))
+        elif type(layer).__name__ == "Conv1D":  # GPT-2's, which holds its weights transposed
+            setattr(model, name, kind(layer.get_parameter("weight").T.contiguous(), layer.bias))
+        else:
+            replace(layer, kind)
 
 
 def _streams(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
