@@ -52,13 +52,17 @@ class Scheme:
     runs_on_cuda: ClassVar[bool] = True
 
     @property
+    def all_keys(self) -> list[str]:
+        return [key for key in hints(type(self)) if key not in hints(Scheme)]
+
+    @property
     def keys(self) -> list[str]:
         """Those of its keys that apply to this engine and format."""
-        return [key for key in hints(type(self)) if key not in hints(Scheme)]
+        return self.all_keys
 
     def describe(self) -> list[str]:
         """The keys that are set, in words for a tune's table."""
-        values = {key: getattr(self, key) for key in hints(type(self)) if key not in hints(Scheme)}
+        values = {key: getattr(self, key) for key in self.all_keys}
         return [self.in_words(key, value) for key, value in values.items() if value is not None]
 
     def in_words(self, key: str, value: Any) -> str:
@@ -190,8 +194,8 @@ class DecoderScheme(Scheme):
     @property
     def keys(self) -> list[str]:
         if self.engine in DECODERS:
-            return super().keys
-        return [key for key in super().keys if key not in hints(DecoderScheme)]
+            return self.all_keys
+        return [key for key in self.all_keys if key not in hints(DecoderScheme)]
 
     def in_words(self, key: str, value: Any) -> str:
         if key == "block_size":

@@ -43,16 +43,16 @@ def installed(job: Job, engine: str = "") -> list[Scheme]:
     """Every scheme, or those of one engine, each with the job's format and keys."""
     schemes = []
     for option in job.scheme_options or _built_in():
-        given = {key: value for key, value in job.precision.scheme_keys.items() if key in option}
-        place = {"engine": engine, "format": job.precision.format}
         try:
-            scheme = build(Scheme, option | given | place, "precision")
+            scheme = build(Scheme, option, "precision")
         except RefusedError:
-            if given or option["name"] == job.precision.recipe:
+            if option["name"] == job.precision.recipe:
                 raise
             continue  # a plug-in that this interpreter cannot import, and that the job does not use
         if not engine or engine in scheme.formats:
-            schemes.append(scheme)
+            given = {k: v for k, v in job.precision.scheme_keys.items() if k in scheme.all_keys}
+            place = {"engine": engine, "format": job.precision.format}
+            schemes.append(build(Scheme, option | given | place, "precision"))
     return schemes
 
 
@@ -158,7 +158,7 @@ def unused_keys(job: Job, schemes: list[Scheme]) -> list[str]:
     unused = [key for key in unused if precision.scheme_keys[key] is not False]
     for key in unused:
         for owner in installed(job):
-            if hasattr(owner, key) and (refusal := owner.refusal_of(key)):
+            if key in owner.all_keys and (refusal := owner.refusal_of(key)):
                 raise UnsupportedError(refusal)
     if precision.recipe and precision.recipe not in [scheme.name for scheme in schemes]:
         unused.append("recipe")

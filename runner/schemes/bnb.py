@@ -22,7 +22,7 @@ class BitsAndBytes(TorchScheme):
 
     @property
     def keys(self) -> list[str]:
-        return [] if self.format == "int8" else super().keys
+        return [] if self.format == "int8" else self.all_keys
 
     def saved_format(self, saved: dict[str, Any]) -> str | None:
         if saved.get("load_in_4bit"):

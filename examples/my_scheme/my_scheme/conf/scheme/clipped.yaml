@@ -1,0 +1,3 @@
+_target_: my_scheme.Clipped
+name: clipped
+clip: 0.95
