@@ -17,7 +17,7 @@ from runner.errors import UnsupportedError
 from runner.session import run_job
 from runner.system import cache
 from runner.workloads import inference
-from runner.workloads.text_shard import TextShard
+from runner.workloads.shard import Shard
 
 ONNX = "optimization=onnx"
 
@@ -120,10 +120,12 @@ def test_a_ready_made_file_gets_zeros_for_token_types_and_must_match_its_label(b
 
 def test_one_thread_is_one_thread(bert, exports_here):
     job = job_for(bert, ONNX, "hardware.threads=1")
-    shard = TextShard(open_backend(job, channel_for(job)), job.workload)
+    shard = Shard(open_backend(job, channel_for(job)), job.workload)
+    for batch in shard.batches:
+        batch.place()
     wall, cpu = time.perf_counter(), time.process_time()
     for batch in shard.batches * 20:
-        batch.run(shard.harness)
+        batch.run()
     assert time.process_time() - cpu < 1.25 * (time.perf_counter() - wall)
     assert shard.harness.loaded.observe()["threads"] == 1
     assert measure(bert, ONNX, "hardware.threads=2").observed["threads"] == 2

@@ -207,7 +207,7 @@ def test_a_dead_worker_ends_the_job_within_seconds_and_leaves_no_other(bert):
     before = set(me.children())
 
     def kill_one():
-        while not list(Path().glob("job/.scratch-*/tokens-0.npz")):
+        while not list(Path().glob("job/.scratch-*/rows-0.pickle")):
             time.sleep(0.05)
         seen.extend(set(me.children()) - before)
         seen[0].send_signal(signal.SIGKILL)

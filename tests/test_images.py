@@ -28,7 +28,7 @@ from runner.inputs import media, synthetic
 from runner.job import Timing
 from runner.models.checkpoint import Checkpoint
 from runner.reporting import naming, tables
-from runner.workloads import image_encoder
+from runner.workloads import shard
 
 pytestmark = pytest.mark.usefixtures("exports_here")
 
@@ -100,7 +100,7 @@ def test_a_distilled_deit_gives_the_mean_of_its_two_heads():
 @pytest.mark.parametrize(
     "config",
     [
-        {"model_type": "dinov2", "architectures": ["Dinov2Model"], "image_size": 518},
+        {"model_type": "yolos", "architectures": ["YolosForObjectDetection"], "num_channels": 3},
         {"architectures": ["VisionEncoderDecoderModel"], "encoder": {"image_size": 384}},
         {"architecture": "resnet18", "pretrained_cfg": {}},
     ],
@@ -108,7 +108,7 @@ def test_a_distilled_deit_gives_the_mean_of_its_two_heads():
 def test_another_image_model_is_not_taken_for_a_text_model(config):
     Path("config.json").write_text(json.dumps(config))
     result = run(".")
-    assert (result.status, "For images, use a classifier" in result.error) == ("unsupported", True)
+    assert (result.status, "for one of: image-" in result.error) == ("unsupported", True)
 
 
 @pytest.mark.parametrize(
@@ -222,14 +222,14 @@ def test_a_folder_of_texts_with_a_picture_in_it_still_reads(bert):
 
 def test_only_a_part_of_the_images_is_in_memory_and_all_are_timed(vit, monkeypatch):
     images, held = write([f"photos/{n}.png" for n in range(12)]), []
-    monkeypatch.setattr(image_encoder, "_PART_BYTES", 4 * 3 * 32 * 32 * 4)
-    run_batch = image_encoder.ImageShard._run
+    monkeypatch.setattr(shard, "_PART_BYTES", 4 * 3 * 32 * 32 * 4)
+    run_batch = shard.Shard._run
 
-    def watched(shard, batch):
-        held.append(sum(map(len, shard._placed)))
-        return run_batch(shard, batch)
+    def watched(self, batch):
+        held.append(sum(len(one.numbers) for one in self.batches if one.inputs))
+        return run_batch(self, batch)
 
-    monkeypatch.setattr(image_encoder.ImageShard, "_run", watched)
+    monkeypatch.setattr(shard.Shard, "_run", watched)
     result = run(vit, "data.path=photos", "workload.batch_size=2")
     assert (max(held), result.metrics["items"]) == (4, 12)
     assert [row["output"] for row in result.outputs] == [

@@ -123,7 +123,7 @@ def test_queries_of_one_passage_do_not_agree_for_nothing():
 
 
 def test_a_tune_keeps_each_querys_passages_on_one_side():
-    records = [Record(f"query {q}", pair=f"passage {p}") for p in range(7) for q in range(9)]
+    records = [Record((f"query {q}", f"passage {p}")) for p in range(7) for q in range(9)]
     seen, held_out = samples.split(records, 0, "comments.csv")
     assert (len(seen), len(held_out)) == (14, 49)
     assert not {item[2].text for item in seen} & {item[2].text for item in held_out}

@@ -107,7 +107,7 @@ def test_prompts_that_share_a_batch_pass_a_change_of_scaling_at_one_step(lengths
 
 
 def test_a_model_that_ignores_padding_keeps_its_batches():
-    assert padding.groups(make_bert().config, range(3), [3, 500, 9]) == [[0, 1, 2]]
+    assert padding.grouped([3, 500, 9], padding.batch_key(make_bert().config)) == [[3, 500, 9]]
     assert padding.prompt_groups(make_llama().config, [3, 500, 9], 8) == [[0, 1, 2]]
 
 
@@ -164,8 +164,7 @@ def test_marian_translates():
     assert all(expected)
 
 
-@pytest.mark.parametrize("overrides", ["workload=generation", "task=feature-extraction"])
-def test_clip_is_unsupported_by_name(overrides):
+def test_clip_is_no_text_embedder():
     transformers.CLIPConfig(architectures=["CLIPModel"]).save_pretrained("clip")
-    with pytest.raises(UnsupportedError, match="A CLIPModel matches texts with images"):
-        predict(one_job("model.name=clip", overrides), TEXTS)
+    with pytest.raises(UnsupportedError, match="A CLIPModel cannot .* save its text model alone"):
+        predict(one_job("model.name=clip", "task=feature-extraction"), TEXTS)

@@ -29,7 +29,7 @@ _COMMON_MODULES = (
     *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
     *("transformers.models.auto.modeling_auto", "transformers.models.auto.image_processing_auto"),
     *("runner.backends.pytorch.model", "runner.models.checkpoint", "runner.system.device"),
-    *("runner.workloads.generation", "runner.workloads.image_encoder"),
+    *("runner.workloads.generation", "runner.workloads.encoder"),
 )
 _MODULES = {
     LIBRARY: ["benchmarks.architectures.library"],

@@ -14,12 +14,10 @@ from runner.backends.device_harness import DeviceHarness
 from runner.backends.interface import backend_of
 from runner.backends.loaded import LoadedModel
 from runner.errors import JobError
-from runner.inputs.tokens import Row
-from runner.job import Data, Hardware, Job, Optimization, Precision
+from runner.job import Hardware, Job, Optimization, Precision
 from runner.result import Measurement
 from runner.schema import locate
 from runner.system import hub_kernels
-from runner.tasks.encoding import EncoderTask
 from runner.tasks.generative import GenerativeTask
 from runner.tasks.task import Task
 
@@ -114,18 +112,6 @@ class Harness(DeviceHarness):
             self._decodings[kind] = decoding
         limit = new_tokens or keys.measured_tokens
         return dataclasses.replace(self._decodings[kind], new_tokens=limit)
-
-    def calibration(self) -> list[Row]:
-        """Inputs for quantizing, of the task's own kind where the workload has loaded one."""
-        from runner.inputs.texts import CALIBRATION_TEXTS, Texts
-
-        if isinstance(self.task, EncoderTask) and self.task.is_loaded:
-            return self.task.calibration(self.job.has_pairs)
-        texts = [record.text for record in Texts(Data(), CALIBRATION_TEXTS)]
-        encoded = self.tokenizer(
-            texts, truncation=True, max_length=self.checkpoint.positions or 512
-        )
-        return list(map(Row, encoded["input_ids"]))
 
     def not_finite(self) -> JobError:
         precision = self.job.precision

@@ -1,9 +1,7 @@
-"""What every export of a forward pass needs: inputs to trace and calibrate on, and a check."""
+"""What every export of a forward pass needs: a module to trace, its examples, and a check."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,99 +11,75 @@ import torch
 from runner.backends.harness import Harness
 from runner.backends.transformers_model import main_output
 from runner.errors import UnsupportedError, is_out_of_memory, one_line
-from runner.inputs import batches, synthetic
-from runner.inputs.tokens import Row
+from runner.inputs import synthetic
 from runner.models import check_inputs, padding
+from runner.tasks import examples, file_tasks
+from runner.tasks.examples import Case
+from runner.tasks.forward import Arrays
 
-Feed = dict[str, np.ndarray]
 # A change to one makes a new export.
-SOURCES = tuple(map(Path, (__file__, check_inputs.__file__, padding.__file__, synthetic.__file__)))
-_INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
-_CALIBRATION_IMAGES = 32
-_TRACED_LENGTHS = (8, 4)
-_PADDED_LENGTH, _USUAL_LENGTH = 40, 512
-# A longer text is checked only where the config has a boundary there, which the job can reach.
-_CHEAP_LENGTH = 1024
+SOURCES = (
+    Path(__file__),
+    *(Path(str(m.__file__)) for m in (examples, file_tasks, check_inputs, padding, synthetic)),
+)
 # As shares of the largest output. Between the two, a model must itself amplify rounding so much.
 _TOLERANCE, _MOST_ROUNDING = 5e-4, 2e-2
 _LAYER_ERROR = 5e-6  # relative, and several times that of a sum in FP32
 
 
 def settings(harness: Harness, head: str, calibrates: bool) -> dict[str, Any]:
-    """What `Tracing` takes in the exporting process."""
-    checkpoint, own = harness.checkpoint, {"head": head, "calibrates": calibrates}
-    if harness.task.medium == "image":
-        return own | {"processor": checkpoint.image_processor.to_json_string()}
-    # Zeros stand for no token types only where the model has a table of them.
-    has_types = hasattr(checkpoint.config, "type_vocab_size") and checkpoint.takes_token_types
-    rows = harness.calibration() if calibrates else []
-    return own | {"token_types": has_types, "calibration": rows, "longest": _longest(harness)}
-
-
-def _longest(harness: Harness) -> int:
-    """The most tokens that the graph may get in a row."""
-    task: Any = harness.task
-    if not hasattr(task, "max_length"):  # the workload runs no task
-        return _USUAL_LENGTH
-    # `runner.load` ranks pairs with the same graph, up to the ranking task's own length.
-    may_rank = "pair" in task.takes and harness.config.num_labels == 1
-    if may_rank and not getattr(harness.job.workload, "max_length", None):
-        return int(max(task.max_length, task.longest_input))
-    return int(task.max_length)
-
-
-@dataclass
-class _Case:
-    name: str
-    feed: Feed
-    rows: list[Feed]  # each alone, with no padding
-    expected: list[np.ndarray]  # the model's output for each of those
+    """What `Tracing` takes in the exporting process. They are part of the cache's key."""
+    task = harness.task
+    identity = task.examples(harness.checkpoint, harness.job).identity(calibrates)
+    return {
+        "head": head,
+        "calibrates": calibrates,
+        "loads_task": task.is_loaded,
+        "identity": [task.output_name, identity],
+    }
 
 
 class Tracing:
-    """`module` is traced on `inputs`, and `samples` are for calibration."""
+    """`module` is traced on `inputs`, whose `axes` vary. `samples` are for calibration."""
 
     def __init__(
         self,
         source: Harness,
         head: str,
         calibrates: bool,
-        token_types: bool = False,
-        calibration: Sequence[Any] = (),
-        longest: int = _USUAL_LENGTH,
-        processor: str | None = None,
+        loads_task: bool,
+        identity: Any,
+        left_out: Collection[str] = (),
     ) -> None:
-        """`calibration` holds rows of tokens. An image model has its `processor`'s settings."""
+        """`left_out` names arrays that the graph does not take, and so the model does not get."""
+        self._source, task = source, source.task
+        if loads_task:
+            task.load(source.checkpoint, source.job.workload)
         source.load(head)
-        self._source, self._seeds = source, itertools.count()
-        self._names = ["pixel_values"] if processor else _INPUTS[: 2 + token_types]
-        self.module = _MainOutput(source.model, self._names).eval()
-        if processor:
-            self.samples = _images(source, _CALIBRATION_IMAGES if calibrates else 3)
-            traced = _stacked(self.samples[:2])
-            self._cases = [self._image_case(self.samples[:count]) for count in (1, 3)]
-        else:
-            self.samples = [self._feed([Row(*row)]) for row in calibration]
-            # With padding, since otherwise the trace would drop the mask.
-            traced = self._feed(list(map(self._random_row, _TRACED_LENGTHS)))
-            self._cases = list(map(self._text_case, self._batches_to_check(longest)))
-            shortest = source.tokenizer.num_special_tokens_to_add() + 1
-            with contextlib.suppress(RuntimeError):  # CANINE pools, and itself needs more tokens
-                self._cases.append(self._text_case([shortest]))
-        self.inputs = {name: torch.tensor(values) for name, values in traced.items()}
-        first = self._cases[0].expected[0]
-        self.output_rank, self.output_width = first.ndim + 1, first.shape[-1]
+        made_up = task.examples(source.checkpoint, source.job)
+        traced, self.axes = made_up.to_trace()
+        self.inputs = {name: torch.tensor(x) for name, x in traced.items() if name not in left_out}
+        self.module = _MainOutput(source.model, list(self.inputs), task.output_name).eval()
+        self.samples = made_up.to_calibrate() if calibrates else []
+        self._expected: list[tuple[Case, list[np.ndarray]]] = []
+        for case in made_up.to_check():
+            try:
+                self._expected.append((case, self._outputs_alone(case)))
+            except RuntimeError:
+                if not case.may_be_too_short:
+                    raise
+        self.output_rank = self._expected[0][1][0].ndim + 1
 
-    def check(self, run: Callable[[Feed], np.ndarray], graph: str, other_backend: str) -> None:
+    def check(self, run: Callable[[Arrays], np.ndarray], graph: str, other_backend: str) -> None:
         """A trace can freeze a shape or a branch, so compares the graph with the model."""
         self._source.channel.stage("checking the conversion")
-        largest = max(np.abs(row).max() for case in self._cases for row in case.expected)
+        largest = max(np.abs(row).max() for _, rows in self._expected for row in rows)
         if not np.isfinite(largest):
             raise self._source.not_finite()
         fix = f"Try optimization={other_backend}, or use optimization=eager."
-        for case in self._cases:
+        for case, expected in self._expected:
             try:
-                actual = run(case.feed)
+                actual = run({name: case.batch[name] for name in self.inputs})
             except Exception as error:
                 if isinstance(error, MemoryError) or is_out_of_memory(str(error)):
                     raise
@@ -113,13 +87,13 @@ class Tracing:
                 raise UnsupportedError(
                     f"{graph} fails for {case.name}. {fix} ({reason})"
                 ) from error
-            difference = _difference(list(actual), case.expected)
+            difference = _difference(list(actual), expected)
             if difference <= _TOLERANCE * largest:
                 continue
-            if difference > _MOST_ROUNDING * largest or difference > self._rounding(case):
+            if difference > _MOST_ROUNDING * largest or difference > self._rounding(case, expected):
                 raise UnsupportedError(f"{graph} gives other answers for {case.name}. {fix}")
 
-    def _rounding(self, case: _Case) -> float:
+    def _rounding(self, case: Case, expected: list[np.ndarray]) -> float:
         """How far the model's own outputs move where each layer rounds otherwise."""
         generator = torch.Generator().manual_seed(0)
 
@@ -130,68 +104,22 @@ class Tracing:
             for layer in self.module.modules():
                 if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):
                     hooks.enter_context(layer.register_forward_hook(perturb))
-            return _difference(list(map(self._output, case.rows)), case.expected)
-
-    def _batches_to_check(self, longest: int) -> list[list[int]]:
-        """The lengths of each batch's rows. Only rows that a job may batch are batched."""
-        config, positions = self._source.model.config, self._source.checkpoint.positions
-        limit = min(positions or longest, longest)
-        *past_boundaries, last = check_inputs.lengths(config, min(limit, _CHEAP_LENGTH))
-        short = check_inputs.SHORT
-        wanted = [[short] * 3, [_PADDED_LENGTH, _PADDED_LENGTH - 1, short]]
-        wanted += [[length, short] for length in past_boundaries]
-        wanted.append([last])
-        for boundary in check_inputs.boundaries(config, limit):
-            if boundary >= _CHEAP_LENGTH:
-                wanted.append([boundary + check_inputs.MARGIN])
-        found = []
-        for lengths in wanted:
-            lengths = [min(length, limit) for length in lengths]
-            for group in padding.groups(config, range(len(lengths)), lengths):
-                found.append([lengths[index] for index in group])
-        return [lengths for index, lengths in enumerate(found) if lengths not in found[:index]]
-
-    def _random_row(self, length: int) -> Row:
-        source = self._source
-        (ids,) = batches.synthetic(
-            source.tokenizer, source.checkpoint.vocabulary, 1, length, next(self._seeds)
-        )
-        if length > 1 and source.tokenizer.eos_token_id is not None:
-            ids[-1] = source.tokenizer.eos_token_id  # BART's head reads the state of this token
-        kinds = getattr(source.config, "type_vocab_size", 1)
-        second = length // 2 if isinstance(kinds, int) and kinds > 1 else 0
-        return Row(ids, [0] * (length - second) + [1] * second)
-
-    def _feed(self, rows: list[Row]) -> Feed:
-        feed = batches.pad([row.ids for row in rows], self._source.config.pad_token_id, left=False)
-        types = [row.types or [0] * len(row.ids) for row in rows]
-        feed["token_type_ids"] = batches.pad(types, 0, left=False)["input_ids"]
-        return {name: np.array(feed[name]) for name in self._names}
-
-    def _text_case(self, lengths: list[int]) -> _Case:
-        rows = list(map(self._random_row, lengths))
-        name = f"{' and '.join(f'{length:,}' for length in lengths)} tokens"
-        if len(rows) > 1:
-            name = f"a batch of {name}"
-        alone = [self._feed([row]) for row in rows]
-        return _Case(name, self._feed(rows), alone, list(map(self._output, alone)))
-
-    def _image_case(self, images: list[Feed]) -> _Case:
-        name = "one image" if len(images) == 1 else "a batch of images"
-        return _Case(name, _stacked(images), images, list(map(self._output, images)))
+            return _difference(self._outputs_alone(case), expected)
 
     @torch.no_grad()
-    def _output(self, feed: Feed) -> np.ndarray:
-        return np.asarray(self.module(*map(torch.tensor, feed.values()))[0].numpy())
+    def _outputs_alone(self, case: Case) -> list[np.ndarray]:
+        calls = ([torch.tensor(row[name]) for name in self.inputs] for row in case.rows)
+        return [self.module(*arguments)[0].numpy() for arguments in calls]
 
 
 class _MainOutput(torch.nn.Module):
-    def __init__(self, model: Any, names: list[str]) -> None:
+    def __init__(self, model: Any, names: list[str], output_name: str | None) -> None:
         super().__init__()
-        self.model, self.names = model, names
+        self.model, self.names, self.output_name = model, names, output_name
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        return main_output(self.model(**dict(zip(self.names, inputs, strict=True))))
+        output = self.model(**dict(zip(self.names, inputs, strict=True)))
+        return main_output(output, self.output_name)
 
 
 def _difference(actual: Sequence[np.ndarray], expected: list[np.ndarray]) -> float:
@@ -205,19 +133,3 @@ def _difference(actual: Sequence[np.ndarray], expected: list[np.ndarray]) -> flo
             return np.inf
         largest = max(largest, float(np.abs(row - alone).max()))
     return largest
-
-
-def _images(source: Harness, count: int) -> list[Feed]:
-    """Made by code, and none that is ever measured."""
-    task: Any = source.task
-    task.load(source.checkpoint, None)
-    rows = list(map(task.preprocess, synthetic.calibration_images(count)))
-    if len({row.shape for row in rows}) > 1:
-        raise UnsupportedError(
-            "This processor gives images of several sizes. Use optimization=eager."
-        )
-    return [{"pixel_values": row[None]} for row in rows]
-
-
-def _stacked(images: list[Feed]) -> Feed:
-    return {"pixel_values": np.concatenate([image["pixel_values"] for image in images])}

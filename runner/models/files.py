@@ -133,6 +133,11 @@ class Files:
         return by_name or (masks and not self.saved_config.get("is_encoder_decoder"))
 
     @property
+    def is_timm(self) -> bool:
+        """transformers runs such a model only with timm and torchvision."""
+        return "pretrained_cfg" in self.saved_config
+
+    @property
     def medium(self) -> str | None:
         """Is image or audio for a model whose config shows that it reads no text."""
         saved = self.saved_config

@@ -12,28 +12,9 @@ _READ_PADDING = {
 }
 # As causal models, these count positions from the row's start, or keep the padding in their state.
 _READ_LEFT_PADDING = {
-    *(
-        "bart",
-        "bigbird_pegasus",
-        "blenderbot",
-        "blenderbot-small",
-        "dory",
-        "git",
-        "marian",
-        "mbart",
-        "mvp",
-    ),
-    *(
-        "pegasus",
-        "plbart",
-        "prophetnet",
-        "recurrent_gemma",
-        "reformer",
-        "trocr",
-        "xlm",
-        "xlnet",
-        "xlstm",
-    ),
+    *("bart", "bigbird_pegasus", "blenderbot", "blenderbot-small", "dory", "git", "marian"),
+    *("mbart", "mvp", "pegasus", "plbart", "prophetnet", "recurrent_gemma", "reformer", "trocr"),
+    *("xlm", "xlnet", "xlstm"),
 }
 _ENCODER_READS_PADDING = {"bigbird_pegasus"}
 _GENERATE_ALONE = {"rwkv"}  # its decode step mixes the rows of a batch
@@ -46,32 +27,33 @@ def reads_padding(config: Any) -> bool:
     return config.model_type in _READ_PADDING or summary in ("last", "mean")
 
 
-def groups(config: Any, indices: Iterable[int], lengths: Sequence[int]) -> list[list[int]]:
-    """Splits the rows of a forward pass into groups, within which any may share a batch."""
+def batch_key(config: Any) -> Callable[[int], int]:
+    """Returns a function of a row's length. Rows with one value may share a forward pass."""
     if reads_padding(config):
-        return _grouped(indices, lambda index: lengths[index])
+        return lambda length: length
     switch = _rotary_switch(config)
-    return _grouped(indices, lambda index: switch is not None and lengths[index] > switch)
+    return lambda length: switch is not None and length > switch
 
 
 def prompt_groups(config: Any, lengths: Sequence[int], new_tokens: int) -> list[list[int]]:
-    """As `groups`, for generation. A causal model's prompts are padded on the left."""
+    """The indices of the prompts that may share a batch. A causal model's are padded left."""
     indices = range(len(lengths))
     if config.is_encoder_decoder:
         if config.model_type in _ENCODER_READS_PADDING:
-            return _grouped(indices, lambda index: lengths[index])
+            return grouped(indices, lambda index: lengths[index])
         return [list(indices)]
     if config.model_type in _GENERATE_ALONE:
         return [[index] for index in indices]
     if config.model_type in _READ_LEFT_PADDING:
-        return _grouped(indices, lambda index: lengths[index])
+        return grouped(indices, lambda index: lengths[index])
     if (switch := _rotary_switch(config)) is None:
         return [list(indices)]
     # The step at which a row passes the switch: at once, never, or in between.
-    return _grouped(indices, lambda index: max(-1, min(switch - lengths[index], new_tokens)))
+    return grouped(indices, lambda index: max(-1, min(switch - lengths[index], new_tokens)))
 
 
-def _grouped(indices: Iterable[int], key: Callable[[int], int]) -> list[list[int]]:
+def grouped(indices: Iterable[int], key: Callable[[int], int]) -> list[list[int]]:
+    """Splits them into groups with one key, and keeps their order."""
     found: dict[int, list[int]] = {}
     for index in indices:
         found.setdefault(key(index), []).append(index)

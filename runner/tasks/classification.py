@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from runner.errors import IncomparableError
 from runner.metric import Metric
 from runner.result import Measurement
 from runner.tasks import labels, scoring
-from runner.tasks.encoding import EncoderTask
+from runner.tasks.forward import ForwardTask
 from runner.tasks.task import Comparison, Side
 
 if TYPE_CHECKING:
@@ -31,14 +31,15 @@ _MAX_PARTNERS = 2000  # that a text's score is compared with
 _REORDERED = 0.05  # a text is listed as changed once this share of its pairs has
 
 
-class Classification(EncoderTask):
+class Classification(ForwardTask):
     """A prediction is a row of logits. Only a scorer's are ever all in memory."""
-
-    inputs_name: ClassVar[str] = "texts"
 
     def load(self, checkpoint: Checkpoint, workload: Any) -> None:
         super().load(checkpoint, workload)
-        config = checkpoint.config
+        self.read_labels(checkpoint.config)
+
+    def read_labels(self, config: Any) -> None:
+        """Sets `labels`, and `kind`: single_label, multi_label or regression."""
         self.labels = [str(config.id2label[index]) for index in range(config.num_labels)]
         # With one logit, the largest is always the same one: its sign is the label.
         is_multi = config.problem_type == "multi_label_classification" or config.num_labels == 1
@@ -105,7 +106,7 @@ class Classification(EncoderTask):
             if kind != "regression":
                 p, q = _log_probabilities(old, kind), _log_probabilities(new, kind)
                 kl += np.maximum(0, (np.exp(p) * (p - q)).sum(1)).tolist()
-        inputs, what = self.inputs_name, "set of labels" if kind == "multi_label" else "label"
+        inputs, what = f"{self.noun}s", "set of labels" if kind == "multi_label" else "label"
         if kind == "regression":  # its answer is the score itself
             old, new = map(np.concatenate, zip(*scores, strict=True))
             same, what = (np.abs(old - new) <= _LARGE_ERROR * old.std(0)).all(1).tolist(), "score"
@@ -119,7 +120,7 @@ class Classification(EncoderTask):
             _compare_order(comparison, inputs, *map(np.concatenate, zip(*scores, strict=True)))
         elif len(same) > 1 and len(answers) == 1:
             comparison.warn(
-                f"The baseline gives every {inputs[:-1]} the same label, so a constant model would "
+                f"The baseline gives every {self.noun} the same label, so a constant model would "
                 f"agree too. Use more varied {inputs}."
             )
         if not by_name:

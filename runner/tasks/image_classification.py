@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from runner.tasks.classification import Classification
-from runner.tasks.encoding import ImageTask
+from runner.tasks.file_tasks import ImageTask
 from runner.tasks.task import Match
 
 if TYPE_CHECKING:
@@ -15,14 +15,12 @@ if TYPE_CHECKING:
 
 class ImageClassification(Classification, ImageTask):
     head = "ImageClassification"
-    inputs_name = "images"
 
     @classmethod
     def match(cls, files: Files) -> Match:
-        """Also takes DeiT's ...ForImageClassificationWithTeacher. timm needs torchvision."""
+        """Also takes DeiT's ...ForImageClassificationWithTeacher."""
         is_classifier = any(f"For{cls.head}" in name for name in files.heads)
-        is_timm = "pretrained_cfg" in files.saved_config
-        return Match.SAVED_FOR if is_classifier and not is_timm else Match.NO
+        return Match.SAVED_FOR if is_classifier and not files.is_timm else Match.NO
 
     def parse_labels(self, cells: Sequence[str | None]) -> Any:
         """ImageNet's labels list synonyms, as in "tabby, tabby cat". A folder has one of them."""

@@ -16,23 +16,24 @@ _MAX_SEARCHED, _BLOCK_ROWS = 2000, 256
 # Two neighbours are nearly tied within this share of the spread of a text's cosines.
 _NEAR_TIE = 0.15
 _SAME_TEXT = 1 - 1e-9  # the cosine of a text's vectors in two batches is higher
-_COUNTS = "texts that find the same nearest neighbour among the baseline's vectors, near-ties aside"
+_COUNTS = "that find the same nearest neighbour among the baseline's vectors, near-ties aside"
 
 Vectors = Iterable[np.ndarray]  # it is read several times, and is never all in memory
 
 
-def compare(baseline: Vectors, candidate: Vectors) -> Comparison:
+def compare(baseline: Vectors, candidate: Vectors, noun: str = "text") -> Comparison:
+    counts = f"{noun}s {_COUNTS}"
     cosines = list(map(_cosine, baseline, candidate))
     searched = _sample(baseline, len(cosines))
     repeats = np.triu(searched @ searched.T >= _SAME_TEXT, 1).any(0)
     if len(searched) - repeats.sum() < 3:
-        comparison = Comparison(counts=_COUNTS, changed=[False] * len(cosines), is_vacuous=True)
-        comparison.warn("Nearest neighbours take three texts with different vectors. Give more.")
+        comparison = Comparison(counts=counts, changed=[False] * len(cosines), is_vacuous=True)
+        comparison.warn(f"Nearest neighbours take three {noun}s with different vectors. Give more.")
     else:
         same: list[bool] = []
         for old, new in zip(_blocks(baseline), _blocks(candidate), strict=True):
             same += _finds_the_same(old, new, searched)
-        comparison = Comparison.of_texts(same, _COUNTS)
+        comparison = Comparison.of_texts(same, counts)
     comparison.metrics |= stats.mean_near_one("cosine_mean", cosines)
     comparison.details["cosine_mean"] = cosines
     if len(cosines) > NEIGHBORS + 1:  # or else all the others are every text's neighbours

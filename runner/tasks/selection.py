@@ -15,50 +15,61 @@ from runner.tasks.task import Match, Task
 if TYPE_CHECKING:
     from runner.models.files import Files
 
-_FIX = {
-    "image": "For images, use a classifier of transformers' own, such as microsoft/resnet-50.",
-    "audio": "For audio, use a Whisper that transcribes, such as openai/whisper-tiny.",
-}
-
 
 def task_for(job: Job, files: Files) -> Task:
-    saved_as = ", ".join(files.architectures) or files.saved_config.get("model_type")
-    if "pretrained_cfg" in files.saved_config:
-        saved_as = f"{files.saved_config.get('architecture')} of timm"
     if "_target_" in job.task:
-        task = build(Task, job.task, "task")
+        task = _with_keys(build(Task, job.task, "task").for_checkpoint(files), job)
         if not (task.match(files) or job.model.random_weights):
-            _check_one_input(files, saved_as)
-            raise UnsupportedError(f"A {saved_as} cannot run {task.name}. Use task=auto.")
+            raise UnsupportedError(
+                f"A {_saved_as(files)} cannot run {task.name}. Use task=auto.{_hint(files)}"
+            )
         return task
     tasks = []
     for option in job.task_options or _built_in():
         try:
-            tasks.append(build(Task, option, "task"))
+            tasks.append(build(Task, option, "task").for_checkpoint(files))
         except RefusedError as error:  # a plug-in that this interpreter cannot import
             files.warnings.append(f"task=auto did not consider {option['name']}. {error}")
     suited = [task for task in tasks if task.suits(job, files) >= Match.FALLBACK]
     if not suited:
-        _check_one_input(files, saved_as)
-        usual = f"Use a model for one of: {', '.join(task.name for task in tasks)}."
-        fix = _FIX.get(files.medium or "", usual)
-        raise UnsupportedError(f"No task runs the head of {saved_as}. {fix}")
+        alike = [task for task in tasks if files.medium in task.takes]
+        names = ", ".join(task.name for task in alike or tasks)
+        raise UnsupportedError(
+            f"No task runs the head of {_saved_as(files)}. "
+            f"Use a model of transformers' own for one of: {names}.{_hint(files)}"
+        )
     # The workload's kind comes first. In a tie, a plug-in wins over a built-in task.
     kind = getattr(job.workload, "task_type", Task)
-    task = max(reversed(suited), key=lambda task: (isinstance(task, kind), task.suits(job, files)))
-    for key, value in _given_keys(job.task).items():
+    best = max(reversed(suited), key=lambda task: (isinstance(task, kind), task.suits(job, files)))
+    return _with_keys(best, job)
+
+
+def _with_keys(task: Task, job: Job) -> Task:
+    """Sets the keys that the job gives, where `task` was not built from them."""
+    if task._target_ == job.task.get("_target_"):
+        return task
+    for key, value in job.task.items():
+        if key in ("name", "_target_") or value is None:
+            continue
         if key not in hints(type(task)):
             raise UnsupportedError(f"This model's task is {task.name}. Unset task.{key}.")
         setattr(task, key, value)
     return task
 
 
-def _check_one_input(files: Files, saved_as: Any) -> None:
-    if files.is_dual_encoder:
-        raise UnsupportedError(
-            f"A {saved_as} matches texts with images or recordings, which no task does. Save its "
-            "text model alone for feature-extraction, or use a classifier."
-        )
+def _saved_as(files: Files) -> str:
+    if files.is_timm:
+        return f"{files.saved_config.get('architecture')} of timm"
+    return ", ".join(files.architectures) or str(files.saved_config.get("model_type"))
+
+
+def _hint(files: Files) -> str:
+    if not files.is_dual_encoder:
+        return ""
+    return (
+        " This model matches texts with images or recordings. For feature-extraction, save its "
+        "text model alone."
+    )
 
 
 def check_keys(job: Job) -> None:
@@ -73,10 +84,6 @@ def check_keys(job: Job) -> None:
             raise RefusedError(f"Unknown key 'task.{key}'. {suggest(key, known)}")
         if job.task[key] is not None:
             build(Task, owners[0] | {key: job.task[key]}, "task")
-
-
-def _given_keys(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if key != "name" and value is not None}
 
 
 def _built_in() -> list[dict[str, Any]]:

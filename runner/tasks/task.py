@@ -18,6 +18,7 @@ from runner.result import Measurement
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
     from runner.models.files import Files
+    from runner.tasks.examples import Examples
 
 
 class Match(enum.IntEnum):
@@ -63,7 +64,10 @@ class Task(ABC):
         return self.match(files)
 
     def for_checkpoint(self, files: Files) -> Task:
-        """Returns what runs these files, where a task has a class for each kind of model."""
+        """Returns what runs these files, where a task has a class for each kind of model.
+
+        Another class gets its own `_target_`, and then the keys that the job sets.
+        """
         return self
 
     @property
@@ -81,16 +85,16 @@ class Task(ABC):
         return next((medium for medium in MEDIA if medium in self.takes), None)
 
     def check_kind(self, kind: Kind) -> None:
-        if self.medium and kind != self.medium:
-            raise UnsupportedError(
-                f"{self.name} takes {noun(self.medium)}s, and these are {noun(kind)}s. Set "
-                "data.path to a folder of them, or to a table of their paths."
-            )
-        if kind not in self.takes:
-            fix = ONE_MESSAGE_HINT if kind == "chat" else "Name both columns with data.column and "
-            fix += "" if kind == "chat" else "data.pair_column, or choose another task."
-            taken = " or ".join(f"{name}s" for name in self.takes)
-            raise UnsupportedError(f"{self.name} takes {taken}, and these are {kind}s. {fix}")
+        if kind in self.takes:
+            return
+        if self.takes_files:
+            fix = "Set data.path to a folder of them, or to a table of their paths."
+        elif kind == "chat":
+            fix = ONE_MESSAGE_HINT
+        else:
+            fix = "Name both columns with data.column and data.pair_column, or choose another task."
+        taken = " or ".join(f"{noun(name)}s" for name in self.takes)
+        raise UnsupportedError(f"{self.name} takes {taken}, and these are {noun(kind)}s. {fix}")
 
     def head_for(self, checkpoint: Checkpoint) -> str:
         return self.head
@@ -110,6 +114,14 @@ class Task(ABC):
         self.checkpoint, self.is_loaded = checkpoint, True
         if self.has_tokenizer:
             self.tokenizer = checkpoint.tokenizer
+
+    def examples(self, checkpoint: Checkpoint, job: Job) -> Examples:
+        """Made-up inputs for one call of its model. The task need not be loaded."""
+        from runner.tasks.examples import TokenExamples  # which an export does not hold
+
+        if self.takes_files:
+            raise UnsupportedError(f"{self.name} is no single call. Use workload=generation.")
+        return TokenExamples(checkpoint)
 
     def observe(self) -> dict[str, Any]:
         """Facts for the result's `observed`. `compare` gets those of both sides."""

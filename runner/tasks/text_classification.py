@@ -4,9 +4,10 @@ from typing import ClassVar
 
 from runner.inputs.records import Kind
 from runner.tasks.classification import Classification
+from runner.tasks.encoding import EncoderTask
 
 
-class TextClassification(Classification):
+class TextClassification(Classification, EncoderTask):
     head = "SequenceClassification"
     takes: ClassVar[tuple[Kind, ...]] = ("text", "pair")
 

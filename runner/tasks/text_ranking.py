@@ -83,7 +83,7 @@ class TextRanking(TextClassification):
         comparison = Comparison.of_texts(same, "queries with the same top passage")
         comparison.changed = changed.tolist()
         comparison.metrics |= {"compared_items": len(same), "changed_items": same.count(False)}
-        comparison.inputs = comparison.observed["compared"] = "queries"
+        comparison.inputs = "queries"
         correlations = [scoring.spearman(old[rows], new[rows]) for rows in queries]
         errors = [float(np.abs(old[rows] - new[rows]).sum()) for rows in every]
         comparison.record(SCORE_ERROR, sum(errors) / len(old))

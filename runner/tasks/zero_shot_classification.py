@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,8 +12,7 @@ from runner.inputs.batches import chunks
 from runner.inputs.records import Kind
 from runner.inputs.tokens import Row
 from runner.job import Job
-from runner.schema import Rule
-from runner.tasks.encoding import EncoderTask
+from runner.tasks.labels import Hypothesis, Labels, required
 from runner.tasks.task import Match
 from runner.tasks.text_classification import TextClassification
 
@@ -22,15 +21,6 @@ if TYPE_CHECKING:
     from runner.models.files import Files
 
 _HYPOTHESIS = "This example is {}."
-
-
-def _are_labels(labels: list[Any]) -> bool:
-    names = {str(label).strip().casefold() for label in labels if type(label) in (str, int)}
-    return 0 < len(names - {""}) == len(labels)
-
-
-Labels = Annotated[list[Any], Rule("a list of different texts, such as [sport,law]", _are_labels)]
-Hypothesis = Annotated[str, Rule("a text with {} for the label", lambda text: "{}" in text)]
 
 
 @dataclass
@@ -51,26 +41,27 @@ class ZeroShotClassification(TextClassification):
         return Match.IMPLIED if job.task.get("labels") and self.match(files) else self.match(files)
 
     def load(self, checkpoint: Checkpoint, workload: Any) -> None:
-        EncoderTask.load(self, checkpoint, workload)
-        names = {index: str(name).lower() for index, name in checkpoint.config.id2label.items()}
+        super().load(checkpoint, workload)
+        template = self.hypothesis or _HYPOTHESIS
+        self._hypotheses = [template.replace("{}", label) for label in self.labels]
+        if max(map(len, self.tokenize(self._hypotheses, self.max_length))) + 3 > self.max_length:
+            raise UnsupportedError(
+                "A label leaves no room for the text. Raise workload.max_length."
+            )
+
+    def read_labels(self, config: Any) -> None:
+        names = {index: str(name).lower() for index, name in config.id2label.items()}
         entails = [index for index, name in names.items() if name.startswith("entail")]
         if not entails:
             raise UnsupportedError(
                 f"Zero-shot needs an NLI model, and this one's labels are "
                 f"{', '.join(list(names.values())[:10])}. Use one with the label 'entailment'."
             )
-        if not self.labels:
-            raise UnsupportedError("Zero-shot needs labels. Set them, as task.labels=[sport,law].")
-        self.labels = list(map(str, self.labels))
+        self.labels = required(self.labels)
         self.kind = "single_label" if len(self.labels) > 1 else "multi_label"
         self._entailment = entails[0]
         denials = (index for index, name in names.items() if name.startswith(("contra", "not")))
         self._denial = next(denials, -1 if self._entailment == 0 else 0)
-        self._hypotheses = [(self.hypothesis or _HYPOTHESIS).replace("{}", n) for n in self.labels]
-        if max(map(len, self.tokenize(self._hypotheses, self.max_length))) + 3 > self.max_length:
-            raise UnsupportedError(
-                "A label leaves no room for the text. Raise workload.max_length."
-            )
 
     def doubts(self, kind: Kind) -> list[str]:
         return []

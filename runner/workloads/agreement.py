@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
@@ -55,7 +55,6 @@ class ComparisonKeys(GenerationKeys, EncoderKeys, Workload):
             raise UnsupportedError("input_tokens and resident are for generation. Unset them.")
         else:
             job = job.narrowed(Encoder)
-        job = replace(job, workload=inference.of(job).for_task(task))
         inference.check_servers(job, session)
         self.read_inputs(job, task, session)
         inference.of(job).check_workers(session)

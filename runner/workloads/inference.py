@@ -12,63 +12,34 @@ from runner.backends.interface import backend_of
 from runner.channel import Channel
 from runner.errors import UnsupportedError
 from runner.inputs import requests
-from runner.inputs.records import noun
 from runner.job import Job
 from runner.result import Measurement
 from runner.runtime.predicting import Predicting
-from runner.schema import build, locate
 from runner.session import Session
 from runner.tasks import selection
 from runner.tasks.task import Comparison, Task
+from runner.workloads.timed import TimedCall, TimedWorkload
 
 
 @dataclass(frozen=True)
-class Inference(Predicting):
+class Inference(TimedWorkload, Predicting):
     """A workload that runs every task of one type. A method that takes a harness is a worker's."""
 
     task_type: ClassVar[type]
-    # For each medium, the path of the subclass that runs it, with the same keys.
-    for_media: ClassVar[dict[str, str]] = {}
     takes_media = True
 
-    def for_task(self, task: Task) -> "Inference":
-        path = self.for_media.get(task.medium or "")
-        return locate(path)(**vars(self)) if path else self
-
-    def plan(self, job: Job, session: Session) -> Measurement:
-        self.prepare(job, session)
-        return session.rehearse(job, measure)
-
-    def run(self, job: Job, session: Session) -> Measurement:
-        self.prepare(job, session)
-        return session.repeat(job, measure)
-
-    def prepare(self, job: Job, session: Session) -> None:
-        """Runs in the parent, before any worker starts."""
+    def timed_call(self, job: Job, session: Session) -> TimedCall:
         check_servers(job, session)
         if task := settle_inputs(job, session):
-            session.result.layout = self.for_task(task).layout()
             session.result.layout["columns"] = list(task.columns or self.columns)
         self.check_workers(session)
+        return TimedCall(job, measure)
+
+    def plan(self, job: Job, session: Session) -> Measurement:
+        return session.rehearse(*self.timed_call(job, session))
 
     def check_workers(self, session: Session) -> None:
-        """Raises JobError where the texts or the memory do not suffice for the workers."""
-
-    def load_task(self, harness: Harness) -> Any:
-        if not isinstance(harness.task, self.task_type):
-            other = "encoder" if self.mode == "generate" else "generation"
-            raise UnsupportedError(
-                f"This model's task is {harness.task.name}, which workload={self.name} cannot "
-                f"run. Use workload={other}{'' if harness.task.medium else ', or set task'}."
-            )
-        if (medium := harness.task.medium) and medium not in self.for_media:
-            raise UnsupportedError(
-                f"workload={self.name} takes no {noun(medium)}s. Use workload=generation."
-            )
-        task: Any = harness.task
-        task.load(harness.checkpoint, self)
-        harness.measurement.observed |= task.observe()
-        return task
+        """Raises JobError where the inputs or the memory do not suffice for the workers."""
 
     @abstractmethod
     def measure(
@@ -85,10 +56,6 @@ class Inference(Predicting):
         """A tune's quick `measure`. With a side, it does the work of `answer` too."""
 
     @abstractmethod
-    def predict(self, harness: Harness, texts: list[Any]) -> dict[int, Any]:
-        """For `runner.load`: the answers to this worker's share of the texts, by index."""
-
-    @abstractmethod
     def compare(
         self, task: Any, scratch: Path, baseline: Measurement, candidate: Measurement
     ) -> Comparison:
@@ -102,13 +69,11 @@ class Inference(Predicting):
         if not comparison.inputs:
             is_prompt = self.mode == "generate" and not task.takes_files
             comparison.inputs = "prompts" if is_prompt else f"{task.noun}s"
-        if task.takes_files:
-            inputs = comparison.observed["compared"] = comparison.inputs
-            if not job.data.path:
-                comparison.warn(
-                    f"The built-in {inputs} are made by code, and serve for speed. Agreement on "
-                    "them says little of real ones: set data.path."
-                )
+        if task.takes_files and not job.data.path:
+            comparison.warn(
+                f"The built-in {comparison.inputs} are made by code, and serve for speed. "
+                "Agreement on them says little of real ones: set data.path."
+            )
         return comparison
 
     @abstractmethod
@@ -130,18 +95,15 @@ def answer(job: Job, channel: Channel, side: str) -> Measurement:
 
 def predict(harness: Harness, texts: list[Any], new_tokens: int | None = None) -> dict[int, Any]:
     """Raises TypeError for a `new_tokens` that is no count, or that this task has no use for."""
-    if not harness.task.medium:  # tokenizers refuse a lone surrogate, which a path may hold
+    if not harness.task.takes_files:  # tokenizers refuse a lone surrogate, which a path may hold
         texts = json.loads(json.dumps(texts, ensure_ascii=False).encode(errors="replace"))
     new_tokens = requests.checked_length(new_tokens, harness.job, harness.task.takes)
-    workload: Any = running(harness)
-    if new_tokens is None:
-        return dict(workload.predict(harness, texts))
-    return dict(workload.predict(harness, texts, new_tokens))
+    return running(harness).predict(harness, texts, new_tokens)
 
 
 def running(harness: Harness) -> Inference:
-    """A worker's workload, as it runs that worker's task."""
-    return of(harness.job).for_task(harness.task)
+    """A worker's workload."""
+    return of(harness.job)
 
 
 def of(job: Job) -> Inference:
@@ -163,17 +125,15 @@ def _preflight(job: Job, channel: Channel) -> Measurement:
 
 def read_inputs(job: Job, task: Task, session: Session) -> None:
     """Reads the task's own built-in inputs, or the user's as the task takes them."""
-    session.read_texts(job, task.builtin_texts, "pair" in task.takes, task.medium)
+    session.read_inputs(job, task.takes, task.builtin_texts)
 
 
 def settle_inputs(job: Job, session: Session) -> Task | None:
     """Reads the inputs again where they depend on the task, and then returns that."""
-    may_depend = job.has_pairs or session.reading.has_media
-    if job.data.path and not may_depend:
+    if job.data.path and not session.reading.needs_task:
         return None
     task = task_of(job, session)
-    if may_depend or task.medium or task.builtin_texts or "text" not in task.takes:
-        read_inputs(job, task, session)
+    read_inputs(job, task, session)
     return task
 
 
@@ -181,19 +141,21 @@ def task_of(job: Job, session: Session) -> Task:
     """Reads the model's config in a worker, where a time-out or an interrupt can end the wait."""
     key = repr(("task", job.model, job.reference, job.task, job.has_pairs, type(job.workload)))
     if key not in session.memo:
-        session.memo[key] = session.call(job, _choose_task, light=True).observed
-    return build(Task, session.memo[key], "task")
+        session.memo[key] = session.call(job, _choose_task, light=True)
+    task: Task = session.memo[key]
+    return task
 
 
-def _choose_task(job: Job, _: Channel) -> Measurement:
+def _choose_task(job: Job, _: Channel) -> Task:
     from runner.models.files import Files
 
     task = selection.task_for(job, Files(job.model))
     if job.reference and job.reference.model != job.model:
         other = selection.task_for(job, Files(job.reference.model))
-        if other.name != task.name:
+        if (other.name, type(other)) != (task.name, type(task)):
+            candidate = "another kind of it" if other.name == task.name else task.name
             raise UnsupportedError(
-                f"The baseline's task is {other.name}, and the candidate's {task.name}. "
+                f"The baseline's task is {other.name}, and the candidate's {candidate}. "
                 "Compare models of one task."
             )
-    return Measurement(observed=vars(task))
+    return task

@@ -12,23 +12,24 @@ from runner.backends.harness import Harness, open_backend
 from runner.channel import Channel
 from runner.errors import JobError, RefusedError, UnsupportedError
 from runner.inputs import batches, spool
-from runner.job import Job, Workload
+from runner.job import Job
 from runner.result import Measurement
 from runner.schema import Count, Positive, Text
 from runner.session import Session
+from runner.workloads.timed import TimedCall, TimedWorkload
 
 # Longer jobs cycle through the same batches.
 MAX_BATCHES = 1000
 
 
 @dataclass(frozen=True)
-class Training(Workload):
+class Training(TimedWorkload):
     batch_size: Count
     input_tokens: Count
     learning_rate: Positive
     save_to: Text | None
 
-    usual_model = "distilbert/distilgpt2"
+    default_model = "distilbert/distilgpt2"
     mode = "train"
     columns = ("ms_per_token", "input_tokens_per_s", "loss_first", "loss_last")
     tuning_keys = ("batch_size", "learning_rate", "save_to")
@@ -48,10 +49,10 @@ class Training(Workload):
     def plan(self, job: Job, session: Session) -> Measurement:
         return session.rehearse(_trainable(job), measure)
 
-    def run(self, job: Job, session: Session) -> Measurement:
+    def timed_call(self, job: Job, session: Session) -> TimedCall:
         if self.writes and any(self.writes.glob("*")):  # only a resumed command gets this far
             raise JobError(f"'{self.writes}' is not empty. Remove it, or name another folder.")
-        return session.repeat(_trainable(job), measure)
+        return TimedCall(_trainable(job), measure)
 
 
 def _trainable(job: Job) -> Job:

@@ -48,10 +48,11 @@ def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, **option
 
 
 def _convert(tracing: Tracing) -> Any:
-    shapes = [
-        ov.PartialShape([-1, *tensor.shape[1:]] if name == "pixel_values" else [-1, -1])
-        for name, tensor in tracing.inputs.items()
-    ]
+    shapes = []
+    for name, tensor in tracing.inputs.items():
+        varying = tracing.axes.get(name, {})
+        sizes = [-1 if axis in varying else size for axis, size in enumerate(tensor.shape)]
+        shapes.append(ov.PartialShape(sizes))
     example = tuple(tracing.inputs.values())
     with mock.patch("torch.nn.functional.scaled_dot_product_attention", _attention):
         model = ov.convert_model(tracing.module, example_input=example, input=shapes)

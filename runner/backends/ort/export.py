@@ -11,11 +11,12 @@ import torch
 
 from runner.backends.harness import Harness
 from runner.backends.ort import first_token
+from runner.backends.ort.encoder import output_name
 from runner.backends.ort.model import FILE
 from runner.backends.scheme import restored
-from runner.backends.tracing import Feed, Tracing
+from runner.backends.tracing import Tracing
 from runner.errors import UnsupportedError, one_line
-from runner.models.checkpoint import BASE_MODELS
+from runner.tasks.forward import Arrays
 
 _MASKED = -1e4  # within fp16's range
 _sdpa = torch.nn.functional.scaled_dot_product_attention
@@ -28,13 +29,11 @@ def export(source: Harness, folder: Path, half: bool, scheme: Any, **given: Any)
     source.channel.stage("exporting to ONNX")
     raw = folder / "raw" / FILE
     raw.parent.mkdir()
-    output = "last_hidden_state" if given["head"] in BASE_MODELS else "logits"
-    _trace(tracing.module, tracing.inputs, raw, output, tracing.output_rank)
-    structure = onnx.load(raw, load_external_data=False)
-    structure.graph.output[0].type.tensor_type.shape.dim[-1].dim_value = tracing.output_width
+    _trace(tracing, raw, output_name(source.task, given["head"]))
     if tracing.output_rank == 2:
+        structure = onnx.load(raw, load_external_data=False)
         first_token.prune(structure.graph)
-    onnx.save(structure, raw)
+        onnx.save(structure, raw)
     _check(tracing, raw)
     if scheme := restored(scheme):
         source.channel.stage(f"quantizing to {scheme.format}")
@@ -84,21 +83,17 @@ def _have_same_heads(*tensors: torch.Tensor) -> bool:
     return len({(int(tensor.shape[1]), int(tensor.shape[3])) for tensor in tensors}) == 1
 
 
-def _trace(encoder: torch.nn.Module, inputs: Any, path: Path, output: str, dimensions: int) -> None:
-    axes = {name: {0: "batch", 1: "length"} for name in [*inputs, output]}
-    if dimensions == 2:
-        axes[output] = {0: "batch"}
-    if "pixel_values" in inputs:
-        axes["pixel_values"] = {0: "batch"}
+def _trace(tracing: Tracing, path: Path, output: str) -> None:
+    output_axes = {0: "batch", 1: "positions"} if tracing.output_rank == 3 else {0: "batch"}
     try:
         with mock.patch("torch.nn.functional.scaled_dot_product_attention", _attention):
             torch.onnx.export(
-                encoder,
-                tuple(inputs.values()),
+                tracing.module,
+                tuple(tracing.inputs.values()),
                 str(path),
-                input_names=list(inputs),
+                input_names=list(tracing.inputs),
                 output_names=[output],
-                dynamic_axes=axes,
+                dynamic_axes=tracing.axes | {output: output_axes},
                 opset_version=17,
                 custom_opsets={"com.microsoft": 1},
                 dynamo=False,
@@ -120,7 +115,7 @@ def _check(tracing: Tracing, path: Path) -> None:
         ) from error
     names = [node.name for node in session.get_inputs()]  # the trace drops one that is not read
 
-    def run(feed: Feed) -> Any:
+    def run(feed: Arrays) -> Any:
         return session.run(None, {name: feed[name] for name in names})[0]
 
     tracing.check(run, "The ONNX export", "openvino")

@@ -7,20 +7,21 @@ import numpy as np
 from runner.backends import logit_check
 from runner.backends.harness import Harness
 from runner.backends.ort.model import OrtModel
-from runner.backends.tracing import Feed, Tracing
+from runner.backends.tracing import Tracing
 from runner.backends.transformers_model import TransformersModel
 from runner.models import check_inputs, padding
+from runner.tasks.forward import Arrays
 
 _USUAL_LENGTH, _STEPS = 24, 4
 
 
 def check_encoder(source: Harness, exported: OrtModel, settings: dict[str, Any]) -> None:
-    def run(feed: Feed) -> np.ndarray:
+    def run(feed: Arrays) -> np.ndarray:
         return exported.to_numpy(exported.forward(exported.place(feed)))
 
-    if "token_type_ids" not in exported.input_names:  # it then refuses pairs
-        settings = settings | {"token_types": False}
-    Tracing(source, **settings).check(run, "Optimum's export", "onnx")
+    # A graph without them refuses pairs.
+    left_out = {"token_type_ids"} - set(exported.input_names)
+    Tracing(source, **settings, left_out=left_out).check(run, "Optimum's export", "onnx")
 
 
 def check_generator(source: Harness, exported: TransformersModel) -> None:

@@ -9,10 +9,10 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from runner.backends.tracing import Feed
+from runner.tasks.forward import Arrays
 
 
-def quantize(path: Path, max_level: int, samples: list[Feed]) -> Any:
+def quantize(path: Path, max_level: int, samples: list[Arrays]) -> Any:
     """Returns the model in int8 arithmetic, with a scale for each token and each weight column."""
     model = onnx.load(path)
     graph, stored = model.graph, {tensor.name: tensor for tensor in model.graph.initializer}
@@ -64,7 +64,7 @@ def _floored(sizes: np.ndarray) -> np.ndarray:
     return np.maximum(sizes, max(np.median(sizes), 1e-6)).astype(np.float32)
 
 
-def _largest_by_channel(path: Path, names: list[str], samples: list[Feed]) -> dict[str, Any]:
+def _largest_by_channel(path: Path, names: list[str], samples: list[Arrays]) -> dict[str, Any]:
     probe, copy = onnx.load(path, load_external_data=False), path.with_name("probe.onnx")
     probe.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
     onnx.save(probe, copy)

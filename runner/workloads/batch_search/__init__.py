@@ -35,7 +35,7 @@ class BatchSearch(GenerationKeys, Workload):
     tolerance: Tolerance
     max_latency_ms: Positive | None
 
-    usual_model = Generation.usual_model
+    default_model = "distilbert/distilgpt2"
     takes_media = True
     columns = (
         *("max_batch_size", "safe_batch_size", "estimated_batch_size", "trials"),

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from runner.backends import resident
+from runner.backends import resident, scheme_choice
 from runner.backends.decoding import Decoding, resolve
+from runner.backends.interface import backend_of
 from runner.channel import Channel
 from runner.errors import UnsupportedError
-from runner.inputs import spool, synthetic
+from runner.inputs import spool
 from runner.job import Job
 from runner.models import memory
 from runner.models.checkpoint import Checkpoint
@@ -17,7 +18,7 @@ from runner.result import Measurement
 from runner.system import machine
 from runner.system.device import open_device
 from runner.tasks import selection
-from runner.tasks.encoding import ImageTask
+from runner.tasks.forward import Arrays
 from runner.tasks.generative import GenerativeTask
 from runner.tasks.task import Task
 
@@ -44,39 +45,27 @@ def estimate(job: Job, channel: Channel) -> Measurement:
     if not on_cpu:
         measurement.metrics["free_bytes"] = free
 
-    length = search.input_tokens or 0
+    length = _input_tokens(job, checkpoint, task, channel)
     dtype = memory.weights_dtype(job, compute_dtype)
-    if isinstance(task, ImageTask):
-        task.load(checkpoint, search)
-        pixels = task.preprocess(synthetic.image(0))
-        length = task.tokens_of(pixels)
-    elif task.medium:
-        task.load(checkpoint, search)
-        length = checkpoint.config.max_source_positions
-    elif on_cpu or not length:
-        # It stays loaded: on the CPU, the limit counts it too.
-        tokenizer, records = checkpoint.tokenizer, spool.read(channel.scratch)
-        if isinstance(task, GenerativeTask) and not length:
-            task.load(checkpoint, search)
-            prompts = (task.prompt_of(record, not job.data.path) for record in records)
-            length = max(len(task.tokenize([prompt])[0]) for prompt in prompts)
-        elif not length:
-            length = max(len(tokenizer.encode(record.text, record.pair)) for record in records)
-    new = search.measured_tokens if checkpoint.is_causal else 0
-    description = f"{length:,} tokens and {new:,} new ones" if new else f"{length:,} tokens"
-    if not task.medium:
-        checkpoint.need_positions(length + new, description)
-
+    if on_cpu and task.has_tokenizer:
+        _ = checkpoint.tokenizer  # it stays loaded, and on the CPU the limit counts it too
     others = [_open(resident.job_of(job, other))[0] for other in search.resident]
-    weights = [memory.weights_bytes(model, job.precision, dtype) for model in (checkpoint, *others)]
-    if isinstance(task, ImageTask):
-        per_row = {"activations": memory.activations(checkpoint, pixels.shape) * dtype.itemsize}
+    if task.takes_files and not generates:
+        timed = task.examples(checkpoint, job).to_time(1, length, job.seed)
+        length = timed.tokens
+        per_row = {"activations": _activations(checkpoint, timed.batch) * dtype.itemsize}
     else:
+        if not task.fixed_tokens(checkpoint):
+            new = search.measured_tokens if checkpoint.is_causal else 0
+            asked = f"{length:,} tokens and {new:,} new ones" if new else f"{length:,} tokens"
+            checkpoint.need_positions(length + new, asked)
         shape = memory.shape_of(checkpoint.config)
         if not shape.heads:
             measurement.warn("This model has no attention, so the estimate leaves out its state.")
         generation = resolve(search, checkpoint.generation_config) if generates else None
         per_row = per_item(shape, length, dtype.itemsize, checkpoint.head, generation)
+    quantized = scheme_choice.bytes_per_weight(job, backend_of(job).engine(job.workload.mode))
+    weights = [memory.weights_bytes(model, quantized, dtype) for model in (checkpoint, *others)]
     parts = {"weights": weights[0]} | ({"resident": sum(weights[1:])} if others else {})
     parts |= {"runtime": machine.data_bytes() + _FIRST_CALL_BYTES} if on_cpu else {}
     parts |= {f"{part}_per_item": size for part, size in per_row.items()}
@@ -90,6 +79,30 @@ def _open(job: Job) -> tuple[Checkpoint, Task]:
     task = selection.task_for(job, checkpoint)
     checkpoint.head = task.head_for(checkpoint)
     return checkpoint, task
+
+
+def _input_tokens(job: Job, checkpoint: Checkpoint, task: Task, channel: Channel) -> int:
+    """The model's fixed length, or else the one that was asked for, or the longest input's."""
+    if length := task.fixed_tokens(checkpoint) or job.get("workload.input_tokens"):
+        return int(length)
+    records = spool.read(channel.scratch)
+    if isinstance(task, GenerativeTask):
+        task.load(checkpoint, job.workload)
+        prompts = (task.prompt_of(record, not job.data.path) for record in records)
+        return max(len(task.tokenize([prompt])[0]) for prompt in prompts)
+    return max(map(task.examples(checkpoint, job).tokens_in, records))
+
+
+def _activations(checkpoint: Checkpoint, batch: Arrays) -> int:
+    """The values alive at once: the batch's own, and a block's input, output and shortcut."""
+    sizes = [0]
+    with torch.device("meta"), torch.no_grad():
+        model = checkpoint.random_model(checkpoint.head).eval()
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.Linear | torch.nn.Conv1d | torch.nn.Conv2d):
+                layer.register_forward_hook(lambda _, __, output: sizes.append(output.numel()))
+        model(**{name: torch.tensor(array, device="meta") for name, array in batch.items()})
+    return sum(array.size for array in batch.values()) + 3 * max(sizes)
 
 
 def per_item(

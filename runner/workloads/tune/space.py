@@ -15,7 +15,6 @@ from runner.schema import hints
 from runner.system import machine
 from runner.workloads.encoder import Encoder
 from runner.workloads.generation import Generation
-from runner.workloads.image_encoder import ImageEncoder
 
 if TYPE_CHECKING:
     from runner.workloads.tune import Tune
@@ -92,7 +91,8 @@ class Space(ABC):
     @staticmethod
     def of(tune: Tune, plain: Job, target: Target, backends: list[Backend]) -> Space:
         kinds: dict[type, Any] = {Encoder: EncoderSpace, Generation: GenerationSpace}
-        kinds |= {ImageEncoder: ImageSpace}
+        if target.medium == "image":
+            kinds[Encoder] = ImageSpace
         if target.medium == "audio":
             kinds[Generation] = SpeechSpace
         return kinds[type(plain.workload)](tune, plain, target, backends)
