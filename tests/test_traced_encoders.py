@@ -166,5 +166,5 @@ def test_marian_translates():
 
 def test_clip_is_no_text_embedder():
     transformers.CLIPConfig(architectures=["CLIPModel"]).save_pretrained("clip")
-    with pytest.raises(UnsupportedError, match="A CLIPModel cannot .* save its text model alone"):
+    with pytest.raises(UnsupportedError, match=r"A CLIPModel cannot .* save its text model alone"):
         predict(one_job("model.name=clip", "task=feature-extraction"), TEXTS)
