@@ -1,6 +1,7 @@
 """The errors that reach the user as one line, with no traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 from runner.result import Measurement, Status
@@ -46,6 +47,10 @@ class Planned(JobError):
 
 def out_of_memory(detail: str) -> JobError:
     return JobError(f"Out of memory. Use a smaller batch, model or precision. ({detail})", "oom")
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def is_out_of_memory(text: str) -> bool:

@@ -13,7 +13,7 @@ from runner import result
 from runner.job import DERIVED_KEYS, Job
 from runner.schema import hints, locate
 
-Kind = Literal["result", "config", "export", "trials", "rounds"]
+Kind = Literal["result", "config", "export", "trials"]
 Values = dict[str, Any]
 
 KEY = "schema"
@@ -22,7 +22,6 @@ VERSIONS: dict[Kind, int] = {
     "config": 2,  # best.yaml and a job's config.yaml
     "export": 2,  # settings.json, which only the export's own code reads
     "trials": 1,
-    "rounds": 1,
 }
 _DEFAULT_NEW_TOKENS = {"agreement": 64, "tune": 64, "batch_search": 10}
 _DTYPE_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -65,7 +64,8 @@ def add_new_keys(config: Values) -> None:
 
 def _add_defaults(section: Values, section_type: Any) -> None:
     for field in dataclasses.fields(section_type):
-        if field.name == "_target_" or (section_type is Job and field.name in DERIVED_KEYS):
+        is_derived = section_type is Job and field.name in DERIVED_KEYS
+        if is_derived or field.name == "_target_" or field.metadata.get("open"):
             continue
         field_type = hints(section_type)[field.name]
         if dataclasses.is_dataclass(field_type):

@@ -84,6 +84,13 @@ def build(cls: type[T], values: Any, path: str = "") -> T:
     if "_target_" in hints(cls):
         cls = _subclass(cls, values.get("_target_", getattr(cls, "_target_", None)), path)
     prefix, field_hints = f"{path}." if path else "", hints(cls)
+    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+        if field.metadata.get("open"):  # it collects the keys that are no fields
+            others = {key: value for key, value in values.items() if key not in field_hints}
+            values = {key: value for key, value in values.items() if key in field_hints}
+            values[field.name] = (
+                check(dict, values.get(field.name, {}), prefix + field.name) | others
+            )
     for key in values:
         if key not in field_hints:
             raise RefusedError(f"Unknown key '{prefix}{key}'. {suggest(str(key), field_hints)}")

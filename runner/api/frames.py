@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import pandas as pd
 
@@ -34,16 +33,18 @@ def run(*overrides: str) -> pd.DataFrame:
     for arg in arguments:
         if not isinstance(arg, str) or not ("=" in arg or arg.startswith("~")):
             raise RefusedError(f"{arg!r} is no key=value. Pass texts such as 'model=distilgpt2'.")
-    # MLflow and the launchers set environment variables, which must not leak to the caller.
-    with mock.patch.dict(os.environ):
-        command = compose_command(arguments)
-        if command.jobs[0].dry_run:
-            return frame.to_frame(plan(command))
-        sweep = Sweep(command)
-        try:
-            sweep.run()
-        finally:
-            trust.remember(command, sweep.results)
+    command = compose_command(arguments)
+    if command.jobs[0].dry_run:
+        return frame.to_frame(plan(command))
+    sweep, variables = Sweep(command), dict(os.environ)
+    try:
+        sweep.run()
+    finally:
+        # MLflow and the launchers set variables, which must not reach the caller.
+        for name in os.environ.keys() - variables.keys():
+            del os.environ[name]
+        os.environ.update(variables)
+        trust.remember(command, sweep.results)
     return frame.to_frame(sweep.results)
 
 

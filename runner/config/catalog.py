@@ -9,7 +9,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from runner import migrations
-from runner.config import hydra_internals, options
+from runner.config import hydra_internals, options, schemes
 from runner.errors import RefusedError, one_line, suggest
 from runner.system.environment import CONFIG_ROOT
 from runner.system.progress import say
@@ -80,6 +80,14 @@ class Catalog:
     @functools.cached_property
     def tasks(self) -> list[dict[str, Any]]:
         return options.installed("task")
+
+    @functools.cached_property
+    def schemes(self) -> list[dict[str, Any]]:
+        return options.installed("scheme")
+
+    @functools.cached_property
+    def probes(self) -> list[dict[str, Any]]:
+        return options.installed("probe")
 
     def has(self, group: str, name: Any) -> bool:
         return isinstance(name, str) and self.browser.repository.config_exists(f"{group}/{name}")
@@ -189,9 +197,9 @@ class Catalog:
 
     def _register_primary(self, own: dict[str, Any]) -> None:
         """The user's primary config gets our keys, and our option of each group that it omits."""
-        values = _plain(options.read(CONFIG_ROOT / "conf" / "config.yaml"))
+        values = options.plain(options.read(CONFIG_ROOT / "conf" / "config.yaml"))
         groups = [entry for entry in values.pop("defaults") if isinstance(entry, dict)]
-        self._store.store(_DEFAULTS, values)
+        self._store.store(_DEFAULTS, values | {"precision": schemes.precision_keys()})
         own = self._with_options_chosen(own)
         if not isinstance(listed := own["defaults"], list):
             raise RefusedError("defaults must be a list, such as [{model: gpt2}].")
@@ -226,14 +234,10 @@ def _names(defaults: list[Any]) -> list[str]:
     return [entry for entry in defaults if isinstance(entry, str)]
 
 
-def _plain(config: DictConfig) -> dict[str, Any]:
-    return cast(dict[str, Any], OmegaConf.to_container(config))
-
-
 def _upgraded(config: DictConfig, source: Path | str) -> dict[str, Any]:
     """A best.yaml or a job's config.yaml may be of another release."""
     try:
-        return migrations.upgraded("config", _plain(config))
+        return migrations.upgraded("config", options.plain(config))
     except migrations.VersionError as error:
         raise RefusedError(f"Cannot read {source}: {error}.") from None
 

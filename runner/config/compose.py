@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from runner.backends.interface import Backend, backend_of
-from runner.config import launcher, options
+from runner.config import launcher, options, schemes
 from runner.config.catalog import Catalog
 from runner.config.composer import Composer
 from runner.config.launcher import Launcher
@@ -123,7 +123,7 @@ def to_job(composer: Composer, values: dict[str, Any], overrides: Sequence[str])
             ):
                 values[group] |= {k: v for k, v in catalog.option(group, name).items() if k == key}
             values[group]["name"] = _name(catalog, group, name, values[group].get("name", name))
-    job = build(Job, values)
+    job = dataclasses.replace(build(Job, values), probes=catalog.probes)
     if not isinstance(job.optimization, Backend):
         raise RefusedError(f"optimization._target_={job.optimization._target_} is no Backend.")
     if "_target_" not in job.task:
@@ -144,6 +144,7 @@ def to_job(composer: Composer, values: dict[str, Any], overrides: Sequence[str])
     reference = _reference(catalog, job)
     if job.workload.uses_baseline:
         job = dataclasses.replace(job, reference=reference)
+    job = schemes.with_schemes(job, catalog.schemes)
     job = dataclasses.replace(job, workload=job.workload.given(job, given))
     job.check()
     return job

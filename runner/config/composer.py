@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
@@ -100,7 +100,7 @@ class Composer:
     def base(self, overrides: Sequence[str]) -> _Base:
         if (key := tuple(filter(self._shapes_composition, overrides))) not in self._bases:
             whole = self._compose(key)
-            choices = cast(dict[str, Any], OmegaConf.to_container(whole.hydra.runtime.choices))
+            choices = options.plain(whole.hydra.runtime.choices)
             text = str(values := unresolved(whole))
             redact.remember_variables(text)
             OmegaConf.set_struct(job := OmegaConf.create(values), True)
@@ -110,7 +110,7 @@ class Composer:
     def unresolved(self) -> dict[str, Any]:
         """What the files hold, before any value is overridden. A sweep is listed with the cases."""
         config = self.base(self._combinations[0]).whole
-        hydra: Any = OmegaConf.to_container(config.hydra)
+        hydra = options.plain(config.hydra)
         return unresolved(config) | {"hydra": {"cases": hydra["sweeper"].get("params")}}
 
     def _shapes_composition(self, override: str) -> bool:
@@ -120,22 +120,28 @@ class Composer:
 
     def values(self, overrides: Sequence[str], number: int = 0) -> dict[str, Any]:
         """Returns a job's keys, resolved."""
+        with self.job_config(overrides, number) as config:
+            return self.resolved(config)
+
+    @contextlib.contextmanager
+    def job_config(self, overrides: Sequence[str], number: int) -> Iterator[DictConfig]:
+        """Yields a config to read within the block. It has `hydra` only if a value refers to it."""
         base = self.base(overrides)
         if base.reads_hydra or any(map(_READS_HYDRA.search, overrides)):
-            return self.resolved(self.whole_config(overrides, number))
+            yield self.whole_config(overrides, number)
+            return
         texts = [text for text in overrides if not self._shapes_composition(text)]
         try:
             hydra_internals.apply(normalized(texts, self.catalog.groups), base.job)
         except HYDRA_ERRORS as error:
             raise self._explain(error, overrides) from None
-        values = self.resolved(base.job)
+        yield base.job
         with open_dict(base.job):  # undoing the overrides is far quicker than a copy for each job
             for key in {re.split(r"[.\[]", key_of(text))[0] for text in texts}:
                 if key in base.values:
                     base.job[key] = base.values[key]
                 else:
                     del base.job[key]
-        return values
 
     def whole_config(self, overrides: Sequence[str], number: int = 0) -> DictConfig:
         config = self._compose(overrides)
@@ -146,7 +152,8 @@ class Composer:
     @property
     def _folder_key(self) -> str:
         """Hydra's choice, unless the command line sets only the other one."""
-        keys = ["run.dir", "sweep.dir"][:: -1 if self.multirun or len(self) > 1 else 1]
+        is_sweep = self.multirun or len(self) > 1
+        keys = ["sweep.dir", "run.dir"] if is_sweep else ["run.dir", "sweep.dir"]
         return next((key for key in keys if f"hydra.{key}" in self._given), keys[0])
 
     def folder(self) -> Path:
@@ -177,7 +184,9 @@ class Composer:
                 launcher.check_installed(value)
             is_used = key.startswith(_HYDRA_KEYS) or text.lower().lstrip("+") in _HYDRA_HABITS
             if key.startswith("hydra") and not is_used:
-                hint = " To move the results, set output_dir or hydra.run.dir." * ("dir" in key)
+                hint = (
+                    " To move the results, set output_dir or hydra.run.dir." if "dir" in key else ""
+                )
                 raise RefusedError(f"'{key}' has no effect here. Remove it.{hint}")
         try:
             return self.catalog.compose(normalized(overrides, self.catalog.groups))
@@ -205,8 +214,7 @@ class Composer:
 
 
 def unresolved(config: DictConfig) -> dict[str, Any]:
-    job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-    return cast(dict[str, Any], OmegaConf.to_container(job))
+    return {key: value for key, value in options.plain(config).items() if key != "hydra"}
 
 
 def _resolved(node: Any) -> Any:

@@ -1,26 +1,26 @@
 """Hydra's flags that show something and run nothing: --cfg, --info and shell completion."""
 
 import contextlib
+import functools
 import io
 import os
+import pickle
 import re
 import sys
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config import compose, options
 from runner.config.catalog import HYDRA_ERRORS, PRIMARY, Catalog
-from runner.config.composer import Composer, unresolved
+from runner.config.composer import Composer
 from runner.config.hydra_internals import Hydra, as_current
 from runner.config.overrides import normalized
 from runner.errors import RefusedError, one_line
 from runner.system.redact import redact
 
-# What a job fills in after Hydra has composed it.
-_FILLED = ("model.name", "tracking.experiment", *(f"{group}.name" for group in options.GROUPS))
+_BUILT_IN_TARGET = re.compile(r"runner\.(backends|tasks|workloads)\.[\w.]+")
 # Hydra's scripts know `python script.py`. This teaches them `python -m runner`.
 _FOR_A_MODULE = {
     'if [ "${words[0]}" == "python" ]; then': (
@@ -39,46 +39,90 @@ _FOR_A_MODULE = {
 
 def config(composer: Composer, kind: str, package: str | None, resolve: bool) -> str:
     """--cfg: a YAML document for each job."""
-    hydra, documents = Hydra("runner", composer.catalog.loader), []
+    path = [] if package in (None, "_global_") else str(package).split(".")
+    documents = []
     for number, overrides in enumerate(composer):
-        whole = composer.whole_config(overrides, number)
-        _check_and_fill(composer, whole, overrides)
-        if package not in (None, "_global_") and not _has(whole, str(package)):
-            raise RefusedError(f"--package: the config has no '{package}'. Try --cfg all.")
-        with composer.resolving(whole), mock.patch.object(hydra, "compose_config") as composed:
-            composed.return_value = whole
-            # Here, since Hydra would first cut off the keys that the part refers to.
-            part = whole if package in (None, "_global_") else OmegaConf.select(whole, str(package))
-            if resolve and OmegaConf.is_config(part):
-                OmegaConf.resolve(part)
-            documents.append(_printed(hydra.show_cfg, PRIMARY, [], kind, package, False))
-    return "---\n".join(documents)
+        with composer.job_config(overrides, number) as job:
+            names = _checked_names(composer, job, overrides)
+            whole = job if kind == "job" else composer.whole_config(overrides, number)
+            values = _values(composer, whole, kind, path, resolve)
+        for (group, key), name in names.items():
+            if key in values.get(group, ()) and "${" not in str(values[group][key]):
+                values[group][key] = name
+        documents.append(_document(values, path))
+    return str(redact("---\n".join(documents)))
 
 
-def _has(config: DictConfig, key: str) -> bool:
-    parent, _, name = key.rpartition(".")
-    node = OmegaConf.select(config, parent, throw_on_resolution_failure=False)
-    return isinstance(node, DictConfig) and name in node.keys()  # noqa: SIM118
+def _values(
+    composer: Composer, whole: DictConfig, kind: str, path: list[str], resolve: bool
+) -> dict[str, Any]:
+    """The top-level keys that `kind` and `path` select. Only those need to resolve."""
+    values = options.plain(whole)
+    if kind != "all":
+        values = {k: v for k, v in values.items() if (k == "hydra") == (kind == "hydra")}
+    if path:
+        values = {key: value for key, value in values.items() if key == path[0]}
+    if resolve:
+        with composer.resolving(whole):
+            for key, value in values.items():
+                if isinstance(value, dict | list):
+                    values[key] = options.plain(whole[key], resolve=True)
+                elif not OmegaConf.is_missing(whole, key):
+                    values[key] = whole[key]
+    if kind == "hydra" and "hydra" in values:
+        del values["hydra"]["help"], values["hydra"]["hydra_help"]
+    return values
 
 
-def _check_and_fill(composer: Composer, config: DictConfig, overrides: list[str]) -> None:
-    """Refuses typos as a run would, unless that takes an import of someone else's _target_."""
+def _document(values: Any, path: list[str]) -> str:
+    for key in path:
+        if not (isinstance(values, dict) and key in values):
+            raise RefusedError(f"--package: the config has no '{'.'.join(path)}'. Try --cfg all.")
+        values = values[key]
+    if not isinstance(values, dict | list):
+        return f"{values}\n"
+    if path:
+        return f"# @package {'.'.join(path)}\n{OmegaConf.to_yaml(values)}"
+    return "".join(_section(pickle.dumps({key: value})) for key, value in values.items())
+
+
+@functools.lru_cache(maxsize=256)
+def _section(pickled: bytes) -> str:
+    """A sweep's jobs share most of their sections, and writing YAML is slow."""
+    return OmegaConf.to_yaml(pickle.loads(pickled))
+
+
+def _checked_names(
+    composer: Composer, config: DictConfig, overrides: list[str]
+) -> dict[tuple[str, str], Any]:
+    """Returns what a job fills in after Hydra has composed it, and refuses typos as a run would.
+
+    It does neither where that takes an import of someone else's _target_.
+    """
     try:
         values = composer.resolved(config)
     except RefusedError:
-        return  # Hydra shows a config that it cannot resolve
+        return {}  # Hydra shows a config that it cannot resolve
     sections = [value for value in values.values() if isinstance(value, dict)]
     baseline = values.get("baseline")
     if isinstance(baseline, dict) and isinstance(name := baseline.get("optimization"), str):
         sections.append(composer.catalog.option("optimization", name))
-    ours = re.compile(r"runner\.(backends|tasks|workloads)\.[\w.]+")
-    if all(
-        ours.fullmatch(str(section["_target_"])) for section in sections if "_target_" in section
-    ):
-        job, given = compose.to_job(composer, values, overrides).config(), unresolved(config)
-        for group, _, name in (key.partition(".") for key in _FILLED):
-            if name in given.get(group, ()) and "${" not in str(given[group][name]):
-                config[group][name] = job[group][name]
+    targets = [str(section["_target_"]) for section in sections if "_target_" in section]
+    if not all(map(_BUILT_IN_TARGET.fullmatch, targets)):
+        return {}
+    job = compose.to_job(composer, values, overrides)
+    names = {(group, "name"): job.get(group) for group in options.GROUPS if group != "task"}
+    return names | {
+        ("task", "name"): job.task.get("name"),
+        ("tracking", "experiment"): job.tracking.experiment,
+    }
+
+
+def option_names(catalog: Catalog) -> str:
+    """For --help."""
+    lines = [f"  {group}: {', '.join(catalog.names(group))}" for group in options.GROUPS]
+    lines.append(f"  +experiment: {', '.join(catalog.names('experiment'))}")
+    return "\n".join(["config options:", *lines])
 
 
 def info(composer: Composer, kind: str) -> str:
@@ -94,22 +138,23 @@ def hydra_help(catalog: Catalog, parser: Any, arguments: Any) -> str:
 
 
 def completion(catalog: Catalog, overrides: list[str]) -> str:
-    line = re.sub(r"^.*? -m runner\b", "runner", os.environ.get("COMP_LINE", "runner "))
-    program = "python" if any(t.startswith("uninstall=") for t in overrides) else "runner.py"
-    hydra = Hydra("runner", catalog.loader)
-    with mock.patch.dict(os.environ, COMP_LINE=line), mock.patch.object(sys, "argv", [program]):
-        try:
-            text = _printed(hydra.shell_completion, PRIMARY, overrides)
-        except HYDRA_ERRORS as error:
-            if any(text.startswith("query=") for text in overrides):
-                return ""  # a line that is still being typed need not parse
-            hint = "Use -sc install=bash, or uninstall=, with bash, zsh or fish."
-            raise RefusedError(f"{hint} ({one_line(error)})") from None
+    # Hydra reads the line and the program's name from the process, which ends after this.
+    line = os.environ.get("COMP_LINE", "runner ")
+    os.environ["COMP_LINE"] = re.sub(r"^.*? -m runner\b", "runner", line)
+    is_uninstall = any(text.startswith("uninstall=") for text in overrides)
+    sys.argv[0] = "python" if is_uninstall else "runner.py"
+    try:
+        text = _printed(Hydra("runner", catalog.loader).shell_completion, PRIMARY, overrides)
+    except HYDRA_ERRORS as error:
+        if any(text.startswith("query=") for text in overrides):
+            return ""  # a line that is still being typed need not parse
+        hint = "Use -sc install=bash, or uninstall=, with bash, zsh or fish."
+        raise RefusedError(f"{hint} ({one_line(error)})") from None
     for old, new in _FOR_A_MODULE.items():
         text = text.replace(old, new)
-    is_zsh = any(text.endswith("install=zsh") for text in overrides)
-    # Hydra gives zsh the script of bash.
-    return "autoload -Uz bashcompinit && bashcompinit\n" * is_zsh + text
+    if any(override.endswith("install=zsh") for override in overrides):
+        return f"autoload -Uz bashcompinit && bashcompinit\n{text}"  # Hydra gives it bash's script
+    return text
 
 
 def _printed(function: Callable[..., None], *arguments: Any) -> str:

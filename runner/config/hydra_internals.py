@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
@@ -20,7 +19,7 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-__all__ = ["Callbacks", "Hydra", "create_config_search_path", "get_args_parser"]
+__all__ = ["Hydra", "create_config_search_path", "get_args_parser"]
 
 
 class _Repository(ConfigRepository):

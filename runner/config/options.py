@@ -11,7 +11,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
 
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -48,18 +47,13 @@ def register_resolvers() -> None:
     )
 
 
-def _escape_interpolations(value: Any) -> Any:
+def escaped(value: Any) -> Any:
     """Escapes ${...}, so that a config reads back as it ran."""
     if isinstance(value, dict):
-        return {key: _escape_interpolations(item) for key, item in value.items()}
+        return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_escape_interpolations(item) for item in value]
+        return [escaped(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-def quoted(text: str) -> str:
-    """Quotes a string so that an override takes it literally."""
-    return str(QuotedString(_escape_interpolations(text), Quote.single).with_quotes())
 
 
 def config_loader(first: dict[str, str] | None = None, last: Sequence[str] = ()) -> Loader:
@@ -106,7 +100,7 @@ def load(group: str, name: str, loader: Loader | None = None) -> dict[str, Any]:
             config = OmegaConf.create({group: own.config})
         else:
             config = loader.load_configuration(path, [], RunMode.RUN)
-        return dict(cast(dict[str, Any], OmegaConf.to_container(config[group], resolve=True)))
+        return dict(plain(config[group], resolve=True))
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise RefusedError(f"Cannot read the {group} '{name}': {one_line(error)}") from None
 
@@ -125,12 +119,16 @@ def installed(group: str) -> list[dict[str, Any]]:
 
 @functools.cache
 def _installed_option(group: str, name: str, path: Path) -> dict[str, Any]:
-    values = cast(dict[str, Any], OmegaConf.to_container(read(path)))
+    values = plain(read(path))
     return (load(group, name) if values.keys() & {"defaults", group} else values) | {"name": name}
 
 
+def plain(config: Any, resolve: bool = False) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=resolve))
+
+
 def to_yaml(values: dict[str, Any]) -> str:
-    return OmegaConf.to_yaml(_escape_interpolations(values))
+    return OmegaConf.to_yaml(escaped(values))
 
 
 def job_yaml(config: dict[str, Any]) -> str:

@@ -1,56 +1,115 @@
-"""Finds the stored result that a job would only repeat."""
+"""Finds the stored result that a job would only repeat, or the work that it left unfinished."""
 
+import contextlib
 import dataclasses
 import functools
 import json
+import shutil
 import tempfile
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from runner import migrations
 from runner.channel import Channel
+from runner.config import options
 from runner.errors import JobError, RefusedError
-from runner.execution import workers
+from runner.execution import scratch, workers
 from runner.inputs import spool
 from runner.inputs.records import MEDIA
 from runner.job import Job
-from runner.reporting import ranking, stored
+from runner.reporting import stored
 from runner.result import Measurement, Result, flatten
 from runner.system import environment
 from runner.system.redact import redact
 
 _FINAL = ("ok", "unsupported", "oom")
-# These do not affect a measurement. The texts are compared by digest, not by path.
-_IGNORED_KEYS = ("tracking.", "output_dir", "resume", "dry_run", "timing.timeout", "data.path")
+# A workload keeps in this subfolder what it needs to go on after an interruption.
+UNFINISHED = "unfinished"
+_MOVED_WITH_IT = ("inner", "best.yaml")
+_KEYS_THAT_MEASURE_NOTHING = ("tracking.", "output_dir", "resume", "dry_run", "timing.timeout")
 _MACHINE_KEYS = ("cpu_model", "cpu_instruction_sets", "cpu_usable_cores", "gpus", "runner_version")
 _WORKER_KEYS = ("python", "use_hub_kernels")
 _PARENT_ONLY_LIBRARIES = ("hydra-core", "mlflow")
-_VERSIONS = [
+_MODEL_VERSIONS = [
     f"{side}model_{k}" for side in ("", "baseline_") for k in ("commit", "files", "adapter", "gguf")
 ]
 
 
-def candidates(jobs: Sequence[Job], earlier: stored.Stored) -> list[list[Path]]:
-    """Returns, for each job, the paths of finished results with its config, newest first."""
-    by_config: dict[str, list[Path]] = {}
-    for result in reversed(earlier.results):
+@dataclasses.dataclass
+class Earlier:
+    """What earlier commands left of one job's config, the newest first."""
+
+    results: list[Path] = dataclasses.field(default_factory=list)
+    unfinished: list[Path] = dataclasses.field(default_factory=list)  # those jobs' folders
+
+    def move_unfinished_work(self, folder: Path) -> None:
+        """Moves it to `folder` from the newest job that no longer runs. The workload checks it."""
+        if (folder / UNFINISHED).exists():  # a launcher has started this job again
+            return
+        for old in self.unfinished:
+            if (old / UNFINISHED).is_dir() and not _is_running(old):
+                for name in (UNFINISHED, *_MOVED_WITH_IT):
+                    if (old / name).exists():
+                        shutil.move(old / name, folder / name)
+                return
+
+
+def find(jobs: Sequence[Job], roots: Sequence[Path], found: stored.Stored) -> list[Earlier]:
+    """`found` holds the results in the folders `roots`."""
+    results = defaultdict(list)
+    for result in reversed(found.results):
         if result.status in _FINAL:
-            path = earlier.folders[result.id].absolute() / stored.NAME
-            by_config.setdefault(_key(result.config), []).append(path)
-    keys = [_key(redact(job.config())) for job in jobs]
-    # A job that the command lists twice is two measurements.
-    copies = ranking.grouped(range(len(keys)), lambda index: keys[index])
-    return [
-        by_config.get(key, [])[copies[key].index(index) :: len(copies[key])] if job.resume else []
-        for index, (key, job) in enumerate(zip(keys, jobs, strict=True))
-    ]
+            path = found.folders[result.id].absolute() / stored.NAME
+            results[_key(result.config, "data.path")].append(path)  # texts go by their digest
+    unfinished = _unfinished_jobs(
+        roots, {path.parent for paths in results.values() for path in paths}
+    )
+
+    configs = [redact(job.config()) for job in jobs]
+    keys = [_key(config, "data.path") for config in configs]
+    copies, seen, earlier = Counter(keys), Counter[str](), []
+    for job, config, key in zip(jobs, configs, keys, strict=True):
+        # A job that the command lists twice is two measurements, so the copies share the results.
+        paths = results[key][seen[key] :: copies[key]]
+        seen[key] += 1
+        folders = unfinished[_key(options.escaped(config))]
+        earlier.append(Earlier(paths, folders) if job.resume else Earlier())
+    return earlier
 
 
-def _key(config: dict[str, Any]) -> str:
-    settings = {k: v for k, v in flatten(config).items() if not k.startswith(_IGNORED_KEYS)}
+def _unfinished_jobs(roots: Sequence[Path], finished: set[Path]) -> dict[str, list[Path]]:
+    """Returns their folders by config, the newest first."""
+    found = []
+    for root in roots:
+        for work in root.absolute().rglob(f"{UNFINISHED}/"):
+            with contextlib.suppress(OSError, RefusedError, migrations.VersionError):
+                saved = options.plain(options.read(work.with_name("config.yaml")))
+                key = _key(migrations.upgraded("config", saved))
+                found.append((work.stat().st_mtime, key, work.parent))
+    by_config = defaultdict(list)
+    for _, key, folder in sorted(found, reverse=True):
+        if folder not in finished:
+            by_config[key].append(folder)
+    return by_config
+
+
+def _is_running(folder: Path) -> bool:
+    """A resume has removed the scratch folder of each job that was killed."""
+    return any(scratch.is_scratch(path.name) for path in folder.iterdir())
+
+
+def _key(config: dict[str, Any], *ignored: str) -> str:
+    ignored += _KEYS_THAT_MEASURE_NOTHING
+    settings = {key: value for key, value in flatten(config).items() if not key.startswith(ignored)}
+    # Installing a quantization scheme adds its keys to every config, as nulls.
+    settings = {
+        k: v for k, v in settings.items() if v is not None or not k.startswith("precision.")
+    }
     if isinstance(held := settings.get("workload.hold"), list):  # its order means nothing
         settings["workload.hold"] = sorted(map(str, held))
-    return json.dumps(settings, sort_keys=True)
+    return json.dumps(settings, sort_keys=True, default=str)
 
 
 class Matcher:
@@ -73,7 +132,7 @@ class Matcher:
         """What would differ if the job ran here now, by key, with a phrase for each."""
         then, now = result.environment, self._machine | self._worker_environment(job)
         # A job that could not run may have ended before it resolved its model.
-        versions = [key for key in _VERSIONS if result.status == "ok" or then.get(key)]
+        versions = [key for key in _MODEL_VERSIONS if result.status == "ok" or then.get(key)]
         keys = [*_MACHINE_KEYS, *_WORKER_KEYS, *versions]
         # The total moves by a few pages from boot to boot.
         if abs(then.get("memory_bytes", 0) / now["memory_bytes"] - 1) >= 0.02:
@@ -103,18 +162,18 @@ class Matcher:
     def _has_same_texts(self, job: Job, result: Result) -> bool:
         if not job.data.path:  # built-in texts follow from the model and the version
             return not result.config["data"]["path"]
-        kind = result.observed.get("data_kind")
+        kind = result.facts.data_kind
         if (key := repr((job.data, kind))) not in self._cache:
             try:
                 medium = kind if kind in MEDIA else None
                 self._cache[key] = spool.digest(job.data, "", kind == "pair", medium)
             except (JobError, RefusedError):  # the job itself will name the file
                 return False
-        return bool(result.observed.get("data_sha256") == self._cache[key])
+        return bool(result.facts.data_sha256 == self._cache[key])
 
 
 def _has_same_gpu(then: dict[str, Any], now: dict[str, Any]) -> bool:
-    """A new driver may make a GPU usable. And up to 0.3, `gpus` could name the wrong card."""
+    """Whether the card that it ran on is here, with its driver. A new one may make a GPU usable."""
     if not now.get("gpus"):
         return True
     ran_on = set(then["gpu"].split(", ")) if then.get("gpu") else set()

@@ -18,6 +18,7 @@ from runner.reporting.groups import groups_of
 from runner.result import Result, write_whole
 from runner.session import run_job
 from runner.sweep import folders, launchers, resume
+from runner.system import cache_size
 from runner.system.progress import Progress, say
 from runner.system.redact import redact, scrub
 from runner.tracking import entries
@@ -59,26 +60,40 @@ class Sweep:
 
     def run(self) -> None:
         """On an interrupt, finished results stay in `results` and on disk."""
-        with folders.reserved(self.folder, self.jobs) as self._job_folders:
-            earlier = self._recover()
+        with cache_size.bounded(), folders.reserved(self.folder, self.jobs) as self._job_folders:
             try:
+                earlier = self._recover()
                 if self.launcher:
                     self._run_with_launcher(self.launcher, earlier)
                 else:
                     self._run_locally(earlier)
+            except (KeyboardInterrupt, OSError) as error:
+                error.add_note(self._what_is_kept())
+                raise
             finally:
                 self._write_views(with_reports=True)
                 by_tracker = ranking.grouped(sorted(self._done), self._tracker)
                 for tracker, indices in by_tracker.items():
                     tracker.attach_report(self.folder, [self._done[index] for index in indices])
 
+    def _what_is_kept(self) -> str:
+        kept = []
+        if self._done:
+            kept.append(f"Finished results are kept: {len(self._done)} of {len(self.jobs)}.")
+        for index, folder in enumerate(self._job_folders):
+            if index not in self._done and any(folder.glob(f"{resume.UNFINISHED}/*.json")):
+                kept.append(f"The trials of job {index + 1} are kept.")
+                if (folder / "best.yaml").exists():
+                    kept.append(f"Its best setting so far is {folder / 'best.yaml'}.")
+        return " ".join([*kept, "To go on, add resume=true."]) if kept else "No job had finished."
+
     def _tracker(self, index: int) -> Tracker:
         return self._trackers[self.jobs[index].tracking.destination]
 
-    def _recover(self) -> list[list[Path]]:
-        """On resume, cleans up after a crash, and returns each job's earlier results."""
+    def _recover(self) -> list[resume.Earlier]:
+        """On resume, cleans up after a crash, and returns what each job has from earlier."""
         if not any(job.resume for job in self.jobs):
-            return [[] for _ in self.jobs]
+            return [resume.Earlier() for _ in self.jobs]
         folders.remove_leftovers(self._roots)
         earlier = stored.read_and_warn(self._roots)
         by_place = ranking.grouped(earlier.results, lambda result: tracking_of(result).destination)
@@ -86,7 +101,7 @@ class Sweep:
             tracker.connect()
             results = by_place.get(Tracking(**redact(vars(place))), [])
             tracker.log_missing(results, earlier.folders)
-        return resume.candidates(self.jobs, earlier)
+        return resume.find(self.jobs, self._roots, earlier)
 
     def _save_config(self, index: int) -> Path:
         """Returns the job's folder."""
@@ -94,19 +109,21 @@ class Sweep:
         write_whole(folder / "config.yaml", job_yaml(redact(self.jobs[index].config())))
         return folder
 
-    def _run_locally(self, earlier: list[list[Path]]) -> None:
+    def _run_locally(self, earlier: list[resume.Earlier]) -> None:
         matcher, memo = resume.Matcher(), dict[str, Any]()
         for index, job in enumerate(self.jobs):
             self._tracker(index).connect()
             say(f"[{index + 1}/{len(self.jobs)}] {self._labels[index]}")
-            if path := matcher.match(job, earlier[index]):
+            if path := matcher.match(job, earlier[index].results):
                 self._record(index, stored.load(path), path.parent)
             else:
                 folder = self._save_config(index)
-                self._record(index, run_job(job, folder, memo=memo), folder)
+                earlier[index].move_unfinished_work(folder)
+                with cache_size.running_job():
+                    self._record(index, run_job(job, folder, memo=memo), folder)
             self._publish()
 
-    def _run_with_launcher(self, launcher: Launcher, earlier: list[list[Path]]) -> None:
+    def _run_with_launcher(self, launcher: Launcher, earlier: list[resume.Earlier]) -> None:
         paths = [self._save_config(index) for index in range(len(self.jobs))]
         for tracker in self._trackers.values():
             tracker.connect()
@@ -126,8 +143,9 @@ class Sweep:
         follower = threading.Thread(target=follow, daemon=True)
         follower.start()
         try:
-            tasks = list(map(launchers.submission_of, self.jobs, paths, earlier))
-            launchers.launch(launcher, tasks, self.folder)
+            jobs = zip(self.jobs, paths, earlier, strict=True)
+            submissions = [launchers.Submission.of(*job, launcher.name) for job in jobs]
+            launchers.launch(launcher, submissions, self.folder)
         except Exception as error:
             reason = one_line(error, 200)
         finally:
@@ -189,17 +207,20 @@ class Sweep:
 def plan(command: Command) -> list[Result]:
     """A dry run: what each job can report without weights. Nothing is stored or tracked."""
     jobs, progress = command.jobs, Progress()
-    roots = filter(Path.is_dir, _roots(command)) if any(job.resume for job in jobs) else ()
-    earlier = resume.candidates(jobs, stored.read_and_warn(list(roots)))
+    resumes = any(job.resume for job in jobs)
+    roots = [root for root in _roots(command) if resumes and root.is_dir()]
+    earlier = resume.find(jobs, roots, stored.read_and_warn(roots))
     results, matcher, memo = [], resume.Matcher(), dict[str, Any]()
     with tempfile.TemporaryDirectory() as folder, workers.Pool() as pool:
-        for number, (job, paths) in enumerate(zip(jobs, earlier, strict=True), 1):
-            progress.show(f"planning job {number:,} of {len(jobs):,}")
-            if matcher.match(job, paths):
+        for index, job in enumerate(jobs):
+            progress.show(f"planning job {index + 1:,} of {len(jobs):,}")
+            if matcher.match(job, earlier[index].results):
                 results.append(Result(status="done", config=redact(job.config())))
                 continue
-            results.append(result := run_job(job, Path(folder, str(number)), pool=pool, memo=memo))
-            result.status = result.status if result.error else "planned"
+            result = run_job(job, Path(folder, str(index)), pool=pool, memo=memo)
+            if not result.error:
+                result.status = "planned"
+            results.append(result)
     return results
 
 

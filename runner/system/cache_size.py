@@ -74,6 +74,16 @@ def running_job() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def bounded() -> Iterator[None]:
+    """For a command: refuses a wrong limit before it, and meets the limit after it."""
+    limit = limit_bytes()
+    try:
+        yield
+    finally:
+        trim(limit)
+
+
 def entries() -> list[Entry]:
     """Returns what runner has put in the cache, the least recently used first."""
     found = []
