@@ -71,10 +71,11 @@ class LoadTest(LoadKeys, Workload):
 
     def run(self, job: Job, session: Session) -> Measurement:
         _need_server(job)
-        first = ["max_rate_per_s"] * self.find_rate
-        first += ["goodput_per_s", "attainment"] * self.has_objectives
-        session.result.layout["columns"] = [*first, *self.columns]
+        columns = session.result.layout["columns"]
+        if self.has_objectives:
+            columns[:0] = ["goodput_per_s", "attainment"]
         if self.find_rate:
+            columns.insert(0, "max_rate_per_s")
             measurement = capacity.find(job, session)
         else:
             measurement = figures.pool(client.repeat(job, session), self)

@@ -24,47 +24,64 @@ _SHOWN = ("items_per_s", "attainment", "latency_p50_ms", "ttft_ms", "inter_token
 _TAILS = tuple(f"{stem}_p{n}_ms" for stem in ("latency", "ttft", "inter_token") for n in (90, 95))
 
 
+@dataclasses.dataclass
+class Found:
+    """What the search found, before any confirmation."""
+
+    unloaded: Measurement  # of one request at a time
+    rate: float = 0  # the highest that passed
+    trials: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+
 def highest(passes: Callable[[float], bool], start: float, floor: float, ceiling: float) -> float:
     """Returns the highest rate that passed, or 0. Rates have three digits."""
     low, high, rate = 0.0, math.inf, start
     while True:
         rate = _rounded(rate)
-        low, high = (rate, high) if passes(rate) else (low, rate)
+        if passes(rate):
+            low = rate
+        else:
+            high = rate
         if low >= ceiling or high <= PRECISION * low or (not low and high / 2 < floor):
             return low
-        rate = high / 2 if not low else 2 * low if high == math.inf else math.sqrt(low * high)
+        if not low:
+            rate = high / 2
+        elif high == math.inf:
+            rate = 2 * low
+        else:
+            rate = math.sqrt(low * high)
 
 
-def search(job: Job, channel: Channel) -> Measurement:
-    """Runs in one worker, against one server. Its `observed` holds the rate."""
-    own, sender, seconds = keys.of(job), client.Client(job, channel), job.timing.max_seconds
+def search(job: Job, channel: Channel) -> Found:
+    """Runs in one worker, against one server."""
+    test, sender, seconds = keys.of(job), client.Client(job, channel), job.timing.max_seconds
     sender.warm_up(alone := Load(_ALONE_REQUESTS, seconds=seconds))
     unloaded = sender.measure(alone, "one request at a time")
-    found = Measurement(observed={"rate": 0, "alone": vars(unloaded)})
+    found = Found(unloaded)
     if "latency_ms" not in unloaded.samples:
         return found
-    metrics = figures.pool([unloaded], own).metrics
+    metrics = figures.pool([unloaded], test).metrics
     # A few requests can only show that the objectives are out of reach.
-    if metrics["attainment_high"] < own.attainment and metrics["attainment"] < 0.5:
+    if metrics["attainment_high"] < test.attainment and metrics["attainment"] < 0.5:
         return found
 
     def passes(rate: float) -> bool:
         count = _count(job, rate)
-        load = Load(count, rate, max_misses=(1 - own.attainment) * count + 1e-9)
+        load = Load(count, rate, max_misses=(1 - test.attainment) * count + 1e-9)
         run = sender.measure(load, f"trial {len(found.trials) + 1}, {number(rate)} a second")
-        found.trials.append(_trial(own, "search", rate, [run])[1])
+        found.trials.append(_trial(test, "search", rate, [run])[1])
         return bool(found.trials[-1]["passed"])
 
     served = metrics["items_per_s"]
     # Past this rate, a trial's requests are one burst, which shows nothing of a lasting load.
-    ceiling = own.requests * served if own.requests else MAX_REQUESTS / seconds
-    found.observed["rate"] = highest(passes, own.rate or _START * served, _FLOOR * served, ceiling)
+    ceiling = test.requests * served if test.requests else MAX_REQUESTS / seconds
+    found.rate = highest(passes, test.rate or _START * served, _FLOOR * served, ceiling)
     return found
 
 
 def find(job: Job, session: Session) -> Measurement:
-    own, found = keys.of(job), session.call(job, search)
-    trials, rates = found.trials, [found.observed["rate"] * step for step in _STEPS_DOWN]
+    test, found = keys.of(job), session.call(job, search)
+    trials, rates = found.trials, [found.rate * step for step in _STEPS_DOWN]
     for attempt, rate in enumerate(map(_rounded, filter(None, rates)), 1):
         fresh = job.updated({"workload.rate": rate, "workload.requests": _count(job, rate)})
         fresh = dataclasses.replace(fresh, seed=(job.seed + 1000 * attempt) % 2**32)
@@ -72,17 +89,17 @@ def find(job: Job, session: Session) -> Measurement:
             parts = client.repeat(fresh, session, f"confirming {number(rate)} a second")
         except JobError as error:
             raise JobError(str(error), error.status, Measurement(trials=trials)) from None
-        measurement, row = _trial(own, "confirmation", rate, parts)
+        measurement, row = _trial(test, "confirmation", rate, parts)
         trials.append(row)
         if row["passed"]:
             measurement.trials = trials
             return _concluded(measurement, rate)
-    measurement = figures.pool([Measurement(**found.observed["alone"])], own)
+    measurement = figures.pool([found.unloaded], test)
     measurement.trials, measurement.metrics["gate_passed"] = trials, 0
     lowest = min((trial["rate"] for trial in trials), default=None)
     measurement.observed["conclusion"] = (
         f"No rate{f' down to {number(lowest)} a second' if lowest else ''} "
-        f"{'was confirmed to meet' if found.observed['rate'] else 'meets'} the objectives. "
+        f"{'was confirmed to meet' if found.rate else 'meets'} the objectives. "
         "The figures are those of one request at a time."
     )
     return measurement
@@ -104,16 +121,16 @@ def _concluded(measurement: Measurement, rate: float) -> Measurement:
 
 
 def _trial(
-    own: LoadKeys, stage: str, rate: float, parts: list[Measurement]
+    test: LoadKeys, stage: str, rate: float, parts: list[Measurement]
 ) -> tuple[Measurement, dict[str, Any]]:
     """Returns the run's figures, and its row in `trials`."""
     row = {"rate": rate, "stage": stage, "requests": sum(len(p.samples["met"][0]) for p in parts)}
     try:
-        pooled = figures.pool(parts, own)
+        pooled = figures.pool(parts, test)
     except JobError as error:
         return Measurement(), row | {"passed": False, "outcome": str(error)}
     metrics, outcome = pooled.metrics, None
-    if metrics["attainment"] < own.attainment:
+    if metrics["attainment"] < test.attainment:
         outcome = f"Only {figure(metrics, 'attainment', False)} met the objectives."
     elif not metrics["steady"]:
         outcome = "The queue kept growing."
@@ -125,8 +142,8 @@ def _trial(
 
 
 def _count(job: Job, rate: float) -> int:
-    own = keys.of(job)
-    return own.requests or max(_MIN_REQUESTS, own.count_at(rate, job.timing.max_seconds))
+    test = keys.of(job)
+    return test.requests or max(_MIN_REQUESTS, test.count_at(rate, job.timing.max_seconds))
 
 
 def _rounded(rate: float) -> float:

@@ -77,7 +77,9 @@ class Client:
             measurement.warn(strain)
         if self._checkpoint:
             measurement.warn(*served.mismatches(measurement.observed, self._checkpoint.config))
-        measurement.warn(*self._doubts(load, traffic, measurement.observed["server"].get("slots")))
+        measurement.warn(
+            *self._warnings(load, traffic, measurement.observed["server"].get("slots"))
+        )
         return measurement
 
     def _send(self, load: Load, stage: str) -> Traffic:
@@ -92,29 +94,29 @@ class Client:
 
         return self.connection.run(send)
 
-    def _doubts(self, load: Load, traffic: Traffic, slots: int | None) -> list[str]:
-        doubts = []
+    def _warnings(self, load: Load, traffic: Traffic, slots: int | None) -> list[str]:
+        warnings = []
         if slots and traffic.max_in_flight > slots:
-            doubts.append(
+            warnings.append(
                 f"The server has {slots:,} slots, so some requests waited in its queue for one."
             )
         if self.keys.max_inter_token_ms and (untimed := traffic.without_gap):
-            doubts.append(
+            warnings.append(
                 f"{untimed:,} answers show no time between tokens, as when all their text comes "
                 "at once. They miss max_inter_token_ms."
             )
         if not load.rate and traffic.sent < load.concurrency:
-            doubts.append(
+            warnings.append(
                 f"{traffic.sent:,} requests cannot keep {load.concurrency:,} in flight. Raise "
                 "workload.requests."
             )
         lengths, asked = traffic.samples.get("input_tokens"), self.keys.input_tokens
         if asked and lengths and "chat" not in traffic.routes and set(lengths) != {asked}:
-            doubts.append(
+            warnings.append(
                 f"The server counts {min(lengths):,.0f} to {max(lengths):,.0f} tokens in prompts "
                 f"of {asked:,}: its tokenizer differs from that of model.name."
             )
-        return doubts
+        return warnings
 
 
 def _strain(traffic: Traffic, lags: list[float]) -> str | None:
@@ -134,11 +136,12 @@ def _strain(traffic: Traffic, lags: list[float]) -> str | None:
 
 
 def measure(job: Job, channel: Channel) -> Measurement:
-    own, seconds = keys.of(job), job.timing.max_seconds
-    if own.rate:
-        load = Load(own.count_at(own.rate, seconds), own.rate)
+    test, seconds = keys.of(job), job.timing.max_seconds
+    if test.rate:
+        load = Load(test.count_at(test.rate, seconds), test.rate)
     else:
-        load = Load(own.requests, None, own.concurrency or 1, math.inf if own.requests else seconds)
+        limit_s = math.inf if test.requests else seconds
+        load = Load(test.requests, None, test.concurrency or 1, limit_s)
     client = Client(job, channel)
     client.warm_up(load)
     return client.measure(load)

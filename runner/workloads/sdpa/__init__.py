@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 from runner.channel import Channel
 from runner.errors import RefusedError, UnsupportedError
-from runner.job import Job, Workload
+from runner.job import Job
 from runner.result import Measurement
 from runner.schema import Count, Share
 from runner.session import Session
+from runner.workloads.timed import TimedCall, TimedWorkload
 
 
 @dataclass(frozen=True)
-class Sdpa(Workload):
+class Sdpa(TimedWorkload):
     batch_size: Count
     input_tokens: Count
     heads: Count
@@ -43,8 +44,8 @@ class Sdpa(Workload):
     def plan(self, job: Job, session: Session) -> Measurement:
         return session.rehearse(_runnable(job), measure)
 
-    def run(self, job: Job, session: Session) -> Measurement:
-        return session.repeat(_runnable(job), measure)
+    def timed_call(self, job: Job, session: Session) -> TimedCall:
+        return TimedCall(_runnable(job), measure)
 
 
 def _runnable(job: Job) -> Job:

@@ -10,23 +10,23 @@ from runner.bench import Bench
 from runner.channel import Channel
 from runner.errors import JobError, Planned, RefusedError, UnsupportedError
 from runner.inputs import batches, spool
-from runner.job import Job, Workload
+from runner.job import Job
 from runner.result import Measurement
 from runner.schema import Count, Text
 from runner.session import Session
 from runner.system import machine
+from runner.workloads.timed import TimedCall, TimedWorkload
 
 if TYPE_CHECKING:
     from runner.workloads.tokenizer.libraries import HuggingFace, Tiktoken
 
 
 @dataclass(frozen=True)
-class Tokenizer(Workload):
+class Tokenizer(TimedWorkload):
     library: Literal["huggingface", "tiktoken"]
     encoding: Text | None
     batch_size: Count
 
-    usual_model = "openai-community/gpt2"
     libraries = ("tokenizers",)
     columns = ("bytes_per_s", "input_tokens_per_s", "items_per_s")
     tuning_keys = ("batch_size", "library")
@@ -37,7 +37,7 @@ class Tokenizer(Workload):
 
     @property
     def default_model(self) -> str | None:
-        return None if self.encoding else self.usual_model
+        return None if self.encoding else "openai-community/gpt2"
 
     def check(self, job: Job) -> None:
         if self.encoding and self.library != "tiktoken":
@@ -50,8 +50,8 @@ class Tokenizer(Workload):
     def plan(self, job: Job, session: Session) -> Measurement:
         return session.rehearse(_on_the_cpu(job), measure)
 
-    def run(self, job: Job, session: Session) -> Measurement:
-        return session.repeat(_on_the_cpu(job), measure)
+    def timed_call(self, job: Job, session: Session) -> TimedCall:
+        return TimedCall(_on_the_cpu(job), measure)
 
 
 def _on_the_cpu(job: Job) -> Job:
