@@ -30,15 +30,16 @@ class Bench:
     synchronize: Callable[[], None] = lambda: None
     team: Alone = field(default_factory=Alone)
     clock: Callable[[], float] = time.perf_counter
-
-    _later_tokens: int = 0  # after the first step's
-    _first_token_at: float | None = None
     # Lets `repeat` re-enter a context that the timed calls ran in and that has since exited.
     within: Callable[[], Any] = contextlib.nullcontext
     # For inputs that are too large to hold at once: a run has so many parts, and `load` gets the
     # batches of each while no worker is being timed.
     load: Callable[[list[Any]], None] | None = None
     parts: int = 1
+
+    _first_token_at: float | None = None
+    _later_tokens: int = 0  # after those of the first step
+    _probes_s: float = 0.0  # what the probes took in this turn
 
     def on_step(self, tokens: int = 1) -> None:
         """Call it after each decode step, with the tokens that the step gave each row.
@@ -68,28 +69,23 @@ class Bench:
             self.team.progress("warming up")
             start = self.clock()
             for batch in itertools.islice(calls, 1):
-                self._time(batch)
+                self._call(batch)
             after_first()
             for done, batch in enumerate(calls, 1):
                 if runs is None and done >= len(at_least) and self.clock() - start >= WARMUP_S:
                     break
-                self._time(batch)
+                self._call(batch)
 
     def run(self, batches: Sequence[Any]) -> dict[str, list[float]]:
         """Returns this worker's samples: one value per call, and in `run_ms` one per run."""
         samples: dict[str, list[float]] = defaultdict(list)
-        batches, count = list(batches) * self.team.passes, 1
-        # All the workers of all the sides take as many turns.
-        if self.team.turns > 1:
-            count = min(self.team.turns, *self.team.gather(len(batches)))
-        if self.load:
-            needed = self.parts * self.team.passes if self.parts > 1 else 1
-            count = max(count, *self.team.gather(needed))
-        ends = [index * len(batches) // count for index in range(count + 1)]
-        parts = list(itertools.starmap(range, itertools.pairwise(ends)))
+        batches = list(batches) * self.team.passes
+        turns = self._turns(len(batches))
+        of_runs = f" of {self.timing.runs}" if self.timing.runs else ""
         for number in itertools.count(1):
-            run = f"run {number} of {self.timing.runs}" if self.timing.runs else f"run {number}"
-            turn_ms = [self._run_part(batches, part, run, samples) for part in parts]
+            turn_ms = [
+                self._turn(batches, turn, f"run {number}{of_runs}", samples) for turn in turns
+            ]
             samples["run_ms"].append(sum(turn_ms))
             if self.team.turns > 1:
                 samples["turn_ms"] += turn_ms
@@ -98,24 +94,37 @@ class Bench:
         self.team.timed = (self, batches)
         return dict(samples)
 
-    def _run_part(
-        self, batches: Sequence[Any], part: range, run: str, samples: dict[str, list[float]]
+    def _turns(self, batches: int) -> list[range]:
+        """Splits a run's batches. All the workers of all the sides take as many turns."""
+        count = 1
+        if self.team.turns > 1:
+            count = min(self.team.turns, *self.team.gather(batches))
+        if self.load:
+            needed = self.parts * self.team.passes if self.parts > 1 else 1
+            count = max(count, *self.team.gather(needed))
+        return [range(i * batches // count, (i + 1) * batches // count) for i in range(count)]
+
+    def _turn(
+        self, batches: Sequence[Any], turn: range, run: str, samples: dict[str, list[float]]
     ) -> float:
+        """Times the batches in `turn`, and returns the milliseconds that this side took."""
         if self.load:
             with self.team.turn():
                 distinct = len(batches) // self.team.passes
-                self.load([batches[index] for index in part[:distinct]])
-        own_ms = 0.0
+                self.load([batches[index] for index in turn[:distinct]])
+        own_ms, self._probes_s = 0.0, 0.0
         with self.team.turn():
             start = self.clock()
-            for index in part:
+            for index in turn:
                 self.team.progress(f"{run}, batch {index + 1} of {len(batches)}")
-                output, times = self._time(batches[index])
+                self.prepare(batches[index])
+                timer = self._time_with_probes if self.team.probes else self._time
+                output, times = timer(batches[index])
                 for name, value in (times | self.count(batches[index], output)).items():
                     samples[name].append(value)
                 own_ms += times["latency_ms"]
                 del output  # frees its memory before the next call
-            end = self.clock()
+            end = self.clock() - self._probes_s
         # Workers share one clock, so it lasts from the first start to the last finish.
         starts, ends = zip(*self.team.gather_side((start, end)), strict=True)
         return float(own_ms if len(ends) == 1 else (max(ends) - min(starts)) * 1000)
@@ -123,10 +132,23 @@ class Bench:
     def repeat(self, batch: Any) -> None:
         """Makes one more call under the same conditions as the timed ones."""
         with self.within():
-            self._time(batch)
+            self._call(batch)
+
+    def _call(self, batch: Any) -> None:
+        self.prepare(batch)
+        self._time(batch)
+
+    def _time_with_probes(self, batch: Any) -> tuple[Any, dict[str, float]]:
+        self.synchronize()  # so that no probe sees the end of earlier work
+        start = self.clock()
+        with contextlib.ExitStack() as stack:
+            for probe in self.team.probes:
+                stack.enter_context(probe.around_call())
+            output, times = self._time(batch)
+        self._probes_s += self.clock() - start - times["latency_ms"] / 1000
+        return output, times
 
     def _time(self, batch: Any) -> tuple[Any, dict[str, float]]:
-        self.prepare(batch)
         self._first_token_at, self._later_tokens = None, 0
         self.synchronize()
         start = self.clock()

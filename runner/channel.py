@@ -8,9 +8,12 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from runner.probe import Probe
 
 _PROGRESS_INTERVAL_S = 1.0
 # Thread pools spin briefly after their work, so wait until the other side's are idle.
@@ -29,6 +32,7 @@ class Alone:
     # For profile=true: the bench and the batches that were timed last, and a back end's profiler.
     timed: tuple[Any, Any] | None = None
     profiler: Callable[[Callable[[], None], Path], None] | None = None
+    probes: Sequence["Probe"] = ()  # which a Bench wraps around its timed calls
     _progress_at = 0.0
 
     @property

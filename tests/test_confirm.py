@@ -1,16 +1,18 @@
 """`confirm` and `compare --confirm`: their verdicts, and what is stored and shown of them."""
 
+import itertools
 import json
 import math
 import random
 import shlex
+import signal
 import sys
 from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
 import pytest
-from conftest import QUICK, ROOT, command, mlflow_runs, results
+from conftest import QUICK, ROOT, command, eventually, mlflow_runs, results, start
 from scipy import integrate
 from scipy import stats as scipy_stats
 from test_deciding import put, timed
@@ -19,12 +21,17 @@ from runner import stats
 from runner.__main__ import main
 from runner.bench import Bench
 from runner.channel import Alone
-from runner.confirm import rounds, sequential
+from runner.confirm import sequential
+from runner.confirm.sides import Side
+from runner.errors import JobError
+from runner.execution import speedup
 from runner.job import Timing
 from runner.metric import figure
 from runner.reporting import confirmation, groups, markdown, page, ranking, stored
 from runner.reporting.confirmation import Key
 from runner.reporting.difference import Verdict
+from runner.result import Measurement, Result
+from runner.workloads import rounds
 from runner.workloads.agreement import Agreement
 
 LOGS = [0.02, 0.07, 0.04, 0.03, 0.08]
@@ -49,8 +56,8 @@ def test_all_the_intervals_at_a_budgets_end_share_three_percent():
 
 def test_a_ratio_is_that_of_whole_runs_whatever_the_turns_and_one_spike_does_not_move_it():
     first, second = [[10, 1, 1], [10, 90, 1], [11, 1.1, 1.1]], [[2, 2, 2], [2, 2, 2], [2.2] * 3]
-    assert sequential.ratio(first, second) == pytest.approx(2, rel=0.02)
-    assert sequential.ratio(first, second) * sequential.ratio(second, first) == pytest.approx(1)
+    assert speedup.ratio(first, second) == pytest.approx(2, rel=0.02)
+    assert speedup.ratio(first, second) * speedup.ratio(second, first) == pytest.approx(1)
 
 
 def simulated(chance, slowdowns, noise):
@@ -145,6 +152,18 @@ def set_naps(milliseconds):
     Path("naps.json").write_text(json.dumps(milliseconds))
 
 
+def stop_after(count, patch, error=None):
+    """Ends each confirmation after so many new rounds: as its budget would, or by an error."""
+    each = rounds.Rounds.each
+
+    def few(*arguments, **options):
+        yield from itertools.islice(each(*arguments, **options), count)
+        if error:
+            raise error
+
+    patch.setattr(rounds.Rounds, "each", few)
+
+
 def confirmations(folder="outputs"):
     found = [r for r in results(folder) if r["config"]["workload"]["name"] == "confirm"]
     return sorted(found, key=lambda result: result["metrics"].get("rounds", 0))
@@ -163,7 +182,8 @@ def test_a_sweep_prints_the_command_that_overturns_its_leader(naps, capsys):
     assert own["metrics"]["lead"] == pytest.approx(2, rel=0.25)
     assert own["observed"]["turns"] == "run by run"
     pids = Counter(Path("pids").read_text().split())
-    assert len(pids) == 3 + 2 * own["metrics"]["rounds"]
+    # This workload does not say its timed call, so each side first runs once to show it.
+    assert len(pids) == 3 + 2 + 2 * own["metrics"]["rounds"]
     (run,) = (r for r in mlflow_runs()[1] if r.data.tags["result_id"] == own["id"])
     assert run.data.tags["observed.verdict"] == "faster"
     assert run.data.metrics["lead_low"] == own["metrics"]["lead_low"] > 1
@@ -195,7 +215,7 @@ def test_a_second_attempt_goes_on_from_the_first_ones_rounds(naps, monkeypatch):
     naps([10, 12])
     set_naps([10, 30])
     with monkeypatch.context() as patch:
-        patch.setattr(rounds._Rounds, "_has_time", lambda self: not self.count)
+        stop_after(1, patch)
         assert main(["confirm"]) == 0
     (first,) = confirmations()
     assert (first["observed"]["verdict"], "lead_low" in first["metrics"]) == ("cannot tell", False)
@@ -206,6 +226,56 @@ def test_a_second_attempt_goes_on_from_the_first_ones_rounds(naps, monkeypatch):
         first["id"],
     )
     assert {name: own[:1] for name, own in second["samples"].items()} == first["samples"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_the_same_command_goes_on_from_the_rounds_of_one_that_was_ended(naps, ending):
+    naps([10, 12])
+    set_naps([10, 30])
+    process = start("confirm")
+    eventually(lambda: list(Path("outputs").glob("*/*/confirm-*/result.json")), seconds=300)
+    process.send_signal(ending)
+    _, err = process.communicate()
+    assert ("The finished rounds are kept" in err) == (ending == signal.SIGINT)
+    (first,) = confirmations()
+    done = first["metrics"]["rounds"]
+    assert (first["observed"]["verdict"], first["observed"]["attempt"]) == ("cannot tell", 0)
+
+    Path("pids").unlink()
+    assert main(["confirm"]) == 0
+    second = confirmations()[-1]
+    assert (second["observed"]["verdict"], second["observed"]["attempt"]) == ("faster", 1)
+    assert {name: own[:done] for name, own in second["samples"].items()} == first["samples"]
+    assert len(Path("pids").read_text().split()) == 2 + 2 * (second["metrics"]["rounds"] - done)
+    assert not list(Path("outputs").rglob(".scratch-*"))
+
+
+def test_rounds_outlast_a_failure_but_those_of_another_machine_are_left_out(naps, capsys):
+    def confirm(count, error=None):
+        with pytest.MonkeyPatch.context() as patch:
+            stop_after(count, patch, error)
+            return main(["confirm"]), capsys.readouterr().err
+
+    naps([10, 12])
+    status, err = confirm(0, KeyboardInterrupt())
+    assert (status, "No new round had ended" in err, "are kept" in err) == (130, True, False)
+    assert confirm(1, JobError("It broke."))[0] == 1
+    failed, kept = confirmations()
+    assert (failed["status"], kept["status"], kept["metrics"]["rounds"]) == ("failed", "ok", 1)
+
+    (path,) = Path("outputs").glob("*/*/confirm-*/rounds/result.json")
+    path.write_text(json.dumps(kept | {"environment": kept["environment"] | {"host": "other"}}))
+    assert "ran on another machine" in confirm(1)[1]
+    assert [own["metrics"].get("rounds") for own in confirmations()] == [None, 1, 1]
+
+
+@pytest.mark.parametrize("fact", ["model_digest", "revision", "threads"])
+def test_a_round_with_other_weights_or_threads_is_refused(fact):
+    side = Side("fp32", Result(observed={fact: "1"}))
+    side.check(Measurement(observed={fact: "1"}))
+    with pytest.raises(JobError, match=f"ran with the {fact} 1, and now has 2"):
+        side.check(Measurement(observed={fact: "2"}))
 
 
 @pytest.mark.slow
@@ -328,7 +398,7 @@ def test_real_jobs_are_measured_again_as_they_ran(sweep, bert, gpt, monkeypatch)
         command("-m", f"model.name={model}", "hardware=cpu", *given, *sweep.split()).returncode == 0
     )
     monkeypatch.setattr(rounds, "TIMED_S", 0.3)
-    monkeypatch.setattr(rounds._Rounds, "_has_time", lambda self: not self.count)
+    stop_after(1, monkeypatch)
     assert main(["confirm"]) == 0
     (own,) = confirmations()
     assert (own["observed"]["turns"], own["metrics"]["rounds"]) == ("run by run", 1)

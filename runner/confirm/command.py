@@ -15,10 +15,11 @@ from runner.metric import lookup
 from runner.reporting import confirmation, load, naming
 from runner.reporting.comparison import Comparison
 from runner.reporting.groups import Group, groups_of
-from runner.reporting.stored import Stored
+from runner.reporting.stored import NAME, Stored
 from runner.reporting.view import View
 from runner.result import Result
 from runner.session import run_job
+from runner.sweep import folders
 from runner.system.progress import say
 from runner.tracking import sync
 
@@ -79,22 +80,36 @@ def run(
     for home in homes:
         if not os.access(home, os.W_OK):
             raise RefusedError(f"Cannot write to '{home}'. Copy the results to a folder of yours.")
-    left_s, memo, results = budget_s or BUDGET_S * len(contests), dict[str, object](), []
+    folders.remove_leftovers(homes)
+    left_s = budget_s or BUDGET_S * len(contests)
+    memo: dict[str, object] = {}
+    results = []
     for number, (contest, home) in enumerate(zip(contests, homes, strict=True)):
         names = ", ".join(side.label for side in contest.sides)
         say(naming.printable(f"[{number + 1}/{len(contests)}] {contest.title}: {names}"))
         folder = home / f"confirm-{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(4)}"
         share_s = round(max(0.0, left_s) / (len(contests) - number), 1)
-        results.append(result := _confirm(contest, folder, share_s, memo))
+        try:
+            result = _confirm(contest, folder, share_s, memo)
+        except KeyboardInterrupt:
+            say(_what_is_kept(folder))
+            raise
+        results.append(result)
         left_s -= result.duration_s
         stored.results.append(result)
         stored.folders[result.id] = folder
-        outcome = result.error or result.observed["conclusion"]
+        outcome = result.error or result.facts.conclusion
         say(naming.printable(f"  {result.status} after {result.duration_s:.0f} s: {outcome}"))
         for warning in result.warnings:
             say(f"  Warning: {warning}")
         sync.log(result, folder)
     return results
+
+
+def _what_is_kept(folder: Path) -> str:
+    if (folder / NAME).exists():
+        return "  The finished rounds are kept. The same command goes on from them."
+    return "  No new round had ended."
 
 
 def _confirm(contest: Contest, folder: Path, budget_s: float, memo: dict[str, object]) -> Result:

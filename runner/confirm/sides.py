@@ -1,7 +1,8 @@
-"""Turns a stored result back into the job that made it."""
+"""Turns a stored result back into the job that made it, and finds what that job times."""
 
 import contextlib
 import copy
+import dataclasses
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -14,13 +15,17 @@ from runner.config.compose import command_of
 from runner.config.composer import Composer
 from runner.config.options import job_yaml
 from runner.errors import RefusedError, UnsupportedError
-from runner.job import Job
+from runner.job import Job, Timing
 from runner.reporting.confirmation import Key
 from runner.result import Measurement, Result
+from runner.session import Session
 from runner.sweep.resume import Matcher
+from runner.workloads import inference, rounds
+from runner.workloads.agreement import Agreement
+from runner.workloads.timed import TimedCall, TimedWorkload
 
 # What must read back as it did in the stored job.
-_OBSERVED = ("device", "dtype", "threads", "quantization", "revision", "served_model")
+_FACTS = ("device", "dtype", "threads", "quantization", "revision", "model_digest", "served_model")
 
 
 @dataclass
@@ -88,11 +93,62 @@ class Side:
             yield Composer([f"+experiment={path}"], multirun=True)
 
     def check(self, measurement: Measurement) -> None:
-        """A variable such as OMP_NUM_THREADS may have changed what runs."""
-        for key in _OBSERVED:
-            then, now = self.stored.observed.get(key), measurement.observed.get(key)
+        """A variable such as OMP_NUM_THREADS may have changed what runs, and so may new weights."""
+        for name in _FACTS:
+            then, now = getattr(self.stored.facts, name), getattr(measurement.facts, name)
             if then is not None and then != now:
                 raise UnsupportedError(
-                    f"{self.label} ran with the {key} {then}, and now has {now}. "
+                    f"{self.label} ran with the {name} {then}, and now has {now}. "
                     "Run the jobs again here."
                 )
+
+
+def jobs_of(sides: dict[str, Side], session: Session) -> dict[str, Job]:
+    matcher = session.memo.setdefault("matcher", Matcher())
+    return {name: side.job(matcher) for name, side in sides.items()}
+
+
+def driver(sides: dict[str, Side], jobs: dict[str, Job], session: Session) -> rounds.Rounds:
+    """Lets each side's workload get ready, and paces the rounds by the stored runs."""
+    calls: dict[str, TimedCall | Job] = {}
+    options = {}
+    if isinstance(next(iter(jobs.values())).workload, Agreement):
+        timed, options["max_items"] = _as_in_agreement(sides, jobs, session)
+        calls = {name: TimedCall(job, inference.measure) for name, job in timed.items()}
+    else:
+        for name, job in jobs.items():
+            job = session.open_inputs(job.updated({"timing.processes": 1}))
+            calls[name] = _timed_call(job, session) if sides[name].run_s else job
+    stored = [side.stored for side in sides.values()]
+    free = min(side.result.environment.get("gpu_free_bytes", 0) for side in sides.values())
+    can_take_turns = all(isinstance(call, TimedCall) for call in calls.values())
+    together = can_take_turns and rounds.fit_together(list(jobs.values()), stored, free)
+    pace = rounds.pace_of({name: side.run_s or rounds.TIMED_S for name, side in sides.items()})
+    return rounds.Rounds(session, calls, together, options, pace)
+
+
+def _timed_call(job: Job, session: Session) -> TimedCall | Job:
+    """A workload that does not say its timed call runs once, briefly, and so shows it."""
+    if isinstance(job.workload, TimedWorkload):
+        return job.workload.timed_call(job, session)
+    session.repeated.clear()
+    job.workload.run(dataclasses.replace(job, timing=Timing(warmup=0, runs=1)), session)
+    if len(session.repeated) != 1:
+        return job
+    repeated, function = session.repeated[0]
+    return TimedCall(dataclasses.replace(repeated, timing=job.timing), function)
+
+
+def _as_in_agreement(
+    sides: dict[str, Side], jobs: dict[str, Job], session: Session
+) -> tuple[dict[str, Job], int]:
+    """The candidates themselves, on the work that the leader's agreement timed."""
+    narrowed = {}
+    for name, job in jobs.items():
+        workload, job = job.workload, session.open_inputs(job)
+        assert isinstance(workload, Agreement)
+        job = workload.narrow(job, inference.task_of(job, session), session)
+        narrowed[name] = job.as_baseline() if sides[name].is_baseline else job
+    leader = next(iter(jobs))
+    items, tokens = map(jobs[leader].get, ("workload.timed_items", "workload.timed_tokens"))
+    return inference.of(narrowed[leader]).for_timing(narrowed, items, tokens)

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from runner.channel import Channel
 from runner.errors import JobError, Planned, is_out_of_memory, one_line, out_of_memory
 from runner.job import Job
+from runner.probe import Probe
 from runner.result import Measurement
 from runner.schema import build, locate, path_of
 from runner.system import environment, machine, profiling
@@ -58,14 +59,23 @@ def _serve(channel: Channel) -> dict[str, Any]:
             gc.freeze()
     finally:
         gc.enable()
+    channel.probes = [] if task["light"] else _probes(job)
     answer = function(job, channel, **task["arguments"])
+    if channel.timed and isinstance(answer, Measurement):
+        answer.took_turns = channel.sides > 1
+        for probe in channel.probes:
+            probe.record(answer)
     if job.profile:
         machine.limit_data(None)
         profiling.add_to_job(job, channel)
     if isinstance(answer, Measurement):
-        answer.took_turns = channel.sides > 1 and channel.timed is not None
         return dict(vars(answer))
     return {"type": path_of(type(answer)), "fields": dataclasses.asdict(answer)}
+
+
+def _probes(job: Job) -> list[Probe]:
+    installed = [build(Probe, values, "probe") for values in job.probes]
+    return [probe for probe in installed if probe.applies(job)]
 
 
 def explain(error: Exception) -> JobError:

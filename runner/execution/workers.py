@@ -126,8 +126,9 @@ def answer_of(replies: Sequence[Message]) -> Any:
 def _roots(job: Job) -> list[str]:
     """Returns the import roots of the user's own packages, which a worker's path may lack."""
     roots = []
-    tasks = [task["_target_"] for task in (job.task, *job.task_options) if "_target_" in task]
-    targets = (job.workload._target_, job.optimization._target_, *tasks)
+    options = (job.task, *job.task_options, *job.scheme_options, *job.probes)
+    targets = [job.workload._target_, job.optimization._target_]
+    targets += [option["_target_"] for option in options if "_target_" in option]
     for package in {target.partition(".")[0] for target in targets} - {"runner", "__main__"}:
         if spec := importlib.util.find_spec(package):
             paths = spec.submodule_search_locations or [spec.origin or ""]

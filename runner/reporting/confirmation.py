@@ -94,7 +94,9 @@ def jobs_of(results: Sequence[Result]) -> list[Result]:
 
 def finished(results: Sequence[Result]) -> list[Result]:
     """The confirmations that have a verdict, the newest first."""
-    return [r for r in reversed(results) if is_confirmation(r) and len(stored_standings(r)) > 1]
+    found = [r for r in reversed(results) if is_confirmation(r) and len(stored_standings(r)) > 1]
+    # Times are in whole seconds. Of two that began in one, the later has the other's rounds too.
+    return sorted(found, key=lambda r: (r.started_at, r.metrics.get("rounds", 0)), reverse=True)
 
 
 def newest_of(keys: set[Key], confirmations: Sequence[Result]) -> Result | None:

@@ -72,7 +72,7 @@ class ComparisonKeys(GenerationKeys, EncoderKeys, Workload):
 
 @dataclass(frozen=True)
 class Agreement(ComparisonKeys):
-    usual_model = "google/flan-t5-small"
+    default_model = "google/flan-t5-small"
     columns: ClassVar[tuple[str, ...]] = (
         "speedup",
         "exact_match_rate",
