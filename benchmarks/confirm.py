@@ -55,11 +55,11 @@ def confirm(swept, folder):
     seconds = time.monotonic() - start
     (result,) = confirmation.finished(stored.read([folder]).results)
     shutil.rmtree(folder)
-    verdict = result.observed["verdict"]
+    verdict = str(confirmation.deciding(confirmation.stored_standings(result)).verdict)
     if verdict == "faster":
-        verdict += " (the slowed one)" if "percent" in result.observed["fastest"] else ""
+        verdict += " (the slowed one)" if "percent" in result.facts.fastest else ""
     print(
-        f"  {seconds:.0f} s, {result.metrics['rounds']} rounds: {result.observed['conclusion']}",
+        f"  {seconds:.0f} s, {result.metrics['rounds']} rounds: {result.facts.conclusion}",
         file=sys.stderr,
     )
     return verdict, seconds

@@ -15,8 +15,8 @@ from statistics import median
 import psutil
 
 from benchmarks.common import heading
+from runner.execution import speedup
 from runner.metric import figure
-from runner.workloads.interleave import speedup
 
 ROUNDS, JOBS = 3, 5
 SAME_WORK = (
@@ -97,7 +97,8 @@ def beside_commit(outputs, commit):
             for which, jobs in (("the first", slice(1)), ("a further", slice(1, None))):
                 sides = [[times[jobs] for times in side] for side in rounds.values()]
                 now, then = (median(itertools.chain(*side)) for side in sides)
-                ratio = figure(speedup(*sides), "speedup")
+                costs = ([[[job] for job in times] for times in side] for side in sides)
+                ratio = figure(speedup.of_rounds(*costs), "speedup")
                 print(f"{which} {name} job: {now:.2f} s; {commit}: {then:.2f} s; ratio {ratio}")
 
 

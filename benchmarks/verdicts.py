@@ -30,8 +30,8 @@ AGREED += ("timing.warmup=1", "timing.max_seconds=0.5")
 class Tokenizer(tokenizer.Tokenizer):
     """The same config, slowed by its environment, as a library's upgrade would do it."""
 
-    def run(self, job, session):
-        return session.repeat(tokenizer._on_the_cpu(job), tokenize)
+    def timed_call(self, job, session):
+        return super().timed_call(job, session)._replace(function=tokenize)
 
 
 def tokenize(job, channel):

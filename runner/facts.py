@@ -67,7 +67,6 @@ class Facts(NamedTuple):
     timed_tokens: int | None = None
     baseline_setting: str | None = None
     winner: str | None = None
-    nearest_miss: str | None = None
 
     # A confirmation.
     confirms: str | None = None

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, pvariance, stdev, variance
 
 _Z, _EACH_END = 1.959964, 0.025
@@ -48,6 +48,11 @@ def with_factor(name: str, value: float, factor: float | None) -> dict[str, floa
 
 def with_interval(name: str, value: float, interval: tuple[float, float]) -> dict[str, float]:
     return {name: value, f"{name}_low": interval[0], f"{name}_high": interval[1]}
+
+
+def interval_of(metrics: Mapping[str, float], name: str) -> tuple[float, float] | None:
+    low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
+    return None if low is None or high is None else (low, high)
 
 
 def lowest_share(share: float, count: float, risk: float = _EACH_END) -> float:

@@ -96,7 +96,7 @@ def commands(random: Random, count: int) -> Metrics:
 def confirm(random: Random, budget: int) -> Metrics:
     """Stops at the first verdict, and runs again up to twice. The true gap is small."""
     costs = {confirmation.Key("fast"): 1.0, confirmation.Key("slow"): 1.05}
-    timed: dict[confirmation.Key, list[sequential.Round]] = {key: [] for key in costs}
+    timed: dict[confirmation.Key, list[speedup.Costs]] = {key: [] for key in costs}
     for count in range(1, 3 * budget + 1):
         shared = random.uniform(1, 2)
         for key, cost in costs.items():

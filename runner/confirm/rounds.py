@@ -4,6 +4,7 @@ import dataclasses
 import uuid
 from dataclasses import dataclass
 
+from runner import stats
 from runner.confirm import samples, sequential, sides
 from runner.confirm.sides import Side
 from runner.errors import JobError
@@ -162,8 +163,7 @@ class _Confirmation:
             samples=samples.to_store(self.costs),
         )
         lead = rival.metrics
-        interval = (lead["speedup_low"], lead["speedup_high"]) if "speedup_low" in lead else None
-        measurement.record(LEAD, lead["speedup"], interval)
+        measurement.record(LEAD, lead["speedup"], stats.interval_of(lead, "speedup"))
         measurement.record(ROUNDS, self.count)
         measurement.observed = self.record.observed | {
             "attempt": attempt,

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from runner.metric import ABSENT, figure
-from runner.reporting import confirmation, naming, ranking, tables
+from runner.reporting import confirmation, naming, tables
 from runner.reporting.confirmation import Key
 from runner.reporting.difference import Difference, Verdict, log_costs, setting_of
-from runner.reporting.groups import is_timed
+from runner.reporting.groups import grouped, is_timed
 from runner.reporting.tables import Table
 from runner.reporting.view import View
 from runner.result import Result, flatten
 
 # These change from job to job on one machine, so they do not count as a new environment.
 _VOLATILE = ("load_average_1m", "cpu_busy_share", "waited_s", "gpu_free_bytes", "slurm_job_id")
+_OBSERVED = ("device", "threads", "attention")  # these count as part of it
 
 
 @dataclass
@@ -72,7 +73,8 @@ class Comparison:
         confirmations = confirmation.finished(sorted([*old, *new], key=lambda r: r.started_at))
         old, new = confirmation.jobs_of(old), confirmation.jobs_of(new)
         seen, notes = {result.id for result in old}, []
-        if (fresh := [result for result in new if result.id not in seen]) and len(fresh) < len(new):
+        fresh = [result for result in new if result.id not in seen]
+        if 0 < len(fresh) < len(new):
             notes.append(f"{len(new) - len(fresh)} results are in both folders, and count as old.")
             new = fresh
         elif not fresh and len(new) < len(old):
@@ -116,10 +118,8 @@ class Comparison:
             if not (difference := pair.difference):
                 rows.append([label, *sides, ABSENT, ABSENT, "no longer runs" if pair.broke else ""])
                 continue
-            verdict, counts = (
-                str(pair.verdict),
-                f"{len(difference.first)}, {len(difference.second)}",
-            )
+            verdict = str(pair.verdict)
+            counts = f"{len(difference.first)}, {len(difference.second)}"
             if pair.confirmation:
                 counts = f"{figure(pair.confirmation.metrics, 'rounds')} each, interleaved"
             if pair.verdict is Verdict.UNCLEAR:
@@ -179,7 +179,7 @@ def _by_setting(results: Sequence[Result], others: Sequence[Result]) -> dict[str
             return key
         return settings.get(setting_of(result, with_texts=False), key)
 
-    return ranking.grouped(results, pairing_key)
+    return grouped(results, pairing_key)
 
 
 def _latest(results: list[Result]) -> list[Result]:
@@ -189,7 +189,7 @@ def _latest(results: list[Result]) -> list[Result]:
 
 
 def _environment(result: Result) -> dict[str, object]:
-    observed = {f"observed.{k}": result.observed.get(k) for k in ("device", "threads", "attention")}
+    observed = {f"observed.{k}": getattr(result.facts, k) for k in _OBSERVED}
     values = flatten(result.environment) | observed
     return {k: v for k, v in values.items() if k not in _VOLATILE and v is not None}
 

@@ -54,20 +54,21 @@ def choice(ranked: Sequence[Standing], results: Mapping[Key, Result]) -> tuple[S
         if side.verdict is not Verdict.FASTER and "speedup_low" in side.metrics
     ]
     baselines = (side for side in level if side.key.is_baseline and side.verdict is Verdict.SAME)
-    usual = next(baselines, fastest)
+    default = next(baselines, fastest)
     peaks = {side.key: _peaks(side.key, results[side.key]) for side in (fastest, *level)}
     for name in ("peak_cuda_reserved_bytes", "peak_rss_bytes"):
-        if not any(own.get(name) for own in peaks.values()):
+        known = [side.get(name) for side in peaks.values()]
+        if not any(known):
             continue
-        if not all(own.get(name) for own in peaks.values()):
+        if not all(known):
             break  # some back ends give no peak for the GPU
         cheapest = min((fastest, *level), key=lambda side: peaks[side.key][name])
-        least, other = peaks[cheapest.key][name], peaks[usual.key][name]
+        least, other = peaks[cheapest.key][name], peaks[default.key][name]
         if least <= _CHEAPER * other:
             sizes = f"{least / 2**20:,.0f} MiB against {other / 2**20:,.0f}"
-            return cheapest, f" It needs less memory than {usual.setting}: {sizes}."
+            return cheapest, f" It needs less memory than {default.setting}: {sizes}."
         break
-    return usual, ""
+    return default, ""
 
 
 def _peaks(key: Key, result: Result) -> dict[str, float]:

@@ -9,6 +9,8 @@ from statistics import fmean, median, variance
 from typing import Any
 
 from runner import stats
+from runner.execution import speedup
+from runner.facts import Facts
 from runner.result import Result, flatten
 
 # Extra variation between commands, which one job's back-to-back processes do not show.
@@ -47,19 +49,19 @@ class Verdict(enum.StrEnum):
 def setting_of(result: Result, with_texts: bool = True) -> str:
     """A key shared by jobs with the same model, settings and texts, on any machine."""
     # A job that failed has observed nothing, and is paired with neither that nor its texts.
-    keys = workload_keys(result.config["workload"], result.observed if with_texts else {})
-    flat = flatten(result.config | {"workload": keys})
+    facts = result.facts if with_texts else Facts()
+    flat = flatten(result.config | {"workload": workload_keys(result.config["workload"], facts)})
     settings = {k: v for k, v in flat.items() if v is not None and not k.startswith(_IGNORED_KEYS)}
-    return json.dumps([settings, with_texts and result.observed.get("data_sha256")], sort_keys=True)
+    return json.dumps([settings, with_texts and facts.data_sha256], sort_keys=True)
 
 
-def workload_keys(given: Mapping[str, Any], observed: Mapping[str, Any]) -> dict[str, Any]:
+def workload_keys(given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
     """The workload's keys, with the length and the beams that a null one stood for."""
     keys = dict(given)
     if default := keys.pop("default_new_tokens", None):
         keys["new_tokens"] = keys.get("new_tokens") or default
     if "num_beams" in keys and keys["num_beams"] is None:
-        keys["num_beams"] = observed.get("decoding", {}).get("num_beams", 1)
+        keys["num_beams"] = facts.decoding.get("num_beams", 1)
     return keys
 
 
@@ -73,26 +75,31 @@ def log_costs(results: Sequence[Result]) -> list[float]:
         if rate := result.metrics.get("max_rate_per_s"):
             costs.append(-math.log(rate))
         elif "find_rate" in result.config["workload"] and result.metrics.get("gate_passed", 1):
-            costs += [math.log(median(own)) for own in result.samples.get("latency_ms", ()) if own]
-        side = "candidate." if "candidate.run_ms" in result.samples else ""
-        unit = next((side + name for name in _WORK_UNITS if side + name in result.samples), "")
-        runs, work = result.samples.get(f"{side}run_ms", []), result.samples.get(unit, [])
-        for times, counts in zip(runs, work, strict=False):
-            if times and min(times) > 0 and sum(counts) > 0:
-                costs.append(math.log(median(times) * len(times) / sum(counts)))
+            processes = result.samples.get("latency_ms", ())
+            costs += [math.log(median(latencies)) for latencies in processes if latencies]
+        samples = result.side("candidate").samples or result.samples
+        unit = next((name for name in _WORK_UNITS if name in samples), "")
+        for process in range(len(samples.get("run_ms", ()))):
+            runs = [sum(turns) for turns in speedup.costs(samples, unit, process)]
+            if runs and min(runs) > 0:
+                costs.append(math.log(median(runs)))
     return costs
 
 
 @dataclass(frozen=True)
 class Difference:
-    """Compares two sides' `log_costs`. A speedup above 1 means that the second is faster."""
+    """Compares two sides' `log_costs`. A speedup above 1 means that the second is faster.
+
+    Their processes are not paired as those of a round are, so the margin is Welch's.
+    """
 
     first: Sequence[float]
     second: Sequence[float]
 
     @property
-    def speedup(self) -> float:
-        return math.exp(fmean(self.first) - fmean(self.second))
+    def gap(self) -> float:
+        """The logarithm of the speedup."""
+        return fmean(self.first) - fmean(self.second)
 
     @property
     def has_interval(self) -> bool:
@@ -100,9 +107,8 @@ class Difference:
 
     @property
     def metrics(self) -> dict[str, float]:
-        counts = (len(self.first), len(self.second))
-        factor = math.exp(self._margin(*counts)) if self.has_interval else None
-        return stats.with_factor("speedup", self.speedup, factor)
+        margin = self._margin(len(self.first), len(self.second)) if self.has_interval else math.inf
+        return speedup.from_log(self.gap, margin)
 
     def _margin(self, first: int, second: int) -> float:
         """The half-width of Welch's interval, given these numbers of processes on each side."""
@@ -115,8 +121,7 @@ class Difference:
         """Says what would settle an unclear verdict."""
         if not self.has_interval:
             return "one process shows no spread: add --confirm, or timing.processes=5"
-        gap, min_count = abs(math.log(self.speedup)), min(len(self.first), len(self.second)) + 1
-        counts = (n for n in range(min_count, _MAX_PROCESSES + 1) if self._margin(n, n) < gap)
-        if count := next(counts, None):
-            return f"if this gap is real, about timing.processes={count} would show it"
+        for count in range(min(len(self.first), len(self.second)) + 1, _MAX_PROCESSES + 1):
+            if self._margin(count, count) < abs(self.gap):
+                return f"if this gap is real, about timing.processes={count} would show it"
         return "a gap this small needs interleaved runs: add --confirm"

@@ -30,7 +30,7 @@ def search(results: Sequence[Result]) -> Table | None:
     def cell(result: Result) -> str:
         if result.status != "ok":
             return result.status
-        return f"{figure(result.metrics, 'max_batch_size')} ({result.observed.get('limited_by')})"
+        return f"{figure(result.metrics, 'max_batch_size')} ({result.facts.limited_by})"
 
     note = "Each cell: the largest batch, and what limits it."
     return _grid(results, "input_tokens", "{} tokens", cell, note) if results else None
@@ -77,6 +77,6 @@ def batch_sizes(results: Sequence[Result]) -> dict[str, dict[str, int]]:
     varied = {k: v for k, v in settings.items() if k != "input_tokens" and len(set(v)) > 1}
     for index, (result, name) in enumerate(zip(searches, names, strict=True)):
         key = " ".join([name, *(f"{k}={values[index]}" for k, values in varied.items())])
-        length = str(result.observed["input_tokens"])
+        length = str(result.facts.input_tokens)
         sizes.setdefault(key, {})[length] = int(result.metrics["max_batch_size"])
     return sizes

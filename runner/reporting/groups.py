@@ -34,30 +34,30 @@ def subject(result: Result) -> tuple[str, str, str]:
     env, model = result.environment, result.config["model"]
     machine = env.get("gpus") or env.get("gpu") or env.get("cpu_model") or ABSENT
     changes = "" if model.get("preset") or not model.get("config") else f" {model['config']}"
-    label = naming.model_label(model) if model["name"] else result.observed.get("served_model")
+    label = naming.model_label(model) if model["name"] else result.facts.served_model
     return f"{label or ABSENT}{changes}", result.config["workload"]["name"], str(machine)
 
 
 def _work(result: Result) -> dict[str, str]:
     """The settings that two jobs must share to be ranked against each other."""
-    workload = workload_keys(result.config["workload"], result.observed)
+    workload = workload_keys(result.config["workload"], result.facts)
     keys = workload.keys() - {"_target_", "name", *View(result).tuning_keys}
     work = {key: workload[key] for key in sorted(keys)}
     changes = result.config["model"].get("generation_config") or {}
     work |= {f"generation_config.{key}": changes[key] for key in sorted(changes)}
     task = flatten(result.config.get("task", {}))
     work |= {f"task.{key}": task[key] for key in sorted(task.keys() - {"name"})}
-    work |= {"task": result.observed.get("task"), "texts": naming.texts_of(result)}
+    work |= {"task": result.facts.task, "texts": naming.texts_of(result)}
     if "speedup" in result.metrics:
         baseline = result.config.get("baseline", {})
         work["baseline"] = f"{baseline.get('optimization')} {baseline.get('precision')}"
-        work["served baseline"] = result.observed.get("baseline", {}).get("served_model")
+        work["served baseline"] = result.side("baseline").facts.served_model
     return {key: str(value) for key, value in work.items() if value is not None}
 
 
 def is_timed(result: Result) -> bool:
     """Whether `confirm` can time it again. A tune and a search for a rate check themselves."""
-    if "winner" in result.observed or result.config["workload"].get("find_rate"):
+    if result.facts.winner or result.config["workload"].get("find_rate"):
         return False
     return bool(log_costs([result]))
 
@@ -115,7 +115,7 @@ class Group:
         named = passed if len(repeats) > 1 or not passed else self.results
         labels = naming.short_labels([result.config for result in named])
         names = {result.id: label for result, label in zip(named, labels, strict=True)}
-        settings = [Setting(names[own[-1].id], own) for own in repeats]
+        settings = [Setting(names[jobs[-1].id], jobs) for jobs in repeats]
         if passed and self.score.name == "speedup":
             settings.insert(0, Setting("the baseline", passed, is_baseline=True))
         return sorted(
@@ -135,10 +135,10 @@ class Group:
         high, low = (setting.value(self.score) for setting in pair)
         ratio = high / low if high and low else 1.0
         if name == "speedup":  # each was interleaved with the same baseline
-            ends = [s.metrics.get(f"{name}_{end}") for s in pair for end in ("low", "high")]
-            a, b, c, d = ends
-            interval = (a / d, b / c) if a and b and c and d else None
-            return stats.with_interval(name, ratio, interval) if interval else {name: ratio}
+            ahead, behind = (stats.interval_of(setting.metrics, name) for setting in pair)
+            if not (ahead and behind):
+                return {name: ratio}
+            return stats.with_interval(name, ratio, (ahead[0] / behind[1], ahead[1] / behind[0]))
         difference = Difference(log_costs(rival.results), log_costs(leader.results))
         has_spread = difference.has_interval and not load.is_load_test(leader.result)
         return difference.metrics if has_spread else {"speedup": ratio}
@@ -194,8 +194,8 @@ def groups_of(results: Sequence[Result]) -> list[Group]:
     for (model, workload, machine), jobs in grouped(ran, subject).items():
         by_work = grouped(jobs, lambda result: tuple(_work(result).items()))
         common = set.intersection(*map(set, by_work))
-        for work, own in by_work.items():
+        for work, same_work in by_work.items():
             distinct = [f"{key}={value}" for key, value in work if (key, value) not in common]
             name = " ".join([workload, *distinct])
-            groups.append(Group(model, name, machine, own, confirmations))
+            groups.append(Group(model, name, machine, same_work, confirmations))
     return groups

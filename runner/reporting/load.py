@@ -76,12 +76,14 @@ def notes(results: Sequence[Result]) -> list[str]:
     """For the table of a sweep."""
     tests = [r for r in results if is_load_test(r) and not r.config["workload"]["find_rate"]]
     curves = _curves(tests) if tests else {}
-    return [
-        f"The knee{f' of {name}' * (len(curves) > 1)} is at {run.label}: past it, latency grows "
-        "faster than throughput."
-        for name, runs in curves.items()
-        if (run := knee(runs))
-    ]
+    found = []
+    for name, runs in curves.items():
+        if run := knee(runs):
+            subject = f"The knee of {name}" if len(curves) > 1 else "The knee"
+            found.append(
+                f"{subject} is at {run.label}: past it, latency grows faster than throughput."
+            )
+    return found
 
 
 def plots(results: Sequence[Result]) -> list[Chart]:
@@ -101,14 +103,16 @@ def _plot(curves: dict[str, list[Run]], stem: str, results: Sequence[Result]) ->
     def has_tail(rank: int) -> int:
         return sum(f"{stem}_p{rank}_ms" in run.metrics for run in every)
 
-    tail = f"{stem}_p{(rank := max(_TAILS, key=has_tail))}_ms"
+    rank = max(_TAILS, key=has_tail)
+    tail = f"{stem}_p{rank}_ms"
     series = [
         Series(name, _points(runs, median), joined=True, tail=_points(runs, tail))
         for name, runs in curves.items()
     ]
     points = [point for line in series for point in (*line.points, *line.tail)]
     bounds = sorted({b for r in results if (b := r.config["workload"][f"max_{stem}_ms"])})
-    note = f"The solid line is the median{f', and the dashed one p{rank}' * bool(has_tail(rank))}."
+    dashed = f", and the dashed one p{rank}" if has_tail(rank) else ""
+    note = f"The solid line is the median{dashed}."
     if not all(run.is_met for run in every):
         note += " A hollow point missed the objectives, or its queue kept growing."
     return Chart(

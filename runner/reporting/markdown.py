@@ -38,10 +38,7 @@ def report(results: Sequence[Result]) -> str:
         if result.error:
             parts.append(f"**{result.status}**: {escape(result.error)}")
         if result.trials:
-            is_tune = tables.has_candidates(result)
-            trials = tables.candidates(result) if is_tune else _records(result.trials)
-            trials = tables.rates(result) if tables.has_rates(result) else trials
-            parts += ["### Trials", render(trials)]
+            parts += ["### Trials", render(_trials(result))]
         if result.error:
             continue
         if len(results) > 1:
@@ -54,6 +51,12 @@ def report(results: Sequence[Result]) -> str:
             title += f" (the first {len(shown)})" if len(shown) < len(result.outputs) else ""
             parts += [f"### {title}", render(_records(shown))]
     return "\n\n".join([*parts, "## Environment", render(tables.environment(results))]) + "\n"
+
+
+def _trials(result: Result) -> Table:
+    if tables.has_rates(result):
+        return tables.rates(result)
+    return tables.candidates(result) if tables.has_candidates(result) else _records(result.trials)
 
 
 def _observed(values: dict[str, Any]) -> Table:

@@ -85,32 +85,35 @@ def short_labels(configs: Sequence[dict[str, Any]], without: str = "") -> list[s
 
 
 def texts_of(result: Result) -> str | None:
-    """Identifies a job's texts by their count and a short digest."""
-    digest = result.observed.get("data_sha256")
-    return digest and f"{result.observed.get('data_texts')} ({str(digest)[:6]})"
+    """Identifies a job's inputs by their count and a short digest."""
+    facts = result.facts
+    return f"{facts.data_texts} ({facts.data_sha256[:6]})" if facts.data_sha256 else None
 
 
 def what_was_read(result: Result) -> str | None:
-    facts = result.observed
-    if "data_kind" not in facts:
+    facts = result.facts
+    if not facts.data_kind:
         return None
-    count, files, columns = facts["data_texts"], facts["data_files"], facts.get("data_columns")
-    built_in = "built-in " * ("data_builtin" in facts)
-    line = f"read {count:,} {built_in}{plural(noun(facts['data_kind']), count)}"
-    line += f" in {files:,} files" * (files > 1)
-    if not built_in:
-        line += f" from {plural('column', columns.count(', ') + 1)} {columns}" if columns else ""
-    line += f", as {facts['data_encoding']}" if "data_encoding" in facts else ""
-    line += f"; answers from {facts['data_answers']}" if "data_answers" in facts else ""
-    dropped = [
-        f"{facts[f'data_{why}']:,} {why}" for why in ("blank", "short") if facts[f"data_{why}"]
-    ]
-    line += f"; dropped {' and '.join(dropped) or 'none'}"
-    if "chat_template" in facts:
-        line += "; applied the chat template" if facts["chat_template"] else "; no chat template"
-    if facts.get("whole_transcripts"):
-        line += "; each is transcribed whole, whatever new_tokens and fixed_length say"
-    return printable(line)
+    inputs = plural(noun(facts.data_kind), facts.data_texts)
+    source = f"read {facts.data_texts:,} {'built-in ' if facts.data_builtin else ''}{inputs}"
+    if facts.data_files > 1:
+        source += f" in {facts.data_files:,} files"
+    if facts.data_columns and not facts.data_builtin:
+        columns = plural("column", facts.data_columns.count(", ") + 1)
+        source += f" from {columns} {facts.data_columns}"
+    if facts.data_encoding:
+        source += f", as {facts.data_encoding}"
+    clauses = [source]
+    if facts.data_answers:
+        clauses.append(f"answers from {facts.data_answers}")
+    counts = {"blank": facts.data_blank, "short": facts.data_short}
+    dropped = [f"{count:,} {why}" for why, count in counts.items() if count]
+    clauses.append(f"dropped {' and '.join(dropped) or 'none'}")
+    if facts.chat_template is not None:
+        clauses.append("applied the chat template" if facts.chat_template else "no chat template")
+    if facts.whole_transcripts:
+        clauses.append("each is transcribed whole, whatever new_tokens and fixed_length say")
+    return printable("; ".join(clauses))
 
 
 def printable(text: str) -> str:

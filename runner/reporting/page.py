@@ -7,7 +7,8 @@ from pathlib import Path
 
 import jinja2
 
-from runner.reporting import charts, confirmation, grids, naming, plots, ranking, tables
+from runner.reporting import charts, confirmation, grids, groups, naming, plots, ranking, tables
+from runner.reporting.groups import grouped
 from runner.reporting.tables import Table
 from runner.result import Result
 
@@ -22,14 +23,14 @@ def _template() -> jinja2.Template:
 def render(results: Sequence[Result], skipped: Sequence[str] = ()) -> str:
     everything, results = results, confirmation.jobs_of(results)
     ran = [result for result in results if result.status == "ok"]
-    subjects = ranking.grouped(ran, ranking.subject)
+    subjects = grouped(ran, groups.subject)
     has_machines = len({machine for *_, machine in subjects}) > 1
     sections = [
         (", ".join(subject if has_machines else subject[:2]).removeprefix("-, "), figures)
         for subject, group in subjects.items()
         if (figures := plots.of_group(group))
     ]
-    by_workload = ranking.grouped(results, lambda result: result.config["workload"]["name"])
+    by_workload = grouped(results, lambda result: result.config["workload"]["name"])
     numbers = {id(result): str(number) for number, result in enumerate(results, 1)}
     extra_tables = {
         "Confirmations": tables.confirmations(everything),

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from runner.metric import figure, lookup
-from runner.reporting import charts, load, naming, ranking
+from runner.reporting import charts, load, naming, tables
 from runner.reporting.charts import X_PIXELS, Y_PIXELS, Bars, Chart, Point, Series
+from runner.reporting.groups import grouped
 from runner.reporting.view import View
 from runner.result import Result
 
@@ -41,7 +42,7 @@ class _Jobs:
 
     def _series(self, points: dict[int, Point]) -> list[Series]:
         by_size = sorted(points, key=lambda index: self.sizes[index] or 0)
-        lines = ranking.grouped(by_size, lambda index: self.lines[index])
+        lines = grouped(by_size, lambda index: self.lines[index])
         ranked = sorted(lines, key=lambda n: -max(self.metrics[i][self.rate] for i in lines[n]))
         return charts.limit_series([Series(n, [points[i] for i in lines[n]], True) for n in ranked])
 
@@ -113,9 +114,9 @@ def _ys(series: list[Series]) -> list[float]:
 def _speed_and_agreement(results: Sequence[Result]) -> Chart | None:
     labels = naming.short_labels([result.config for result in results])
     rows: list[tuple[str, dict[str, Any], str]] = []
-    winners = {result.observed.get("winner") for result in results}
+    winners = {result.facts.winner for result in results}
     for result, label in zip(results, labels, strict=True):
-        if "winner" in result.observed or "nearest_miss" in result.observed:
+        if tables.has_candidates(result):
             rows += [(t["candidate"], t, f" {t['outcome']}") for t in result.trials]
         else:
             rows.append((label, result.metrics, ""))
@@ -124,10 +125,8 @@ def _speed_and_agreement(results: Sequence[Result]) -> Chart | None:
         if {"speedup", "top1_agreement"} <= metrics.keys():
             speedup, agreement = figure(metrics, "speedup"), figure(metrics, "top1_agreement")
             tip = f"{label}: {speedup}x, {agreement}.{outcome}"
-            x, x_range = (
-                100 * metrics["top1_agreement"],
-                charts.interval(metrics, "top1_agreement", 0.01),
-            )
+            x = 100 * metrics["top1_agreement"]
+            x_range = charts.interval(metrics, "top1_agreement", 0.01)
             point = Point(x, metrics["speedup"], tip, charts.interval(metrics, "speedup"), x_range)
             series.append(Series(label, [point]))
     if not series:

@@ -7,11 +7,11 @@ from runner.job import SERVED
 from runner.metric import ABSENT, figure, is_too_wide
 from runner.reporting import confirmation, load, tables
 from runner.reporting.difference import Verdict
-from runner.reporting.groups import Group, Setting, grouped, groups_of, subject
+from runner.reporting.groups import Group, Setting, grouped, groups_of
 from runner.reporting.tables import Table
 from runner.result import Result
 
-__all__ = ["best_settings", "grouped", "subject"]
+__all__ = ["best_settings", "grouped"]
 
 _MAKERS_WORDS = re.compile(r"\((R|TM)\)| (CPU|Processor)\b")
 _SPEED_ALONE = "*"
@@ -29,35 +29,46 @@ _UNSURE_NOTE = "python -m runner confirm measures close settings again, until it
 def best_settings(results: Sequence[Result]) -> Table:
     groups = groups_of(results)
     has_machines = len({group.machine for group in groups}) > 1
-    rows, leads, is_marked = [], set(), False
+    header = ["model", "workload", "choose", "figure", "how sure"]
+    if has_machines:
+        header.insert(2, "machine")
+    rows, leads, is_by_speed_alone = [], set(), False
     for group in groups:
         chosen, lead, verdict = _choose(group)
-        mark = _SPEED_ALONE * (is_unchecked := bool(chosen and _may_change_answers(chosen)))
-        cells = [_name(chosen) + mark, _figure(group, chosen)] if chosen else ["none", ABSENT]
-        where = [_MAKERS_WORDS.sub("", group.machine)] if has_machines else []
-        verdict = f"{lead}: {verdict}" if lead else verdict
-        rows.append([group.model, group.workload, *where, *cells, verdict])
+        row = [group.model, group.workload]
+        if has_machines:
+            row.append(_MAKERS_WORDS.sub("", group.machine))
+        if not chosen:  # a tune whose budget ended early has a winner, but no figures
+            row += [group.results[-1].facts.winner or "none", ABSENT]
+        elif _may_change_answers(chosen):
+            row += [_name(chosen) + _SPEED_ALONE, _figure(group, chosen)]
+            is_by_speed_alone = True
+        else:
+            row += [_name(chosen), _figure(group, chosen)]
+        rows.append([*row, f"{lead}: {verdict}" if lead else verdict])
         leads.add(lead)
-        is_marked |= is_unchecked
-    header = ["model", "workload", *["machine"] * has_machines, "choose", "figure", "how sure"]
-    notes = [tables.INTERVAL_NOTE, *(note for lead, note in _NOTES.items() if lead in leads)]
-    notes += tables.rough_note(rows)
-    notes += [_UNSURE_NOTE] * any(group.is_unsure for group in groups)
-    return Table(header, rows, [" ".join(notes), *[_SPEED_NOTE] * is_marked], is_prose=True)
+    legend = [tables.INTERVAL_NOTE, *(note for lead, note in _NOTES.items() if lead in leads)]
+    legend += tables.rough_note(rows)
+    if any(group.is_unsure for group in groups):
+        legend.append(_UNSURE_NOTE)
+    notes = [" ".join(legend)]
+    if is_by_speed_alone:
+        notes.append(_SPEED_NOTE)
+    return Table(header, rows, notes, is_prose=True)
 
 
 def _choose(group: Group) -> tuple[Setting | None, str, str]:
     """Returns the setting, a word for how sure it is, and the rest of the verdict."""
     if not group.settings:
-        return None, "", group.results[-1].observed.get("conclusion", _why_none(group))
-    tunes = [s for s in group.settings if "winner" in s.result.observed and not s.is_baseline]
+        return None, "", group.results[-1].facts.conclusion or _why_none(group)
+    tunes = [s for s in group.settings if s.result.facts.winner and not s.is_baseline]
     if tunes:
         return _of_tune(max(tunes, key=lambda setting: setting.result.started_at))
     leader = group.settings[0]
     if len(group.settings) == 1:
         is_alone = len(leader.results) == len(group.results)
         only = f"The only setting {'measured' if is_alone else 'within its bounds'}."
-        return leader, "", leader.result.observed.get("conclusion", only)
+        return leader, "", leader.result.facts.conclusion or only
     if not group.is_timed:
         second = group.settings[1]
         return leader, "", f"Next: {second.label}, at {group.score.show(second.metrics)}."
@@ -102,7 +113,7 @@ def _confirmed(group: Group) -> tuple[Setting | None, str, str]:
         when = "measured again" if "speedup_low" in rival.metrics else "in one round"
         return chosen, "Cannot tell", f"{_times(rival.metrics, rival.setting)}, {when}."
     left_out = len(group.close_rivals) + 1 - len(group.confirmed)
-    rest = f" {left_out} more close settings were not measured again." * (left_out > 0)
+    rest = f" {left_out} more close settings were not measured again." if left_out > 0 else ""
     if rival.verdict is Verdict.SAME:
         return chosen, "Confirmed", f"{Verdict.SAME} as {rival.setting}.{rest}"
     times = figure(rival.metrics, "speedup")
@@ -127,15 +138,15 @@ def _times(lead: dict[str, float], rival: str) -> str:
 
 
 def _name(setting: Setting) -> str:
-    winner = None if setting.is_baseline else setting.result.observed.get("winner")
-    return str(winner or setting.label)
+    winner = None if setting.is_baseline else setting.result.facts.winner
+    return winner or setting.label
 
 
 def _figure(group: Group, setting: Setting) -> str:
     metrics, score = setting.metrics, group.score
     is_rough = is_too_wide(metrics, score.name)
     value = score.show(metrics, interval=not (is_rough or setting.is_baseline))
-    text = f"{'~' * is_rough}{value} {score.label}"
+    text = f"{'~' if is_rough else ''}{value} {score.label}"
     if "top1_agreement" in metrics:
         text += f", {figure(metrics, 'top1_agreement')} agreement"
     return text
@@ -144,5 +155,5 @@ def _figure(group: Group, setting: Setting) -> str:
 def _may_change_answers(setting: Setting) -> bool:
     result = setting.result
     is_narrowed = result.config["precision"]["name"] not in ("fp32", SERVED)
-    is_compared = "baseline" in result.observed or "speedup" in result.metrics
+    is_compared = result.facts.winner or "speedup" in result.metrics
     return bool(result.outputs and is_narrowed and not is_compared)

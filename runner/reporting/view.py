@@ -1,11 +1,8 @@
 """A result's metrics with their definitions, and which of them each table shows."""
 
-import contextlib
-
 from runner.job import Workload
 from runner.metric import BUILT_IN, Metric
 from runner.result import Result
-from runner.schema import locate
 
 
 class View:
@@ -13,7 +10,7 @@ class View:
         self.result = result
         # A comparison's candidate stands for the job itself.
         self.metrics = result.side("candidate").metrics | result.metrics
-        layout = Workload.layout() | (result.layout or _built_in_layout(result))
+        layout = Workload.layout() | result.layout
         self.columns, self.tuning_keys = layout["columns"], layout["tuning_keys"]
 
     def shown(self, *sections: str) -> list[Metric]:
@@ -54,12 +51,3 @@ class View:
         """The metric that ranks this job against other settings."""
         first = self.result.metric(self.columns[0])
         return first if first.better and first.name in self.metrics else self.rate
-
-
-def _built_in_layout(result: Result) -> dict[str, list[str]]:
-    """Looks up the layout that results up to 0.2.0 lack. It never imports a plug-in."""
-    target = str(result.config["workload"].get("_target_"))
-    if target.startswith("runner.workloads."):
-        with contextlib.suppress(ImportError, AttributeError, ValueError):
-            return dict(locate(target).layout())
-    return {}

@@ -1,56 +1,57 @@
-"""How a job ended and what really ran, in a few words for a table's cell."""
+"""How a job ended and what really ran, in a few words."""
 
-from typing import Any
-
+from runner.facts import Facts
 from runner.metric import ABSENT
 from runner.reporting.naming import plural
 from runner.result import Result
 
-_UNTOLD = ("unknown", "none")
-
 
 def status_of(result: Result) -> str:
-    if "limited_by" in result.observed:
+    if limit := result.facts.limited_by:
         # A search's result is a batch size, which timing noise does not affect.
-        return f"{result.status}, limited by {result.observed['limited_by']}"
-    status: str = result.status
-    if not all(value for name, value in result.metrics.items() if name.endswith("steady")):
-        status += ", overloaded" if "schedule_lag_max_ms" in result.metrics else ", unsteady"
-    if failed := result.status == "ok" and result.metrics.get("failed_items"):
-        status += f", {failed:,} failed"
-    return status if result.metrics.get("gate_passed", 1) else f"{status}, gate missed"
+        return f"{result.status}, limited by {limit}"
+    words: list[str] = [result.status]
+    metrics = result.metrics
+    if not all(value for name, value in metrics.items() if name.endswith("steady")):
+        words.append("overloaded" if "schedule_lag_max_ms" in metrics else "unsteady")
+    if result.status == "ok" and metrics.get("failed_items"):
+        words.append(f"{metrics['failed_items']:,} failed")
+    if not metrics.get("gate_passed", 1):
+        words.append("gate missed")
+    return ", ".join(words)
 
 
-def task_of(observed: dict[str, Any]) -> str:
-    task, unused = observed.get("task", ABSENT), observed.get("unused_head")
-    return f"{task} ({unused} without its head)" if unused else str(task)
+def task_of(facts: Facts) -> str:
+    if facts.unused_head:
+        return f"{facts.task} ({facts.unused_head} without its head)"
+    return facts.task or ABSENT
 
 
-def served(observed: dict[str, Any]) -> str:
-    if "served_model" not in observed:
+def served(facts: Facts) -> str:
+    if not facts.served_model:
         return ABSENT
-    known = [observed[key] for key in ("quantization", "dtype") if observed[key] not in _UNTOLD]
-    name = str(observed["served_model"]).rpartition("/")[2]
-    precision = known[0] if known else "an unknown precision"
-    if (mix := observed.get("gguf_file_type", precision)) != precision:
-        precision = f"{mix} (mostly {precision})"
-    return f"{name} in {precision}"
+    precision = next(iter(_told(facts.quantization, facts.dtype)), "an unknown precision")
+    if facts.gguf_file_type not in (None, precision):
+        precision = f"{facts.gguf_file_type} (mostly {precision})"
+    return f"{facts.served_model.rpartition('/')[2]} in {precision}"
 
 
-def ran_as(observed: dict[str, Any]) -> str:
-    if "served_model" in observed:
-        told = [observed[key] for key in ("engine", "device") if observed[key] not in _UNTOLD]
-        return ", ".join([*told, served(observed)])
-    device = observed.get("provider") or observed.get("device")
-    parts = [observed.get("engine"), device, observed.get("dtype")]
-    if layers := observed.get("quantized_layers"):
-        parts.append(f"{layers} {observed.get('quantization', 'quantized')} layers")
-    if "adapter" in observed:
+def ran_as(facts: Facts) -> str:
+    if facts.served_model:
+        return ", ".join([*_told(facts.engine, facts.device), served(facts)])
+    parts = _told(facts.engine, facts.provider or facts.device, facts.dtype)
+    if facts.quantized_layers:
+        parts.append(f"{facts.quantized_layers} {facts.quantization or 'quantized'} layers")
+    if facts.adapter:
         parts.append("adapter merged")
-    if "attention" in observed:
-        parts.append(f"{observed['attention']} attention")
-    if "autocast" in observed:
-        parts.append(f"autocast to {observed['autocast']}")
-    if graphs := observed.get("compiled_graphs"):
-        parts.append(f"{graphs} compiled {plural('graph', graphs)}")
-    return ", ".join(filter(None, parts))
+    if facts.attention:
+        parts.append(f"{facts.attention} attention")
+    if facts.autocast:
+        parts.append(f"autocast to {facts.autocast}")
+    if facts.compiled_graphs:
+        parts.append(f"{facts.compiled_graphs} compiled {plural('graph', facts.compiled_graphs)}")
+    return ", ".join(parts)
+
+
+def _told(*values: str | None) -> list[str]:
+    return [value for value in values if value and value not in ("unknown", "none")]
