@@ -1,4 +1,4 @@
-"""How often does each kind of 95% interval hold the truth? Prints the table in docs/metrics.md.
+"""How often does each kind of 95% interval hold the truth? docs/metrics.md sums it up.
 
 python -m benchmarks.coverage [a part of a case's name] [--trials N]
 """

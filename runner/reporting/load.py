@@ -80,9 +80,8 @@ def notes(results: Sequence[Result]) -> list[str]:
     for name, runs in curves.items():
         if run := knee(runs):
             subject = f"The knee of {name}" if len(curves) > 1 else "The knee"
-            found.append(
-                f"{subject} is at {run.label}: past it, latency grows faster than throughput."
-            )
+            meaning = "past it, latency grows faster than throughput"
+            found.append(f"{subject} is at {run.label}: {meaning}.")
     return found
 
 
