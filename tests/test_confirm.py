@@ -259,7 +259,7 @@ def test_rounds_outlast_a_failure_but_those_of_another_machine_are_left_out(naps
 
     naps([10, 12])
     status, err = confirm(0, KeyboardInterrupt())
-    assert (status, "No new round had ended" in err, "are kept" in err) == (130, True, False)
+    assert (status, "No new round had ended" in err, "rounds are kept" in err) == (130, True, False)
     assert confirm(1, JobError("It broke."))[0] == 1
     failed, kept = confirmations()
     assert (failed["status"], kept["status"], kept["metrics"]["rounds"]) == ("failed", "ok", 1)
