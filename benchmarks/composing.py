@@ -31,3 +31,7 @@ if __name__ == "__main__":
         seconds.append(time.perf_counter() - start)
         print(f"{name}: {count:,} jobs in {seconds[-1]:.1f} s; first line at {first_line_s:.1f} s")
     print(f"10,000 jobs take {seconds[1] / seconds[0]:.1f} times as long as 2,000")
+    command = [sys.executable, "-m", "runner", "-m", SWEEPS["2,000 values"], "--cfg", "job"]
+    start = time.perf_counter()
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+    print(f"--cfg job on 2,000 values: {time.perf_counter() - start:.1f} s")

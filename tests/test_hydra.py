@@ -18,6 +18,7 @@ from omegaconf import OmegaConf
 import runner
 from runner.__main__ import main
 from runner.config import options
+from runner.config.catalog import Catalog
 from runner.config.compose import command_of, compose_jobs
 from runner.config.composer import Composer
 from runner.errors import RefusedError
@@ -60,6 +61,27 @@ def test_cfg_shows_the_job_hydra_or_both_and_resolves_on_request(shown):
     assert shown("--cfg", "hydra", "--package", "hydra.job.name") == "runner\n"
     assert main(["--cfg", "job", "+sed=1"]) == main(["--cfg", "job", "-p", "timin"]) == 2
     assert main(["--resolve"]) == main(["--cfg", "job", "--info"]) == 2
+
+
+def test_cfg_shows_a_sweeps_jobs_as_hydra_composes_them_and_composes_once(shown, monkeypatch):
+    given = ["model=gpt2", "seed=7", "tracking.run_name='1e3'", "timing.runs=${seed}"]
+    composed, compose_whole = [], Catalog.compose
+    monkeypatch.setattr(Catalog, "compose", lambda *a: composed.append(a) or compose_whole(*a))
+    text = shown("-m", *given, "workload.batch_size=range(1,21)", "--cfg", "job")
+    assert len(composed) == 1
+    documents = [OmegaConf.create(document) for document in text.split("---\n")]
+    assert [job.workload.batch_size for job in documents] == list(range(1, 21))
+    with initialize_config_dir(str(ROOT / "conf"), version_base=None):
+        expected = compose(
+            "config", [*given, "workload.batch_size=20", "tracking.experiment=runner"]
+        )
+    assert without_null_precision(documents[-1]) == without_null_precision(expected)
+
+
+def without_null_precision(config):
+    """The keys of schemes come from their own files, which Hydra does not compose."""
+    values = OmegaConf.to_container(OmegaConf.create(config))
+    return values | {"precision": {k: v for k, v in values["precision"].items() if v is not None}}
 
 
 def test_info_and_help_show_the_users_own_folders(shown):
@@ -180,7 +202,8 @@ def test_a_jobs_values_are_those_that_hydra_composes_by_itself(overrides):
     composer.values([*overrides, "seed=9", "+extra=1", "~data.limit", "task.prefix=a"])
     ours = composer.values(overrides)
     with initialize_config_dir(str(ROOT / "conf"), version_base=None):
-        assert ours == OmegaConf.to_container(compose("config", overrides), resolve=True)
+        expected = OmegaConf.to_container(compose("config", overrides), resolve=True)
+    assert without_null_precision(ours) == without_null_precision(expected)
 
 
 def test_now_is_one_time_for_all_the_jobs_and_hydras_own_keys_resolve():

@@ -16,7 +16,7 @@ from runner.errors import RefusedError
 from runner.execution import workers
 from runner.job import Data, Job
 from runner.reporting import stored
-from runner.result import Measurement, Result
+from runner.result import Result
 from runner.tasks import selection
 from runner.workloads import inference
 from runner.workloads.agreement import Agreement
@@ -65,23 +65,26 @@ def _had_pairs(file: Path, saved: Any) -> bool:
     if column is not None:
         return column is not False
     result = result_beside(file)
-    if not result or not result.config.get("data", {}).get("path"):
-        return False
-    return bool(result.observed.get("data_kind") == "pair")
+    return bool(result and result.config["data"]["path"] and result.facts.data_kind == "pair")
 
 
 def _candidate(job: Job) -> Job:
     with tempfile.TemporaryDirectory() as folder:
         watch = workers.Watch(Path(folder, "worker.log"), lambda _: None)
-        (reply,) = workers.run({"": job}, _kind_of_task, {}, Path(folder), watch, light=True)[""]
+        replies = workers.run({"": job}, _kind_of_task, {}, Path(folder), watch, light=True)
     job = dataclasses.replace(job, reference=None)
-    if reply["observed"]["generates"]:
+    if workers.answer_of(replies[""]).generates:
         return job.narrowed(Generation, batch_size=job.get("workload.batch_size") or 1)
     return job.narrowed(Encoder)
 
 
-def _kind_of_task(job: Job, channel: Channel) -> Measurement:
+@dataclasses.dataclass
+class _TaskKind:
+    generates: bool
+
+
+def _kind_of_task(job: Job, channel: Channel) -> _TaskKind:
     from runner.models.files import Files
 
     task = selection.task_for(job, Files(job.model))
-    return Measurement(observed={"generates": isinstance(task, Generation.task_type)})
+    return _TaskKind(generates=isinstance(task, Generation.task_type))

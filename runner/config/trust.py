@@ -72,7 +72,7 @@ def remember(command: Command, results: Sequence[Result]) -> None:
         uses += _programs(job.config())
     for result in results:
         # A best.yaml pins the commit that ran.
-        pinned = result.config["model"] | {"revision": result.observed.get("revision")}
+        pinned = result.config["model"] | {"revision": result.facts.revision}
         uses += _programs({"model": pinned})
         if interpreter := result.environment.get(_INTERPRETER):
             uses.append(_Use(_INTERPRETER, interpreter))

@@ -27,7 +27,6 @@ from runner.system.redact import redact
 _FINAL = ("ok", "unsupported", "oom")
 # A workload keeps in this subfolder what it needs to go on after an interruption.
 UNFINISHED = "unfinished"
-_MOVED_WITH_IT = ("inner", "best.yaml")
 _KEYS_THAT_MEASURE_NOTHING = ("tracking.", "output_dir", "resume", "dry_run", "timing.timeout")
 _MACHINE_KEYS = ("cpu_model", "cpu_instruction_sets", "cpu_usable_cores", "gpus", "runner_version")
 _WORKER_KEYS = ("python", "use_hub_kernels")
@@ -50,9 +49,12 @@ class Earlier:
             return
         for old in self.unfinished:
             if (old / UNFINISHED).is_dir() and not _is_running(old):
-                for name in (UNFINISHED, *_MOVED_WITH_IT):
-                    if (old / name).exists():
-                        shutil.move(old / name, folder / name)
+                # These two are results of the old job as well, so they stay there too.
+                if (old / "inner").is_dir():
+                    shutil.copytree(old / "inner", folder / "inner", dirs_exist_ok=True)
+                if (old / "best.yaml").is_file():
+                    shutil.copy(old / "best.yaml", folder)
+                shutil.move(old / UNFINISHED, folder)
                 return
 
 

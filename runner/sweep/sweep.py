@@ -82,7 +82,7 @@ class Sweep:
             kept.append(f"Finished results are kept: {len(self._done)} of {len(self.jobs)}.")
         for index, folder in enumerate(self._job_folders):
             if index not in self._done and any(folder.glob(f"{resume.UNFINISHED}/*.json")):
-                kept.append(f"The trials of job {index + 1} are kept.")
+                kept.append(f"What job {index + 1} has measured so far is kept.")
                 if (folder / "best.yaml").exists():
                     kept.append(f"Its best setting so far is {folder / 'best.yaml'}.")
         return " ".join([*kept, "To go on, add resume=true."]) if kept else "No job had finished."

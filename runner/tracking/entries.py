@@ -37,7 +37,7 @@ def run_name(result: Result, varied: str) -> str:
     config = result.config
     model = PurePath(naming.model_label(config["model"])).name if config["model"]["name"] else ""
     engine = f"{config['optimization']['name']} {config['precision']['name']}"
-    setting = result.observed.get("winner") or result.observed.get("fastest", engine)
+    setting = result.facts.winner or result.facts.fastest or engine
     parts = (model, config["workload"]["name"], setting, varied)
     return " ".join(filter(None, map(str, parts)))
 
