@@ -34,6 +34,8 @@ def write(path, rows):
             csv.writer(file).writerows([("text", "label"), *(row.values() for row in rows)])
     elif path.suffix == ".jsonl":
         path.write_text("\n".join(map(json.dumps, rows)))
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(rows))
     elif path.suffix == ".xlsx":
         book = openpyxl.Workbook(write_only=True)
         sheet = book.create_sheet()
@@ -45,10 +47,22 @@ def write(path, rows):
         save[path.suffix](pyarrow.Table.from_pylist(rows), path)
 
 
+def stray_cell_s():
+    """For a workbook of one text, and a cell in its last row."""
+    book = openpyxl.Workbook()
+    book.active.append(("text", "label"))
+    book.active.append(("Fine.", 1))
+    book.active["C1048576"] = "x"
+    with tempfile.TemporaryDirectory() as folder:
+        book.save(path := Path(folder, "stray.xlsx"))
+        return float(subprocess.check_output([sys.executable, "-c", SCRIPT, path]).split()[1])
+
+
 if __name__ == "__main__":
     heading()
+    print(f"a workbook with a stray cell: {stray_cell_s():.2f} s")
     comments = [record.text for record in Reader(Data(), "comments.csv")]
-    for suffix in sys.argv[1:] or ("csv", "jsonl", "parquet", "arrow", "xlsx"):
+    for suffix in sys.argv[1:] or ("csv", "jsonl", "json", "parquet", "arrow", "xlsx"):
         seconds = []
         for count in COUNTS:
             rows = [

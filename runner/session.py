@@ -63,7 +63,8 @@ class Session:
     def open_inputs(self, job: Job) -> Job:
         """Reads what can be read before the task is known, and returns the job that knows it."""
         self.reading = spool.write_before_task(job, self.scratch)
-        return dataclasses.replace(job, has_pairs=self.reading.has_pairs)
+        has_pairs, has_images = self.reading.has_pairs, self.reading.needs_files
+        return dataclasses.replace(job, has_pairs=has_pairs, has_images=has_images)
 
     def read_inputs(
         self,

@@ -2,6 +2,7 @@
 
 import base64
 import csv
+import functools
 import io
 import json
 import shutil
@@ -22,8 +23,10 @@ from runner.inputs.reader import Reader
 from runner.inputs.records import messages_of
 from runner.inputs.requests import Limits, to_inputs
 from runner.job import Data
+from runner.session import Session
 
 TAKES = ("image_chat", "chat", "text")
+LOCAL = "optimization.url=http://127.0.0.1:1/v1"  # never reached
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 ASKED = {"type": "text", "text": "What is it?"}
 ANSWER = {"role": "assistant", "content": "Red."}
@@ -66,9 +69,14 @@ def write(rows, name="a.jsonl"):
     return str(path)
 
 
+@functools.cache
+def generation():
+    return one_job("workload=generation")
+
+
 def spooled(path, takes=TAKES):
     """What a worker reads, and what the parent knows of it."""
-    job = one_job("workload=generation").updated({"data.path": path})
+    job = generation().updated({"data.path": path})
     reading = spool.write(job, Path("scratch"), takes)
     return list(spool.read(Path("scratch"))), reading
 
@@ -132,12 +140,16 @@ def test_the_layout_makes_no_difference(name):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_job_of_texts_refuses_the_images_of_every_layout(name):
     path = write([LAYOUTS[name]], name)
-    if name != "table.csv":  # whose column of paths may be anything
-        assert "row 1 holds an image" in refusal(path, ("text", "chat"))
-        with pytest.raises(RefusedError, match="holds an image"):
-            spool.check([one_job("workload=tokenizer").updated({"data.path": path})])
-    job = one_job("workload=generation", f"data.path={path}")
-    assert spool.write_before_task(job, Path("scratch")).needs_task
+    assert "row 1 holds an image" in refusal(path, ("text", "chat"))
+    job = generation().updated({"data.path": path, "dry_run": True})
+    session = Session(job, Path("job"), Path("scratch"))
+    assert session.open_inputs(job).has_images and session.reading.needs_task
+
+
+def test_a_load_test_refuses_images_before_it_starts():
+    path = write([LAYOUTS["openai.jsonl"]])
+    with pytest.raises(RefusedError, match="row 1 holds an image"):
+        one_job("workload=load_test", "optimization=server", LOCAL, f"data.path={path}")
 
 
 def test_a_named_column_of_texts_is_read_alone_with_a_warning():

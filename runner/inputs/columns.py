@@ -54,13 +54,17 @@ class Columns:
         """Whether a row's plain text is a prompt about images."""
         if "images" in fields:
             return True
-        found = fields.get("beside", {})
+        found = fields.get("beside", {})  # for a key that the first rows lack
         images = [found[key] for key in chats.IMAGE_KEYS if key in found]
         if not images or "image_chat" in self.takes:
             return bool(images)
-        # A text generator gets them too, and so refuses them, unless the user chose the texts.
-        is_asked = "chat" in self.takes and beside.is_prompt(self.input_name)
-        return is_asked and self.data.column is None and locations.holds_file(images[0], "image")
+        return self._refuses_images and locations.holds_file(images[0], "image")
+
+    @property
+    def _refuses_images(self) -> bool:
+        """A text generator reads a prompt's images to refuse them, unless its column is given."""
+        is_text_only = "chat" in self.takes and "image_chat" not in self.takes
+        return is_text_only and self.data.column is None and beside.is_prompt(self.input_name)
 
     def choose(
         self,
@@ -83,6 +87,8 @@ class Columns:
         if "image_chat" in self.takes and self._choose_images(header):
             return
         self._choose_texts(header)
+        if self._refuses_images and (images := _file_columns(header, "image")):
+            self.chosen["images"] = images[0]
         text = self.chosen["text"]
         self.neighbors = [header.columns[text.position]] if text.path else []
         self.neighbors += [c for c in header.free() if is_named and fold(c.name) in beside.KEYS]

@@ -68,6 +68,8 @@ def _part(part: Any, where: str) -> dict[str, Any]:
         if len(given) > 1:
             raise ValueError(f"{where} has a part that gives several images")
         return _image(*given)
+    if part.get("type") == "text" and not isinstance(part.get("text"), str):
+        raise ValueError(f"{where} has a text part with no text")
     if given or not isinstance(part.get("text"), str):
         raise ValueError(
             f"{where} has a part of type {part.get('type')!r:.40}, which is not text or an image"
