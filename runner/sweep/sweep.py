@@ -13,8 +13,8 @@ from runner.config.options import job_yaml
 from runner.errors import one_line
 from runner.execution import workers
 from runner.job import Tracking
-from runner.reporting import frame, grids, markdown, naming, page, ranking, stored
-from runner.reporting.groups import groups_of
+from runner.reporting import frame, grids, markdown, naming, page, stored
+from runner.reporting.groups import grouped, groups_of
 from runner.result import Result, write_whole
 from runner.session import run_job
 from runner.sweep import folders, launchers, resume
@@ -72,7 +72,7 @@ class Sweep:
                 raise
             finally:
                 self._write_views(with_reports=True)
-                by_tracker = ranking.grouped(sorted(self._done), self._tracker)
+                by_tracker = grouped(sorted(self._done), self._tracker)
                 for tracker, indices in by_tracker.items():
                     tracker.attach_report(self.folder, [self._done[index] for index in indices])
 
@@ -96,7 +96,7 @@ class Sweep:
             return [resume.Earlier() for _ in self.jobs]
         folders.remove_leftovers(self._roots)
         earlier = stored.read_and_warn(self._roots)
-        by_place = ranking.grouped(earlier.results, lambda result: tracking_of(result).destination)
+        by_place = grouped(earlier.results, lambda result: tracking_of(result).destination)
         for place, tracker in self._trackers.items():
             tracker.connect()
             results = by_place.get(Tracking(**redact(vars(place))), [])

@@ -13,7 +13,8 @@ from typing import Any
 
 from runner.job import OWN_TAGS
 from runner.metric import ABSENT
-from runner.reporting import naming, ranking
+from runner.reporting import naming
+from runner.reporting.groups import grouped
 from runner.result import Result, flatten
 from runner.system.redact import redact
 
@@ -24,7 +25,7 @@ _IN_EVERY_NAME = ("model", "workload", "optimization", "precision")
 def varied_settings(configs: Sequence[dict[str, Any]]) -> list[str]:
     """For each job of a command, what tells it from the others of its workload."""
     labels = [""] * len(configs)
-    by_workload = ranking.grouped(range(len(configs)), lambda i: configs[i]["workload"]["name"])
+    by_workload = grouped(range(len(configs)), lambda i: configs[i]["workload"]["name"])
     for indices in by_workload.values():
         for heading, values in naming.settings([configs[i] for i in indices]).items():
             for index, value in zip(indices, values, strict=True):

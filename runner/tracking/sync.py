@@ -6,7 +6,8 @@ from pathlib import Path
 
 from runner.errors import RefusedError
 from runner.job import DEFAULT_EXPERIMENT, Tracking
-from runner.reporting import ranking, stored
+from runner.reporting import stored
+from runner.reporting.groups import grouped
 from runner.result import Result
 from runner.system.progress import say, show
 from runner.tracking import addresses, store
@@ -16,7 +17,7 @@ from runner.tracking.tracker import Tracker, tracking_of
 def sync(local: stored.Stored, output_dir: Path, uri: str | None, experiment: str | None) -> bool:
     """Prints what it did for each store, and returns whether all of them are complete."""
     named = uri or os.environ.get("MLFLOW_TRACKING_URI")
-    by_store = ranking.grouped(local.results, lambda r: _destination(r, named, experiment))
+    by_store = grouped(local.results, lambda r: _destination(r, named, experiment))
     is_complete = True
     for tracking, results in by_store.items():
         if not named and (problem := _why_not(tracking.uri)):
@@ -26,7 +27,7 @@ def sync(local: stored.Stored, output_dir: Path, uri: str | None, experiment: st
         tracker = Tracker(tracking, output_dir, is_named=bool(named))
         tracker.connect()
         logged = tracker.log_missing(results, local.folders)
-        for folder, group in ranking.grouped(results, lambda r: local.folders[r.id].parent).items():
+        for folder, group in grouped(results, lambda r: local.folders[r.id].parent).items():
             tracker.attach_report(folder, group)
         is_complete &= not tracker.has_failed
         state = "the rest are missing" if tracker.has_failed else "none is missing"

@@ -19,7 +19,8 @@ from filelock import FileLock
 from runner.config.options import job_yaml
 from runner.errors import RefusedError, one_line
 from runner.job import Tracking
-from runner.reporting import markdown, ranking, stored
+from runner.reporting import markdown, stored
+from runner.reporting.groups import grouped
 from runner.result import Result, flatten
 from runner.schema import build
 from runner.system import cache, redact
@@ -95,7 +96,7 @@ class Tracker:
             with self._warn_on_error("did not list its runs"):
                 complete = {r.data.tags.get("result_id") for r in self._runs("") if _is_complete(r)}
         logged = 0
-        for group in ranking.grouped(results, lambda result: folders[result.id].parent).values():
+        for group in grouped(results, lambda result: folders[result.id].parent).values():
             for result, label in zip(
                 group, entries.varied_settings([r.config for r in group]), strict=True
             ):
