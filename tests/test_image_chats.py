@@ -141,7 +141,7 @@ def test_the_layout_makes_no_difference(name):
 def test_a_job_of_texts_refuses_the_images_of_every_layout(name):
     path = write([LAYOUTS[name]], name)
     assert "row 1 holds an image" in refusal(path, ("text", "chat"))
-    job = generation().updated({"data.path": path, "dry_run": True})
+    job = generation().updated({"data.path": path})
     session = Session(job, Path("job"), Path("scratch"))
     assert session.open_inputs(job).has_images and session.reading.needs_task
 

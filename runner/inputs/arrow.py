@@ -1,6 +1,6 @@
 """Reads the chosen columns of Parquet and Arrow files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,73 +11,79 @@ from runner.inputs.source import FileError
 
 _BATCH_ROWS, _SAMPLE_ROWS = 256, 16
 
-# The columns' names, and a function that streams batches which hold at least the named ones.
-_Opened = tuple[list[str], Callable[[list[str]], Iterator[Any]]]
-
 
 def read(path: Path, columns: Columns, is_parquet: bool) -> Iterator[Fields]:
     import pyarrow
 
-    kind = "Parquet" if is_parquet else "Arrow"
     try:
         with source.seekable(path) as file:
-            if columns.data.limit is None and not is_parquet:
-                source.check_size(path.stat().st_size)
-            opened = _parquet(file, columns.data.limit is None) if is_parquet else _arrow(file)
-            yield from _rows(*opened, columns)
+            table = _Parquet(file) if is_parquet else _Arrow(file)
+            if columns.data.limit is None:
+                table.check_size()
+            yield from _rows(table, columns)
     except (pyarrow.ArrowException, OSError) as error:
+        kind = "Parquet" if is_parquet else "Arrow"
         raise FileError(
             f"it is not a whole {kind} file ({one_line(error, 120)}). Copy or export it again."
         ) from None
 
 
-def _parquet(file: IO[bytes], is_read_whole: bool) -> _Opened:
-    import pyarrow.parquet
+class _Parquet:
+    def __init__(self, file: IO[bytes]) -> None:
+        import pyarrow.parquet
 
-    table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-    if is_read_whole:
-        groups = map(table.metadata.row_group, range(table.metadata.num_row_groups))
-        source.check_size(sum(group.total_byte_size for group in groups), table.metadata.num_rows)
-    return table.schema_arrow.names, lambda names: table.iter_batches(
-        _BATCH_ROWS, columns=names, use_threads=False
-    )
+        self.file = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        self.names: list[str] = self.file.schema_arrow.names
+
+    def check_size(self) -> None:
+        metadata = self.file.metadata
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        source.check_size(sum(group.total_byte_size for group in groups), metadata.num_rows)
+
+    def batches(self, names: list[str], rows: int) -> Iterator[Any]:
+        yield from self.file.iter_batches(rows, columns=names, use_threads=False)
 
 
-def _arrow(file: IO[bytes]) -> _Opened:
+class _Arrow:
     """`datasets` saves the stream format, and Feather is the file format."""
-    import pyarrow.ipc
 
-    is_stream = file.read(6) != b"ARROW1"
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.is_stream = file, file.read(6) != b"ARROW1"
+        self.names: list[str] = self._open().schema.names
 
-    def reader() -> Any:
-        file.seek(0)
-        return pyarrow.ipc.open_stream(file) if is_stream else pyarrow.ipc.open_file(file)
+    def check_size(self) -> None:
+        source.check_size(self.file.seek(0, 2))
 
-    def batches(_: list[str]) -> Iterator[Any]:
-        opened = reader()
-        for batch in (
-            opened if is_stream else map(opened.get_batch, range(opened.num_record_batches))
-        ):
-            yield from (batch.slice(i, _BATCH_ROWS) for i in range(0, len(batch), _BATCH_ROWS))
+    def batches(self, names: list[str], rows: int) -> Iterator[Any]:
+        reader = self._open()
+        if not self.is_stream:
+            reader = map(reader.get_batch, range(reader.num_record_batches))
+        for batch in reader:
+            yield from (batch.select(names).slice(i, rows) for i in range(0, len(batch), rows))
 
-    return reader().schema.names, batches
+    def _open(self) -> Any:
+        from pyarrow import ipc
+
+        self.file.seek(0)
+        return ipc.open_stream(self.file) if self.is_stream else ipc.open_file(self.file)
 
 
-def _rows(
-    names: list[str], batches: Callable[[list[str]], Iterator[Any]], columns: Columns
-) -> Iterator[Fields]:
+def _rows(table: _Parquet | _Arrow, columns: Columns) -> Iterator[Fields]:
+    names = table.names
     unique = [name for name in names if names.count(name) == 1]
-    first = next(batches(unique), None)
-    rows = [] if first is None else first.select(unique).slice(0, _SAMPLE_ROWS).to_pylist()
+    first = next(table.batches(unique, _SAMPLE_ROWS), None)
+    rows = [] if first is None else first.to_pylist()
     columns.choose(names, [[row.get(name) for name in names] for row in rows])
     needed = [*columns.chosen.values(), *columns.neighbors]
     selected = {column.position: names[column.position] for column in needed}
     if not set(selected.values()) <= set(unique):
         raise FileError("several columns have the same name. Rename them.")
     size = count = 0
-    for batch in batches(list(selected.values())):
+    # A row with files may take megabytes.
+    batch_rows = _SAMPLE_ROWS if columns.has_files else _BATCH_ROWS
+    for batch in table.batches(list(selected.values()), batch_rows):
         # Parquet's metadata counts a repeated text once.
-        size, count = size + sum(batch[n].nbytes for n in selected.values()), count + len(batch)
+        size, count = size + batch.nbytes, count + len(batch)
         source.check_size(size, count)
         for cells in zip(*(batch[name].to_pylist() for name in selected.values()), strict=True):
             yield columns.pick(dict(zip(selected, map(_without_nulls, cells), strict=True)))

@@ -47,10 +47,6 @@ class Reading:
         """Whether the file reads otherwise for some tasks."""
         return self.has_pairs or self.has_files
 
-    @property
-    def has_media(self) -> bool:
-        return self.has_files
-
 
 def check(jobs: Iterable[Job]) -> None:
     """Reads each distinct file once, so that a bad one is refused before any job starts."""

@@ -43,8 +43,9 @@ class Rows:
         if not record or not (label := self._label(given)):
             return record
         # A label is matched without its white space, and a reference answer is scored with it.
-        is_padded = isinstance(given, str) and given != given.strip()
-        return Record(record.parts, label, [valid(given)] if is_padded else None)
+        if isinstance(given, str) and given != given.strip():
+            return Record(record.parts, label, [valid(given)])
+        return Record(record.parts, label)
 
     def _of_texts(self, fields: Fields) -> Record | None:
         parts = [self._prompt(fields)]
