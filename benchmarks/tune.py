@@ -1,9 +1,18 @@
-"""What does a tune find, from empty caches, and does `runner.load` run as it was measured?
+"""What does a tune find, and does `runner.load` run as it was measured?
 
-python -m benchmarks.tune +experiment=tune_encoder [OVERRIDE...] [--exhaustive]
+python -m benchmarks.tune +experiment=tune_encoder [OVERRIDE...] [OPTION...]
+
+A short budget:     ... model=e5_small --budget 120
+With a busy core:   ... model=e5_small --budget 120 --busy-core
+Against a sweep:    ... --exhaustive, or in a few minutes --exhaustive near
 """
 
+import argparse
+import contextlib
+import functools
+import itertools
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -14,14 +23,14 @@ import yaml
 import runner
 from benchmarks.common import heading, result_of
 from runner.config.compose import compose_jobs
-from runner.inputs.texts import Texts
+from runner.inputs.reader import Reader
 from runner.job import Data
 from runner.metric import figure
 from runner.reporting import stored, tables
 from runner.reporting.view import View
 from runner.session import Session
 from runner.system import machine
-from runner.workloads import interleave
+from runner.workloads import speed
 from runner.workloads.tune.space import describe
 
 HAS_BF16 = "avx512_bf16" in machine.instruction_sets()
@@ -38,18 +47,15 @@ ENGINES = (
     ),
 )
 BATCHING = ("workload.batch_size=1", *(f"workload.token_budget={n}" for n in (128, 256, 512, 1024)))
+WORKERS = ("workload.workers=1", "workload.workers=2")
+USUAL = ("workload.token_budget=256", "workload.workers=2")
 PROMPTS = 4
-
-
-def with_empty_caches(folder):
-    os.environ["RUNNER_CACHE"] = tempfile.mkdtemp(dir=folder)
-    return time.perf_counter()
 
 
 def through_load(best, result):
     generates = "candidate.output_tokens" in result.metrics
     builtin = "prompts.txt" if generates else "comments.csv"
-    texts = [record.text for record in Texts(Data(**result.config["data"]), builtin)]
+    texts = [record.text for record in Reader(Data(**result.config["data"]), builtin)]
     if generates:
         # At a fixed length, as the reported figure is, so that the tokens are known.
         config = yaml.safe_load(best.read_text())
@@ -69,54 +75,88 @@ def through_load(best, result):
     print(f"runner.load: {rate:.1f} a second, {rate / reported:.0%} of the reported {reported:.1f}")
 
 
-def exhaustive(best, result, folder):
-    """One pass over all the texts for each setting, and an agreement for the fastest ones."""
-    start, model = with_empty_caches(folder), f"model.name={result.config['model']['name']}"
-    rates = {}
-    for engine in ENGINES:
-        for batching in BATCHING:
-            for workers in (1, 2):
-                given = (model, *engine.split(), batching, f"workload.workers={workers}")
-                found = result_of("workload=encoder", *given, "timing.runs=1")
-                rates[given] = found.metrics.get("items_per_s", 0)
-                print(*given[1:], round(rates[given], 1), file=sys.stderr, flush=True)
-    quick, rejected = ("timing.processes=1", "timing.runs=1", "workload.timed_items=8"), set()
-    for given in sorted(rates, key=rates.get, reverse=True):
-        if given[:-2] not in rejected:
-            kept = result_of("workload=agreement", *given, *quick).metrics["top1_agreement"]
-            if kept >= result.config["workload"]["min_agreement"]:
-                break
-            rejected.add(given[:-2])
-    seconds = time.perf_counter() - start
-    share = result.duration_s / seconds
-    print(
-        f"exhaustive: {len(rates)} settings in {seconds:.0f} s; the tune took {share:.0%} of that"
-    )
+@contextlib.contextmanager
+def busy_core():
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def rate_of(*given):
+    found = result_of("workload=encoder", *given, "timing.runs=1")
+    print(*given[1:], round(found.metrics.get("items_per_s", 0), 1), file=sys.stderr, flush=True)
+    return found.metrics.get("items_per_s", 0)
+
+
+def exhaustive(best, result, folder, is_near):
+    """One pass over all the texts for each setting, and an agreement for the fastest ones.
+
+    With `is_near`, it sweeps only the engines that have half of the winner's speed at one setting.
+    """
+    start, model = time.perf_counter(), f"model.name={result.config['model']['name']}"
+    quick = ("timing.processes=1", "timing.runs=1", "workload.timed_items=8")
+
+    @functools.cache
+    def agrees(engine):
+        found = result_of("workload=agreement", model, *engine.split(), *quick)
+        return found.metrics["top1_agreement"] >= result.config["workload"]["min_agreement"]
+
+    engines = ENGINES
+    if is_near:
+        least = rate_of(model, f"+experiment={best}") / 2
+        engines = [e for e in engines if "compile" not in e]
+        engines = [e for e in engines if rate_of(model, *e.split(), *USUAL) > least and agrees(e)]
+    rates = {
+        (engine, *rest): rate_of(model, *engine.split(), *rest)
+        for engine, *rest in itertools.product(engines, BATCHING, WORKERS)
+    }
+    engine, *rest = next(s for s in sorted(rates, key=rates.get, reverse=True) if agrees(s[0]))
+    print(f"the sweep: {len(rates)} settings in {time.perf_counter() - start:.0f} s")
 
     timing = ("timing.processes=4", "timing.runs=2")
     jobs = {
-        "baseline": compose_jobs(["workload=encoder", *given, *timing])[0],
+        "baseline": compose_jobs(["workload=encoder", model, *engine.split(), *rest, *timing])[0],
         "candidate": compose_jobs([f"+experiment={best}", *timing])[0],
     }
     session = Session(jobs["baseline"], Path(folder), Path(folder))
-    session.read_texts(jobs["baseline"])
-    found = interleave.compare_speed(interleave.Rounds(jobs), session, {})
-    ratio = figure(found.metrics, "speedup")
+    session.read_inputs(jobs["baseline"])
+    rounds = list(speed.driver(session, jobs, {}).each(limit=4))
+    ratio = figure(speed.compare(session, jobs, rounds).metrics, "speedup")
     print(f"interleaved, the winner has {ratio} times the speed of {describe(jobs['baseline'])}")
 
 
-if __name__ == "__main__":
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("overrides", nargs="+")
+    parser.add_argument("--budget", type=float, default=600, help="in seconds")
+    parser.add_argument("--cache", choices=("empty", "own"), default="empty", help="of conversions")
+    parser.add_argument("--busy-core", action="store_true", help="keep one busy during the tune")
+    parser.add_argument("--exhaustive", nargs="?", choices=("all", "near"), const="all")
+    options = parser.parse_args()
     heading()
-    overrides = [word for word in sys.argv[1:] if word != "--exhaustive"]
     with tempfile.TemporaryDirectory() as folder:
-        start, output_dir = with_empty_caches(folder), Path("outputs", "tune-benchmark")
-        (identity,) = runner.run(*overrides, f"output_dir={output_dir}").id
+        if options.cache == "empty":
+            os.environ["RUNNER_CACHE"] = tempfile.mkdtemp(dir=folder)
+        start, output_dir = time.perf_counter(), Path("outputs", "tune-benchmark")
+        given = (f"workload.budget_s={options.budget}", f"output_dir={output_dir}")
+        with busy_core() if options.busy_core else contextlib.nullcontext():
+            (identity,) = runner.run(*given, *options.overrides).id
         print(f"the whole command: {time.perf_counter() - start:.0f} s")
         found = stored.read([output_dir])
         (result,) = (one for one in found.results if one.id == identity)
         print(tables.candidates(result).as_text(), tables.detail(result).as_text(), sep="\n")
+        if not result.facts.winner or "candidate.items_per_s" not in result.metrics:
+            sys.exit("No winner was validated.")
         best = Path(folder, "best.yaml")
         best.write_text((found.folders[identity] / "best.yaml").read_text())
         through_load(best, result)
-        if "--exhaustive" in sys.argv:
-            exhaustive(best, result, folder)
+        if options.exhaustive:
+            exhaustive(best, result, folder, options.exhaustive == "near")
+
+
+if __name__ == "__main__":
+    main()

@@ -48,13 +48,14 @@ class Problem(Space, Objective):
 
     def starts(self, baseline):
         others = [(name, one) for name, one in self.engines.items() if name != "base"]
-        return [Start((name, baseline[1]), name[0], one.cost) for name, one in others]
+        return [Start((name, baseline.setting[1]), name[0], one.cost) for name, one in others]
 
     def neighbors(self, setting):
         name, size = setting
         return [(name, other) for other in (2 * size, size // 2) if other in SIZES]
 
-    baseline_neighbors = neighbors
+    def baseline_neighbors(self, baseline):
+        return self.neighbors(baseline.setting)
 
     def allows(self, baseline):
         return self.allows_baseline
@@ -63,7 +64,7 @@ class Problem(Space, Objective):
         engine, size = self.engines[setting[0]], setting[1]
         return engine.speed * 0.85 ** abs(SIZES.index(size) - SIZES.index(engine.best_size))
 
-    def measure(self, candidate, limit_s):
+    def measure(self, candidate, baseline, limit_s):
         engine, call = self.engines[candidate.setting[0]], len(candidate.trials)
         seconds = 2 + (0 if candidate.family.first else engine.setup_s)
         figures = self._work(candidate, ("search", call), seconds, limit_s, engine.fault)

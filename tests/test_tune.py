@@ -1,3 +1,6 @@
+import collections
+import dataclasses
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -11,12 +14,14 @@ from conftest import (
     QUICK,
     call,
     command,
+    eventually,
     make_bert,
     make_gpt,
     mlflow_runs,
     one_job,
     results,
     save,
+    start,
 )
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,16 +31,20 @@ from runner.backends.interface import Target, Tried
 from runner.config import options
 from runner.errors import JobError, RefusedError, UnsupportedError
 from runner.inputs import spool
-from runner.inputs.texts import Record
+from runner.inputs.records import Record
 from runner.models.files import Files
 from runner.result import Measurement
+from runner.schema import build
 from runner.session import Session
 from runner.system import cache
 from runner.tasks import selection
-from runner.workloads import inference
-from runner.workloads.encoder import Encoder
+from runner.tasks.task import Task
+from runner.workloads import agreement, inference
 from runner.workloads.predictions import Entry, Predictions
-from runner.workloads.tune import best_config, decision, samples, space, trials
+from runner.workloads.tune import best_config, samples, space, trial_worker
+from runner.workloads.tune.inputs import Inputs
+from runner.workloads.tune.objective import Speed
+from runner.workloads.tune.workspace import Workspace
 
 TEXTS = ["", "a fine day", "word " * 5000, "no", "\ud800 </s>", "the train leaves at seven"]
 
@@ -44,8 +53,8 @@ TEXTS = ["", "a fine day", "word " * 5000, "no", "\ud800 </s>", "the train leave
 def test_the_proof_sees_no_text_that_the_search_or_a_calibration_saw(texts, seed):
     texts += list("abcdefgh")
     seen, unseen = (
-        [one[2].text for one in part]
-        for part in samples.split(map(Record, texts), seed, "comments.csv")
+        [one.record.text for one in part]
+        for part in samples.split([Record((text,)) for text in texts], seed, "comments.csv")
     )
     assert len(set(seen + unseen)) == len(seen + unseen)
     assert not set(unseen) & set(PROMPTS)
@@ -54,7 +63,7 @@ def test_the_proof_sees_no_text_that_the_search_or_a_calibration_saw(texts, seed
 
 def test_one_text_many_times_is_too_few():
     with pytest.raises(UnsupportedError, match="different texts"):
-        samples.split([Record("same")] * 100, 0, "prompts.txt")
+        samples.split([Record(("same",))] * 100, 0, "prompts.txt")
 
 
 def test_a_value_that_is_given_is_held_even_where_it_is_the_default():
@@ -68,41 +77,53 @@ def test_a_value_that_is_given_is_held_even_where_it_is_the_default():
 class Machine(Session):
     """A clock and a device that are not here: each setting's speed and answers follow from a table.
 
-    An engine has a speed, and the share of labels that it flips in the search and in the proof.
+    An engine has a speed, and the share of labels that it flips in the search and in a validation.
+    Its first call takes `convert_s` more.
     """
 
-    elapsed_s = 0.0
+    elapsed_s, stop_at, convert_s = 0.0, None, 15
 
     def __init__(self, job, engines):
         super().__init__(job, Path("job"), Path("scratch").absolute())
-        self.scratch.mkdir()
-        self.read_texts(job)
+        self.scratch.mkdir(exist_ok=True)
+        self.read_inputs(job)
         self.engines, self.calls, self._start = engines, [], 0.0
 
-    def call_sides(
-        self, jobs, function, stage="", light=False, side=None, max_items=None, fill=False
-    ):
+    def call_sides(self, jobs, function, stage="", light=False, side=None, max_items=None, **_):
         if function.__name__ == "_choose_task":
-            return {"": Measurement(observed=options.load("task", "text-classification"))}
-        if function.__name__ == "probe":
-            self.elapsed_s += 5
-            return {"": Measurement(observed={"is_cuda": False, "emulated": ["fp16"]})}
+            return {"": self.task}
+        if function is trial_worker.probe:
+            self._spend(5)
+            return {"": trial_worker.Device(is_cuda=False, emulated=["fp16"], layers=0)}
+        if len(self.calls) == self.stop_at:
+            raise KeyboardInterrupt
+        side = "baseline" if function is trial_worker.answer else side
         return {name: self._one(job, side, max_items) for name, job in jobs.items()}
 
+    @property
+    def task(self):
+        return Measurement(observed=options.load("task", "text-classification"))
+
+    def _spend(self, seconds):
+        self.elapsed_s = min(self.elapsed_s + seconds, self._deadline)
+        if self.elapsed_s == self._deadline:
+            raise JobError("Too slow.", "timeout")
+
     def _one(self, job, side, max_items):
-        name, workload = " ".join(space.engine_of(job)), job.workload
+        name, workload, part = space.engine_of(job), job.workload, self.scratch.name
         if name not in self.engines:
             raise UnsupportedError("Not on this machine.")
         speed, *flips = self.engines[name]
         speed *= {None: 1.5, 1: 1.0, 2: 1.1}.get(workload.batch_size, 0.7)
         speed *= {256: 1.1, 512: 1.0}.get(workload.token_budget, 0.8) ** (not workload.batch_size)
         texts = [record.text for record in spool.read(self.scratch)][:max_items]
-        self.calls.append((self.scratch.name, self.pool is None, job, texts))
         ms = 50 * len(texts) / speed
-        self.elapsed_s += 2 + ms / 1000 + 5 * (self.pool is None)
+        converts = "eager" not in name and name not in engines_in_order(self.calls)
+        self._spend(1 + ms / 1000 + 3 * (self.pool is None) + self.convert_s * converts)
+        self.calls.append(Call(part, self.pool is None, job, texts, side))
         if side:
             logits = np.tile([1.01 if "int8" in name else 1.0, 0.0], (len(texts), 1))
-            logits[: int(len(texts) * flips[self.scratch.name == "proof"])] = 0, 1
+            logits[: int(len(texts) * flips[part == "held-out"])] = 0, 1
             with Predictions(self.scratch, side, 1).writer(0) as write:
                 for index, row in enumerate(logits):
                     write(index, Entry(row, None))
@@ -110,13 +131,14 @@ class Machine(Session):
         found = {"run_ms": [ms], "latency_ms": [latency], "items": [len(texts)]}
         return Measurement(
             samples={key: [values] for key, values in found.items()},
-            metrics={"peak_rss_bytes": 10**8 if "int8" in name else 10**9},
+            metrics={"peak_rss_bytes": 10**8 if "int8" in name else 10**9, "answer_s": 0.05},
             observed={"head": "single_label", "labels": ["a", "b"], "device": "cpu"}
             | {"workers": 1, "max_length": 512},
         )
 
 
-STATIC = "openvino int8 static"
+composed = functools.cache(one_job)
+Call = collections.namedtuple("Call", "part is_fresh job texts side")
 ENGINES = {
     "eager fp32": (1, 0, 0),
     "onnx fp32": (2, 0, 0),
@@ -125,27 +147,44 @@ ENGINES = {
 }
 
 
+def machine_for(engines, *overrides):
+    job = composed("workload=tune", "workload.workers=1", *overrides)
+    return job, Machine(job, engines)
+
+
 def tuned(engines, *overrides):
-    job = one_job("workload=tune", "workload.workers=1", *overrides)
-    machine = Machine(job, engines)
-    found = decision.decide(job, job.workload, machine)
-    assert machine.elapsed_s <= 1.1 * job.workload.budget_s
+    job, machine = machine_for(engines, *overrides)
+    found = job.workload.run(job, machine)
+    assert machine.elapsed_s <= 1.05 * job.workload.budget_s + 1e-6
     assert all(trial["outcome"] for trial in found.trials)
+    assert Path("job/best.yaml").exists() == bool(found.metrics["gate_passed"])
+    assert not Path("job/unfinished").exists()
     return found, machine
 
 
-def test_a_leader_that_misses_in_the_proof_gives_way_to_the_next():
+def engines_in_order(calls):
+    return list(dict.fromkeys(space.engine_of(call.job) for call in calls))
+
+
+def validated(machine):
+    return engines_in_order(c for c in machine.calls if c.is_fresh and c.side == "candidate")
+
+
+def test_a_leader_that_misses_in_the_validation_leaves_the_answer_as_it_was():
     found, machine = tuned(ENGINES)
     assert found.observed["winner"] == "onnx int8 smooth, 256 tokens a batch"
     assert found.observed["baseline_setting"] == "eager fp32, batch 2, file order"
     assert found.metrics["speedup"] == pytest.approx(4 * 1.5 * 1.1 / 1.1)
     assert found.metrics["top1_agreement"] == 403 / 405
-    assert "did not pass" not in "".join(found.warnings)
+    assert len(found.samples["candidate.run_ms"]) == 4
+    assert not any("did not pass" in text or "budget" in text for text in found.warnings)
     (lost,) = (t for t in found.trials if t["stage"] == "proof" and "dynamic" in t["candidate"])
     assert "In the validation, agreement is 97.0%" in lost["outcome"]
-    searched = {text for stage, _, _, texts in machine.calls if stage != "proof" for text in texts}
-    for stage, is_fresh, _, texts in machine.calls:
-        assert is_fresh == (stage == "proof") == searched.isdisjoint(texts)
+    assert validated(machine) == ["onnx int8 smooth", "onnx int8 dynamic"]
+    searched = {text for call in machine.calls if call.part != "held-out" for text in call.texts}
+    for one in machine.calls:
+        assert one.is_fresh == (one.part == "held-out") == searched.isdisjoint(one.texts)
+    assert sum(call.side == "baseline" for call in machine.calls) == 2
 
 
 @pytest.mark.parametrize(("count", "winner"), [(100, "onnx fp32"), (200, "onnx int8")])
@@ -154,140 +193,113 @@ def test_on_too_few_texts_only_what_differs_by_rounding_wins(count, winner):
     found, machine = tuned(engines, f"data.limit={count}")
     assert found.observed["winner"].startswith(winner)
     assert ("about 149 would do. Raise data.limit" in "".join(found.warnings)) == (count == 100)
-    assert "onnx int8 smooth" not in validated(machine)
+    if count == 100:
+        assert validated(machine) == ["onnx fp32", "onnx int8 dynamic"]
 
 
 def test_a_given_precision_that_too_few_texts_cannot_show_is_no_winner():
     found, _ = tuned(ENGINES, "data.limit=20", "precision=int8")
-    assert (found.metrics["gate_passed"], Path("job/best.yaml").exists()) == (0, False)
+    assert found.metrics["gate_passed"] == 0
     assert "too few held-out texts (16)" in found.observed["conclusion"]
 
 
-def validated(machine):
-    proofs = (call[2] for call in machine.calls if call[0] == "proof")
-    return list(dict.fromkeys(" ".join(space.engine_of(job)) for job in proofs))[1:]
-
-
 def test_a_miss_rules_out_only_what_is_farther_from_the_baseline():
-    engines = ENGINES | {"onnx int8 dynamic": (6, 0.01, 0.03), "onnx int8 smooth": (5, 0.02, 0)}
+    engines = ENGINES | {"onnx int8 smooth": (6, 0.01, 0.03), "onnx int8 dynamic": (5, 0.02, 0)}
     found, machine = tuned(engines | {"openvino int8 static": (4, 0.01, 0)})
-    assert validated(machine) == ["onnx int8 dynamic", "openvino int8 static"]
+    assert validated(machine) == ["onnx int8 smooth", "onnx fp32", "openvino int8 static"]
     assert any("Its KL is larger" in trial["outcome"] for trial in found.trials)
 
 
 @pytest.mark.parametrize(
-    ("slow_one", "winner"),
-    [(None, "onnx int8 smooth"), ("eager", "onnx int8 smooth"), ("dynamic", "onnx fp32")],
+    ("first", "second", "winner"),
+    [(0, 3, "onnx int8 dynamic"), (12, 3, "onnx fp32"), (12, 2, "onnx int8 dynamic")],
 )
-def test_after_a_miss_the_last_validation_goes_to_fp32(monkeypatch, slow_one, winner):
-    """Unless the candidate's answers came so quickly that there is time for two more."""
-    one = Machine._one
-
-    def slow(self, job, side, max_items):
-        if self.scratch.name == "proof" and slow_one in space.engine_of(job):
-            self.elapsed_s = max(self.elapsed_s, 250)
-        return one(self, job, side, max_items)
-
-    monkeypatch.setattr(Machine, "_one", slow)
-    engines = ENGINES | {"onnx fp32": (3.5, 0, 0)}
-    _, machine = tuned(engines, "workload.budget_s=340")
-    assert validated(machine) == ["onnx int8 dynamic", winner]
+def test_after_a_miss_the_same_inputs_must_give_more_evidence(first, second, winner):
+    """Of 405, 3 misses or fewer have a chance of 3.9% at 98% agreement, and 2 or fewer of 1.2%."""
+    flips = {"onnx int8 smooth": (4, 0, first / 404), "onnx int8 dynamic": (6, 0, second / 404)}
+    found, _ = tuned(ENGINES | flips)
+    assert found.observed["winner"].startswith(winner)
+    assert ("a risk of 2.50%" in found.observed["conclusion"]) == (second == 2)
 
 
-def expect(monkeypatch, **by_recipe):
-    """What an engine's logits point to, once it has been through the search."""
+def test_what_its_logits_speak_against_is_validated_last(monkeypatch):
+    compare = agreement.compare
 
-    def fidelity(_, candidate):
-        known = by_recipe if candidate.stage != "sample" else {}
-        return trials.Fidelity(None, known.get(candidate.job.precision.recipe))
+    def with_a_guess(task, job, *rest):
+        guess = 0.98 if job.precision.recipe == "smooth" else 1
+        return dataclasses.replace(compare(task, job, *rest), expected_agreement=guess)
 
-    monkeypatch.setattr(trials.Trials, "fidelity", fidelity)
-
-
-@pytest.mark.parametrize(("smooth", "stage"), [(0.98, "search"), (0.999, "sample")])
-def test_a_leader_that_is_likely_to_miss_keeps_no_slower_engine_from_the_search(
-    monkeypatch, smooth, stage
-):
-    expect(monkeypatch, smooth=smooth)
-    _, machine = tuned({"eager fp32": (1, 0, 0), "onnx int8 smooth": (6, 0, 0), STATIC: (2, 0, 0)})
-    stages = [at for at, _, job, _ in machine.calls if " ".join(space.engine_of(job)) == STATIC]
-    assert stages[-1] == stage
+    monkeypatch.setattr(agreement, "compare", with_a_guess)
+    engines = {name: ENGINES[name] for name in ("eager fp32", "onnx fp32", "onnx int8 smooth")}
+    assert validated(tuned(engines)[1]) == ["onnx fp32", "onnx int8 smooth"]
+    found, _ = tuned(engines, "workload.budget_s=110")
+    assert found.observed["winner"].startswith("onnx fp32")
+    assert any("point to 98.0%" in trial["outcome"] for trial in found.trials)
 
 
-@pytest.mark.parametrize(
-    ("dynamic", "search_s", "chosen"),
-    [(0.98, 102, "smooth"), (0.993, 102, "dynamic"), (0.98, 0, "dynamic")],
-)
-def test_a_short_budget_goes_to_the_validation_that_is_likely_to_pass(
-    monkeypatch, dynamic, search_s, chosen
-):
-    expect(monkeypatch, dynamic=dynamic, smooth=0.995)
-    advance = decision.Search.advance
-
-    def slow(search):
-        advance(search)
-        search.trials.session.elapsed_s = max(search.trials.session.elapsed_s, search_s)
-
-    monkeypatch.setattr(decision.Search, "advance", slow)
-    found, machine = tuned(ENGINES | {"onnx int8 dynamic": (6, 0, 0)}, "workload.budget_s=170")
-    assert validated(machine) == [f"onnx int8 {chosen}"]
-    assert any("point to 98.0%" in t["outcome"] for t in found.trials) == (chosen == "smooth")
-
-
-def test_answers_that_were_never_compared_get_no_scarce_validation(monkeypatch):
-    one = Machine._one
-
-    def out_of_time(self, job, side, max_items):
-        if (job.precision.recipe, self.scratch.name) == ("dynamic", "search"):
-            self.elapsed_s = max(self.elapsed_s, 102)
-            raise JobError("Too slow.", "timeout")
-        return one(self, job, side, max_items)
-
-    monkeypatch.setattr(Machine, "_one", out_of_time)
-    monkeypatch.setattr(space.EncoderSpace, "timing_gives_answers", False)  # as in generation
-    _, machine = tuned(ENGINES, "workload.budget_s=170", "workload.batch_size=2")
-    assert validated(machine) == ["onnx int8 smooth"]
-
-
-def after_a_late_miss(monkeypatch, missed_at_s, fp32_cost=1):
-    """`dynamic` misses at that time of 600 s. ONNX FP32 answers `fp32_cost` times as slowly."""
-    one, advance = Machine._one, decision.Search.advance
-
-    def slow(self, job, side, max_items):
-        found = one(self, job, side, max_items)
-        if side and self.scratch.name == "proof" and space.engine_of(job) == ("onnx", "fp32"):
-            self.elapsed_s += (fp32_cost - 1) * found.samples["run_ms"][0][0] / 1000
-        return found
-
-    def late(search):
-        if any(candidate.stage == "proof" for candidate in search.trials.candidates):
-            search.trials.session.elapsed_s = max(search.trials.session.elapsed_s, missed_at_s)
+@pytest.mark.parametrize("given", [(), ("precision=int8",), ("workload.max_latency_ms=900",)])
+def test_any_budget_ends_with_the_best_that_was_shown(given):
+    for budget_s in (1, 7, 25, 45, 90):
+        found, machine = tuned(ENGINES, f"workload.budget_s={budget_s}", *given)
+        winner, conclusion = found.facts.winner, found.facts.conclusion
+        timed = [c for c in machine.calls if c.part == "held-out" and not c.side]
+        if "onnx int8 smooth" in engines_in_order(timed[1:]):
+            assert winner.startswith("onnx int8") and found.metrics["speedup"] > 4
+        elif winner:
+            assert (winner, "speedup" in found.metrics) == (found.facts.baseline_setting, False)
         else:
-            advance(search)
-
-    monkeypatch.setattr(Machine, "_one", slow)
-    monkeypatch.setattr(decision.Search, "advance", late)
-    return tuned(ENGINES | {"onnx fp32": (1.3, 0, 0)})
+            assert given and "budget" in conclusion
+        assert "Raise workload.budget_s" in "".join(found.warnings)
+        assert budget_s < 90 or winner.startswith("onnx int8")
 
 
-@pytest.mark.parametrize(
-    ("missed_at_s", "winner", "has_all_texts"),
-    [(520, "onnx int8", True), (534, "onnx fp32", False), (560, "eager fp32", False)],
-)
-def test_a_late_miss_still_ends_with_a_winner(monkeypatch, missed_at_s, winner, has_all_texts):
-    found, machine = after_a_late_miss(monkeypatch, missed_at_s, fp32_cost=2)
-    assert found.observed["winner"].startswith(winner)
-    assert machine.elapsed_s <= 630
-    assert (found.metrics.get("compared_items") == 405) == has_all_texts
-    is_short = any("Raise workload.budget_s" in text for text in found.warnings)
-    assert is_short == (not has_all_texts)
+def test_a_conversion_that_takes_most_of_the_budget_is_not_thrown_away(monkeypatch):
+    monkeypatch.setattr(Machine, "convert_s", 140)
+    found, _ = tuned(ENGINES, "workload.budget_s=200")
+    assert found.observed["winner"].startswith("onnx int8 smooth")
 
 
-@pytest.mark.parametrize(("smooth", "winner"), [(0.997, "onnx int8"), (0.97, "onnx fp32")])
-def test_the_last_validation_goes_to_int8_if_its_logits_speak_for_it(monkeypatch, smooth, winner):
-    expect(monkeypatch, smooth=smooth)
-    found, _ = after_a_late_miss(monkeypatch, 534)
-    assert found.observed["winner"].startswith(winner)
+def test_a_given_precision_that_is_slower_is_not_called_a_gain():
+    found, _ = tuned({"eager fp32": (1, 0, 0), "onnx int8 smooth": (0.4, 0, 0)}, "precision=int8")
+    assert found.observed["conclusion"].startswith("Nothing beats the baseline. Within your")
+    assert (found.facts.winner[:9], found.metrics["speedup"]) == ("onnx int8", pytest.approx(0.6))
+
+
+def interrupted(stop_at):
+    job, machine = machine_for(ENGINES)
+    machine.stop_at = stop_at
+    with pytest.raises(KeyboardInterrupt):
+        job.workload.run(job, machine)
+    return machine
+
+
+@pytest.mark.parametrize("stop_at", [3, 13, 22])
+def test_an_interrupted_tune_goes_on_and_repeats_no_call(stop_at, monkeypatch):
+    monkeypatch.setattr(Machine, "convert_s", 0)
+    whole, at_once = tuned(ENGINES)
+    first = interrupted(stop_at)
+    assert Path("job/best.yaml").exists() == (stop_at > 14)
+    found, second = tuned(ENGINES, "resume=true")
+    made, expected = (
+        [(call.part, space.describe(call.job), call.texts) for call in calls]
+        for calls in (first.calls + second.calls, at_once.calls)
+    )
+    assert made == expected
+    assert (found.metrics, found.observed) == (whole.metrics, whole.observed)
+    assert len(list(Path("job/inner").iterdir())) == 2 + found.metrics["trials"]
+
+
+@pytest.mark.parametrize("change", ["cpu_model", "model_commit", "inputs", "config"])
+def test_trials_of_another_machine_model_file_or_config_are_not_used(change):
+    interrupted(13)
+    job, machine = machine_for(ENGINES, "resume=true", *["seed=1"] * (change == "config"))
+    if change == "inputs":
+        path = Path("job/unfinished/trials.json")
+        path.write_text(path.read_text().replace(machine.data["data_sha256"], "0"))
+    elif change != "config":
+        machine.result.environment[change] = "other"
+    (warning,) = (text for text in job.workload.run(job, machine).warnings if "not used" in text)
+    assert (change in warning, machine.calls[0].part) == (True, "look")
 
 
 def test_a_compiled_step_costs_more_for_more_layers():
@@ -296,16 +308,12 @@ def test_a_compiled_step_costs_more_for_more_layers():
     assert deep > 3 * small
 
 
-def engines_in_order(machine):
-    return list(dict.fromkeys(" ".join(space.engine_of(call[2])) for call in machine.calls))
-
-
-@pytest.mark.parametrize(("speed", "next_one"), [(9, "openvino bf16"), (1.5, "onnx fp32")])
+@pytest.mark.parametrize(("speed", "next_one"), [(19, "openvino bf16"), (1.5, "onnx fp32")])
 def test_each_back_end_is_tried_once_and_then_the_fastest_goes_on(speed, next_one):
     openvino = {"openvino int8 static": (speed, 0, 0), "openvino bf16": (1, 0, 0)}
     _, machine = tuned(ENGINES | openvino)
     expected = ["eager fp32", "onnx int8 smooth", "openvino int8 static", next_one]
-    assert engines_in_order(machine)[:4] == expected
+    assert engines_in_order(machine.calls)[:4] == expected
 
 
 def test_one_slow_trial_does_not_cost_the_fastest_its_win(monkeypatch):
@@ -360,26 +368,32 @@ def test_nothing_meets_these_bounds_names_the_nearest_miss():
     assert (found.metrics["gate_passed"], Path("job/best.yaml").exists()) == (0, False)
 
 
-@pytest.mark.parametrize("budget", [100, 200])
-def test_a_small_budget_holds_and_still_ends_in_a_proof(budget):
-    found, _ = tuned(ENGINES | {"onnx int8 dynamic": (3, 0.2, 0.2)}, f"workload.budget_s={budget}")
-    assert found.metrics["speedup_low"] > 1
+def planned(task_name, *overrides):
+    """Returns the session and the inputs of a tune, before any trial."""
+    job, machine = machine_for({}, *overrides)
+    task = build(Task, options.load("task", task_name))
+    plain = job.workload.narrow(job, task, machine)
+    parts = samples.split(spool.read(machine.scratch), job.seed, plain.workload.builtin_texts)
+    return machine, Inputs(job.workload, plain, task, *parts)
 
 
 def test_a_trial_is_not_blamed_for_the_padding_of_a_small_sample():
-    job = one_job("workload=tune")
-    machine = Machine(job, {})
-    plain = job.narrowed(Encoder)
-    trials = decision.Trials(machine, space.Space.of(job.workload, plain, None, []), None)
+    machine, inputs = planned("text-classification")
+    speed = Speed(Workspace(machine), inputs, None)
     metrics = {"items": 253, "items_per_s": 80, "padding_share": 0.2}
-    assert trials.rate_on_whole_file(plain, metrics) == pytest.approx(90)
-    assert trials.rate_on_whole_file(trials.baseline.job, metrics) == 80
+    assert speed._rate(inputs.job, metrics) == pytest.approx(90)
+    assert speed._rate(inputs.job.updated({space.SORTED: False}), metrics) == 80
 
 
-def test_a_search_that_the_budget_cuts_short_says_so():
-    found, _ = tuned(ENGINES, "workload.budget_s=60")
-    assert "among what the budget had time for" in found.observed["conclusion"]
-    assert "Raise workload.budget_s" in found.warnings[0]
+@pytest.mark.parametrize(
+    ("tokens_per_s", "given", "tokens", "least"),
+    [(2000, (), 64, 436), (150, (), 32, 380), (30, (), 16, 220), (30, ("new_tokens=64",), 64, 84)],
+)
+def test_answers_are_shortened_to_get_enough_prompts(tokens_per_s, given, tokens, least):
+    _, inputs = planned("text-generation", *(f"workload.{key}" for key in given))
+    plan = inputs.plan(32 / tokens_per_s, left_s=500)
+    assert inputs.job.updated(plan.keys).workload.measured_tokens == tokens
+    assert plan.count >= least
 
 
 def test_both_sides_of_a_proof_generate_for_as_many_prompts_whatever_their_batches(gpt):
@@ -503,3 +517,30 @@ def test_a_tune_of_a_generator_exits_with_1_where_nothing_meets_the_bounds(gpt):
     )
     assert (done.returncode, "The nearest miss is eager fp32" in done.stdout) == (1, True)
     assert "batch 2" in json.dumps(results()[0]["trials"])
+
+
+@pytest.mark.slow
+def test_after_kill_9_a_tune_goes_on_from_its_stored_trials(bert):
+    given = ("workload=tune", f"model.name={bert}", "hardware=cpu", "optimization=eager")
+    given += ("precision=fp32", "workload.workers=1", "workload.batch_size=4", "data.limit=40")
+    given += ("workload.sort_by_length=true", "timing.processes=1", "timing.runs=2")
+
+    def stored():
+        paths = Path("outputs").glob("*/*/unfinished/trials.json")
+        return [trial for path in paths for trial in json.loads(path.read_text())["trials"]]
+
+    def trial_ids():
+        paths = Path("outputs").glob("*/*/inner/trial-*.json")
+        return {path.name: json.loads(path.read_text())["id"] for path in paths}
+
+    with start(*given) as process:
+        eventually(lambda: len(stored()) >= 2, 300)
+        process.kill()
+    ended = {name: id_ for name, id_ in trial_ids().items() if int(name[6:9]) <= 2}
+    assert (len(ended), results()) == (2, [])
+    assert command(*given, "resume=true").returncode == 0
+    (result,) = results()
+    assert result["observed"]["winner"].startswith("eager fp32")
+    assert trial_ids().items() >= ended.items()
+    assert len(trial_ids()) == result["metrics"]["trials"]
+    assert not stored()

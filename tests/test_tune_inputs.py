@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from conftest import make_gpt, make_tokenizer, one_job, run_here, save
 
-from runner.backends.interface import Target
 from runner.config import options
 from runner.inputs import spool, synthetic
 from runner.inputs.reader import Reader
@@ -15,16 +14,16 @@ from runner.schema import build
 from runner.session import Session
 from runner.tasks.base import Task
 from runner.workloads import gate
-from runner.workloads.tune import samples, space, trials, validation
+from runner.workloads.tune import samples
 
 
 def opened(task_name, *overrides):
-    """Returns the session, the plain job and the held-out inputs of a tune, before any trial."""
+    """Returns the session and the held-out inputs of a tune, before any trial."""
     job, task = one_job("workload=tune", *overrides), build(Task, options.load("task", task_name))
     session = Session(job, Path("job"), Path.cwd())
     plain = job.workload.narrow(job, task, session)
     held_out = samples.split(spool.read(session.scratch), job.seed, plain.workload.builtin_texts)[1]
-    return session, space.Space.of(job.workload, plain, Target("", False, []), []), held_out
+    return session, held_out
 
 
 @pytest.mark.parametrize("task", sorted(set(options.files("task")) - {"auto"}))
@@ -34,7 +33,7 @@ def test_the_built_in_inputs_let_a_candidate_with_two_misses_pass(task, monkeypa
     monkeypatch.setenv("RUNNER_CACHE", str(Path("cache").absolute()))
     monkeypatch.setattr(synthetic, "image", lambda seed: image)
     monkeypatch.setattr(synthetic, "sound", lambda seed, seconds: sound)
-    session, _, held_out = opened(task)
+    session, held_out = opened(task)
     count = len({record.text for _, _, record in held_out})
     assert count >= gate.count_to_pass(1 - 2 / count, 0.99)
     assert "data_builtin" in session.data
@@ -44,19 +43,6 @@ def test_the_built_in_answers_are_in_their_contexts():
     records = list(Reader(Data(), "tune_questions.json", ["pair"]))
     assert len(records) > 400
     assert all(record.answers[0] in record.pair for record in records)
-
-
-@pytest.mark.parametrize(
-    ("tokens_per_s", "given", "tokens", "least"),
-    [(2000, (), 64, 436), (150, (), 32, 380), (30, (), 16, 220), (30, ("new_tokens=64",), 64, 84)],
-)
-def test_answers_are_shortened_to_get_enough_prompts(tokens_per_s, given, tokens, least):
-    session, own, held_out = opened("text-generation", *(f"workload.{key}" for key in given))
-    ran = trials.Trials(session, own, None)
-    ran.baseline.rates["search"] = [tokens_per_s]
-    planned = validation.Validation(ran, held_out, start_s=5)
-    assert own.plain.updated(planned._for_answers).workload.measured_tokens == tokens
-    assert len(planned.texts) >= least
 
 
 @pytest.mark.parametrize("new_tokens", [None, 3])

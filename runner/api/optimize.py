@@ -15,6 +15,7 @@ from runner.backends.pytorch import attention as kernels
 from runner.backends.pytorch import linear, quantization
 from runner.errors import RefusedError, UnsupportedError, suggest
 from runner.job import Attention, Format
+from runner.schemes import bnb
 from runner.system.device import DTYPES, tf32_arithmetic
 
 
@@ -34,7 +35,7 @@ def optimize(
         raise RefusedError("This model is wrapped or compiled already. Pass the plain one.")
     _check_choice("precision", precision or "fp32", Format)
     _check_choice("attention", attention, Attention)
-    if quantization.layers(model) and (precision or compile):
+    if bnb.layers(model) and (precision or compile):
         raise UnsupportedError("This model is quantized already. Pass one with float weights.")
     if compile and precision in ("nf4", "fp4"):
         raise UnsupportedError("bitsandbytes layers are not compiled. Use int8, or compile=False.")
@@ -45,12 +46,11 @@ def optimize(
     if precision == "int8":
         linear.replace(optimized, linear.Int8)
     elif precision in ("nf4", "fp4"):
-        linear.replace(optimized, functools.partial(quantization.four_bit_layer, kind=precision))
-    if precision and not dtype and not quantization.observe(optimized)["quantized_layers"]:
+        linear.replace(optimized, functools.partial(bnb.four_bit_layer, kind=precision))
+    if precision and not dtype and not quantization.count_parameters(optimized)[0]:
         raise UnsupportedError(f"{precision} converted no layer of this model. Use fp16 or bf16.")
     _choose_attention(optimized, attention)
     if compile:
-        compilation.check_compiler()
         compilation.Compilation(optimized, attention)
 
     @contextlib.contextmanager

@@ -9,6 +9,8 @@ from typing import Generic, NamedTuple
 from runner.result import Status
 from runner.search.problem import Figures, Miss, S
 
+_GAIN = 1.03
+
 
 class Exit(NamedTuple):
     """Why a candidate is out of the search."""
@@ -38,6 +40,11 @@ class Candidate(Generic[S]):
     first_trial_s: float = 0.0
 
     @property
+    def key(self) -> str:
+        """The baseline may be another model, with a name that a candidate has too."""
+        return f"baseline: {self.name}" if self.is_baseline else self.name
+
+    @property
     def figures(self) -> Figures:
         """The validation's, or else those of the latest trial."""
         return (self.rounds or self.trials)[-1]
@@ -64,6 +71,10 @@ class Candidate(Generic[S]):
     def doubt(self) -> str | None:
         return self.family.first.doubt if self.family.first else None
 
-    def rank(self, margin: float = 1) -> tuple[bool, float, float]:
+    def rank(self) -> tuple[bool, float, float]:
         """More is better: meeting the constraints, then being near them, then the score."""
-        return not self.misses, -self.excess, margin * self.score
+        return not self.misses, -self.excess, self.score
+
+    def beats(self, other: Candidate[S]) -> bool:
+        """Whether it ranks higher in the search, by more than noise."""
+        return self.rank() > (not other.misses, -other.excess, _GAIN * other.score)

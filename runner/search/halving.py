@@ -13,7 +13,7 @@ from typing import Generic
 
 from runner.search.candidate import Candidate, Exit
 from runner.search.problem import Constraint, Objective, S, Space, Start
-from runner.search.standings import GAIN, Standings
+from runner.search.standings import Standings
 from runner.search.trials import Trials
 
 OVERRUN = 1.05  # a validation's round may end this much after the budget
@@ -50,7 +50,7 @@ class Search(Generic[S]):
     def run(self) -> None:
         if not self._settle_baseline():
             return
-        self._waiting = self._space.starts(self.standings.baseline.setting)
+        self._waiting = self._space.starts(self.standings.baseline)
         self._find_first_answer()
         self._improve(skips_unlikely=True)
         self._with_doubted = True
@@ -193,8 +193,11 @@ class Search(Generic[S]):
     ) -> Candidate[S] | None:
         standings = self.standings
         is_settling = best.is_baseline and not (self._waiting or self._tried)
-        steps = self._space.baseline_neighbors if is_settling else self._space.neighbors
-        for setting in steps(best.setting):
+        if is_settling:
+            settings = self._space.baseline_neighbors(best)
+        else:
+            settings = self._space.neighbors(best.setting)
+        for setting in settings:
             if all(setting != known.setting for known in standings.candidates):
                 if best.family.exit:
                     return None
@@ -203,7 +206,7 @@ class Search(Generic[S]):
                     continue
                 self._measure(standings.candidate(setting, is_baseline=is_settling))
             other = standings.candidate(setting)
-            if other.is_running and other not in visited and other.rank() > best.rank(GAIN):
+            if other.is_running and other not in visited and other.beats(best):
                 return other
         return None
 

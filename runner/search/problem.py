@@ -71,14 +71,14 @@ class Space(ABC, Generic[S]):
     def baseline(self) -> S: ...
 
     @abstractmethod
-    def starts(self, baseline: S) -> list[Start[S]]:
+    def starts(self, baseline: Candidate[S]) -> list[Start[S]]:
         """Returns a start for each family, the likeliest winner first."""
 
     @abstractmethod
     def neighbors(self, setting: S) -> Sequence[S]:
         """Returns the settings of the same family that lie one step away."""
 
-    def baseline_neighbors(self, setting: S) -> Sequence[S]:
+    def baseline_neighbors(self, baseline: Candidate[S]) -> Sequence[S]:
         """Returns the steps by which the baseline is improved before anything is compared to it."""
         return ()
 
@@ -101,7 +101,7 @@ class Objective(ABC, Generic[S]):
     rounds: int = 1  # that a full validation has
 
     @abstractmethod
-    def measure(self, candidate: Candidate[S], limit_s: float) -> Figures:
+    def measure(self, candidate: Candidate[S], baseline: Candidate[S], limit_s: float) -> Figures:
         """A quick trial, on the search's inputs."""
 
     @abstractmethod

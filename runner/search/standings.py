@@ -7,9 +7,6 @@ from runner.search.candidate import Candidate, Exit, Family
 from runner.search.problem import Constraint, Figures, Miss, Objective, S, Space
 from runner.search.trials import Trial, Trials
 
-# A setting must beat another by this factor to be told from noise.
-GAIN = 1.03
-
 
 class Standings(Generic[S]):
     def __init__(
@@ -79,13 +76,15 @@ class Standings(Generic[S]):
             to_beat = [one for one in self.validated if one.family is candidate.family]
             if answer:
                 to_beat.append(answer)
-            if all(candidate.score > GAIN * other.score for other in to_beat):
+            if all(map(candidate.beats, to_beat)):
                 return candidate
         return None
 
     def measure(self, candidate: Candidate[S], limit_s: float) -> None:
         trial = self._trials.run(
-            _key(candidate), "search", lambda: self._objective.measure(candidate, limit_s)
+            candidate.key,
+            "search",
+            lambda: self._objective.measure(candidate, self.baseline, limit_s),
         )
         if trial.figures:
             candidate.first_trial_s = candidate.first_trial_s or trial.seconds
@@ -100,7 +99,7 @@ class Standings(Generic[S]):
     def validate(self, candidate: Candidate[S], limit_s: float) -> bool:
         """Runs one round. False where it did not end."""
         trial = self._trials.run(
-            _key(candidate),
+            candidate.key,
             "validation",
             lambda: self._objective.validate(candidate, self.baseline, limit_s),
         )
@@ -143,8 +142,3 @@ class Standings(Generic[S]):
 
 def _spoils_family(candidate: Candidate[S]) -> bool:
     return any(miss.spoils_family for miss in candidate.misses)
-
-
-def _key(candidate: Candidate[S]) -> str:
-    """The baseline may be another model, with a name that a candidate has too."""
-    return f"baseline: {candidate.name}" if candidate.is_baseline else candidate.name

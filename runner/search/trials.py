@@ -4,7 +4,6 @@ A search decides by its trials and by `spent_s` alone. So a search that is given
 interrupted one makes the same decisions again, finds their trials there, and then goes on.
 """
 
-import dataclasses
 import json
 import time
 from collections.abc import Callable
@@ -92,9 +91,9 @@ class Trials:
         return trial
 
     def save(self) -> None:
-        trials = [dataclasses.asdict(trial) for trial in self._stored.values()]
+        trials = list(self._stored.values())
         values = migrations.stamped("trials", {"identity": self._identity, "trials": trials})
-        write_whole(self._path, json.dumps(values, indent=1) + "\n")
+        write_whole(self._path, json.dumps(values, default=vars) + "\n")
 
     def _timed(
         self, candidate: str, stage: Stage, number: int, work: Callable[[], Figures]

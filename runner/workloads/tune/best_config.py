@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from runner import migrations
 from runner.backends.served import UNKNOWN
+from runner.facts import Facts
 from runner.inputs import paths
 from runner.job import Job
 from runner.result import write_whole
@@ -18,10 +20,13 @@ _HEADER = """\
 
 
 def write(job: Job, task: Task, observed: dict[str, Any], folder: Path) -> None:
+    """`observed` is what the job recorded when it ran, and empty if it never has."""
     from runner.config.options import to_yaml  # imports Hydra, which a worker must not
 
-    config, device = job.config(), str(observed["device"]).partition(":")[0]
-    device = job.hardware.device if device == UNKNOWN else device
+    config, facts = job.config(), Facts.of(observed)
+    device = job.hardware.device
+    if facts.device and facts.device != UNKNOWN:
+        device = facts.device.partition(":")[0]
     config["task"] = {key: value for key, value in vars(task).items() if key != "_target_"}
     options = {
         "task": task.name,
@@ -36,7 +41,7 @@ def write(job: Job, task: Task, observed: dict[str, Any], folder: Path) -> None:
         del config[group][key]
     for group in options:
         del config[group]["name"]
-    config["model"]["revision"] = observed.get("revision") or observed.get("tokenizer_revision")
+    config["model"]["revision"] = facts.revision or facts.tokenizer_revision or job.model.revision
     config["model"]["file"] = str(job.model.local_file or "") or job.model.file
     # So that it works from any folder. Links stay: they make an interpreter a venv's.
     for group, key in (
@@ -49,4 +54,4 @@ def write(job: Job, task: Task, observed: dict[str, Any], folder: Path) -> None:
         path = paths.expanded(config[group][key] or "")
         if config[group][key] and (path.exists() or paths.is_pattern(path)):
             config[group][key] = str(path.absolute())
-    write_whole(folder / NAME, _HEADER + to_yaml(values))
+    write_whole(folder / NAME, _HEADER + to_yaml(migrations.stamped("config", values)))

@@ -3,17 +3,22 @@
 import hashlib
 import heapq
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from runner.errors import UnsupportedError
+from runner.inputs.builtin import CALIBRATION_PAIRS, CALIBRATION_TEXTS
+from runner.inputs.reader import Reader
 from runner.inputs.records import Record
-from runner.inputs.texts import CALIBRATION_PAIRS, CALIBRATION_TEXTS, Texts
 from runner.job import Data
 
 _MIN_TEXTS, _MIN_FOR_SEARCH = 4, 3
 _MAX_TEXTS, _MAX_FOR_SEARCH, _SEARCH_SHARE = 20_000, 512, 0.2
 
-# A text's rank in a seeded shuffle, its place in the file, and the text.
-Drawn = tuple[bytes, int, Record]
+
+class Drawn(NamedTuple):
+    rank: bytes  # in a seeded shuffle
+    place: int  # in the file
+    record: Record
 
 
 def split(records: Iterable[Record], seed: int, builtin: str) -> tuple[list[Drawn], list[Drawn]]:
@@ -28,18 +33,21 @@ def split(records: Iterable[Record], seed: int, builtin: str) -> tuple[list[Draw
         rank = b"".join(
             hashlib.blake2b(f"{seed} {t}".encode(), digest_size=12).digest() for t in texts
         )
-        drawn.setdefault(rank, (rank, place, record))
+        drawn.setdefault(rank, Drawn(rank, place, record))
         if len(drawn) >= 2 * _MAX_TEXTS:
-            drawn = {item[0]: item for item in heapq.nsmallest(_MAX_TEXTS, drawn.values())}
+            drawn = {item.rank: item for item in heapq.nsmallest(_MAX_TEXTS, drawn.values())}
     shuffled = sorted(drawn.values())[:_MAX_TEXTS]
     count = min(_MAX_FOR_SEARCH, max(_MIN_FOR_SEARCH, round(len(shuffled) * _SEARCH_SHARE)))
-    while count < len(shuffled) and shuffled[count][2].text == shuffled[count - 1][2].text:
+    while count < len(shuffled) and shuffled[count].record.text == shuffled[count - 1].record.text:
         count += 1
     # Quantization is calibrated on these, except in the workload whose inputs they are.
-    calibration = [*Texts(Data(), CALIBRATION_PAIRS, pairs=True)]
-    calibration += Texts(Data(), CALIBRATION_TEXTS) if builtin != CALIBRATION_TEXTS else ()
+    calibration = list(Reader(Data(), CALIBRATION_PAIRS, ["pair"]))
+    if builtin != CALIBRATION_TEXTS:
+        calibration += Reader(Data(), CALIBRATION_TEXTS)
     seen = {(record.text, record.pair) for record in calibration}
-    held_out = [item for item in shuffled[count:] if (item[2].text, item[2].pair) not in seen]
+    held_out = [
+        item for item in shuffled[count:] if (item.record.text, item.record.pair) not in seen
+    ]
     if not held_out or count + len(held_out) < _MIN_TEXTS:
         raise UnsupportedError(
             f"A tune needs {_MIN_TEXTS} different texts or queries, to hold some out for the "
@@ -49,4 +57,4 @@ def split(records: Iterable[Record], seed: int, builtin: str) -> tuple[list[Draw
 
 
 def in_file_order(drawn: list[Drawn]) -> list[Record]:
-    return [record for _, _, record in sorted(drawn, key=lambda item: item[1])]
+    return [item.record for item in sorted(drawn, key=lambda item: item.place)]

@@ -1,50 +1,35 @@
-"""The settings that a tune may try. A candidate is a plain encoder or generation job."""
+"""The settings that a tune may try. Each is a plain encoder or generation job."""
 
 from __future__ import annotations
 
 import dataclasses
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, ClassVar
 
-from runner.backends.interface import Backend, Setting, Target, backend_of
+from runner.backends import scheme_choice
+from runner.backends.interface import Backend, Setting, Target, Tried, backend_of
 from runner.job import Job, Optimization
 from runner.schema import hints
+from runner.search.candidate import Candidate
+from runner.search.problem import Space, Start
 from runner.system import machine
-from runner.workloads.encoder import Encoder
-from runner.workloads.generation import Generation
+from runner.workloads.tune.inputs import Inputs
 
-if TYPE_CHECKING:
-    from runner.workloads.tune import Tune
-
-BATCH_SIZE = "workload.batch_size"
-TOKEN_BUDGET = "workload.token_budget"
-WORKERS = "workload.workers"
-_SETTING_KEYS = ("recipe", "block_size", "float_head", "compute_dtype")
-_BATCH_SIZES = [2**power for power in range(11)]
-_CALL_SHARE, _ALWAYS_AFFORDABLE = 0.01, 16  # of the budget, for one call; and in rows
-# New tokens, and what they cost in tokens of a trial, since the prompt is as long as ever.
-_SHORTER_ANSWERS = {32: 32, 16: 24}
-
-# A key, and the values to try in order for as long as they help.
-Axis = tuple[str, list[Any]]
+BATCH_SIZE, TOKEN_BUDGET = "workload.batch_size", "workload.token_budget"
+SORTED, WORKERS, THREADS = "workload.sort_by_length", "workload.workers", "hardware.threads"
+_SIZES = [2**power for power in range(11)]
+_TOKEN_BUDGETS = [2**power for power in range(6, 18)]
+_GPU_TOKEN_BUDGET, _GPU_WORKERS = 8192, 4
 
 
-def engine_of(job: Job) -> tuple[str, ...]:
+def engine_of(job: Job) -> str:
     """What decides the arithmetic, and so the answers."""
-    recipe = job.precision.recipe if job.precision.format in ("int8", "int4") else None
-    blocks = job.precision.block_size and f"in blocks of {job.precision.block_size}"
-    head = "with a float head" if job.precision.float_head else None
-    dtype = job.precision.compute_dtype if job.precision.quantized else None
-    details = [recipe, blocks, head, dtype and f"computed in {dtype}"]
-    return (job.optimization.name, job.precision.name, *filter(None, details))
+    return " ".join([job.optimization.name, *scheme_choice.describe(job)])
 
 
 def describe(job: Job) -> str:
     backend, size = job.optimization, job.get(BATCH_SIZE)
-    words = [*engine_of(job)]
+    words = [engine_of(job)]
     if backend.attention != "auto":
         words.append(f"{backend.attention} attention")
     if not backend_of(job).is_served:
@@ -55,7 +40,7 @@ def describe(job: Job) -> str:
         " ".join(words),
         f"batch {size}" if size else f"{job.get(TOKEN_BUDGET)} tokens a batch",
     ]
-    if job.get("workload.sort_by_length") is False:
+    if job.get(SORTED) is False:
         parts.append("file order")
     if job.workload.worker_count > 1:
         parts.append(f"{job.workload.worker_count} workers")
@@ -64,257 +49,154 @@ def describe(job: Job) -> str:
     return ", ".join(parts)
 
 
-@dataclass
-class Space(ABC):
-    """A subclass holds all that tuning must know of one workload."""
+class Settings(Space[Job]):
+    """A family is an engine: a back end in one arithmetic."""
 
-    tune: Tune
-    plain: Job  # the user's settings, as a job of that workload
-    target: Target
-    backends: list[Backend]
-    max_rows: int = _BATCH_SIZES[-1]
+    def __init__(self, inputs: Inputs, target: Target, backends: list[Backend]) -> None:
+        self._inputs, self._target, self._backends = inputs, target, backends
+        self._tune, self._given = inputs.tune, inputs.job
+        self._generates = target.mode == "generate"
+        # Whether inputs of many lengths share a batch, so that their tokens and order matter.
+        task = inputs.task
+        self._pads = not (self._generates or task.has_fixed_shape or task.takes_files)
+        self._baseline, self._max_rows = self.baseline(), 1
 
-    rate: ClassVar[str]  # the metric that is tuned
-    # Whether a timed pass yields the answers too. If not, only an engine's first trial has any.
-    timing_gives_answers: ClassVar[bool]
-    sample_items: ClassVar[int] = 24  # for a first look at each engine
-    min_search_items: ClassVar[int]
-    min_timed_items: ClassVar[int]
-    timed_share: ClassVar[float]  # of the budget, for the baseline's timed run in the validation
-    # The time of a likely candidate's answers, and of both sides' timed runs, in baseline passes.
-    answer_cost: ClassVar[float]
-    timing_cost: ClassVar[float]
-    reference_cost: ClassVar[float] = 1  # of the baseline's own answers, in the same unit
-    # The keys in which what suited one engine is the first guess for the next.
-    shared_keys: ClassVar[tuple[str, ...]] = ()
+    def name(self, setting: Job) -> str:
+        return describe(setting)
 
-    @staticmethod
-    def of(tune: Tune, plain: Job, target: Target, backends: list[Backend]) -> Space:
-        kinds: dict[type, Any] = {Encoder: EncoderSpace, Generation: GenerationSpace}
-        if target.medium == "image":
-            kinds[Encoder] = ImageSpace
-        if target.medium == "audio":
-            kinds[Generation] = SpeechSpace
-        return kinds[type(plain.workload)](tune, plain, target, backends)
+    def family(self, setting: Job) -> str:
+        return engine_of(setting)
 
-    def holds(self, key: str) -> bool:
-        return key in self.tune.hold
-
-    def allows(self, job: Job) -> bool:
-        """Whether a job has every value that the user gave."""
-        return all(job.get(key) == self.plain.get(key) for key in self.tune.hold)
-
-    @property
     def baseline(self) -> Job:
         """A batch size that the user gives binds it too."""
-        return self.plain.as_baseline().updated({BATCH_SIZE: self.tune.batch_size or 1})
+        job = self._given.as_baseline().updated({BATCH_SIZE: self._tune.batch_size or 1})
+        return job if self._generates else job.updated({SORTED: False, WORKERS: 1})
 
-    @property
-    def baseline_sizes(self) -> list[int]:
-        return [] if self.tune.batch_size else [n for n in _BATCH_SIZES[1:] if n <= self.max_rows]
-
-    def first_tries(self, batch_size: int) -> list[tuple[Job, str | None]]:
-        """Returns a job for each engine, cheap ones first, with its back end's doubt."""
-        start, tries = self._start(batch_size), list[tuple[Job, str | None]]()
-        for backend in self._backends():
-            settings = backend.candidates(self.target)
-            if self.holds("precision"):
-                own = self.plain.precision.format
-                settings = [setting for setting in settings if setting.precision == own]
-                if not settings and (own in backend.precisions or self.holds("optimization")):
-                    settings = [Setting(own)]
-            for setting in settings:
-                offered = {f"precision.{k}": getattr(setting, k) for k in _SETTING_KEYS}
-                values = {key: value for key, value in offered.items() if not self.holds(key)}
-                if not self.holds("precision"):
-                    values |= dict.fromkeys(
-                        ("precision.name", "precision.format"), setting.precision
-                    )
-                if start.model.is_gguf and not (backend.is_served or self.holds("optimization")):
-                    values["model.file"] = None
-                job = dataclasses.replace(start, optimization=backend).updated(values)
-                if all(job != known for known, _ in tries):
-                    tries.append((job, setting.doubt))
-        return tries
-
-    def _backends(self) -> list[Backend]:
-        if self.holds("optimization"):
-            return [backend_of(self.plain)]
-        able = [backend for backend in self.backends if self.target.mode in backend.modes]
-        able = [
-            b for b in able if self.target.medium in (None, *b.media) and b.is_offered(self.plain)
+    def baseline_neighbors(self, baseline: Candidate[Job]) -> Sequence[Job]:
+        """Two steps up, so that one noisy trial does not leave it at too small a batch."""
+        if self._tune.batch_size or (self._generates and self._holds(BATCH_SIZE)):
+            return []
+        size, limit = baseline.setting.get(BATCH_SIZE), self._inputs.max_rows(baseline)
+        return [
+            baseline.setting.updated({BATCH_SIZE: n}) for n in (2 * size, 4 * size) if n <= limit
         ]
-        able.sort(key=lambda backend: backend.setup_cost(self.target))
-        return [dataclasses.replace(b, attention=self.plain.optimization.attention) for b in able]
 
-    def axes(self, job: Job) -> Iterator[Axis]:
-        axes, cores = self._own_axes(job), machine.usable_cores()
-        has_threads = backend_of(job).takes_threads and not self.target.is_cuda
+    def allows(self, baseline: Job) -> bool:
+        """Whether it has every value that the user gave."""
+        held = [key for key in self._tune.hold if key != SORTED or self._order_matters(baseline)]
+        return all(baseline.get(key) == self._given.get(key) for key in held)
+
+    def starts(self, baseline: Candidate[Job]) -> list[Start[Job]]:
+        self._baseline, self._max_rows = baseline.setting, self._inputs.max_rows(baseline)
+        first = self._first_batching()
+        starts: dict[str, Start[Job]] = {}
+        for backend in self._backends_to_try():
+            job = dataclasses.replace(first, optimization=backend)
+            if job.model.is_gguf and not (backend.is_served or self._holds("optimization")):
+                job = job.updated({"model.file": None})
+            for setting in self._precisions(backend, job):
+                own = self._canonical(setting.applied_to(job, self._tune.hold))
+                cost, is_safe = backend.setup_cost(self._target), not self._inputs.is_lossy(own)
+                start = Start(own, backend.name, cost, setting.skip_reason, is_safe)
+                starts.setdefault(engine_of(own), start)
+        if self._inputs.are_too_few(self._inputs.most_held_out):
+            return sorted(starts.values(), key=lambda start: not start.is_safe)
+        return list(starts.values())
+
+    def adapted(self, setting: Job, leader: Job) -> Job:
+        keys = [BATCH_SIZE] if self._generates else [BATCH_SIZE, TOKEN_BUDGET, SORTED, WORKERS]
+        return self._canonical(setting.updated({key: leader.get(key) for key in keys}))
+
+    def outclassed(
+        self, setting: Job, tried: list[Candidate[Job]], leader: Candidate[Job]
+    ) -> str | None:
+        others = [Tried(candidate.setting, candidate.ratio) for candidate in tried]
+        best = Tried(leader.setting, leader.ratio)
+        return backend_of(setting).outclassed(setting, self._target, others, best)
+
+    def neighbors(self, setting: Job) -> Sequence[Job]:
+        return [
+            self._canonical(self._step(setting, key, value))
+            for key, values in self._steps(setting).items()
+            if not self._holds(key)
+            for value in values
+        ]
+
+    def _holds(self, key: str) -> bool:
+        return key in self._tune.hold
+
+    def _order_matters(self, job: Job) -> bool:
+        return self._pads and job.get(BATCH_SIZE) != 1
+
+    def _canonical(self, job: Job) -> Job:
+        """One job for all that do the same work. The baseline has had its other batch sizes."""
+        if not job.get(BATCH_SIZE):
+            return job
+        alike = {BATCH_SIZE: self._baseline.get(BATCH_SIZE)}
+        if not self._generates:
+            job = job.updated({TOKEN_BUDGET: self._tune.token_budget})  # a batch size overrules it
+            if not self._order_matters(job):
+                alike[SORTED] = False
+        return self._baseline if job.updated(alike) == self._baseline else job
+
+    def _first_batching(self) -> Job:
+        if self._holds(BATCH_SIZE) or (self._holds(TOKEN_BUDGET) and not self._generates):
+            return self._given
+        if not self._pads:
+            return self._given.updated({BATCH_SIZE: self._baseline.get(BATCH_SIZE)})
+        if self._target.is_cuda:
+            return self._given.updated({TOKEN_BUDGET: _GPU_TOKEN_BUDGET})
+        return self._given
+
+    def _backends_to_try(self) -> list[Backend]:
+        if self._holds("optimization"):
+            return [backend_of(self._given)]
+        able = [b for b in self._backends if b.suits(self._target) and b.is_offered(self._given)]
+        able.sort(key=lambda backend: backend.tuning_order)
+        return [dataclasses.replace(b, attention=self._given.optimization.attention) for b in able]
+
+    def _precisions(self, backend: Backend, job: Job) -> list[Setting]:
+        settings = backend.settings(job, self._target)
+        if not self._holds("precision"):
+            return settings
+        given = job.precision.format
+        settings = [setting for setting in settings if setting.precision == given]
+        if not settings and (backend.has_format(job) or self._holds("optimization")):
+            return [Setting(given)]
+        return settings
+
+    def _steps(self, job: Job) -> dict[str, list[object]]:
+        """For each key, the values that lie next to the job's."""
+        cores, backend = machine.usable_cores(), backend_of(job)
+        steps: dict[str, list[object]] = {}
+        if not self._generates:
+            most = min(cores // (job.hardware.threads or 1), self._max_rows)
+            most = _GPU_WORKERS if self._target.is_cuda else most
+            steps[WORKERS] = _beside(job.get(WORKERS), [*(n for n in _SIZES if n < most), most])
+        if not self._pads:
+            if size := job.get(BATCH_SIZE):
+                steps[BATCH_SIZE] = _beside(size, [n for n in _SIZES if n <= self._max_rows])
+        elif self._tune.batch_size:
+            steps[SORTED] = [False] if self._order_matters(job) else []
+        elif not (job.get(BATCH_SIZE) or self._holds(TOKEN_BUDGET)):
+            steps[TOKEN_BUDGET] = _beside(job.get(TOKEN_BUDGET), _TOKEN_BUDGETS)
+            steps[BATCH_SIZE] = [1]
+        has_threads = backend.takes_threads and not self._target.is_cuda
         if has_threads and cores >= 4 and job.workload.worker_count == 1:
-            axes.append(("hardware.threads", [n for n in _BATCH_SIZES[::-1] if 1 < n < cores]))
-        for key, values in backend_of(job).tuning_axes(self.target).items():
-            axes += [(f"optimization.{key}", [value]) for value in values]
-        return (axis for axis in axes if not self.holds(axis[0]))
+            steps[THREADS] = [n for n in _SIZES if 1 < n < (job.hardware.threads or cores)][-1:]
+        for key, values in backend.tuning_axes(self._target).items():
+            steps[f"optimization.{key}"] = list(values)
+        return steps
 
-    def step(self, job: Job, values: dict[str, Any]) -> Job:
-        return job.updated(values)
-
-    def for_trial(self, job: Job, is_sample: bool) -> Job:
-        return job
-
-    def work_per_item(self, job: Job) -> int:
-        """In the unit of `rate`."""
-        return 1
-
-    def answer_lengths(self) -> list[tuple[dict[str, Any], float]]:
-        """Keys for ever shorter answers in the validation, each with its share of the time."""
-        return [({}, 1.0)]
-
-    def affordable_rows(self, rate: float) -> int:
-        """The largest batch that a trial has time for, at the baseline's rate."""
-        items_per_s = rate / self.work_per_item(self.for_trial(self.plain, False))
-        return max(_ALWAYS_AFFORDABLE, int(_CALL_SHARE * self.tune.budget_s * items_per_s))
-
-    @abstractmethod
-    def limit_rows(self, search_items: int, held_out_items: int) -> None: ...
-
-    @abstractmethod
-    def needs_setup(self, old: Job, new: Job) -> bool:
-        """Whether a back end that specializes its code must do so again."""
-
-    @abstractmethod
-    def _start(self, batch_size: int) -> Job:
-        """Where each engine starts, given the baseline's best batch size."""
-
-    @abstractmethod
-    def _own_axes(self, job: Job) -> list[Axis]: ...
-
-
-class EncoderSpace(Space):
-    rate = "items_per_s"
-    timing_gives_answers = True
-    min_search_items, min_timed_items = 24, 64
-    timed_share = 0.025  # long, since few texts sort into batches full of padding
-    answer_cost, timing_cost = 0.5, 1.5
-    shared_keys = (WORKERS, TOKEN_BUDGET, BATCH_SIZE)
-
-    @property
-    def baseline(self) -> Job:
-        return super().baseline.updated({"workload.sort_by_length": False, WORKERS: 1})
-
-    def step(self, job: Job, values: dict[str, Any]) -> Job:
+    def _step(self, job: Job, key: str, value: object) -> Job:
         """More workers have fewer threads each, and so they start with smaller batches."""
-        if values.keys() == {WORKERS} and not (self.holds(TOKEN_BUDGET) or self.target.is_cuda):
-            tokens = job.get(TOKEN_BUDGET) * job.workload.worker_count // values[WORKERS]
-            values = values | {TOKEN_BUDGET: max(64, tokens)}
-        job = job.updated(values)
-        # A batch size overrules the budget, which must then not make two candidates of one.
-        return job.updated({TOKEN_BUDGET: self.tune.token_budget}) if job.get(BATCH_SIZE) else job
-
-    def limit_rows(self, search_items: int, held_out_items: int) -> None:
-        self.max_rows = min(search_items, held_out_items)
-
-    def needs_setup(self, old: Job, new: Job) -> bool:
-        return old.workload.worker_count != new.workload.worker_count
-
-    def _start(self, batch_size: int) -> Job:
-        is_free = self.target.is_cuda and not self.holds(TOKEN_BUDGET)
-        return self.step(self.plain, {TOKEN_BUDGET: 8192} if is_free else {})
-
-    def _own_axes(self, job: Job) -> list[Axis]:
-        limit = min(machine.usable_cores() // (job.hardware.threads or 1), self.max_rows)
-        limit = 4 if self.target.is_cuda else limit
-        axes = _up_and_down(job, WORKERS, [n for n in sorted({*_BATCH_SIZES, limit}) if n <= limit])
-        if self.tune.batch_size:
-            return [*axes, ("workload.sort_by_length", [False])]
-        axes += _up_and_down(job, TOKEN_BUDGET, [2**power for power in range(6, 18)])
-        return axes if self.holds(TOKEN_BUDGET) else [*axes, (BATCH_SIZE, [1])]
+        moved = job.updated({key: value})
+        if key != WORKERS or self._holds(TOKEN_BUDGET) or self._target.is_cuda:
+            return moved
+        tokens = job.get(TOKEN_BUDGET) * job.workload.worker_count // moved.workload.worker_count
+        return moved.updated({TOKEN_BUDGET: max(_TOKEN_BUDGETS[0], tokens)})
 
 
-class GenerationSpace(Space):
-    rate = "output_tokens_per_s"
-    timing_gives_answers = False
-    min_search_items, min_timed_items = 2, 2
-    timed_share = 0.007
-    answer_cost, timing_cost = 0.75, 2.5
-
-    @property
-    def baseline_sizes(self) -> list[int]:
-        return [] if self.holds(BATCH_SIZE) else super().baseline_sizes
-
-    def for_trial(self, job: Job, is_sample: bool) -> Job:
-        """A trial generates fewer tokens, unless there is a bound on the whole call's latency."""
-        tokens = min(self.tune.measured_tokens, 16 if is_sample else 32)
-        return job if self.tune.max_latency_ms else job.updated({"workload.new_tokens": tokens})
-
-    def work_per_item(self, job: Job) -> int:
-        assert isinstance(job.workload, Generation)
-        return job.workload.measured_tokens
-
-    def answer_lengths(self) -> list[tuple[dict[str, Any], float]]:
-        """A length that the user gave stays."""
-        lengths, usual = super().answer_lengths(), self.tune.measured_tokens
-        if self.tune.new_tokens:
-            return lengths
-        for tokens, work in _SHORTER_ANSWERS.items():
-            if tokens < usual:
-                lengths.append(({"workload.default_new_tokens": tokens}, work / usual))
-        return lengths
-
-    def limit_rows(self, search_items: int, held_out_items: int) -> None:
-        self.max_rows = held_out_items  # a trial repeats its prompts to fill a batch
-
-    def needs_setup(self, old: Job, new: Job) -> bool:
-        return True
-
-    def _start(self, batch_size: int) -> Job:
-        return (
-            self.plain if self.holds(BATCH_SIZE) else self.plain.updated({BATCH_SIZE: batch_size})
-        )
-
-    def _own_axes(self, job: Job) -> list[Axis]:
-        return _up_and_down(job, BATCH_SIZE, [n for n in _BATCH_SIZES if n <= self.max_rows])
-
-
-class ImageSpace(EncoderSpace):
-    """Images have one size, so nothing is sorted or padded."""
-
-    sample_items = 8
-    min_search_items, min_timed_items = 16, 16
-
-    def _start(self, batch_size: int) -> Job:
-        is_free = not (self.holds(BATCH_SIZE) or self.holds(TOKEN_BUDGET))
-        return self.step(self.plain, {BATCH_SIZE: batch_size} if is_free else {})
-
-    def _own_axes(self, job: Job) -> list[Axis]:
-        workers = [axis for axis in super()._own_axes(job) if axis[0] == WORKERS]
-        sizes = [n for n in _BATCH_SIZES if n <= self.max_rows]
-        return workers + (_up_and_down(job, BATCH_SIZE, sizes) if job.get(BATCH_SIZE) else [])
-
-
-class SpeechSpace(GenerationSpace):
-    """Every trial of a stage transcribes the same recordings, with any number of tokens."""
-
-    rate = "items_per_s"
-    sample_items = 2
-    min_search_items, min_timed_items = 4, 4
-    # Teacher forcing encodes each window again, and sketches the logits of every step.
-    answer_cost, reference_cost = 1.5, 2.5
-
-    def for_trial(self, job: Job, is_sample: bool) -> Job:
-        return job
-
-    def work_per_item(self, job: Job) -> int:
-        return 1
-
-    def answer_lengths(self) -> list[tuple[dict[str, Any], float]]:
-        """A user's recordings are transcribed whole."""
-        return [({}, 1.0)] if self.plain.data.path else super().answer_lengths()
-
-    def limit_rows(self, search_items: int, held_out_items: int) -> None:
-        self.max_rows = min(search_items, held_out_items)
-
-
-def _up_and_down(job: Job, key: str, values: list[int]) -> list[Axis]:
-    start = job.get(key)
-    return [(key, [v for v in values if v > start]), (key, [v for v in values[::-1] if v < start])]
+def _beside(value: int, values: list[int]) -> list[object]:
+    """The next larger of the sorted `values`, and the next smaller."""
+    return [*[n for n in values if n > value][:1], *[n for n in values if n < value][-1:]]

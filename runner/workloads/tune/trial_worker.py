@@ -1,21 +1,32 @@
 """What a tune runs in workers. A worker that is kept also keeps its last model."""
 
+import contextlib
 import dataclasses
 import gc
-from typing import Any
+import time
+from collections.abc import Iterator
 
-from runner.backends.harness import open_backend
+from runner.backends.harness import Harness, open_backend
 from runner.channel import Channel
+from runner.inputs import spool
 from runner.job import Job
 from runner.result import Measurement
 from runner.workloads import inference
 
 _LAYER_COUNTS = ("num_decoder_layers", "decoder_layers", "num_hidden_layers", "n_layer")
-_kept: dict[str, Any] = {}
+_kept: dict[str, Harness] = {}
 
 
-def probe(job: Job, channel: Channel) -> Measurement:
-    """Reads what the back ends' candidates depend on."""
+@dataclasses.dataclass
+class Device:
+    """What the back ends' candidates depend on."""
+
+    is_cuda: bool
+    emulated: list[str]
+    layers: int
+
+
+def probe(job: Job, channel: Channel) -> Device:
     from runner.models.files import Files
     from runner.system.device import DTYPES, open_device
 
@@ -26,14 +37,31 @@ def probe(job: Job, channel: Channel) -> Measurement:
     channel.send(environment={f"baseline_{key}": fact for key, fact in baseline.items()})
     emulated = [name for name, dtype in DTYPES.items() if device.emulates(dtype)]
     layers = next(filter(None, map(files.saved_config.get, _LAYER_COUNTS)), 0)
-    return Measurement(observed={"is_cuda": device.is_cuda, "emulated": emulated, "layers": layers})
+    return Device(device.is_cuda, emulated, layers)
 
 
 def run(job: Job, channel: Channel, side: str | None) -> Measurement:
+    with _harness(job, channel) as harness:
+        return inference.running(harness).trial(harness, side)
+
+
+def answer(job: Job, channel: Channel) -> Measurement:
+    """Leaves the baseline's answers, and gives the time for one as `answer_s`."""
+    with _harness(job, channel) as harness:
+        start = time.perf_counter()
+        measurement = inference.running(harness).answer(harness, "baseline")
+        seconds = time.perf_counter() - start - measurement.metrics.get("load_s", 0)
+    measurement.metrics["answer_s"] = max(seconds, 1e-6) / max(1, spool.count(channel.scratch))
+    return measurement
+
+
+@contextlib.contextmanager
+def _harness(job: Job, channel: Channel) -> Iterator[Harness]:
+    """Yields the kept one if it has the job's model. One that raises is not kept."""
     import torch
 
     workers = job.workload.worker_count
-    key = repr((job.model, job.precision, job.optimization, job.hardware, workers))
+    key = repr((id(channel), job.model, job.precision, job.optimization, job.hardware, workers))
     if harness := _kept.pop(key, None):
         metrics = harness.measurement.metrics
         sizes = {k: metrics[k] for k in ("weights_bytes", "quantized_share") if k in metrics}
@@ -46,6 +74,5 @@ def run(job: Job, channel: Channel, side: str | None) -> Measurement:
         torch.compiler.reset()
         gc.collect()
         harness = open_backend(job, channel)
-    measurement = inference.running(harness).trial(harness, side)
+    yield harness
     _kept[key] = harness
-    return measurement

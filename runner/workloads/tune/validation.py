@@ -1,199 +1,180 @@
-"""Measures a tune's leader again beside the baseline, in fresh processes and on held-out texts."""
+"""Measures a candidate beside the baseline, in fresh processes and on held-out inputs.
 
-import contextlib
+Each step is kept in the workspace as it ends: the baseline's answers, which all candidates share,
+a candidate's comparison with them, and each round.
+"""
+
 import dataclasses
-import math
-from collections.abc import Iterator
+import shutil
+from pathlib import Path
 from typing import Any
 
 from runner.execution import summary
 from runner.job import Job
 from runner.result import Measurement
+from runner.search.candidate import Candidate
+from runner.search.problem import Figures
+from runner.search.trials import Trials
 from runner.tasks.task import Comparison
-from runner.workloads import agreement, gate, inference, interleave
-from runner.workloads.tune import samples
-from runner.workloads.tune.candidate import SEARCH, VALIDATION, Candidate, Outcome
-from runner.workloads.tune.space import BATCH_SIZE, describe
-from runner.workloads.tune.trials import Trials
+from runner.workloads import agreement, gate, inference, speed
+from runner.workloads.rounds import Round
+from runner.workloads.tune import bounds
+from runner.workloads.tune.inputs import Inputs, Plan
+from runner.workloads.tune.workspace import Workspace
 
-# Of the budget: the baseline's pass over the held-out texts, and all of the validation.
-_FIDELITY_SHARE, _MAX_SHARE = 0.15, 0.6
-_FOR_THE_GATE = 2  # that pass may take this many times its share, where the gate needs the texts
-_LIKELY_MISSES = 0.75  # of those that the bound allows
-_MIN_TEXTS = 3
-_OVERRUN = 1.05
-_LIKELY_SPEEDUP = 2.0  # of the candidate that `Space.answer_cost` is for
-_SPARE = 2  # one back end's answers can take this many times another's of the same speed
+# A speedup whose interval still holds 1 is a gain only from this size on.
+CLEAR_GAIN = 1.1
+
+
+@dataclasses.dataclass
+class _StoredRound:
+    sides: dict[str, dict[str, Any]]
 
 
 class Validation:
-    def __init__(self, trials: Trials, held_out: list[samples.Drawn], start_s: float) -> None:
-        """`start_s` is what a fresh process takes to start."""
-        self.trials, self.session, self.space = trials, trials.session, trials.space
-        self.tune, self.workload = self.space.tune, inference.of(self.space.plain)
-        self._start_s = start_s
-        self._item_s = self.space.work_per_item(self.space.plain) / trials.baseline.rate(SEARCH)
-        count, self._for_answers, answer_s = self._plan_answers(held_out)
-        self.texts, self.is_cut_short = held_out[:count], count < len(held_out)
-        trials.held_out = len({drawn[2].text for drawn in self.texts})
-        usual = int(self.space.timed_share * self.tune.budget_s / self._item_s)
-        usual = min(max(usual, self.space.min_timed_items), len(self.texts) or 1)
-        self._timed_items = self.tune.timed_items or usual
-        self._reference: tuple[Job, Measurement] | None = None
-        self._timed_baseline: Measurement | None = None
-        pass_s = len(self.texts) * answer_s
-        self._reference_s = pass_s * self.space.reference_cost
-        # Of a candidate that is only as fast as the baseline. A guess, until one has answered.
-        self._answers_s = _LIKELY_SPEEDUP * pass_s * self.space.answer_cost
+    def __init__(self, workspace: Workspace, inputs: Inputs, trials: Trials) -> None:
+        self._workspace, self._inputs, self._trials = workspace, inputs, trials
+        self._session, self._tune = workspace.session, inputs.tune
 
-    def _plan_answers(self, held_out: list[samples.Drawn]) -> tuple[int, dict[str, Any], float]:
-        """Returns how many inputs are compared, with what keys, and the baseline's time for one.
+    def run_round(self, candidate: Candidate[Job], baseline: Candidate[Job], plan: Plan) -> Figures:
+        """The first round comes after the gate, and not at all where that is missed."""
+        jobs = self._jobs(candidate, baseline)
+        with self._workspace.on("held-out", self._inputs.held_out[: plan.count]):
+            start_s = self._session.elapsed_s
+            alone = {"baseline": self._answers(baseline, jobs["baseline"].updated(plan.keys))}
+            shared_s = self._session.elapsed_s - start_s
+            job = jobs["candidate"].updated(plan.keys)
+            alone["candidate"] = self._answers(candidate, job)
+            comparison = self._comparison(candidate, job, alone)
+            notes = candidate.rounds[0].notes if candidate.rounds else self._judge(comparison, plan)
+            judged = Figures(0, comparison.metrics, notes, shared_s=shared_s)
+            if (verdict := bounds.verdict_of(judged)) and not verdict.passed:
+                return judged
+            self._time(candidate, baseline, alone, plan)
+        both = self._joined(candidate, baseline, len(candidate.rounds) + 1)
+        own, speedup = both.side("candidate"), both.metrics["speedup"]
+        metrics = own.metrics | bounds.memory(own) | both.metrics
+        is_gain = both.metrics.get("speedup_low", 0) > 1 or speedup > CLEAR_GAIN
+        return dataclasses.replace(judged, score=speedup, metrics=metrics, is_gain=is_gain)
 
-        The gate counts inputs. To get enough, answers are shortened, and then take more time.
-        """
-        bound, wanted = self.tune.min_agreement, 0
-        if bound and bound < 1 and held_out:
-            rows_per_text = len(held_out) / len({drawn[2].text for drawn in held_out})
-            needed = gate.count_to_pass(1 - _LIKELY_MISSES * (1 - bound), bound)
-            wanted = min(len(held_out), math.ceil(needed * rows_per_text))
-        share_s = _FIDELITY_SHARE * self.tune.budget_s / self.space.reference_cost
-        for keys, cost in self.space.answer_lengths():  # noqa: B007
-            answer_s = cost * self._item_s
-            if wanted * answer_s <= share_s:
-                break
-        usual = int(share_s / answer_s)
-        return max(_MIN_TEXTS, usual, min(wanted, _FOR_THE_GATE * usual)), keys, answer_s
+    def time_baseline(self, baseline: Candidate[Job]) -> Figures:
+        """As the answer, it has no speedup, and no answers to differ from."""
+        with self._workspace.on("alone", self._inputs.held_out):
+            self._time(baseline, baseline, {}, self._inputs.most_held_out)
+        timed = self._pooled_baseline(baseline, len(baseline.rounds) + 1)
+        return Figures(1, timed.metrics | bounds.memory(timed) | {"speedup": 1.0})
 
-    def starts_by_s(self, attempts: int, speedup: float = 0) -> float:
-        """When the search must end, for a leader of `speedup` and likely candidates after it."""
-        speedups = [max(_LIKELY_SPEEDUP, speedup), *[_LIKELY_SPEEDUP] * (attempts - 1)]
-        budget_s = self.tune.budget_s
-        return budget_s - min(self._needs_s(speedups, rounds=3), _MAX_SHARE * budget_s)
-
-    def has_time_for(self, *candidates: Candidate) -> bool:
-        """For the answers of each, and the fewest rounds of one."""
-        needs_s = self._needs_s([one.speedup for one in candidates], rounds=2)
-        return self.session.elapsed_s + needs_s < _OVERRUN * self.tune.budget_s
-
-    def shorten_for(self, candidate: Candidate) -> bool:
-        """Keeps as many texts as surely fit in the time left. False where that is too few.
-
-        Only for the baseline's own precision, whose agreement few texts can show.
-        """
-        left_s = _OVERRUN * self.tune.budget_s - self.session.elapsed_s - self._rounds_s(2)
-        answers_s = _SPARE * self._answers_s / candidate.speedup
-        if self._start_s + answers_s < left_s:
-            return True
-        if not self.texts:
-            return False
-        share = (left_s - 2 * self._start_s) / (self._reference_s + answers_s)
-        if (count := int(share * len(self.texts))) < self.space.min_search_items:
-            return False
-        self.texts, self.is_cut_short, self._reference = self.texts[:count], True, None
-        self._reference_s *= share
-        self._answers_s *= share
-        return True
-
-    def _needs_s(self, speedups: list[float], rounds: int) -> float:
-        answers_s = sum(self._start_s + self._answers_s / speedup for speedup in speedups)
-        reference_s = 0 if self._reference else self._start_s + self._reference_s
-        return reference_s + answers_s + self._rounds_s(rounds)
-
-    def _rounds_s(self, rounds: int) -> float:
-        items = max(self._timed_items, int(self.trials.baseline.job.get(BATCH_SIZE)))
-        round_s = 1.5 * self._start_s + 2 + items * self._item_s * self.space.timing_cost
-        return min(rounds, self.space.plain.timing.processes) * round_s
-
-    def of(self, candidate: Candidate) -> Measurement | None:
-        """Returns None where it misses a bound. Its figures are now those of the validation."""
-        jobs = {"baseline": self.trials.baseline.job, "candidate": candidate.job}
-        jobs, start = {side: self._held_out(jobs[side]) for side in jobs}, self.session.elapsed_s
-        try:
-            with self._fresh():
-                alone, comparison = self._answers(jobs, candidate.speedup)
-                agreement.check_comparable(comparison, self.tune.min_agreement)
-                candidate.stage = VALIDATION
-                candidate.metrics |= comparison.metrics
-                if bound := self.tune.min_agreement:
-                    inputs = f"held-out {comparison.observed['compared']}"
-                    candidate.verdict = gate.judge(comparison.metrics, bound, inputs)
-                if not candidate.agrees:
-                    return None
-                rounds, options = self._rounds(jobs)
-                speed = interleave.compare_speed(rounds, self.session, alone, **options)
-        finally:
-            candidate.seconds += self.session.elapsed_s - start
-        both = agreement.join(speed, comparison, alone)
-        self._timed_baseline = both.side("baseline")
-        candidate.metrics = both.side("candidate").metrics | both.metrics
-        return None if candidate.misses else both
-
-    def of_baseline(self) -> Measurement | None:
-        """The baseline as the winner: it has no speedup, and no answers to differ from."""
-        baseline = self.trials.baseline
-        if not (timed := self._timed_baseline):
-            self.trials.write_texts(VALIDATION, self.texts)
-            rounds, options = self._rounds({"": self._held_out(baseline.job)})
-            with self._fresh():
-                parts = [
-                    self.session.call(rounds.jobs[""], inference.measure, "validation", **options)
-                    for _ in rounds.numbers(self.session)
-                ]
-            timed = summary.pool(parts)
-            self.session.save_inner("baseline", rounds.jobs[""], timed)
-        baseline.stage, baseline.metrics = VALIDATION, timed.metrics | {"speedup": 1.0}
-        if baseline.misses:
-            baseline.outcome = Outcome(f"The baseline. In the validation, {baseline.missed()}.")
-            return None
+    def result(self, winner: Candidate[Job], baseline: Candidate[Job]) -> Measurement:
+        """Returns the figures of all the winner's rounds."""
+        if not winner.rounds:
+            return Measurement()
+        if not winner.is_baseline:
+            return self._joined(winner, baseline, len(winner.rounds))
+        timed = self._pooled_baseline(winner, len(winner.rounds))
         both = Measurement(observed=timed.observed | {"baseline": timed.observed})
-        for side in ("baseline", "candidate"):
+        for side in speed.SIDES:
             both.include(timed, f"{side}.")
         return both
 
-    @contextlib.contextmanager
-    def _fresh(self) -> Iterator[None]:
-        pool, self.session.pool = self.session.pool, None
-        if pool:
-            pool.close()
-        try:
-            with self.trials.at(VALIDATION, _OVERRUN * self.tune.budget_s):
-                yield
-        finally:
-            self.session.pool = pool
+    def restore_profile(self, winner: Candidate[Job]) -> None:
+        if self._profile(winner).exists():
+            shutil.move(self._profile(winner), self._session.folder / "profile")
 
-    def _held_out(self, job: Job) -> Job:
+    def _profile(self, candidate: Candidate[Job]) -> Path:
+        return self._workspace.folder / f"profile-{self._workspace.file_name(candidate.key)}"
+
+    def _jobs(self, candidate: Candidate[Job], baseline: Candidate[Job]) -> dict[str, Job]:
         """Synthetic prompts are made with another seed than the search's."""
-        seed = (job.seed + 1) % 2**32
-        return dataclasses.replace(job, seed=seed) if self.tune.input_tokens else job
+        seed = self._inputs.job.seed
+        if self._tune.input_tokens:
+            seed = (seed + 1) % 2**32
+        profile = self._inputs.job.profile and not candidate.rounds
+        sides = {"baseline": baseline.setting}
+        if not candidate.is_baseline:
+            sides["candidate"] = candidate.setting
+        return {
+            side: dataclasses.replace(sides[side], seed=seed, profile=profile) for side in sides
+        }
 
-    def _answers(
-        self, jobs: dict[str, Job], speedup: float
-    ) -> tuple[dict[str, Measurement], Comparison]:
-        jobs = {side: job.updated(self._for_answers) for side, job in jobs.items()}
-        baseline, texts = jobs["baseline"], self.texts
-        if not self.space.timing_gives_answers:
-            # Both sides get the same batches, since batching can change greedy text.
-            size = jobs["candidate"].get(BATCH_SIZE)
-            baseline = baseline.updated({BATCH_SIZE: size})
-            if len(texts) > size > 1 and len(texts) % size == 1:
-                texts = texts[:-1]  # a last batch of one row would be a compile of its own
-        self.trials.write_texts(VALIDATION, texts)
-        stage = f"validation of {describe(jobs['candidate'])}"
-        if not self._reference or self._reference[0] != baseline:
-            self._reference = baseline, agreement.answer(self.session, "baseline", baseline, stage)
-        alone, ready_at = {"baseline": self._reference[1]}, self.session.elapsed_s + self._start_s
-        alone["candidate"] = agreement.answer(self.session, "candidate", jobs["candidate"], stage)
-        self._answers_s = max(0, self.session.elapsed_s - ready_at) * speedup
-        task, scratch = self.trials.task, self.session.scratch
-        return alone, agreement.compare(task, baseline, scratch, *alone.values())
-
-    def _rounds(self, jobs: dict[str, Job]) -> tuple[interleave.Rounds, dict[str, Any]]:
-        """Also returns the options of `measure`, with which all sides get the same inputs."""
-        wanted, available = self._timed_items, len(self.texts)
-        jobs, items = self.workload.for_timing(
-            jobs, min(wanted, available or 1), self.tune.timed_tokens
+    def _answers(self, candidate: Candidate[Job], job: Job) -> Measurement:
+        side = "baseline" if candidate.is_baseline else "candidate"
+        return self._workspace.kept(
+            f"answers of {candidate.key}",
+            Measurement,
+            lambda: agreement.answer(self._session, side, job, f"validation of {candidate.name}"),
         )
-        if items > available:  # round down to whole batches, where there is one
-            unit = self.workload.for_timing(jobs, 1, None)[1]
+
+    def _comparison(
+        self, candidate: Candidate[Job], job: Job, alone: dict[str, Measurement]
+    ) -> Comparison:
+        def compare() -> Comparison:
+            task, scratch = self._inputs.task, self._session.scratch
+            found = agreement.compare(task, job, scratch, alone["baseline"], alone["candidate"])
+            agreement.check_comparable(found, self._tune.min_agreement)
+            return dataclasses.replace(found, changed=(), details={})
+
+        return self._workspace.kept(f"comparison of {candidate.key}", Comparison, compare)
+
+    def _judge(self, comparison: Comparison, plan: Plan) -> dict[str, Any]:
+        """Each miss gives another candidate a turn on the same inputs, and so halves the risk.
+
+        The risks of any number of turns then add up to less than twice that of one.
+        """
+        if not (bound := self._tune.min_agreement):
+            return {}
+        ended = [trial.figures for trial in self._trials.ended if trial.figures]
+        misses = sum(not verdict.passed for verdict in filter(None, map(bounds.verdict_of, ended)))
+        inputs = f"held-out {comparison.inputs}"
+        verdict = gate.judge(comparison.metrics, bound, inputs, gate.RISK / 2**misses)
+        is_cut_short = plan.count < len(self._inputs.held_out)
+        return {"verdict": list(verdict), "earlier_misses": misses, "is_cut_short": is_cut_short}
+
+    def _for_timing(self, jobs: dict[str, Job], items: int | None) -> tuple[dict[str, Job], int]:
+        return inference.of(self._inputs.job).for_timing(jobs, items, self._tune.timed_tokens)
+
+    def _time(
+        self,
+        candidate: Candidate[Job],
+        baseline: Candidate[Job],
+        alone: dict[str, Measurement],
+        plan: Plan,
+    ) -> None:
+        """Runs the candidate's next round, in which all sides get the same inputs."""
+        wanted = self._inputs.timed_items(baseline, plan)
+        jobs, items = self._for_timing(self._jobs(candidate, baseline), wanted)
+        if items > plan.count:  # round down to whole batches, where there is one
+            unit = self._for_timing(jobs, 1)[1]
             items = max(unit, items - unit)
-        return interleave.Rounds(jobs, self.tune.budget_s), {"max_items": items, "fill": True}
+        driver = speed.driver(self._session, jobs, alone, max_items=items, fill=True)
+        done, profile = len(candidate.rounds), self._session.folder / "profile"
+
+        def run() -> _StoredRound:
+            try:
+                measured = driver.run(done, f"validation of {candidate.name}, round {done + 1}")
+            finally:
+                if profile.exists():  # only the winner's goes back
+                    shutil.rmtree(self._profile(candidate), ignore_errors=True)
+                    shutil.move(profile, self._profile(candidate))
+            return _StoredRound({side: vars(part) for side, part in measured.items()})
+
+        self._workspace.kept(f"round {done} of {candidate.key}", _StoredRound, run)
+
+    def _rounds(self, candidate: Candidate[Job], count: int) -> list[Round]:
+        names = [f"round {done} of {candidate.key}" for done in range(count)]
+        stored = [self._workspace.kept(name, _StoredRound).sides for name in names]
+        return [{side: Measurement(**part) for side, part in one.items()} for one in stored]
+
+    def _pooled_baseline(self, baseline: Candidate[Job], rounds: int) -> Measurement:
+        timed = summary.pool([measured["baseline"] for measured in self._rounds(baseline, rounds)])
+        jobs, _ = self._for_timing(self._jobs(baseline, baseline), None)
+        self._session.save_inner("baseline", jobs["baseline"], timed)
+        return timed
+
+    def _joined(
+        self, candidate: Candidate[Job], baseline: Candidate[Job], rounds: int
+    ) -> Measurement:
+        kept, sides = self._workspace.kept, {"baseline": baseline, "candidate": candidate}
+        jobs, _ = self._for_timing(self._jobs(candidate, baseline), None)
+        timed = speed.compare(self._session, jobs, self._rounds(candidate, rounds))
+        alone = {side: kept(f"answers of {one.key}", Measurement) for side, one in sides.items()}
+        return agreement.join(timed, kept(f"comparison of {candidate.key}", Comparison), alone)

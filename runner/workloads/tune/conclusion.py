@@ -1,0 +1,164 @@
+"""Says what won a tune, and why each other candidate lost."""
+
+import math
+from typing import Any
+
+from runner.errors import JobError
+from runner.job import Job
+from runner.metric import figure
+from runner.result import Measurement
+from runner.search.candidate import Candidate
+from runner.search.halving import Search
+from runner.search.problem import Space
+from runner.search.standings import Standings
+from runner.workloads import agreement, gate
+from runner.workloads.tune import bounds
+
+_SHOWN = ("speedup", "top1_agreement", "items_per_s", "output_tokens_per_s", "latency_p50_ms")
+_RAISE_BUDGET = "Raise workload.budget_s"
+
+
+def add_to(measurement: Measurement, search: Search[Job], space: Space[Job]) -> None:
+    """`measurement` holds the winner's figures. Raises JobError where no setting can run."""
+    standings, observed = search.standings, measurement.observed
+    winner, baseline = standings.answer, standings.baseline
+    if not baseline.trials and baseline.exit and baseline.exit.status != "timeout":
+        raise JobError(f"The baseline cannot run. {baseline.exit.reason}", baseline.exit.status)
+    exits = [candidate.exit for candidate in standings.candidates if candidate.exit]
+    is_short = search.is_cut_short or any(one.status == "timeout" for one in exits)
+    measurement.trials = rows(standings)
+    measurement.metrics["gate_passed"] = int(winner is not None)
+    observed["baseline_setting"] = baseline.name
+    if is_short:
+        measurement.warn(
+            f"The budget ran out before the search had ended, so a better setting may exist. "
+            f"{_RAISE_BUDGET}."
+        )
+    if lacking := _lacked_evidence(standings):
+        measurement.warn(lacking)
+    if winner is None:
+        observed |= _without_winner(standings, space, is_short)
+        return
+    observed["winner"] = winner.name
+    if winner is baseline:
+        observed["conclusion"] = _of_baseline(baseline, is_short)
+    else:
+        observed["conclusion"] = _of_winner(winner)
+
+
+def _of_baseline(baseline: Candidate[Job], is_short: bool) -> str:
+    if not baseline.trials:
+        return "The budget ended before any trial did. The winner is the baseline, which never ran."
+    among = " among what the budget had time for" if is_short else ""
+    untimed = "" if baseline.rounds else " There was no time to measure it in a fresh process."
+    return f"Nothing beats the baseline{among}, so that is the winner.{untimed}"
+
+
+def _of_winner(winner: Candidate[Job]) -> str:
+    metrics = winner.figures.metrics
+    speed = f"{figure(metrics, 'speedup')} times as fast as the baseline"
+    if "top1_agreement" in metrics:
+        speed += f", at {figure(metrics, 'top1_agreement')} agreement"
+    else:
+        speed += f", at {figure(metrics, 'exact_match_rate')} exact matches"
+    if not winner.figures.is_gain:
+        text = (
+            f"Nothing beats the baseline. Within your bounds and given values, the best is {speed}."
+        )
+    elif metrics.get("speedup_low", 0) > 1:
+        text = f"The winner is {speed}."
+    elif len(winner.rounds) == 1:
+        text = f"The winner is {speed}. One round is too few to be sure of a gain."
+    else:
+        text = f"The winner is {speed}. The rounds are too noisy to be sure of a gain."
+    misses = winner.figures.notes.get("earlier_misses")
+    if misses and not gate.is_rounding(metrics):
+        text += (
+            f" Since {misses} had missed the gate on the same inputs before it, it was held to a "
+            f"risk of {gate.RISK / 2**misses:.2%}, in place of {gate.RISK:.0%}."
+        )
+    return text
+
+
+def _without_winner(standings: Standings[Job], space: Space[Job], is_short: bool) -> dict[str, str]:
+    allowed = [one for one in standings.candidates if space.allows(one.setting)]
+    if missing := [candidate for candidate in allowed if candidate.misses]:
+        nearest = min(missing, key=lambda candidate: candidate.excess)
+        lead = "Nothing that the budget had time for" if is_short else "Nothing"
+        text = f"{lead} meets these bounds. The nearest miss is {nearest.name}: {_missed(nearest)}."
+        return {"nearest_miss": nearest.name, "conclusion": text}
+    if is_short:
+        text = (
+            "The budget ended before a setting within your bounds and given values was validated."
+        )
+        if measured := [candidate for candidate in allowed if candidate.trials]:
+            best = max(measured, key=Candidate.rank)
+            text += f" In the search, {best.name} had {best.ratio:.2f} times the baseline's speed."
+        return {"conclusion": f"{text} {_RAISE_BUDGET}."}
+    errors = [one.exit for one in allowed if one.exit and one.exit.status != "ok"]
+    reason, status = errors[0] if errors else ("No setting is left.", "failed")
+    raise JobError(f"No setting with the values that you gave can run. {reason}", status)
+
+
+def _lacked_evidence(standings: Standings[Job]) -> str | None:
+    """Names the fastest that met the bound, and lost only for want of held-out inputs."""
+    to_beat = standings.answer.ratio if standings.answer else 0
+    for candidate in sorted(standings.candidates, key=lambda one: -one.ratio):
+        verdict = bounds.verdict_of(candidate.figures) if candidate.rounds else None
+        if verdict and verdict.needed and candidate.ratio > to_beat:
+            fix = agreement.how_to_get_evidence(candidate.setting, verdict)
+            if candidate.figures.notes["is_cut_short"] and math.isfinite(verdict.needed):
+                fix = _RAISE_BUDGET
+            return f"{candidate.name} did not pass: {verdict.reason}. {fix}."
+    return None
+
+
+def rows(standings: Standings[Job]) -> list[dict[str, Any]]:
+    winner = standings.answer
+    ranked = sorted(standings.candidates, key=lambda one: (one is not winner, -one.ratio))
+    return [_row(candidate, standings) for candidate in ranked]
+
+
+def _row(candidate: Candidate[Job], standings: Standings[Job]) -> dict[str, Any]:
+    stage, metrics = "not run", {}
+    if candidate.trials and candidate.family.first:
+        stage = "proof" if candidate.rounds else "search"  # results store a validation as "proof"
+        of_family = candidate.family.first.metrics
+        metrics = {name: of_family[name] for name in of_family if name.startswith("top1_agreement")}
+        metrics |= {"speedup": candidate.ratio} | candidate.figures.metrics
+    names = [*(name + end for name in _SHOWN for end in ("", "_low", "_high")), "memory_bytes"]
+    row = {"candidate": candidate.name, "stage": stage, "outcome": _outcome(candidate, standings)}
+    figures = {name: metrics[name] for name in names if name in metrics}
+    return row | figures | {"seconds": round(candidate.seconds, 1)}
+
+
+def _outcome(candidate: Candidate[Job], standings: Standings[Job]) -> str:
+    winner = standings.answer
+    if candidate is winner:
+        return "Won."
+    if candidate.exit:
+        reason, status = candidate.exit
+        return reason if status == "ok" else f"{status}: {reason}"
+    if candidate.misses:
+        return f"{'In the validation,' if candidate.rounds else 'Its'} {_missed(candidate)}."
+    if candidate is standings.baseline:
+        return "The baseline."
+    if candidate.is_baseline:
+        return "Another batch size served the baseline better."
+    if candidate.rounds:
+        speedup = figure(candidate.figures.metrics, "speedup")
+        rival = "baseline" if winner is standings.baseline else "winner"
+        return f"No faster than the {rival} when validated: {speedup}."
+    if candidate.family.exit:
+        return candidate.family.exit.reason
+    if winner and not candidate.beats(winner):
+        return "No faster than the winner in the search."
+    if any(
+        candidate.family is one.family and not candidate.beats(one) for one in standings.validated
+    ):
+        return "No faster than a setting of its engine that was validated."
+    return f"Not validated: too little time was left. {candidate.doubt or ''}".strip()
+
+
+def _missed(candidate: Candidate[Job]) -> str:
+    return "; ".join(miss.text for miss in candidate.misses)

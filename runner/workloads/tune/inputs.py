@@ -1,0 +1,145 @@
+"""How many inputs each part of a tune gets, and how long their answers are.
+
+The budget caps every part, by what the baseline has been measured to take.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from runner.job import Job
+from runner.search.candidate import Candidate
+from runner.tasks.generative import GenerativeTask
+from runner.tasks.task import Task
+from runner.workloads import gate
+from runner.workloads.tune.samples import Drawn
+
+if TYPE_CHECKING:
+    from runner.workloads.tune import Tune
+
+# Shares of the budget, for the baseline: one call, a pass over the search's inputs, and its
+# answers to the held-out ones, which may take twice that where the gate needs the inputs.
+_CALL_SHARE, _SEARCH_SHARE, _ANSWERS_SHARE = 0.01, 0.015, 0.15
+_SHARE_OF_TIME_LEFT = 0.2  # for those answers, where the first validation comes late
+_AFFORDABLE_ROWS = 16
+_MIN_HELD_OUT = 3
+_LIKELY_MISSES = 0.75  # of those that the bound allows
+_TRIAL_TOKENS = 32
+# New tokens, and what they cost in tokens of a whole answer, since the prompt is as long as ever.
+_SHORTER_ANSWERS = {32: 32, 16: 24}
+
+
+class _Amounts(NamedTuple):
+    least_searched: int
+    least_timed: int
+    timed_share: float  # of the budget, for the baseline's run in a round
+
+
+# A forward pass is timed for long, since few texts sort into batches that are full of padding.
+_AMOUNTS = {"forward": _Amounts(8, 16, 0.025), "generate": _Amounts(2, 2, 0.007)}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the validations compare."""
+
+    count: int
+    keys: dict[str, Any]  # that shorten the answers
+
+
+class Inputs:
+    def __init__(
+        self, tune: Tune, job: Job, task: Task, searched: list[Drawn], held_out: list[Drawn]
+    ) -> None:
+        """`job` holds the user's settings, with the workload that runs the task."""
+        self.tune, self.job, self.task = tune, job, task
+        self.searched, self.held_out = searched, held_out
+        self._amounts = _AMOUNTS[job.workload.mode]
+        # With no miss, a lower precision needs so many inputs.
+        self.least_for_gate = gate.count_to_pass(1, tune.min_agreement or 0)
+        # Whether the work for an input is a number of new tokens.
+        self.counts_tokens = isinstance(task, GenerativeTask) and not task.answers_whole
+
+    @property
+    def most_held_out(self) -> Plan:
+        return Plan(len(self.held_out), {})
+
+    def for_first_look(self) -> list[Drawn]:
+        return self.searched[: self._amounts.least_searched]
+
+    def for_search(self, items_per_s: float) -> list[Drawn]:
+        affordable = int(_SEARCH_SHARE * self.tune.budget_s * items_per_s)
+        return self.searched[: max(self._amounts.least_searched, affordable)]
+
+    def shortened(self, job: Job) -> Job:
+        """A trial generates fewer tokens, unless there is a bound on the whole call's latency."""
+        if self._trial_share == 1:
+            return job
+        return job.updated({"workload.new_tokens": _TRIAL_TOKENS})
+
+    @property
+    def _trial_share(self) -> float:
+        """Of the work for a whole answer."""
+        if self.tune.max_latency_ms or not self.counts_tokens:
+            return 1
+        return min(1, _TRIAL_TOKENS / self.tune.measured_tokens)
+
+    def max_rows(self, baseline: Candidate[Job]) -> int:
+        """The largest batch that there are the inputs and the time for."""
+        metrics = baseline.trials[0].metrics
+        affordable = int(_CALL_SHARE * self.tune.budget_s * metrics["items_per_s"])
+        rows = max(_AFFORDABLE_ROWS, affordable)
+        if not self.counts_tokens and self.searched:  # prompts are repeated to fill a batch
+            rows = min(rows, int(metrics["items"]))
+        return min(rows, len(self.held_out)) if self.held_out else rows
+
+    def timed_items(self, baseline: Candidate[Job], plan: Plan) -> int:
+        items_per_s = baseline.trials[0].metrics["items_per_s"] * self._trial_share
+        affordable = int(self._amounts.timed_share * self.tune.budget_s * items_per_s)
+        wanted = self.tune.timed_items or max(self._amounts.least_timed, affordable)
+        return min(wanted, plan.count) or 1
+
+    def plan(self, trial_answer_s: float, left_s: float) -> Plan:
+        """Takes the baseline's time for one answer of a trial.
+
+        The gate counts inputs. To get enough, answers are shortened, and then get more time.
+        """
+        share_s = min(_ANSWERS_SHARE * self.tune.budget_s, _SHARE_OF_TIME_LEFT * left_s)
+        wanted, whole_s = self._wanted_for_gate, trial_answer_s / self._trial_share
+        keys, answer_s = {}, whole_s
+        for tokens, cost in _SHORTER_ANSWERS.items():
+            if wanted * answer_s > share_s and self._may_shorten_to(tokens):
+                keys = {"workload.default_new_tokens": tokens}
+                answer_s = whole_s * cost / self.tune.measured_tokens
+        affordable = int(share_s / answer_s)
+        count = max(_MIN_HELD_OUT, affordable, min(wanted, 2 * affordable))
+        return Plan(min(count, len(self.held_out)), keys)
+
+    def _may_shorten_to(self, tokens: int) -> bool:
+        """A length that the user gave stays, and a user's recordings are transcribed whole."""
+        if self.job.workload.mode != "generate" or self.tune.new_tokens:
+            return False
+        return tokens < self.tune.measured_tokens and (self.counts_tokens or not self.job.data.path)
+
+    @functools.cached_property
+    def _wanted_for_gate(self) -> int:
+        bound = self.tune.min_agreement
+        if not (bound and bound < 1 and self.held_out):
+            return 0
+        needed = gate.count_to_pass(1 - _LIKELY_MISSES * (1 - bound), bound)
+        rows_per_input = len(self.held_out) / self.evidence(self.most_held_out)
+        return min(len(self.held_out), math.ceil(needed * rows_per_input))
+
+    def evidence(self, plan: Plan) -> int:
+        """How many inputs the gate will count. Pairs with one query are one."""
+        return len({drawn.record.text for drawn in self.held_out[: plan.count]})
+
+    def are_too_few(self, plan: Plan) -> bool:
+        """Whether a lower precision would fail the gate even with no miss."""
+        return bool(self.held_out) and self.evidence(plan) < self.least_for_gate
+
+    def is_lossy(self, job: Job) -> bool:
+        return job.precision.format != self.job.as_baseline().precision.format

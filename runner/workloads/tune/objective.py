@@ -1,0 +1,144 @@
+"""A tune's trials: plain jobs on the search's inputs, in workers that keep their last model."""
+
+import dataclasses
+
+from runner.errors import JobError
+from runner.execution import summary
+from runner.job import Job, Timing
+from runner.result import Measurement
+from runner.search.candidate import Candidate
+from runner.search.problem import Figures, Objective
+from runner.search.trials import Trials
+from runner.workloads import agreement, gate
+from runner.workloads.tune import bounds, samples, trial_worker
+from runner.workloads.tune.inputs import Inputs, Plan
+from runner.workloads.tune.space import SORTED
+from runner.workloads.tune.validation import Validation
+from runner.workloads.tune.workspace import Workspace
+
+_WORSE = 1.25  # a KL that is this many times another counts as larger
+_TOO_FEW = "The held-out inputs are too few to pass a lower precision."
+
+
+class Speed(Objective[Job]):
+    def __init__(self, workspace: Workspace, inputs: Inputs, trials: Trials) -> None:
+        self._workspace, self._inputs, self._trials = workspace, inputs, trials
+        self._session, self._tune = workspace.session, inputs.tune
+        self.validation = Validation(workspace, inputs, trials)
+        self.rounds = inputs.job.timing.processes
+
+    @property
+    def count(self) -> int:
+        return sum(trial.stage == "search" for trial in self._trials.ended)
+
+    def measure(
+        self, candidate: Candidate[Job], baseline: Candidate[Job], limit_s: float
+    ) -> Figures:
+        """A family's first trial also compares its answers with the baseline's."""
+        job, number = self._trial_job(candidate.setting), self.count + 1
+        name, stage = f"trial-{number:03}", f"trial {number}: {candidate.name}"
+        compares = not (candidate.is_baseline or candidate.family.first)
+        side, doubt = "candidate" if compares else None, None
+        with self._workspace.trial(limit_s):
+            try:
+                with self._workspace.on("search", self._searched(job)):
+                    reference = self._reference(baseline) if compares else None
+                    trial = summary.pool(
+                        [self._session.call(job, trial_worker.run, stage, side=side)]
+                    )
+                    if reference:
+                        doubt = self._compare(job, trial, reference)
+            except JobError as error:
+                self._session.save_inner(name, job, Measurement(), error)
+                raise
+        trial.outputs = []
+        self._session.save_inner(name, job, trial)
+        metrics = trial.metrics | bounds.memory(trial)
+        return Figures(self._rate(job, metrics), metrics, doubt=doubt)
+
+    def validate(
+        self, candidate: Candidate[Job], baseline: Candidate[Job], limit_s: float
+    ) -> Figures:
+        with self._workspace.trial(limit_s), self._workspace.fresh_workers():
+            if candidate.is_baseline:
+                return self.validation.time_baseline(baseline)
+            plan = self._workspace.kept("plan", Plan, lambda: self._plan(self._reference(baseline)))
+            return self.validation.run_round(candidate, baseline, plan)
+
+    def rules_out(self, missed: Candidate[Job], other: Candidate[Job]) -> str | None:
+        """On a small sample, the KL tells two engines apart far better than the agreement does."""
+        are_too_few = missed.figures.metrics["compared_items"] < self._inputs.least_for_gate
+        if are_too_few and self._inputs.is_lossy(other.setting):
+            return _TOO_FEW
+        if _kl(missed) and _kl(other) > _WORSE * _kl(missed):
+            return "Its KL is larger than that of a candidate that failed its validation."
+        return None
+
+    def _trial_job(self, job: Job) -> Job:
+        seconds = min(2.0, self._tune.budget_s / 400)
+        timing = Timing(warmup=job.timing.warmup, runs=job.timing.runs, max_seconds=seconds)
+        return self._inputs.shortened(dataclasses.replace(job, timing=timing, profile=False))
+
+    def _searched(self, job: Job) -> list[samples.Drawn]:
+        """The first trial, which is the baseline's, finds how many inputs there is time for."""
+
+        def look() -> Measurement:
+            with self._workspace.on("look", first):
+                timed = self._session.call(job, trial_worker.run, "a first look", side=None)
+            return Measurement(metrics=summary.pool([timed]).metrics)
+
+        first = self._inputs.for_first_look()
+        if len(first) == len(self._inputs.searched):
+            return first
+        items_per_s = self._workspace.kept("look", Measurement, look).metrics["items_per_s"]
+        return self._inputs.for_search(items_per_s)
+
+    def _reference(self, baseline: Candidate[Job]) -> Measurement:
+        """The baseline's answers to the search's inputs."""
+        job = self._trial_job(baseline.setting)
+
+        def answer() -> Measurement:
+            return self._session.call(job, trial_worker.answer, "the baseline's answers")
+
+        return self._workspace.kept("reference", Measurement, answer)
+
+    def _plan(self, reference: Measurement) -> Plan:
+        return self._inputs.plan(reference.metrics["answer_s"], self._trials.left_s)
+
+    def _compare(self, job: Job, trial: Measurement, reference: Measurement) -> str | None:
+        """Adds the comparison to `trial`. Returns why its validation is likely to miss."""
+        inputs, bound = self._inputs, self._tune.min_agreement
+        comparison = agreement.compare(inputs.task, job, self._session.scratch, reference, trial)
+        if comparison.is_vacuous:  # so few inputs may just hold nothing to compare
+            return None
+        agreement.check_comparable(comparison, bound)
+        trial.include(comparison)
+        if not bound:
+            return None
+        allowed, plan = 1 - bound, self._plan(reference)
+        if inputs.is_lossy(job) and inputs.held_out:
+            if inputs.are_too_few(plan):
+                return _TOO_FEW
+            allowed = gate.affordable_misses(bound, inputs.evidence(plan))
+        # How far the logits moved at near ties tells this from far fewer tokens than a count does.
+        expected = comparison.expected_agreement
+        if expected is not None and 1 - expected > allowed:
+            return f"Its logits point to {expected:.1%}."
+        return None
+
+    def _rate(self, job: Job, metrics: dict[str, float]) -> float:
+        """Returns a trial's rate, without the padding that it has only because its texts are few.
+
+        Sorted batches waste about as many tokens on few texts as on many, and each worker's anew.
+        Left in, that would count against large batches and several workers.
+        """
+        if self._inputs.counts_tokens:
+            return metrics["output_tokens_per_s"]
+        if not (job.get(SORTED) and (padding := metrics.get("padding_share"))):
+            return metrics["items_per_s"]
+        share_of_file = metrics["items"] / self._session.reading.count
+        return metrics["items_per_s"] * (1 - padding * share_of_file) / (1 - padding)
+
+
+def _kl(candidate: Candidate[Job]) -> float:
+    return candidate.family.first.metrics.get("kl_mean", 0) if candidate.family.first else 0

@@ -1,0 +1,104 @@
+"""A tune from start to end: sets the search up, and hands over its answer."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from runner.backends.interface import Target
+from runner.errors import JobError
+from runner.execution import workers
+from runner.inputs import spool
+from runner.job import Job, Optimization
+from runner.result import Measurement
+from runner.schema import build
+from runner.search.halving import Search
+from runner.search.standings import Standings
+from runner.session import Session
+from runner.workloads import inference
+from runner.workloads.tune import best_config, bounds, conclusion, samples, trial_worker
+from runner.workloads.tune.inputs import Inputs
+from runner.workloads.tune.objective import Speed
+from runner.workloads.tune.space import Settings
+from runner.workloads.tune.workspace import Workspace
+
+if TYPE_CHECKING:
+    from runner.workloads.tune import Tune
+
+
+def run(job: Job, tune: Tune, session: Session) -> Measurement:
+    """An interrupt and `timing.timeout` leave the workspace for `resume=true`."""
+    workspace, inputs = Workspace(session), _read_inputs(job, tune, session)
+    with workers.Pool() as pool:
+        # A kept worker's peak holds what earlier trials have left in it.
+        session.pool = None if tune.max_memory else pool
+        target = _target(inputs, workspace)
+        # A trial of the baseline would report its model as the job's.
+        versions = {k: v for k, v in session.result.environment.items() if "model_" in k}
+        try:
+            measurement = _search(inputs, target, workspace)
+        except JobError:
+            if not session.is_overdue:
+                workspace.remove()
+            raise
+        finally:
+            session.result.environment |= versions
+    workspace.remove()
+    return measurement
+
+
+def _read_inputs(job: Job, tune: Tune, session: Session) -> Inputs:
+    task = inference.task_of(job, session)
+    job = tune.narrow(job, task, session)
+    if not (builtin := job.workload.builtin_texts):
+        return Inputs(tune, job, task, [], [])
+    return Inputs(tune, job, task, *samples.split(spool.read(session.scratch), job.seed, builtin))
+
+
+def _target(inputs: Inputs, workspace: Workspace) -> Target:
+    """Where the budget ends before a worker has answered, no trial will need the device."""
+    session, job = workspace.session, inputs.job
+    device = trial_worker.Device(is_cuda=False, emulated=[], layers=0)
+    try:
+        with session.until(float("inf") if workspace.has_trials else inputs.tune.budget_s):
+            device = session.call(job, trial_worker.probe, "looking at the device")
+    except JobError as error:
+        if error.status != "timeout" or session.is_overdue:
+            raise
+    return Target(job.workload.mode, **vars(device), task=inputs.task)
+
+
+def _search(inputs: Inputs, target: Target, workspace: Workspace) -> Measurement:
+    from runner.config import options  # imports Hydra, which a worker must not
+
+    backends: list[Any] = [build(Optimization, own) for own in options.installed("optimization")]
+    trials = workspace.open_trials(inputs.job, inputs.tune.budget_s)
+    space, speed = Settings(inputs, target, backends), Speed(workspace, inputs, trials)
+
+    def hand_over(standings: Standings[Job]) -> Measurement:
+        """best.yaml holds the answer so far, whenever the tune ends."""
+        session, winner = workspace.session, standings.answer
+        if not winner:
+            (session.folder / best_config.NAME).unlink(missing_ok=True)
+            return Measurement()
+        measurement, job = speed.validation.result(winner, standings.baseline), winner.setting
+        if job.data.path and job.data.pair_column is None:
+            # So that `runner.load` knows of the pairs, and quantizes as the tune did.
+            job = job.updated({"data.pair_column": session.reading.pair_column})
+        best_config.write(job, inputs.task, measurement.observed, session.folder)
+        return measurement
+
+    search = Search(space, speed, bounds.of(inputs.tune), trials, on_round=hand_over)
+    try:
+        search.run()
+        measurement = hand_over(search.standings)
+        conclusion.add_to(measurement, search, space)
+    except JobError as error:
+        if not workspace.session.is_overdue:
+            (workspace.session.folder / best_config.NAME).unlink(missing_ok=True)
+        found = Measurement(trials=conclusion.rows(search.standings))
+        raise JobError(str(error), error.status, found) from None
+    if winner := search.standings.answer:
+        speed.validation.restore_profile(winner)
+    measurement.metrics["trials"] = speed.count
+    measurement.warn(*workspace.warnings)
+    return measurement
