@@ -163,7 +163,7 @@ def without_fsync(monkeypatch):
 
 
 def test_for_any_budget_and_faults_it_gives_the_best_that_it_has_shown(monkeypatch):
-    monkeypatch.setattr(Trials, "save", lambda self: None)
+    monkeypatch.setattr(Trials, "_save", lambda self: None)
     for seed in range(400):
         problem, budget_s = drawn(seed)
         (search := problem.search(budget_s)).run()
@@ -188,7 +188,7 @@ def test_wherever_it_is_interrupted_it_has_that_answer_and_goes_on_as_if_it_were
 
 
 def test_with_time_and_no_noise_it_finds_the_best_of_an_exhaustive_sweep(monkeypatch):
-    monkeypatch.setattr(Trials, "save", lambda self: None)
+    monkeypatch.setattr(Trials, "_save", lambda self: None)
     for seed in range(100):
         draw = random.Random(seed)
         engines = {

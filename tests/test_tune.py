@@ -102,7 +102,7 @@ class Machine(Session):
 
     @property
     def task(self):
-        return Measurement(observed=options.load("task", "text-classification"))
+        return build(Task, options.load("task", "text-classification"))
 
     def _spend(self, seconds):
         self.elapsed_s = min(self.elapsed_s + seconds, self._deadline)
@@ -530,7 +530,7 @@ def test_after_kill_9_a_tune_goes_on_from_its_stored_trials(bert):
         return [trial for path in paths for trial in json.loads(path.read_text())["trials"]]
 
     def trial_ids():
-        paths = Path("outputs").glob("*/*/inner/trial-*.json")
+        paths = sorted(Path("outputs").glob("*/*/inner/trial-*.json"))  # the newest job last
         return {path.name: json.loads(path.read_text())["id"] for path in paths}
 
     with start(*given) as process:

@@ -82,7 +82,7 @@ class Trials:
         key = (candidate, stage, number)
         if key not in self._stored:
             self._stored[key] = self._timed(*key, work)
-            self.save()
+            self._save()
         else:
             self._counted_until = self._clock()
         trial = self._stored[key]
@@ -90,7 +90,7 @@ class Trials:
         self.spent_s = trial.ended_at_s
         return trial
 
-    def save(self) -> None:
+    def _save(self) -> None:
         trials = list(self._stored.values())
         values = migrations.stamped("trials", {"identity": self._identity, "trials": trials})
         write_whole(self._path, json.dumps(values, default=vars) + "\n")

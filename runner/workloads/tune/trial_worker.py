@@ -42,14 +42,14 @@ def probe(job: Job, channel: Channel) -> Device:
 
 def run(job: Job, channel: Channel, side: str | None) -> Measurement:
     with _harness(job, channel) as harness:
-        return inference.running(harness).trial(harness, side)
+        return inference.of(job).trial(harness, side)
 
 
 def answer(job: Job, channel: Channel) -> Measurement:
     """Leaves the baseline's answers, and gives the time for one as `answer_s`."""
     with _harness(job, channel) as harness:
         start = time.perf_counter()
-        measurement = inference.running(harness).answer(harness, "baseline")
+        measurement = inference.of(job).answer(harness, "baseline")
         seconds = time.perf_counter() - start - measurement.metrics.get("load_s", 0)
     measurement.metrics["answer_s"] = max(seconds, 1e-6) / max(1, spool.count(channel.scratch))
     return measurement

@@ -46,6 +46,8 @@ class Workspace:
         known = session.result.environment
         identity = {key: known[key] for key in known if key in _MACHINE_KEYS or "model_" in key}
         identity |= {"config": config, "set of inputs": session.data.get("data_sha256")}
+        identity["GGUF file"] = [side.model.gguf_version for side in (job, job.as_baseline())]
+        identity["memory"] = round(known["memory_bytes"] / 2**30)  # it moves from boot to boot
         path, spent_s = self.folder / _TRIALS, session.elapsed_s
         trials = Trials(path, identity, budget_s, lambda: session.elapsed_s, spent_s)
         if job.resume and self.has_trials:
@@ -57,7 +59,7 @@ class Workspace:
         self.remove()
         shutil.rmtree(session.folder / "inner", ignore_errors=True)
         (session.folder / best_config.NAME).unlink(missing_ok=True)
-        trials.save()
+        self.folder.mkdir(parents=True)
         return trials
 
     def remove(self) -> None:
@@ -65,7 +67,7 @@ class Workspace:
 
     def kept(self, name: str, kind: Callable[..., T], make: Callable[[], T] | None = None) -> T:
         """Returns the dataclass that is stored under `name`. If there is none, `make` gives it."""
-        path = self.folder / f"{self.file_name(name)}.json"
+        path = self.folder / "steps" / f"{self.file_name(name)}.json"
         if make and not path.exists():
             value: Any = make()
             write_whole(path, json.dumps(dataclasses.asdict(value)))
