@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 from scipy import stats as scipy_stats
 
 from runner.errors import RefusedError
-from runner.inputs.texts import Texts
+from runner.inputs.reader import Reader
 from runner.job import Data, Job, Model
 from runner.models.files import Files
 from runner.reporting import tables
@@ -192,7 +192,7 @@ def entities(model, texts, **options):
 def test_entities_agree_by_those_that_both_find_among_those_that_either_finds():
     old, new = tagger("old"), transformers.AutoModelForTokenClassification.from_pretrained("old")
     new.classifier.bias.data[1] += 0.5
-    texts = [record.text for record in Texts(Data(limit=20), "entities.txt")]
+    texts = [record.text for record in Reader(Data(limit=20), "entities.txt")]
     first, second = (
         {(i, e["entity_group"], e["start"], e["end"]) for i, row in enumerate(rows) for e in row}
         for rows in (entities(old, texts), entities(save("new", new, make_wordpiece()), texts))
@@ -221,7 +221,7 @@ def test_texts_with_no_entity_pass_no_gate():
 @pytest.mark.slow
 def test_a_real_tagger_gives_the_pipelines_entities_and_a_zeroed_copy_fails_the_gate():
     name = "dslim/bert-base-NER"
-    texts = [record.text for record in Texts(Data(), "entities.txt")] + ["", "東京 ☃ " * 400]
+    texts = [record.text for record in Reader(Data(), "entities.txt")] + ["", "東京 ☃ " * 400]
     texts.append(" ".join(texts[:40]))
     answers = predict(one_job("workload=encoder", "model=bert_ner", "hardware=cpu"), texts)
     expected = entities(name, texts, stride=128)

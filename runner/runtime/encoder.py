@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from runner.backends import suitability
 from runner.errors import UnsupportedError
 from runner.inputs import batches
+from runner.job import Job
 from runner.models import padding
 from runner.models.protocols import ForwardModel
 from runner.runtime import rows as row_file
@@ -20,6 +22,7 @@ from runner.runtime.rows import Rows
 from runner.schema import Count
 from runner.tasks import selection
 from runner.tasks.forward import ForwardTask
+from runner.tasks.task import Task
 
 if TYPE_CHECKING:
     from runner.backends.harness import Harness
@@ -106,13 +109,19 @@ class ForwardPass(EncoderKeys, Predicting):
     def worker_count(self) -> int:
         return self.workers
 
-    def load_task(self, harness: Harness) -> ForwardTask:
-        task = harness.task
+    def check_before_imports(self, job: Job) -> None:
+        self._checked(suitability.check(job))
+
+    def _checked(self, task: Task) -> ForwardTask:
         if not isinstance(task, ForwardTask):
             raise UnsupportedError(
                 f"This model's task is {task.name}, which workload={self.name} cannot run. "
                 f"Use workload=generation{'' if task.takes_files else ', or set task'}."
             )
+        return task
+
+    def load_task(self, harness: Harness) -> ForwardTask:
+        task = self._checked(harness.task)
         task.load(harness.checkpoint, self)
         harness.measurement.observed |= task.observe()
         return task
@@ -152,8 +161,7 @@ class ForwardPass(EncoderKeys, Predicting):
         self, harness: Harness, inputs: list[Any]
     ) -> Iterator[tuple[ForwardTask, list[int], Rows]]:
         """Encodes this worker's inputs: the pairs, which may have their own task, and the rest."""
-        task = harness.task
-        assert isinstance(task, ForwardTask)
+        task = self._checked(harness.task)
         if task.takes_files:
             inputs = [Path(value) for value in inputs]
         lengths = [task.rough_length(value) for value in inputs]
@@ -181,5 +189,4 @@ class ForwardPass(EncoderKeys, Predicting):
             else:
                 task.load(harness.checkpoint, self)
             harness.pair_task = task
-        assert isinstance(harness.pair_task, ForwardTask)
-        return harness.pair_task
+        return self._checked(harness.pair_task)

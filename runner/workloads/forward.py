@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from runner.backends import resident
+from runner.backends import resident, suitability
 from runner.backends.harness import open_backend
 from runner.channel import Channel
 from runner.job import Job
@@ -23,6 +23,9 @@ class Forward(TimedWorkload):
     default_model = "distilbert/distilgpt2"
     columns = ("input_tokens_per_s", "items_per_s", "latency_p50_ms")
     tuning_keys = ("batch_size", "resident")
+
+    def check_before_imports(self, job: Job) -> None:
+        suitability.check(job)
 
     def plan(self, job: Job, session: Session) -> Measurement:
         return session.rehearse(job, measure)

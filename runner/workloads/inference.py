@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from runner.backends import served
+from runner.backends import served, suitability
 from runner.backends.harness import Harness, open_backend
 from runner.backends.interface import backend_of
 from runner.channel import Channel
 from runner.errors import UnsupportedError
-from runner.inputs import requests
+from runner.inputs import builtin, requests
 from runner.job import Job
 from runner.result import Measurement
 from runner.runtime.predicting import Predicting
@@ -67,11 +67,10 @@ class Inference(TimedWorkload, Predicting):
         """`compare`, with what it should be known to count."""
         comparison = self.compare(task, scratch, baseline, candidate)
         if not comparison.inputs:
-            is_prompt = self.mode == "generate" and not task.takes_files
-            comparison.inputs = "prompts" if is_prompt else f"{task.noun}s"
-        if task.takes_files and not job.data.path:
+            comparison.inputs = f"{task.noun}s" if task.takes_files else "prompts"
+        if builtin.made_kind(task.takes) and not job.data.path:
             comparison.warn(
-                f"The built-in {comparison.inputs} are made by code, and serve for speed. "
+                f"The built-in {task.noun}s are made by code, and serve for speed. "
                 "Agreement on them says little of real ones: set data.path."
             )
         return comparison
@@ -139,7 +138,8 @@ def settle_inputs(job: Job, session: Session) -> Task | None:
 
 def task_of(job: Job, session: Session) -> Task:
     """Reads the model's config in a worker, where a time-out or an interrupt can end the wait."""
-    key = repr(("task", job.model, job.reference, job.task, job.has_pairs, type(job.workload)))
+    sections = (job.model, job.reference, job.task, job.optimization.name, type(job.workload))
+    key = repr(("task", *sections, job.has_pairs, job.has_images))
     if key not in session.memo:
         session.memo[key] = session.call(job, _choose_task, light=True)
     task: Task = session.memo[key]
@@ -149,7 +149,7 @@ def task_of(job: Job, session: Session) -> Task:
 def _choose_task(job: Job, _: Channel) -> Task:
     from runner.models.files import Files
 
-    task = selection.task_for(job, Files(job.model))
+    task = suitability.task_for(job, Files(job.model))
     if job.reference and job.reference.model != job.model:
         other = selection.task_for(job, Files(job.reference.model))
         if (other.name, type(other)) != (task.name, type(task)):

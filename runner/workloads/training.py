@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runner.backends import suitability
 from runner.backends.harness import Harness, open_backend
 from runner.channel import Channel
 from runner.errors import JobError, RefusedError, UnsupportedError
@@ -45,6 +46,9 @@ class Training(TimedWorkload):
     def check(self, job: Job) -> None:
         if self.input_tokens < 2:
             raise RefusedError("A loss needs two tokens. Raise workload.input_tokens.")
+
+    def check_before_imports(self, job: Job) -> None:
+        suitability.check(job)
 
     def plan(self, job: Job, session: Session) -> Measurement:
         return session.rehearse(_trainable(job), measure)

@@ -17,6 +17,7 @@ from runner.session import Session
 from runner.system import machine
 from runner.workloads import forward, inference
 from runner.workloads.batch_search import size_search
+from runner.workloads.batch_search.parts import Estimate
 from runner.workloads.generation import Generation
 
 SAFE_SHARE = 0.95
@@ -59,36 +60,41 @@ class BatchSearch(GenerationKeys, Workload):
             )
 
     def plan(self, job: Job, session: Session) -> Measurement:
+        return self._estimate(job, session).measurement
+
+    def _estimate(self, job: Job, session: Session) -> Estimate:
         if job.workload.builtin_texts:
             inference.settle_inputs(job, session)
-        measurement = session.call(job, measure_estimate, "estimating")
+        estimate = session.call(job, measure_estimate, "estimating")
+        measurement, metrics = estimate.measurement, estimate.measurement.metrics
         if not backend_of(job).is_pytorch:
             measurement.warn("The estimate is for PyTorch. Only the trials show this back end.")
-        metrics = measurement.metrics
         # Free RAM is read here, now that the worker has exited and released its memory.
-        free = int(metrics.pop("free_bytes", machine.FREE_SHARE * machine.available_bytes()))
+        free = estimate.free_bytes
+        if free is None:
+            free = int(machine.FREE_SHARE * machine.available_bytes())
         limit = job.hardware.limit_bytes or free
         if limit > free and not job.dry_run:
             measurement.warn(f"Only {free / 2**30:.1f} GiB are free, so that is the limit.")
             limit = free
         # A dry run may plan for an absent GPU. The estimate covers memory, so an OOM is ignored.
-        if job.dry_run and measurement.observed["device"] != "cuda":
-            kind = Generation if measurement.observed["generates"] else forward.Forward
-            trial = job.narrowed(kind, input_tokens=measurement.observed["input_tokens"])
+        if job.dry_run and not estimate.is_cuda:
+            kind = Generation if estimate.generates else forward.Forward
+            trial = job.narrowed(kind, input_tokens=estimate.input_tokens)
             unlimited = dataclasses.replace(job.hardware, memory_limit=None)
             try:
                 trial.workload.plan(dataclasses.replace(trial, hardware=unlimited), session)
             except JobError as error:
                 if error.status != "oom":
                     raise
-        fixed, per_item = _fixed_and_per_item(metrics)
+        fixed, per_item = estimate.fixed_and_per_item()
         metrics["memory_limit_bytes"] = limit
         metrics["estimated_batch_size"] = max(0, int((limit - fixed) // per_item))
-        return measurement
+        return estimate
 
     def run(self, job: Job, session: Session) -> Measurement:
-        measurement = self.plan(job, session)
-        trials = _Trials(job, self, session, measurement)
+        estimate = self._estimate(job, session)
+        measurement, trials = estimate.measurement, _Trials(job, self, session, estimate)
         bounds = (self.min_batch_size, self.max_batch_size, self.tolerance)
         try:
             size = size_search.largest(trials.passes, trials.predict, *bounds)
@@ -119,12 +125,6 @@ def _size(trial: dict[str, Any]) -> int:
     return int(trial["batch_size"])
 
 
-def _fixed_and_per_item(metrics: dict[str, float]) -> tuple[float, float]:
-    parts = {name: value for name, value in metrics.items() if name.startswith("estimate.")}
-    per_item = sum(value for name, value in parts.items() if "_per_item_" in name)
-    return sum(parts.values()) - per_item, per_item
-
-
 @dataclass
 class _Trials:
     """Runs each trial as a plain job in a fresh process, so an OOM leaves no state behind."""
@@ -132,12 +132,16 @@ class _Trials:
     job: Job
     search: BatchSearch
     session: Session
-    measurement: Measurement
+    estimate: Estimate
     last: Measurement = field(default_factory=Measurement)
+
+    @property
+    def measurement(self) -> Measurement:
+        return self.estimate.measurement
 
     def passes(self, size: int, confirming: bool) -> bool:
         job, number = self._job(size, confirming), len(self.measurement.trials) + 1
-        function = inference.measure if self.measurement.observed["generates"] else forward.measure
+        function = inference.measure if self.estimate.generates else forward.measure
         stage = f"trial {number}, {'confirming ' if confirming else ''}batch {size}"
         row: dict[str, Any] = {"batch_size": size, "result": "oom", "confirming": confirming}
         try:
@@ -156,8 +160,8 @@ class _Trials:
         return bool(row["result"] == "fits")
 
     def _job(self, size: int, confirming: bool) -> Job:
-        changes = {"batch_size": size, "input_tokens": self.measurement.observed["input_tokens"]}
-        if self.measurement.observed["generates"]:
+        changes = {"batch_size": size, "input_tokens": self.estimate.input_tokens}
+        if self.estimate.generates:
             job = self.job.narrowed(Generation, **changes, fixed_length=True)
         else:
             job = self.job.narrowed(forward.Forward, **changes)
@@ -187,7 +191,7 @@ class _Trials:
         if not ran:
             # With a latency bound, start small: the largest batch that fits may run for minutes.
             return min(metrics["estimated_batch_size"], 8 if bound else math.inf)
-        fixed, per_item = _fixed_and_per_item(metrics)
+        fixed, per_item = self.estimate.fixed_and_per_item()
         # On CUDA, the limit also counts cached blocks, which a larger batch would take over.
         peaks = [
             (size, trial.get("peak_cuda_allocated_bytes", trial["peak_limited_bytes"]))
@@ -206,7 +210,7 @@ class _Trials:
         return float(guess)
 
 
-def measure_estimate(job: Job, channel: Channel) -> Measurement:
+def measure_estimate(job: Job, channel: Channel) -> Estimate:
     from runner.workloads.batch_search import estimate  # imports torch
 
     return estimate.estimate(job, channel)

@@ -21,6 +21,7 @@ from runner.tasks import selection
 from runner.tasks.forward import Arrays
 from runner.tasks.generative import GenerativeTask
 from runner.tasks.task import Task
+from runner.workloads.batch_search.parts import Estimate
 
 # Tensors as wide as the model that are alive inside a block: embeddings, residuals, norms.
 _HIDDEN_COPIES = 6
@@ -28,7 +29,7 @@ _HIDDEN_COPIES = 6
 _FIRST_CALL_BYTES = 64 * 2**20
 
 
-def estimate(job: Job, channel: Channel) -> Measurement:
+def estimate(job: Job, channel: Channel) -> Estimate:
     """Reads configs only. In a dry run, the GPU that it plans for need not be here."""
     search: Any = job.workload
     hardware, measurement, (checkpoint, task) = job.hardware, Measurement(), _open(job)
@@ -42,8 +43,6 @@ def estimate(job: Job, channel: Channel) -> Measurement:
         name, compute_dtype, free = device.name, device.compute_dtype, device.free_bytes()
         measurement.warn(*device.warnings)
     on_cpu = name == "cpu"
-    if not on_cpu:
-        measurement.metrics["free_bytes"] = free
 
     length = _input_tokens(job, checkpoint, task, channel)
     dtype = memory.weights_dtype(job, compute_dtype)
@@ -71,7 +70,7 @@ def estimate(job: Job, channel: Channel) -> Measurement:
     parts |= {f"{part}_per_item": size for part, size in per_row.items()}
     measurement.metrics |= {f"estimate.{part}_bytes": size for part, size in parts.items()}
     measurement.observed = {"device": name, "generates": generates, "input_tokens": length}
-    return measurement
+    return Estimate(measurement, not on_cpu, generates, length, None if on_cpu else int(free))
 
 
 def _open(job: Job) -> tuple[Checkpoint, Task]:
