@@ -173,7 +173,8 @@ def test_a_dry_run_plans_an_8b_model_for_a_gpu_from_its_config_alone():
 def test_a_resident_model_is_held_and_counted(gpt, bert):
     given = (f"model.name={gpt}", "hardware=cpu", f"workload.resident={bert}")
     held = call(inference.measure, one_job(*given, *QUICK, "data.limit=1")).metrics
-    planned = call(batch_search.measure_estimate, one_job(*given, "workload=batch_search")).metrics
+    planned = call(batch_search.measure_estimate, one_job(*given, "workload=batch_search"))
+    planned = planned.measurement.metrics
     assert held["resident_bytes"] == pytest.approx(planned["estimate.resident_bytes"], rel=0.05)
     assert held["weights_bytes"] == planned["estimate.weights_bytes"]
 

@@ -17,10 +17,10 @@ class OpenVinoEncoder(OpenVinoModel):
     def __init__(self, harness: Harness, head: str) -> None:
         super().__init__(harness)
         self.open(harness.exported or self._export(head))
-        self._shapes = {
-            port.any_name: [n.get_length() if n.is_static else None for n in port.partial_shape]
-            for port in self.request.compiled.inputs
-        }
+        self._shapes = {}
+        for port in self.request.compiled.inputs:
+            shape = [size.get_length() if size.is_static else None for size in port.partial_shape]
+            self._shapes[port.get_node().get_friendly_name()] = shape
 
     def _export(self, head: str) -> Path:
         from runner.backends import tracing

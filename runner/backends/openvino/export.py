@@ -58,6 +58,8 @@ def _convert(tracing: Tracing) -> Any:
         model = ov.convert_model(tracing.module, example_input=example, input=shapes)
     for port, name in zip(model.inputs, tracing.inputs, strict=True):
         port.get_tensor().set_names({name})
+        # A tensor gains the names of nodes that are fused into it. Its node keeps this one.
+        port.get_node().set_friendly_name(name)
     if tracing.output_rank == 2:
         first_token.prune(model)
     return model

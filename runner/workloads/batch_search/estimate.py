@@ -100,7 +100,9 @@ def _activations(checkpoint: Checkpoint, batch: Arrays) -> int:
         for layer in model.modules():
             if isinstance(layer, torch.nn.Linear | torch.nn.Conv1d | torch.nn.Conv2d):
                 layer.register_forward_hook(lambda _, __, output: sizes.append(output.numel()))
-        model(**{name: torch.tensor(array, device="meta") for name, array in batch.items()})
+        # A mask's values would be read, and these tensors have none.
+        names = batch.keys() - {"attention_mask"}
+        model(**{name: torch.tensor(batch[name], device="meta") for name in names})
     return sum(array.size for array in batch.values()) + 3 * max(sizes)
 
 
