@@ -1,0 +1,2 @@
+_target_: runner.tasks.image_feature_extraction.ImageFeatureExtraction
+name: image-feature-extraction
