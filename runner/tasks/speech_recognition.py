@@ -13,10 +13,11 @@ from runner.errors import UnsupportedError, suggest
 from runner.job import Data
 from runner.models.protocols import Prompt
 from runner.result import Measurement
-from runner.schema import Text
+from runner.schema import Text, path_of
 from runner.tasks import generated, transcripts
+from runner.tasks.ctc import CtcSpeechRecognition
 from runner.tasks.generative import Batch, GenerativeTask, Question
-from runner.tasks.task import Comparison, Match
+from runner.tasks.task import Comparison, Match, Task
 from runner.tasks.windows import Recordings
 
 if TYPE_CHECKING:
@@ -50,6 +51,11 @@ class SpeechRecognition(GenerativeTask):
     def match(cls, files: Files) -> Match:
         is_whisper = files.saved_config.get("model_type") == "whisper"
         return Match.SAVED_FOR if is_whisper and files.generates else Match.NO
+
+    def for_checkpoint(self, files: Files) -> Task:
+        if CtcSpeechRecognition.match(files):
+            return CtcSpeechRecognition(path_of(CtcSpeechRecognition), self.name)
+        return self
 
     def fixed_tokens(self, checkpoint: Checkpoint) -> int:
         return int(checkpoint.config.max_source_positions)
