@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import media_models as media
 import numpy as np
 import pytest
 import torch
@@ -20,6 +21,7 @@ from conftest import (
     predict,
     run_here,
     save,
+    save_image_model,
 )
 
 import runner
@@ -33,6 +35,7 @@ TEXTS = [*PROMPTS[:7], "Zoë ☃ left", "a"]
 TEXT_PAIRS = list(zip(TEXTS, [*PROMPTS[7:15], "b"], strict=True))
 NLI_LABELS = dict(enumerate(["contradiction", "neutral", "entailment"]))
 TOPICS = ["sun", "train", "apples"]
+PICTURED = [*TOPICS, "a train of apples", "rain", "zebra"]
 ENTITY_LABELS = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
 
 
@@ -114,8 +117,26 @@ class Case(NamedTuple):
     head: Callable  # its last layer
     oracle: Callable  # the answers of its own library to `inputs`
     generates: bool = False
-    inputs: list = TEXTS
+    inputs: list | Callable = TEXTS  # or what writes them
     keys: tuple = ()  # that the task needs
+    save: Callable | None = None  # the model with its processor
+
+
+def inputs_of(name):
+    inputs = TASKS[name].inputs
+    return inputs() if callable(inputs) else inputs
+
+
+def dual_encoder(kind):
+    return Case(
+        "zero-shot-image-classification",
+        lambda: media.make_dual_encoder(kind),
+        lambda model: model.vision_model.post_layernorm,
+        lambda folder: media.image_topics(folder, PICTURED),
+        inputs=media.images,
+        keys=(f"task.labels=[{','.join(PICTURED)}]",),
+        save=media.save_dual_encoder,
+    )
 
 
 def classifier(model):
@@ -167,18 +188,37 @@ TASKS = {
         lambda model: model.cls.predictions.decoder,
         likeliest_tokens,
     ),
+    "image vectors": Case(
+        "image-feature-extraction",
+        media.make_dinov2,
+        lambda model: model.layernorm,
+        media.pooled_vectors,
+        inputs=media.images,
+        save=save_image_model,
+    ),
+    "clip": dual_encoder("CLIP"),
+    "siglip": dual_encoder("Siglip"),
+    "ctc": Case(
+        "automatic-speech-recognition",
+        media.make_wav2vec2,
+        lambda model: model.lm_head,
+        media.transcripts,
+        inputs=media.recordings,
+        save=media.save_wav2vec2,
+    ),
     "causal": Case("text-generation", make_llama, lambda model: model.lm_head, greedy_texts, True),
     "seq2seq": Case("text-generation", make_t5, lambda model: model.lm_head, greedy_texts, True),
 }
 ENCODERS = [name for name, case in TASKS.items() if not case.generates]
 DECODERS = [name for name, case in TASKS.items() if case.generates]
+ON_TEXTS = [name for name, case in TASKS.items() if not case.save]
 BACKENDS = {
     "eager": list(TASKS),
-    "compile": list(TASKS),
-    "optimum": list(TASKS),
+    "compile": [*ON_TEXTS, "image vectors"],
+    "optimum": ON_TEXTS,
     "onnx": [*ENCODERS, "causal"],
-    "openvino": [*ENCODERS, "causal"],
-    "torchscript": ENCODERS,
+    "openvino": [name for name in (*ENCODERS, "causal") if name != "siglip"],
+    "torchscript": [name for name in ENCODERS if name in ON_TEXTS],
     "ctranslate2": DECODERS,
 }
 SLOW = ("compile", "optimum")
@@ -199,6 +239,8 @@ def saved(name, damage=None):
         weight.data = torch.randn(weight.shape)
     if damage:
         weight.data = DAMAGE[damage](weight.data)
+    if case.save:
+        return case.save(Path(damage or "model").absolute(), model)
     tokenizer = make_tokenizer(pad_token="<pad>") if case.generates else make_wordpiece()
     return save(Path(damage or "model").absolute(), model, tokenizer)
 
@@ -232,8 +274,10 @@ def assert_same(actual, expected):
 
 
 def test_every_task_and_back_end_is_under_contract():
-    media = {"image-classification", "automatic-speech-recognition"}  # test_images, test_speech
-    assert {case.task for case in TASKS.values()} | media == set(options.files("task")) - {"auto"}
+    elsewhere = {"image-classification"}  # test_images
+    assert {case.task for case in TASKS.values()} | elsewhere == set(options.files("task")) - {
+        "auto"
+    }
     served = {"server", "llama_cpp", "vllm"}  # test_servers, test_real_servers
     assert set(BACKENDS) | served == set(options.files("optimization"))
 
@@ -244,21 +288,26 @@ def test_answers_are_those_of_the_models_own_library(name, backend):
     if backend == "optimum":  # it runs in another interpreter
         Path("job.yaml").write_text(f"cases: ['{' '.join(given)}']")
         with runner.load("job.yaml") as loaded:
-            answers = loaded(TASKS[name].inputs)
+            answers = loaded(inputs_of(name))
     else:
-        answers = predict(one_job(*given), TASKS[name].inputs)
+        answers = predict(one_job(*given), inputs_of(name))
     assert_same(answers, TASKS[name].oracle(model))
     assert len({repr(np.asarray(answer)) for answer in answers}) > 2
 
 
 # An agreement asks of a back end only these kinds of output, and the test above has every task's.
 KINDS = ("labels", "entities", *DECODERS)
-AGREEING = [pair for pair in PAIRS if pair.values[1] not in SLOW or pair.values[0] in KINDS]
+AGREEING = [
+    pair
+    for pair in PAIRS
+    if pair.values[0] in (KINDS if pair.values[1] in SLOW else ON_TEXTS)
+    or pair.values[1] == "eager"
+]
 
 
 @pytest.mark.parametrize(("name", "backend"), AGREEING)
 def test_a_model_agrees_fully_with_itself_and_says_what_ran(name, backend):
-    given = (f"model.name={saved(name)}", f"optimization={backend}", "hardware=cpu", "data.limit=9")
+    given = (f"model.name={saved(name)}", f"optimization={backend}", "hardware=cpu", "data.limit=8")
     given += ("workload=agreement", "workload.min_agreement=1", "workload.batch_size=3")
     given += ("workload.new_tokens=5", "timing.processes=1", "timing.runs=1", "timing.warmup=0")
     job = one_job(*given, *TASKS[name].keys)
@@ -266,7 +315,7 @@ def test_a_model_agrees_fully_with_itself_and_says_what_ran(name, backend):
     assert result.error is None
     assert (result.metrics["top1_agreement"], result.metrics["gate_passed"]) == (1, 1)
     assert result.metrics.get("kl_mean", 0) < 1e-6
-    assert result.metrics["candidate.items"] == (6 if TASKS[name].generates else 9)
+    assert result.metrics["candidate.items"] == (6 if TASKS[name].generates else 8)
     expected = {"task": TASKS[name].task, "device": "cpu", "dtype": "float32", "threads": 1}
     assert result.observed.items() >= expected.items()
     assert result.observed["agreement_counts"]
@@ -278,7 +327,7 @@ DAMAGED = [
     for backend, names in BACKENDS.items()
     for number, name in enumerate(names)
     for damage in (DAMAGE if backend == "eager" else [list(DAMAGE)[number % len(DAMAGE)]])
-    if backend not in SLOW
+    if backend not in SLOW and (name in ON_TEXTS or backend == "eager")
 ]
 
 
@@ -286,9 +335,8 @@ DAMAGED = [
 def test_a_copy_with_a_damaged_head_fails_the_gate(name, backend, damage):
     given = (f"optimization={backend}", "workload.min_agreement=0.99", "workload.new_tokens=4")
     given += TASKS[name].keys
-    result = agree(
-        saved(name, damage), saved(name), *given, f"data.limit={8 if TASKS[name].generates else 80}"
-    )
+    limit = 80 if name in ENCODERS and name in ON_TEXTS else 8
+    result = agree(saved(name, damage), saved(name), *given, f"data.limit={limit}")
     assert (result.error, result.metrics["gate_passed"]) == (None, 0)
 
 
@@ -301,6 +349,7 @@ def test_a_copy_with_a_damaged_head_fails_the_gate(name, backend, damage):
         ("vectors", "eager"),
         ("masks", "torchscript"),
         ("seq2seq", "ctranslate2"),
+        ("ctc", "onnx"),
     ],
 )
 def test_a_tune_hands_over_a_winner_that_gives_those_answers(name, backend):
@@ -313,4 +362,4 @@ def test_a_tune_hands_over_a_winner_that_gives_those_answers(name, backend):
     assert result.observed["winner"].startswith(f"{backend} fp32")
     assert TASKS[name].task in page.render([result], [])
     with runner.load("job/best.yaml") as loaded:
-        assert_same(loaded(TASKS[name].inputs), TASKS[name].oracle(model))
+        assert_same(loaded(inputs_of(name)), TASKS[name].oracle(model))
