@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from conftest import (
     PROMPTS,
@@ -20,6 +21,8 @@ from conftest import (
     run_here,
     save,
 )
+
+from runner.errors import UnsupportedError
 
 ctranslate2 = pytest.importorskip("ctranslate2")
 pytestmark = pytest.mark.usefixtures("exports_here")
@@ -160,3 +163,18 @@ def test_a_prediction_leaves_no_callback_to_abort_the_exit(
     given = (f"model.name={request.getfixturevalue(kind)}", "hardware=cpu", *QUICK)
     assert predict(one_job(*given, CT2), PROMPTS[:2]) == predict(one_job(*given), PROMPTS[:2])
     assert set(callbacks) == {None}
+
+
+def test_a_pad_token_in_a_source_is_refused_where_it_takes_no_position():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 320, "d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    config = transformers.M2M100Config(**sizes, encoder_layers=1, decoder_layers=1, init_std=0.5)
+    model = save("m2m", transformers.M2M100ForConditionalGeneration(config))
+    eager, converted = (
+        one_job(f"model.name={model}", "hardware=cpu", "workload.new_tokens=12", how)
+        for how in ("optimization=eager", CT2)
+    )
+    assert predict(converted, PROMPTS[:2]) == predict(eager, PROMPTS[:2])
+    pad = make_tokenizer().convert_ids_to_tokens(config.pad_token_id)
+    with pytest.raises(UnsupportedError, match=f"A prompt holds {pad}"):
+        predict(converted, [f"{pad} {PROMPTS[0]}"])

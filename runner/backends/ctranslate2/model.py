@@ -78,6 +78,15 @@ class CTranslate2Model(LoadedModel):
         self._checks_scores = False
 
     def place_prompts(self, rows: list[list[int]]) -> list[list[str]]:
+        config = self.checkpoint.config
+        if config.model_type == "m2m_100" and any(config.pad_token_id in row for row in rows):
+            raise UnsupportedError(
+                f"A prompt holds {self._tokens[config.pad_token_id]}, which takes a position in "
+                "CTranslate2 and none in this model. Take it out, or use optimization=eager."
+            )
+        return self._tokens_of(rows)
+
+    def _tokens_of(self, rows: list[list[int]]) -> list[list[str]]:
         return [[self._tokens[index] for index in row] for row in rows]
 
     def generate(
@@ -133,7 +142,7 @@ class CTranslate2Model(LoadedModel):
         # With an end token, its logit would be masked within the prefix.
         options = {"beam_size": 1, "return_logits_vocab": True, "end_token": []}
         if self.checkpoint.is_causal:
-            rows = [a + b for a, b in zip(prompts, self.place_prompts(fed), strict=True)]
+            rows = [a + b for a, b in zip(prompts, self._tokens_of(fed), strict=True)]
             # The prefill covers the shortest row. One more row keeps that to the shortest prompt.
             shortest = min(prompts, key=len)
             steps = 1 if len(shortest) > 1 else max(map(len, rows))
@@ -173,7 +182,7 @@ class CTranslate2Model(LoadedModel):
         self, prompts: Any, starts: list[list[int]], shortest: int, longest: int, **options: Any
     ) -> list[Any]:
         options |= {"min_decoding_length": shortest, "max_decoding_length": longest}
-        prefixes = self.place_prompts(starts) if any(starts) else None
+        prefixes = self._tokens_of(starts) if any(starts) else None
         return list(self._engine.translate_batch(prompts, prefixes, max_input_length=0, **options))
 
 
