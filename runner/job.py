@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from runner.errors import RefusedError
 from runner.result import Measurement, flatten
-from runner.schema import Count, Index, Positive, Rule, Size, Text, size_in_bytes
+from runner.schema import Count, Index, Positive, Rule, Size, Text, hints, size_in_bytes
 
 if TYPE_CHECKING:
     from runner.session import Session
@@ -105,16 +105,18 @@ class Precision:
     name: str = "fp32"
     format: Text = "fp32"
     compute_dtype: Literal["fp32", "fp16", "bf16"] | None = None
-    double_quant: bool | None = None
     autocast: bool | None = None
     recipe: Text | None = None  # the name of a scheme
-    block_size: Literal[32, 64, 128, 256] | None = None
-    float_head: bool | None = None
+    # The schemes' keys that are set. In a config they stand beside the others.
+    scheme_keys: dict[str, Any] = field(default_factory=dict, hash=False, metadata={"open": True})
 
-    @property
-    def scheme_keys(self) -> dict[str, Any]:
-        names = ("block_size", "float_head", "double_quant")
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+    def __post_init__(self) -> None:
+        given = {key: value for key, value in self.scheme_keys.items() if value is not None}
+        object.__setattr__(self, "scheme_keys", given)
+
+    block_size = property(lambda self: self.scheme_keys.get("block_size"))
+    double_quant = property(lambda self: self.scheme_keys.get("double_quant"))
+    float_head = property(lambda self: self.scheme_keys.get("float_head"))
 
     @property
     def quantized(self) -> bool:
@@ -357,11 +359,22 @@ class Job:
 
     def config(self) -> dict[str, Any]:
         """The resolved config, with the keys that users set."""
-        return {k: v for k, v in dataclasses.asdict(self).items() if k not in DERIVED_KEYS}
+        config = {k: v for k, v in dataclasses.asdict(self).items() if k not in DERIVED_KEYS}
+        precision = config["precision"]
+        precision |= dict.fromkeys(self.all_scheme_keys) | precision.pop("scheme_keys")
+        return config
+
+    @property
+    def all_scheme_keys(self) -> list[str]:
+        """The keys that the installed schemes add to `precision`."""
+        keys = dict.fromkeys(key for option in self.scheme_options for key in option)
+        return [key for key in keys if key not in ("_target_", "name")]
 
     def get(self, key: str) -> Any:
         """Returns the value of a key such as `workload.workers`, or None if this job lacks it."""
         group, _, name = key.partition(".")
+        if group == "precision" and name in self.precision.scheme_keys:
+            return self.precision.scheme_keys[name]
         return getattr(getattr(self, group), name or "name", None)
 
     def updated(self, values: dict[str, Any]) -> Job:
@@ -369,7 +382,10 @@ class Job:
         job = self
         for key, value in values.items():
             group, _, name = key.partition(".")
-            section = dataclasses.replace(getattr(job, group), **{name: value})
+            change = {name: value}
+            if group == "precision" and name not in hints(Precision):
+                change = {"scheme_keys": job.precision.scheme_keys | change}
+            section = dataclasses.replace(getattr(job, group), **change)
             job = dataclasses.replace(job, **{group: section})
         return job
 

@@ -58,10 +58,7 @@ def installed(job: Job, engine: str = "") -> list[Scheme]:
 
 def tuned_keys(job: Job) -> list[str]:
     """Every `precision.<key>` that a `Setting` can set. Null means that the user gave none."""
-    names = ["recipe", "compute_dtype"]
-    for option in job.scheme_options or _built_in():
-        names += [key for key in option if key not in ("_target_", "name", *names)]
-    return [f"precision.{name}" for name in names]
+    return [f"precision.{name}" for name in ("recipe", "compute_dtype", *job.all_scheme_keys)]
 
 
 def describe(job: Job) -> list[str]:
@@ -81,15 +78,13 @@ def describe(job: Job) -> list[str]:
 
 def check_keys(job: Job) -> None:
     """Raises RefusedError for a recipe, format, key or value that no scheme has."""
-    precision, options = job.precision, job.scheme_options or _built_in()
-    names = [option["name"] for option in options]
+    precision, names = job.precision, [option["name"] for option in job.scheme_options]
     if precision.recipe and precision.recipe not in names:
         raise RefusedError(
             f"precision.recipe must be one of {', '.join(names)}, not '{precision.recipe}'."
         )
-    known = {key for option in options for key in option} - {"_target_"}
-    for key in precision.scheme_keys.keys() - known:
-        hint = suggest(key, [*known, "recipe", "compute_dtype", "autocast"])
+    for key in precision.scheme_keys.keys() - job.all_scheme_keys:
+        hint = suggest(key, job.config()["precision"].keys() - {key})
         raise RefusedError(f"Unknown key 'precision.{key}'. {hint}")
     if precision.format in BUILT_IN_FORMATS and not precision.scheme_keys:
         return
@@ -247,14 +242,4 @@ def _places(schemes: list[Scheme]) -> str:
 def _built_in() -> list[dict[str, Any]]:
     """For a job that was made in code, and not composed."""
     paths = sorted((CONFIG_ROOT / "conf/scheme").glob("*.yaml"))
-    if not paths:  # in an export, until it names its scheme
-        blocks = {"block_size": None, "float_head": None}
-        return [
-            {"_target_": "runner.schemes.bnb.BitsAndBytes", "name": "bitsandbytes"}
-            | {"double_quant": None},
-            {"_target_": "runner.schemes.weight_only.WeightOnly", "name": "weight_only"} | blocks,
-            {"_target_": "runner.schemes.dynamic.Dynamic", "name": "dynamic"} | blocks,
-            {"_target_": "runner.schemes.smooth.Smooth", "name": "smooth"} | blocks,
-            {"_target_": "runner.schemes.rotated.Rotated", "name": "rotated"} | blocks,
-        ]
     return [yaml.safe_load(path.read_bytes()) for path in paths]

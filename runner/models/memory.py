@@ -1,12 +1,11 @@
 """A model's sizes, by arithmetic on its config."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from runner.job import Job, Precision
+from runner.job import Job
 from runner.models.checkpoint import Checkpoint
 from runner.system.device import DTYPES
 
@@ -50,11 +49,10 @@ def shape_of(config: Any) -> Shape:
     )
 
 
-def weights_bytes(checkpoint: Checkpoint, bytes_per_weight: Any, dtype: torch.dtype) -> int:
+def weights_bytes(
+    checkpoint: Checkpoint, bytes_per_weight: float | None, dtype: torch.dtype
+) -> int:
     """From a model with shapes and no values. `bytes_per_weight` is that of quantized layers."""
-    if isinstance(bytes_per_weight, Precision):
-        sizes_by_format = {"int8": 1.0, "int4": 0.625, "nf4": 0.5625, "fp4": 0.5625}
-        bytes_per_weight = sizes_by_format.get(bytes_per_weight.format)
     with torch.device("meta"):
         model = checkpoint.random_model(checkpoint.head)
     linear = (m for m in model.modules() if type(m).__name__ in ("Linear", "Conv1D"))
@@ -69,18 +67,6 @@ def weights_bytes(checkpoint: Checkpoint, bytes_per_weight: Any, dtype: torch.dt
     if is_tied and checkpoint.saved_config.get("tie_word_embeddings") is False:
         total += 0 if checkpoint.model.random_weights else head.weight.numel() * dtype.itemsize
     return total
-
-
-def activations(checkpoint: Checkpoint, image: tuple[int, ...]) -> int:
-    """The values alive at once for an image: its own, and a block's input, output and shortcut."""
-    sizes = [0]
-    with torch.device("meta"), torch.no_grad():
-        model = checkpoint.random_model(checkpoint.head).eval()
-        for layer in model.modules():
-            if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):
-                layer.register_forward_hook(lambda _, __, output: sizes.append(output.numel()))
-        model(pixel_values=torch.empty(1, *image))
-    return math.prod(image) + 3 * max(sizes)
 
 
 def uses_autocast(job: Job) -> bool:
