@@ -116,7 +116,6 @@ class Precision:
 
     block_size = property(lambda self: self.scheme_keys.get("block_size"))
     double_quant = property(lambda self: self.scheme_keys.get("double_quant"))
-    float_head = property(lambda self: self.scheme_keys.get("float_head"))
 
     @property
     def quantized(self) -> bool:

@@ -5,16 +5,15 @@ Every worker imports this module and the default back end's, so they need no lib
 
 from __future__ import annotations
 
-import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from runner.backends import scheme_choice
+from runner.backends.candidates import Setting, Target, Tried
 from runner.backends.decoding import Decoding
 from runner.errors import UnsupportedError
-from runner.job import Job, Mode, Optimization, Precision
+from runner.job import Job, Mode, Optimization
 from runner.schema import build
 
 if TYPE_CHECKING:
@@ -38,64 +37,6 @@ TRANSFORMERS_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Setting:
-    """A precision that a back end or a scheme offers to the tuner."""
-
-    precision: str
-    recipe: str | None = None
-    # Why it is unlikely to be the fastest. The tuner then tries it only if nothing else helps.
-    skip_reason: str | None = None
-    priority: float = 0  # among a back end's settings, a higher one is tried first
-    keys: dict[str, Any] = field(default_factory=dict)  # more keys of `precision`
-
-    SAVES_MEMORY: ClassVar[str] = "it saves memory, and costs time"
-
-    doubt = property(lambda self: self.skip_reason)
-    block_size = property(lambda self: self.keys.get("block_size"))
-    compute_dtype = property(lambda self: self.keys.get("compute_dtype"))
-    float_head = property(lambda self: self.keys.get("float_head"))
-
-    def applied_to(self, job: Job, hold: Collection[str] = ()) -> Job:
-        """Returns the job in this precision. The keys in `hold` keep the job's values."""
-        precision = Precision(self.precision, self.precision, autocast=job.precision.autocast)
-        values = {f"precision.{k}": v for k, v in ({"recipe": self.recipe} | self.keys).items()}
-        values |= {key: job.get(key) for key in hold if key.startswith("precision.")}
-        if "precision" in hold:
-            values["precision.name"] = job.precision.name
-        return dataclasses.replace(job, precision=precision).updated(values)
-
-
-@dataclass(frozen=True)
-class Target:
-    """What is being tuned, and on which device."""
-
-    mode: Mode
-    is_cuda: bool
-    emulated: list[str]  # the precisions that the device has no arithmetic for
-    medium: str | None = None  # "image" or "audio", where the inputs are no texts
-    layers: int = 0  # the decoder's, where there is one; 0 where the config does not tell
-    task: Task | None = None
-
-    @property
-    def has_fixed_shape(self) -> bool:
-        """Whether all inputs have one shape, as images do."""
-        return self.task.has_fixed_shape if self.task else self.medium == "image"
-
-    def settings(self, *precisions: str) -> list[Setting]:
-        return [
-            Setting(name, skip_reason=f"this device only emulates {name}")
-            if name in self.emulated
-            else Setting(name)
-            for name in precisions
-        ]
-
-
-class Tried(NamedTuple):
-    job: Job
-    speedup: float
-
-
-@dataclass(frozen=True)
 class Backend(Optimization, ABC):
     """A subclass's fields are the keys of its YAML file. Its module imports no heavy library."""
 
@@ -103,8 +44,6 @@ class Backend(Optimization, ABC):
     precisions: ClassVar[tuple[str, ...]] = ("fp32", "tf32", "fp16", "bf16", "int8", "nf4", "fp4")
     media: ClassVar[tuple[str, ...]] = ()  # what it takes besides text: "image", "audio"
     is_pytorch: ClassVar[bool] = False  # whether attention kernels and autocast apply
-    # Whether a new batch size or thread count costs a new set-up, as a compile does.
-    specializes: ClassVar[bool] = False
     casts_at_load: ClassVar[bool] = True  # or else its files hold the job's precision
     is_served: ClassVar[bool] = False  # whether it is a `runner.backends.served.ServedBackend`
     tuning_order: ClassVar[int] = 50  # a tune tries a back end with a lower one first
@@ -150,7 +89,7 @@ class Backend(Optimization, ABC):
                 "Use optimization=llama_cpp."
             )
         if job.workload.mode not in self.modes:
-            other_way = "workload=generation, or " * (self.modes == ("generate",))
+            other_way = "workload=generation, or " if self.modes == ("generate",) else ""
             raise UnsupportedError(
                 f"optimization={self.name} has no {_WORK[job.workload.mode]}. "
                 f"Use {other_way}optimization=eager."
@@ -162,8 +101,7 @@ class Backend(Optimization, ABC):
                 f"Use {', '.join(self.precisions)}, or optimization={other}."
             )
         engine = self.engine(job.workload.mode)
-        converts = engine and not job.model.file
-        schemes = scheme_choice.possible(job, engine) if engine and converts else []
+        schemes = scheme_choice.possible(job, engine) if engine and not job.model.file else []
         scheme_choice.unused_keys(job, schemes)  # refuses some keys; `load` warns of the others
         if not self.is_pytorch and (self.attention != "auto" or job.precision.autocast):
             raise UnsupportedError(

@@ -15,13 +15,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from runner.backends.candidates import Setting, Target
 from runner.schema import build, hints
 from runner.system import machine
 
 if TYPE_CHECKING:
     from runner.backends.decoder.parts import Decoder, Linear
     from runner.backends.harness import Harness
-    from runner.backends.interface import Setting, Target
 
 # The engines, which are the parts of back ends that run a scheme's weights.
 EAGER, COMPILE = "eager", "compile"
@@ -87,8 +87,6 @@ class Scheme:
     def setting(
         self, precision: str, priority: float = 0, skip_reason: str | None = None, **keys: Any
     ) -> Setting:
-        from runner.backends.interface import Setting
-
         return Setting(precision, self.name, skip_reason, priority, keys)
 
     @property
@@ -219,9 +217,7 @@ class DecoderScheme(Scheme):
 
     def round(self, linear: Linear, bits: int) -> Any:
         """Returns one matrix as integers: by default the nearest ones, as `Blocks`."""
-        from runner.backends.decoder.quantization import to_blocks
-
-        return to_blocks(linear.weight, bits, self.weights_per_block)
+        return linear.to_blocks(bits, self.weights_per_block)
 
     def quantize(self, linear: Linear, is_head: bool) -> Any:
         """Returns what `round` does, or None for a matrix that stays in floats."""

@@ -27,9 +27,9 @@ class Smooth(Dynamic):
         return [int8] if machine.has_vnni() else []
 
     def prepare(self, decoder: Any, model: Any, calibration: list[list[int]]) -> None:
-        from runner.backends.decoder import quantization
+        from runner.backends.decoder import smoothing
 
-        quantization.smooth(decoder, model, calibration)
+        smoothing.smooth(decoder, model, calibration)
 
     def convert_onnx(self, path: Path, samples: list[dict[str, Any]]) -> Any:
         from runner.backends.ort import smoothing

@@ -21,7 +21,6 @@ _MAX_FORWARD_GAIN = 1.8
 @dataclass(frozen=True)
 class Compiled(PyTorchBackend):
     precisions = ("fp32", "tf32", "fp16", "bf16", "int8")
-    specializes = True
 
     def engine(self, mode: Mode) -> str:
         return scheme.COMPILE

@@ -7,7 +7,7 @@ import torch
 
 from runner.backends import config_keys, layer_settings
 from runner.backends.config_keys import ROTARY, WINDOWS, Known
-from runner.backends.decoder import check_model_type
+from runner.backends.decoder import blocks, check_model_type
 
 _ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
@@ -33,6 +33,9 @@ class Linear:
     weight: torch.Tensor  # outputs x inputs
     bias: torch.Tensor | None
     source: torch.nn.Module  # whose input it reads, for calibration
+
+    def to_blocks(self, bits: int, size: int) -> blocks.Blocks:
+        return blocks.to_blocks(self.weight, bits, size)
 
 
 @dataclass

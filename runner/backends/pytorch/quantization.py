@@ -2,12 +2,6 @@
 
 import torch
 
-from runner.schemes.bnb import four_bit_layer, import_bitsandbytes, layers  # noqa: F401
-
-
-def observe(model: torch.nn.Module) -> dict[str, int]:
-    return {"quantized_layers": count_parameters(model)[0]}
-
 
 def count_parameters(model: torch.nn.Module) -> tuple[int, int, int]:
     """Returns the counts of quantized, all and embedding parameters."""

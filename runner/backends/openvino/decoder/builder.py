@@ -4,17 +4,20 @@ Rows are padded on the left. The cache is the graph's state, and only the last t
 head.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
+from runner.backends.decoder.blocks import Blocks
 from runner.backends.decoder.parts import Decoder, Layer, Linear, Norm
-from runner.backends.decoder.quantization import Blocks, Quantize
 from runner.backends.openvino.graph import PADDING
 from runner.backends.openvino.library import ops, ov
 
 _MASKED = -3e38  # finite, in bf16 too, so that a row of padding gives no NaN
+
+Quantize = Callable[[Linear], Blocks | None]  # None keeps a layer in floats
 
 
 def build(decoder: Decoder, quantize: Quantize = lambda _: None) -> Any:

@@ -45,7 +45,7 @@ class OpenVinoDecoder(DecoderModel, OpenVinoModel):
         """Without VNNI, or in bf16, OpenVINO ignores the property. So see whether it rounds."""
         import torch
 
-        from runner.backends.decoder.quantization import to_blocks
+        from runner.backends.decoder.blocks import to_blocks
         from runner.backends.openvino.decoder import builder
 
         x = ops.parameter([-1, -1, 4 * size], np.float32)

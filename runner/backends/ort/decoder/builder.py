@@ -14,8 +14,8 @@ import onnx
 import torch
 from onnx import TensorProto, helper
 
+from runner.backends.decoder.blocks import Blocks
 from runner.backends.decoder.parts import Decoder, Layer, Linear, Norm
-from runner.backends.decoder.quantization import Blocks
 from runner.backends.ort.decoder.rotation import Rotated, Rows
 
 _MICROSOFT = "com.microsoft"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from runner.backends.decoder.quantization import Blocks, to_blocks
+from runner.backends.decoder.blocks import Blocks, to_blocks
 
 _GROUP = 32
 
