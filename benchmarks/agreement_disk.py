@@ -14,13 +14,13 @@ import transformers
 
 from benchmarks.common import heading
 from runner.config.compose import compose_jobs
-from runner.inputs.texts import Texts
+from runner.inputs.reader import Reader
 from runner.job import Data
 from runner.session import run_job
 from runner.workloads.sketch import Sketch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS = [record.text for record in Texts(Data(), "prompts.txt")]
+PROMPTS = [record.text for record in Reader(Data(), "prompts.txt")]
 
 
 def peak_disk(count):

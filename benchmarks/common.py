@@ -11,13 +11,13 @@ from typing import Any
 
 from runner.channel import Channel
 from runner.config.compose import compose_jobs
+from runner.execution.speedup import of_rounds
 from runner.inputs import spool
 from runner.job import Job
 from runner.metric import figure
 from runner.result import Measurement, Result
 from runner.session import Session, run_job
 from runner.system import machine
-from runner.workloads.interleave import speedup
 
 
 def heading() -> None:
@@ -94,3 +94,8 @@ def time_ratio(first: list[Measurement], second: list[Measurement]) -> str:
     """The first side's time over the second's, with its 95% interval."""
     runs = ([part.samples["run_ms"][0] for part in side] for side in (first, second))
     return figure(speedup(*runs), "speedup")
+
+
+def speedup(first: list[list[float]], second: list[list[float]]) -> dict[str, float]:
+    """The second side's over the first. Takes each side's run times, round by round."""
+    return of_rounds(*([[[ms] for ms in runs] for runs in side] for side in (first, second)))

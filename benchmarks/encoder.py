@@ -9,9 +9,8 @@ import sys
 import tempfile
 from statistics import median
 
-from benchmarks.common import heading, measure
+from benchmarks.common import heading, measure, speedup
 from runner.metric import figure
-from runner.workloads.interleave import speedup
 
 ROUNDS, SIZES, TEXTS_TO_CHOOSE_A_SIZE = 3, (1, 2, 4, 8, 16, 32), 96
 PYTHONS = dict.fromkeys(("pytorch", "openvino"), sys.executable)

@@ -22,18 +22,17 @@ from statistics import median
 import huggingface_hub
 import transformers
 
-from benchmarks.common import heading, measure
+from benchmarks.common import heading, measure, speedup
 from runner import stats
 from runner.backends.server import HOST, llama_cpp
 from runner.backends.server.process import free_port
 from runner.config.compose import compose_jobs
 from runner.inputs import batches
-from runner.inputs.texts import Texts
+from runner.inputs.reader import Reader
 from runner.job import Data
 from runner.metric import figure
 from runner.session import run_job
 from runner.system import machine
-from runner.workloads.interleave import speedup
 
 ROOT = Path(__file__).parents[1]
 CASES = {"short": (1, 32, 64), "long": (1, 512, 32), "batch": (8, 32, 32)}  # rows, in, out
@@ -85,7 +84,7 @@ def check_llama_server():
 
 
 def chat_prompts(path, tokenizer):
-    chats = ([{"role": "user", "content": record.text}] for record in Texts(Data(path=path), ""))
+    chats = ([{"role": "user", "content": record.text}] for record in Reader(Data(path=path), ""))
     template = {"add_generation_prompt": True, "return_dict": False}
     return [tokenizer.apply_chat_template(chat, **template) for chat in chats]
 

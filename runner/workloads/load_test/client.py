@@ -35,7 +35,7 @@ class Client:
     def _open_checkpoint(self) -> Any:
         if not self.job.model.name:
             return None
-        self.channel.stage(f"fetching the tokenizer of {self.job.model.name}")
+        self.channel.stage(f"opening the tokenizer of {self.job.model.name}")
         from runner.models.checkpoint import Checkpoint
 
         checkpoint = Checkpoint(self.job.model)

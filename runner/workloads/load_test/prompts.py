@@ -49,7 +49,7 @@ def _routed(job: Job, checkpoint: Any, inputs: Iterator[Any]) -> Iterator[Prompt
 def _from_file(scratch: Path) -> Iterator[Any]:
     while True:
         for record in spool.read(scratch):
-            yield record.input if record.messages else record.text
+            yield record.input
 
 
 def _synthetic(checkpoint: Any, length: int) -> Iterator[str]:
