@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import transformers
@@ -81,7 +82,7 @@ class Machine(Session):
     Its first call takes `convert_s` more.
     """
 
-    elapsed_s, stop_at, convert_s = 0.0, None, 15
+    elapsed_s, stop_at, convert_s, threads = 0.0, None, 15, 1
 
     def __init__(self, job, engines):
         super().__init__(job, Path("job"), Path("scratch").absolute())
@@ -94,7 +95,7 @@ class Machine(Session):
             return {"": self.task}
         if function is trial_worker.probe:
             self._spend(5)
-            return {"": trial_worker.Device(is_cuda=False, emulated=["fp16"], layers=0)}
+            return {"": trial_worker.Device(emulated=["fp16"], threads=self.threads)}
         if len(self.calls) == self.stop_at:
             raise KeyboardInterrupt
         side = "baseline" if function is trial_worker.answer else side
@@ -263,6 +264,19 @@ def test_a_given_precision_that_is_slower_is_not_called_a_gain():
     found, _ = tuned({"eager fp32": (1, 0, 0), "onnx int8 smooth": (0.4, 0, 0)}, "precision=int8")
     assert found.observed["conclusion"].startswith("Nothing beats the baseline. Within your")
     assert (found.facts.winner[:9], found.metrics["speedup"]) == ("onnx int8", pytest.approx(0.6))
+
+
+@pytest.mark.parametrize(("busy_percent", "threads"), [(50, 2), (0, None)])
+def test_where_cores_stay_busy_a_tune_starts_with_fewer_threads(monkeypatch, busy_percent, threads):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 4)
+    monkeypatch.setattr(psutil, "cpu_percent", lambda seconds: busy_percent)
+    job, machine = machine_for(ENGINES)
+    machine.threads, machine.result.environment["cpu_busy_share"] = 4, 0.5
+    found = job.workload.run(job, machine)
+    assert one_job("+experiment=job/best.yaml").hardware.threads == threads
+    assert machine.calls[0].job.hardware.threads == threads
+    assert any("kept cores busy" in text for text in found.warnings) == bool(threads)
+    assert None in {call.job.hardware.threads for call in machine.calls}
 
 
 def interrupted(stop_at):

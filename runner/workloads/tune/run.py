@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 from runner.backends.interface import Target
@@ -18,11 +19,14 @@ from runner.workloads import inference
 from runner.workloads.tune import best_config, bounds, conclusion, samples, trial_worker
 from runner.workloads.tune.inputs import Inputs
 from runner.workloads.tune.objective import Speed
-from runner.workloads.tune.space import Settings
+from runner.workloads.tune.space import THREADS, Settings
+from runner.workloads.tune.trial_worker import Device
 from runner.workloads.tune.workspace import Workspace
 
 if TYPE_CHECKING:
     from runner.workloads.tune import Tune
+
+_SAMPLE_S = 0.5
 
 
 def run(job: Job, tune: Tune, session: Session) -> Measurement:
@@ -31,11 +35,11 @@ def run(job: Job, tune: Tune, session: Session) -> Measurement:
     with workers.Pool() as pool:
         # A kept worker's peak holds what earlier trials have left in it.
         session.pool = None if tune.max_memory else pool
-        target = _target(inputs, workspace)
+        device = _probe(inputs, workspace)
         # A trial of the baseline would report its model as the job's.
         versions = {k: v for k, v in session.result.environment.items() if "model_" in k}
         try:
-            measurement = _search(inputs, target, workspace)
+            measurement = _search(inputs, device, workspace)
         except JobError:
             if not session.is_overdue:
                 workspace.remove()
@@ -54,25 +58,51 @@ def _read_inputs(job: Job, tune: Tune, session: Session) -> Inputs:
     return Inputs(tune, job, task, *samples.split(spool.read(session.scratch), job.seed, builtin))
 
 
-def _target(inputs: Inputs, workspace: Workspace) -> Target:
+def _probe(inputs: Inputs, workspace: Workspace) -> Device:
     """Where the budget ends before a worker has answered, no trial will need the device."""
-    session, job = workspace.session, inputs.job
-    device = trial_worker.Device(is_cuda=False, emulated=[], layers=0)
+    session = workspace.session
     try:
-        with session.until(float("inf") if workspace.has_trials else inputs.tune.budget_s):
-            device = session.call(job, trial_worker.probe, "looking at the device")
+        with session.until(math.inf if workspace.has_trials else inputs.tune.budget_s):
+            return session.call(inputs.job, trial_worker.probe, "looking at the device")
     except JobError as error:
         if error.status != "timeout" or session.is_overdue:
             raise
-    return Target(job.workload.mode, **vars(device), task=inputs.task)
+    return Device()
 
 
-def _search(inputs: Inputs, target: Target, workspace: Workspace) -> Measurement:
+def _first_values(inputs: Inputs, device: Device, session: Session) -> dict[str, int]:
+    """Returns fewer threads to start with, where other programs have kept cores busy so far.
+
+    A thread that shares its core makes the others wait for it at every operator, which can make a
+    model many times slower, and would leave a short budget with nothing.
+    """
+    import psutil  # a worker's interpreter need not have it
+
+    def free_cores(busy_share: float) -> int:
+        return max(1, round((psutil.cpu_count() or 1) * (1 - busy_share)))
+
+    if device.is_cuda or THREADS in inputs.tune.hold or inputs.tune.workers > 1:
+        return {}
+    free = free_cores(session.result.environment["cpu_busy_share"])
+    if free < device.threads:
+        free = max(free, free_cores(psutil.cpu_percent(_SAMPLE_S) / 100))
+    return {THREADS: free} if free < device.threads else {}
+
+
+def _search(inputs: Inputs, device: Device, workspace: Workspace) -> Measurement:
     from runner.config import options  # imports Hydra, which a worker must not
 
-    backends: list[Any] = [build(Optimization, own) for own in options.installed("optimization")]
     trials = workspace.open_trials(inputs.job, inputs.tune.budget_s)
-    space, speed = Settings(inputs, target, backends), Speed(workspace, inputs, trials)
+    first = workspace.kept("first", dict, lambda: _first_values(inputs, device, workspace.session))
+    if first:
+        workspace.warnings.append(
+            f"Other programs kept cores busy, so the baseline and each engine's first trial had "
+            f"hardware.threads={first[THREADS]}. A quiet machine may have a faster setting."
+        )
+    mode, task = inputs.job.workload.mode, inputs.task
+    target = Target(mode, device.is_cuda, device.emulated, layers=device.layers, task=task)
+    backends: list[Any] = [build(Optimization, own) for own in options.installed("optimization")]
+    space, speed = Settings(inputs, target, backends, first), Speed(workspace, inputs, trials)
 
     def hand_over(standings: Standings[Job]) -> Measurement:
         """best.yaml holds the answer so far, whenever the tune ends."""

@@ -52,7 +52,11 @@ def describe(job: Job) -> str:
 class Settings(Space[Job]):
     """A family is an engine: a back end in one arithmetic."""
 
-    def __init__(self, inputs: Inputs, target: Target, backends: list[Backend]) -> None:
+    def __init__(
+        self, inputs: Inputs, target: Target, backends: list[Backend], first_values: dict[str, int]
+    ) -> None:
+        """`first_values` are what the baseline and the starts have, in place of the defaults."""
+        self._first_values = first_values
         self._inputs, self._target, self._backends = inputs, target, backends
         self._tune, self._given = inputs.tune, inputs.job
         self._generates = target.mode == "generate"
@@ -70,6 +74,7 @@ class Settings(Space[Job]):
     def baseline(self) -> Job:
         """A batch size that the user gives binds it too."""
         job = self._given.as_baseline().updated({BATCH_SIZE: self._tune.batch_size or 1})
+        job = self._with_first_values(job)
         return job if self._generates else job.updated({SORTED: False, WORKERS: 1})
 
     def baseline_neighbors(self, baseline: Candidate[Job]) -> Sequence[Job]:
@@ -91,7 +96,7 @@ class Settings(Space[Job]):
         first = self._first_batching()
         starts: dict[str, Start[Job]] = {}
         for backend in self._backends_to_try():
-            job = dataclasses.replace(first, optimization=backend)
+            job = self._with_first_values(dataclasses.replace(first, optimization=backend))
             if job.model.is_gguf and not (backend.is_served or self._holds("optimization")):
                 job = job.updated({"model.file": None})
             for setting in self._precisions(backend, job):
@@ -124,6 +129,9 @@ class Settings(Space[Job]):
 
     def _holds(self, key: str) -> bool:
         return key in self._tune.hold
+
+    def _with_first_values(self, job: Job) -> Job:
+        return job.updated(self._first_values) if backend_of(job).takes_threads else job
 
     def _order_matters(self, job: Job) -> bool:
         return self._pads and job.get(BATCH_SIZE) != 1
@@ -181,9 +189,10 @@ class Settings(Space[Job]):
         elif not (job.get(BATCH_SIZE) or self._holds(TOKEN_BUDGET)):
             steps[TOKEN_BUDGET] = _beside(job.get(TOKEN_BUDGET), _TOKEN_BUDGETS)
             steps[BATCH_SIZE] = [1]
-        has_threads = backend.takes_threads and not self._target.is_cuda
-        if has_threads and cores >= 4 and job.workload.worker_count == 1:
-            steps[THREADS] = [n for n in _SIZES if 1 < n < (job.hardware.threads or cores)][-1:]
+        if backend.takes_threads and not self._target.is_cuda and job.workload.worker_count == 1:
+            steps[THREADS] = [*[n for n in _SIZES if 1 < n < (job.hardware.threads or cores)][-1:]]
+            if job.hardware.threads:
+                steps[THREADS].append(None)
         for key, values in backend.tuning_axes(self._target).items():
             steps[f"optimization.{key}"] = list(values)
         return steps

@@ -21,9 +21,10 @@ _kept: dict[str, Harness] = {}
 class Device:
     """What the back ends' candidates depend on."""
 
-    is_cuda: bool
-    emulated: list[str]
-    layers: int
+    is_cuda: bool = False
+    emulated: list[str] = dataclasses.field(default_factory=list)
+    layers: int = 0
+    threads: int = 1  # that a job gets by default
 
 
 def probe(job: Job, channel: Channel) -> Device:
@@ -37,7 +38,7 @@ def probe(job: Job, channel: Channel) -> Device:
     channel.send(environment={f"baseline_{key}": fact for key, fact in baseline.items()})
     emulated = [name for name, dtype in DTYPES.items() if device.emulates(dtype)]
     layers = next(filter(None, map(files.saved_config.get, _LAYER_COUNTS)), 0)
-    return Device(device.is_cuda, emulated, layers)
+    return Device(device.is_cuda, emulated, layers, device.threads)
 
 
 def run(job: Job, channel: Channel, side: str | None) -> Measurement:

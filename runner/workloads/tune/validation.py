@@ -26,11 +26,6 @@ from runner.workloads.tune.workspace import Workspace
 CLEAR_GAIN = 1.1
 
 
-@dataclasses.dataclass
-class _StoredRound:
-    sides: dict[str, dict[str, Any]]
-
-
 class Validation:
     def __init__(self, workspace: Workspace, inputs: Inputs, trials: Trials) -> None:
         self._workspace, self._inputs, self._trials = workspace, inputs, trials
@@ -148,20 +143,19 @@ class Validation:
         driver = speed.driver(self._session, jobs, alone, max_items=items, fill=True)
         done, profile = len(candidate.rounds), self._session.folder / "profile"
 
-        def run() -> _StoredRound:
+        def run() -> Round:
             try:
-                measured = driver.run(done, f"validation of {candidate.name}, round {done + 1}")
+                return driver.run(done, f"validation of {candidate.name}, round {done + 1}")
             finally:
                 if profile.exists():  # only the winner's goes back
                     shutil.rmtree(self._profile(candidate), ignore_errors=True)
                     shutil.move(profile, self._profile(candidate))
-            return _StoredRound({side: vars(part) for side, part in measured.items()})
 
-        self._workspace.kept(f"round {done} of {candidate.key}", _StoredRound, run)
+        self._workspace.kept(f"round {done} of {candidate.key}", dict, run)
 
     def _rounds(self, candidate: Candidate[Job], count: int) -> list[Round]:
         names = [f"round {done} of {candidate.key}" for done in range(count)]
-        stored = [self._workspace.kept(name, _StoredRound).sides for name in names]
+        stored = [self._workspace.kept(name, dict) for name in names]
         return [{side: Measurement(**part) for side, part in one.items()} for one in stored]
 
     def _pooled_baseline(self, baseline: Candidate[Job], rounds: int) -> Measurement:

@@ -1,12 +1,11 @@
 """Where a tune's workers run, and the folder that lets an interrupted tune go on."""
 
 import contextlib
-import dataclasses
 import hashlib
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from runner.errors import IncomparableError, JobError
 from runner.inputs import spool
@@ -66,11 +65,10 @@ class Workspace:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def kept(self, name: str, kind: Callable[..., T], make: Callable[[], T] | None = None) -> T:
-        """Returns the dataclass that is stored under `name`. If there is none, `make` gives it."""
+        """Returns the dict or dataclass that is stored as `name`, which `make` gives at first."""
         path = self.folder / "steps" / f"{self.file_name(name)}.json"
         if make and not path.exists():
-            value: Any = make()
-            write_whole(path, json.dumps(dataclasses.asdict(value)))
+            write_whole(path, json.dumps(make(), default=vars))
         return kind(**json.loads(path.read_bytes()))
 
     @staticmethod
