@@ -236,7 +236,9 @@ def test_a_batch_search_runs_on_sounds(whisper):
 def test_a_tune_hands_over_a_predictor_of_paths(whisper, recordings):
     given = ("optimization=ctranslate2", "precision=fp32", "workload.batch_size=1", *QUICK)
     given += (f"data.path={Path(recordings[0]).parent}", "timing.processes=2")
+    given += ("workload.min_agreement=0.99",)
     result = run_here(one_job("workload=tune", f"model.name={whisper}", *given))
     assert (result.error, result.metrics["top1_agreement"]) == (None, 1)
+    assert result.metrics["gate_passed"] == 1
     with runner.load("job/best.yaml") as loaded:
         assert loaded(recordings) == by_transformers(whisper, recordings)
