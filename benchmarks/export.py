@@ -12,7 +12,7 @@ from pathlib import Path
 
 import runner
 from benchmarks.common import heading
-from runner.inputs.texts import Texts
+from runner.inputs.reader import Reader
 from runner.job import Data
 from runner.metric import figure
 from runner.workloads.interleave import speedup
@@ -60,7 +60,8 @@ def one_round(config, folder, inputs):
 
 def measure(name, folder):
     overrides, file, count = CASES[name]
-    inputs = [record.input for record in Texts(Data(limit=count), file, pairs=name == "reranker")]
+    kind = "pair" if name == "reranker" else "text"
+    inputs = [record.input for record in Reader(Data(limit=count), file, (kind,))]
     (config := folder / "job.yaml").write_text(json.dumps({"cases": [overrides]}))
     assert not subprocess.call(
         [sys.executable, "-m", "runner", "export", config, "--out", folder / "export"]

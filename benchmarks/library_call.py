@@ -14,8 +14,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import runner
 from benchmarks.common import heading
-from runner.inputs.media_files import MediaFiles
-from runner.inputs.texts import Texts
+from runner.inputs.reader import Reader
 from runner.job import Data
 from runner.metric import figure
 from runner.reporting import stored, tables
@@ -74,11 +73,10 @@ if __name__ == "__main__":
         (result,) = stored.read([Path(folder, "out")]).results
         print(tables.candidates(result).as_text(), tables.detail(result).as_text(), sep="\n")
         print(f"The tune took {result.duration_s:.0f} s.")
-        data, kind = Data(**result.config["data"]), result.observed["data_kind"]
+        data, kind = Data(**result.config["data"]), result.facts.data_kind
+        inputs = [record.input for record in Reader(data, builtin, (kind,))]
         if kind == "image":
-            inputs = [str(record.input) for record in MediaFiles(data, kind)][:MAX_IMAGES]
-        else:
-            inputs = [record.input for record in Texts(data, builtin, kind == "pair")]
+            inputs = [str(path) for path in inputs[:MAX_IMAGES]]
         with runner.load(next(Path(folder, "out").glob("2*/*/best.yaml"))) as winner:
             sides = {"library": make(result.config["model"]["name"]), "winner": winner}
             times = {name: [] for name in sides}

@@ -1,15 +1,7 @@
 """`export`: a folder that gives the answers of the model's own library, without runner."""
 
 import base64
-import json
 import os
-import shutil
-import signal
-import socket
-import subprocess
-import sys
-import urllib.error
-import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +11,6 @@ import torch
 import transformers
 from conftest import (
     PROMPTS,
-    ROOT,
     eventually,
     make_bert,
     make_llama,
@@ -34,6 +25,16 @@ from conftest import (
     save_whisper,
     start,
 )
+from exporting import (
+    assert_right_after_forks,
+    config,
+    exported,
+    exported_here,
+    load,
+    names_in,
+    packages,
+    served,
+)
 from PIL import Image
 from test_chat import adapt
 from test_contract import TASKS, TEXTS, assert_same, job_of, saved
@@ -44,45 +45,12 @@ from runner.__main__ import main
 from runner.backends import stepping
 from runner.backends.interface import Decoding
 from runner.errors import JobError
-from runner.export import answers, check
+from runner.export import check
 from runner.export.code import Code
 from runner.inputs import synthetic
 
 slow = pytest.mark.slow
 TEMPLATE = "{% for m in messages %}[{{ m.role }}] {{ m.content }} {% endfor %}[assistant]"
-
-
-def config(*overrides):
-    Path("job.yaml").write_text(json.dumps({"cases": [" ".join(overrides)]}))
-    return "job.yaml"
-
-
-def exported(*overrides, **options):
-    """Loads the folder after it has been moved, and its source model removed."""
-    import mlflow.pyfunc
-
-    assert main(["export", config("hardware=cpu", *overrides), "--out", "made/here"]) == 0
-    assert names_in("made") == ["here"]
-    Path("made/here").rename("moved")
-    for source in filter(Path.exists, map(Path, ("model", "lora"))):
-        shutil.rmtree(source)
-    return mlflow.pyfunc.load_model("moved", **options)
-
-
-def assert_right_after_forks(source, inputs, expected):
-    Path("inputs.json").write_text(json.dumps(inputs))
-    script = [sys.executable, ROOT / "tests/forking.py", source, "inputs.json"]
-    printed = subprocess.run(script, check=True, stdout=subprocess.PIPE, timeout=600).stdout
-    expected = [answers.plain(answer) for answer in expected]
-    assert_same(json.loads(printed), dict.fromkeys(("busy", "pool", "child", "threads"), expected))
-
-
-def names_in(folder):
-    return sorted(path.name for path in Path(folder).iterdir())
-
-
-def packages():
-    return {line.partition("==")[0] for line in Path("moved/requirements.txt").read_text().split()}
 
 
 # Each task and each back end once. test_contract runs the same code on every pair of them.
@@ -149,7 +117,7 @@ def test_a_chat_model_keeps_its_adapter_template_and_system_message():
     text = tokenizer.decode(row[0, ids["input_ids"].shape[1] :], skip_special_tokens=True)
     given = ("model.name=model", "model.adapter=lora", "optimization=onnx")
     given += ("task.system=Briefly.", "workload.do_sample=true", "workload.new_tokens=3")
-    model = exported(*given, model_config={"do_sample": False, "new_tokens": 6})
+    model = exported(*given, do_sample=False, new_tokens=6)
     assert model.predict([PROMPTS[1], chat[1:], chat]) == [text] * 3
     assert "max_new_tokens=3" in Path("moved/README.md").read_text()
     assert ("jinja2" in packages(), "torch" in packages()) == (True, False)
@@ -163,10 +131,8 @@ def test_images_come_in_every_form_and_no_client_names_a_file(monkeypatch):
     source = save_image_model("model", make_resnet())
     classify = transformers.pipeline("image-classification", str(source), top_k=1, device="cpu")
     (expected,) = classify(str(path))
-    model, data = (
-        exported("model.name=model", "workload=encoder", "optimization=onnx"),
-        path.read_bytes(),
-    )
+    model = load(exported_here("model.name=model", "workload=encoder", "optimization=onnx"))
+    data = path.read_bytes()
     url = f"data:image/jpeg;base64,{base64.b64encode(data).decode()}"
 
     assert_same(model.predict([path, data, url, Image.open(path)]), [expected] * 4)
@@ -216,36 +182,12 @@ def test_a_tunes_winner_is_registered_served_and_described():
     pairs = TASKS["ranks"].inputs
     assert_same(mlflow.pyfunc.load_model(version.source).predict(pairs), expected)
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    serve = ["models", "serve", "-m", "out", "--env-manager", "local", "--port", str(port)]
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    server = subprocess.Popen(
-        [sys.executable, "-m", "mlflow", *serve],
-        env=os.environ | {"PATH": path},
-        start_new_session=True,
-    )
-
-    def post(body):
-        address, headers = (
-            f"http://127.0.0.1:{port}/invocations",
-            {"Content-Type": "application/json"},
-        )
-        try:
-            return json.load(urllib.request.urlopen(urllib.request.Request(address, body, headers)))
-        except urllib.error.HTTPError as error:
-            return error.code, json.load(error)["message"]
-        except OSError:
-            return None
-
-    try:
-        eventually(lambda: post(Path("out/serving_input_example.json").read_bytes()), 120)
-        assert_same(post(json.dumps({"inputs": pairs}).encode())["predictions"], expected)
-        status, message = post(b'{"inputs": ["a text alone"]}')
+    with served("out") as post:
+        assert_same(post(inputs=pairs), expected)
+        status, message = post(inputs=["a text alone"])
         assert (status, "takes pairs" in message) == (400, True)
-    finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
+        status, message = post(inputs=[["a", "b" * 2_000_000]])
+        assert (status, "max_characters" in message, len(message) < 200) == (400, True, True)
 
 
 @slow
@@ -310,23 +252,6 @@ def test_the_check_allows_only_rounding(other):
     check.compare(["x", "y"], [own, np.float32([0.1])], [own | {"score": 0.50001}, [0.1]], "ours")
     with pytest.raises(JobError, match="differ"):
         check.compare(["x"], [own], [other], "ours")
-
-
-def test_copied_code_names_only_its_own_copy():
-    code = Code(["runner.workloads.encoder.Encoder"])
-    (package,) = code.write(Path("code"))
-    script = (
-        f"import sys, {package.name}.export.harness, {package.name}.backends.ort.decoder.model;"
-    )
-    script += "print(sorted({'runner', 'torch', 'hydra', 'onnx'} & set(sys.modules)))"
-    hide = "import sys; sys.modules['torch'] = None; import transformers; del sys.modules['torch'];"
-    done = subprocess.run([sys.executable, "-c", hide + script], cwd="code", capture_output=True)
-    assert done.stdout == b"[]\n"
-    values = {"task": {"_target_": "runner.tasks.X", "prefix": "runner.up"}}
-    assert code.renamed(values)["task"] == {
-        "_target_": f"{package.name}.tasks.X",
-        "prefix": "runner.up",
-    }
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFile
 
 from runner.errors import JobError
-from runner.export.intake import Intake
-from runner.inputs import media
-from runner.inputs.texts import Texts
+from runner.inputs import frames, media, requests
+from runner.inputs.reader import Reader
 from runner.job import Data
+from runner.runtime.pyfunc import is_served
 
 CHAT = [{"role": "user", "content": "Rain?"}]
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": {}}}
@@ -25,7 +25,9 @@ TOOL = {"type": "function", "function": {"name": "weather", "parameters": {}}}
 
 def taken(values, takes, **config):
     Path("scratch").mkdir(exist_ok=True)
-    return Intake(**config).inputs(values, takes, Path("scratch").absolute())
+    values, limits = frames.listed(values, takes), requests.Limits(**config)
+    (inputs,) = requests.to_inputs(values, takes, Path("scratch"), limits, is_served())
+    return inputs
 
 
 def encoded(image, kind="PNG"):
@@ -61,7 +63,7 @@ def served(monkeypatch):
 )
 def test_a_frames_columns_are_those_that_a_files_reader_takes(row, takes, expected):
     Path("rows.jsonl").write_text(json.dumps(row))
-    (record,) = Texts(Data("rows.jsonl"), "", "pair" in takes)
+    (record,) = Reader(Data("rows.jsonl"), "", takes)
     assert taken(pd.DataFrame([row]), takes) == [record.input] == [expected]
 
 

@@ -1,29 +1,23 @@
 """The library's side of an export's check follows each setting that a user can give."""
 
-import json
 from pathlib import Path
 
 import pytest
+import transformers
 from conftest import (
-    PROMPTS,
-    channel_for,
     make_bert,
     make_llama,
-    make_t5,
     make_tokenizer,
     make_wordpiece,
     one_job,
     save,
 )
+from exporting import assert_library_agrees, prepared_here
 from peft import LoraConfig, get_peft_model
 from test_embeddings import embedder, modules
 
-from runner.api import predict_worker
-from runner.export import answers, examples, library, library_script, model_files
-from runner.export.engine import check_prompts
-from runner.workloads import inference
+from runner.export import library_script, samples
 
-pytestmark = pytest.mark.usefixtures("exports_here")
 TEMPLATE = (
     "{{ mood }} {{ tools | length if tools }} {{ messages | map(attribute='content') | join }}"
 )
@@ -81,33 +75,15 @@ CASES = {
 }
 
 
-def loaded(monkeypatch, *overrides):
-    monkeypatch.setattr(predict_worker, "_loaded", [])
-    job = one_job("hardware=cpu", *overrides)
-    predict_worker.load(job, channel := channel_for(job))
-    return job, channel, predict_worker.harness()
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_both_sides_give_the_same_answers(name, monkeypatch):
+    monkeypatch.setattr(samples, "_TEXTS", 3)
     make, overrides = CASES[name]
-    job, channel, harness = loaded(monkeypatch, f"model.name={make()}", *overrides.split())
-    saved = model_files.describe(job, channel).observed
-    inputs = examples.for_check(job, saved["takes"], saved["texts"])[-8:]
-    chosen = examples.choose(job, channel, inputs, saved["takes"]).observed
-    inputs, new_tokens = chosen["inputs"], chosen["new_tokens"]
-    ours = inference.predict(harness, inputs, new_tokens)
-    saved |= {"library": library.sources(harness), "pair_max_length": None}
-    Path("asked.json").write_text(json.dumps(library.request(job, saved, inputs, new_tokens)))
-    library_script.main(Path("asked.json"), Path("answered.json"))
-    theirs = json.loads(Path("answered.json").read_text())
-    assert all(answers.is_same(theirs[index], ours[index]) for index in range(len(inputs)))
-    assert not all(answers.is_same(theirs[0], other) for other in theirs)
+    job = one_job("hardware=cpu", f"model.name={make()}", *overrides.split())
+    assert_library_agrees(job, prepared_here(job))
 
 
-def test_a_prompt_has_a_limit_where_the_model_states_none(monkeypatch):
-    save("model", make_t5(), make_tokenizer(pad_token="<pad>"))
-    harness = loaded(monkeypatch, "model.name=model")[2]
-    check_prompts(harness, PROMPTS, 4096)
-    with pytest.raises(TypeError, match="max_prompt_tokens is 4,096"):
-        check_prompts(harness, ["Hi.", "a b " * 5000], 4096)
+def test_the_librarys_side_has_a_call_for_every_task_and_none_of_our_code():
+    tasks = {option["name"] for option in one_job("workload=encoder").task_options}
+    assert tasks <= {*library_script.CALLS, *transformers.pipelines.get_supported_tasks()}
+    assert "runner" not in Path(library_script.__file__).read_text().partition('"""\n\n')[2]

@@ -14,6 +14,7 @@ from conftest import (
     PROMPTS,
     edit_json,
     make_bert,
+    make_gpt,
     make_t5,
     make_tokenizer,
     make_wordpiece,
@@ -21,8 +22,8 @@ from conftest import (
     run_here,
     save,
 )
+from exporting import assert_right_after_forks, config, exported_here, load, prepared_here
 from test_deciding import timed
-from test_export import assert_right_after_forks, config, exported
 
 import runner
 from runner import stats
@@ -30,7 +31,7 @@ from runner.__main__ import main
 from runner.api.job_file import job_of
 from runner.config.options import job_yaml
 from runner.errors import UnsupportedError
-from runner.export import command, figures, library, library_script
+from runner.export import command, figures
 from runner.models import digest
 from runner.models.files import Files
 from runner.reporting import confirmation, ranking
@@ -58,7 +59,9 @@ def test_an_export_keeps_the_generation_config_and_takes_a_limit_in_a_request():
     from mlflow.pyfunc.scoring_server import invocations
 
     summaries = summarizer()
-    model = exported("model.name=model", "+model.generation_config.repetition_penalty=1.5")
+    model = load(
+        exported_here("model.name=model", "+model.generation_config.repetition_penalty=1.5")
+    )
     expected = summaries(repetition_penalty=1.5)
     assert model.predict(PROMPTS[:6]) == expected != summaries()
 
@@ -72,12 +75,12 @@ def test_an_export_keeps_the_generation_config_and_takes_a_limit_in_a_request():
         with pytest.raises(Exception, match="new_tokens") as refusal:
             post(new_tokens)
         assert refusal.value.get_http_status_code() == 400
-
-    import mlflow.pyfunc
+    with pytest.raises(Exception, match="max_prompt_tokens is 4,096"):
+        model.predict(["Hi.", "a b " * 5000])
 
     edit_json(Path("moved/model/generation_config.json"), num_beams=1, repetition_penalty=1.0)
     with pytest.raises(Exception, match="answers differ here"):
-        mlflow.pyfunc.load_model("moved")
+        load("moved")
 
 
 @slow
@@ -96,18 +99,13 @@ def test_a_model_of_pairs_reads_no_single_column_of_a_frame():
 
     labels = {0: "entailment", 1: "neutral", 2: "contradiction"}
     save("model", make_bert(id2label=labels), make_wordpiece())
-    model, pair = exported("model.name=model", "workload=encoder"), ("Is it late?", "It is noon.")
+    model = load(exported_here("model.name=model", "workload=encoder"))
+    pair = ("Is it late?", "It is noon.")
     assert model.predict(pd.DataFrame([pair], columns=["text", "text_pair"])) == model.predict(
         [pair]
     )
     with pytest.raises(Exception, match="sentence1 and sentence2"):
         model.predict(pd.DataFrame([pair], columns=["question", "answer"]))
-
-
-def test_the_librarys_side_of_the_check_has_every_task_and_none_of_our_code():
-    tasks = {option["name"] for option in one_job("workload=encoder").task_options}
-    assert set(library.CALLS) == set(library_script.CALLS) == tasks
-    assert "runner." not in Path(library_script.__file__).read_text().partition('"""\n\n')[2]
 
 
 @slow
@@ -133,8 +131,6 @@ def measured(*overrides):
 @slow
 @pytest.mark.usefixtures("exports_here")
 def test_an_agreement_gives_an_int8_export_its_figures(monkeypatch):
-    import mlflow.pyfunc
-
     save("model", make_bert(), make_wordpiece())
     given = ("optimization=onnx", "precision=int8", "data.limit=32", "timing.processes=1")
     result = measured("workload=agreement", *given)
@@ -143,22 +139,51 @@ def test_an_agreement_gives_an_int8_export_its_figures(monkeypatch):
     assert f"{result.metrics['top1_agreement']:.1%}" in card
     assert "In FP32, the same back end gave all of that library" in card
 
-    model = mlflow.pyfunc.load_model("out")
+    model = load("out")
     package = model.metadata.flavors["python_function"]["loader_module"].partition(".")[0]
-    machine = sys.modules[f"{package}.system.machine"]
+    machine = sys.modules[f"{package}.runner.system.machine"]
     was_made_with_vnni = not machine.int8_overflows()
     monkeypatch.setattr(machine, "int8_overflows", lambda: True)
     if was_made_with_vnni:
         with pytest.raises(Exception, match="made for a CPU with VNNI"):
-            mlflow.pyfunc.load_model("out")
+            load("out")
     else:
-        assert mlflow.pyfunc.load_model("out").predict(PROMPTS) == model.predict(PROMPTS)
+        assert load("out").predict(PROMPTS) == model.predict(PROMPTS)
 
 
 def figures_of(path="job/config.yaml"):
     job = job_of(path)
-    now = {"model_digest": digest.observe(Files(job.model))["model_digest"]}
-    return figures.of_weights(figures.of_setting(Path(path), job), {"measured_as": now})
+    result = figures.of_setting(Path(path), job)
+    return result and figures.of_weights(result, prepared_here(job))
+
+
+def test_a_release_that_ignored_the_generation_config_gives_no_figures(capsys):
+    save("model", make_gpt())
+    result = measured("workload.new_tokens=2", "data.limit=1")
+    dataclasses.replace(result, schema=1).save(Path("job/result.json"))
+    assert figures_of().id == result.id
+
+    edit_json(Path("model/generation_config.json"), repetition_penalty=1.5)
+    result = measured("workload.new_tokens=2", "data.limit=1")
+    assert figures_of().id == result.id
+    dataclasses.replace(result, schema=1).save(Path("job/result.json"))
+    assert figures_of() is None
+    assert "without the generation config's repetition_penalty" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("workload", ["encoder", "generation"])
+def test_a_reduced_precision_is_refused_where_one_example_in_eight_has_changed(workload):
+    save("model", make_bert() if workload == "encoder" else make_gpt())
+    given = ("workload.new_tokens=2",) if workload == "generation" else ("workload.max_length=32",)
+    exported_here("model.name=model", f"workload={workload}", "precision=bf16", *given)
+    examples = json.loads(Path("moved/examples.json").read_text())
+    # As at a near-tie: another answer, from the same numbers.
+    edit_json(Path("moved/examples.json"), answers=["other", *examples["answers"][1:]])
+    assert len(load().predict(PROMPTS[:2])) == 2
+
+    edit_json(Path("moved/examples.json"), inputs=["Quite another text.", *examples["inputs"][1:]])
+    with pytest.raises(Exception, match="the model's outputs by"):
+        load()
 
 
 def test_figures_stay_with_the_weights_and_the_setting_that_were_measured(capsys):

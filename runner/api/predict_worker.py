@@ -1,31 +1,44 @@
-"""The worker side of `runner.load`: keeps the model loaded, and predicts its share of the texts."""
+"""The worker side of `runner.load`: keeps the model loaded, and answers its share of the inputs."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from runner.backends.harness import open_backend
 from runner.channel import Channel
+from runner.inputs import examples
 from runner.job import Job
-from runner.result import Measurement
-from runner.workloads import inference, predictions
+from runner.runtime.engine import Engine, Signature
+from runner.workloads import predictions
 
-_loaded: list[Any] = []
-
-
-def load(job: Job, channel: Channel) -> Measurement:
-    if not _loaded:
-        harness = open_backend(job, channel)
-        inference.running(harness).load_task(harness)
-        harness.load()
-        _loaded.append(harness)
-    return Measurement(observed={"takes": _loaded[0].task.takes})
+_WARM_UP_TOKENS = 2
+_engine: Engine | None = None
 
 
-def harness() -> Any:
-    return _loaded[0]
+@dataclass
+class Answered:
+    answers: str  # (index, answer) pairs, as `predictions.dumps` writes them
+    warnings: list[str]
 
 
-def predict(job: Job, channel: Channel, texts: list[Any], new_tokens: int | None) -> Measurement:
-    load(job, channel)
-    known = len(notes := _loaded[0].checkpoint.warnings)
-    answers = predictions.dumps(list(inference.predict(_loaded[0], texts, new_tokens).items()))
-    return Measurement(observed={"answers": answers, "warnings": notes[known:]})
+def engine(job: Job, channel: Channel) -> Engine:
+    """Loads the model at the first call in this process."""
+    global _engine
+    if not _engine:
+        _engine = Engine(open_backend(job, channel))
+    return _engine
+
+
+def warm_up(job: Job, channel: Channel) -> Signature:
+    """Pays for loading, and for any conversion or compile, before the first call."""
+    loaded, new_tokens = engine(job, channel), None
+    if loaded.signature.takes_new_tokens:  # a saved limit may be thousands
+        new_tokens = job.get("workload.new_tokens") or _WARM_UP_TOKENS
+    example = examples.cheapest(loaded.signature.takes)
+    for rows in {job.get("workload.batch_size") or 2, 1}:  # a single row compiles separately
+        loaded.predict([example] * rows * job.workload.worker_count, new_tokens)
+    return loaded.signature
+
+
+def predict(job: Job, channel: Channel, inputs: list[Any], new_tokens: int | None) -> Answered:
+    reply = engine(job, channel).predict(inputs, new_tokens)
+    return Answered(predictions.dumps(list(reply.answers.items())), reply.warnings)

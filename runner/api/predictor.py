@@ -4,23 +4,20 @@ import os
 import shutil
 import tempfile
 import threading
-import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from runner.api import predict_worker
 from runner.api.job_file import job_of
 from runner.execution import workers
-from runner.inputs import requests, synthetic
-from runner.inputs.records import Input
 from runner.job import Job
+from runner.runtime import engine
 from runner.system import forks
 from runner.workloads import predictions
 
-_EXAMPLE = "Hello there."
-_WARM_UP_TOKENS = 2
+T = TypeVar("T")
 
 
 def load(path: str | os.PathLike[str], *, trust: bool = False) -> "Predictor":
@@ -32,10 +29,11 @@ def load(path: str | os.PathLike[str], *, trust: bool = False) -> "Predictor":
     return Predictor(job_of(path, trust))
 
 
-class _Workers:
+class Workers:
     """The workers of one process, which take one call at a time. A forked child gets its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, job: Job) -> None:
+        self._job = job
         self.lock, self._pool = threading.RLock(), workers.Pool()
         self._folder: Path | None = None
         self._inherited_folder: Path | None = None
@@ -46,7 +44,7 @@ class _Workers:
         self.lock, self._pool = threading.RLock(), workers.Pool()
         self._folder, self._inherited_folder = None, self._folder or self._inherited_folder
 
-    def folder(self) -> Path:
+    def _scratch(self) -> Path:
         if not self._folder or not self._folder.is_dir():
             # A forked child often ends with no clean-up, so its folder goes with its parent's.
             parent = self._inherited_folder
@@ -54,12 +52,13 @@ class _Workers:
             self._folder = Path(tempfile.mkdtemp(prefix="runner-", dir=inside))
         return self._folder
 
-    def call(self, job: Job, function: Any, arguments: dict[str, Any]) -> list[dict[str, Any]]:
+    def call(self, function: Callable[..., T], **arguments: Any) -> list[T]:
+        """Returns what `function(job, channel, **arguments)` returns in each worker."""
         with self.lock:
-            folder = self.folder()
+            folder, jobs = self._scratch(), {"": self._job}
             watch = workers.Watch(folder / "worker.log", lambda _: None)
-            replies = workers.run({"": job}, function, arguments, folder, watch, pool=self._pool)
-        return [reply["observed"] for reply in replies[""]]
+            replies = workers.run(jobs, function, arguments, folder, watch, pool=self._pool)
+        return [workers.answer_of([reply]) for reply in replies[""]]
 
     def close(self) -> None:
         try:
@@ -77,55 +76,30 @@ class Predictor:
     """
 
     def __init__(self, job: Job) -> None:
-        self.job, self._workers = job, _Workers()
+        self.job, self._workers = job, Workers(job)
         self._closer = weakref.finalize(self, self._workers.close)
         try:
-            # Pays for loading, and any export or compile, now.
-            self._takes = self.call(predict_worker.load)[0]["takes"]
-            self._warm_up()
+            self._signature = self._workers.call(predict_worker.warm_up)[0]
         except BaseException:
             self.close()
             raise
 
-    def _warm_up(self) -> None:
-        example: Any = _EXAMPLE if "text" in self._takes else (_EXAMPLE, _EXAMPLE)
-        if "image" in self._takes:
-            example = synthetic.image(0)
-        elif "audio" in self._takes:
-            example = synthetic.files("audio")[0]
-        new_tokens = None
-        if requests.has_length(self.job, self._takes):  # a saved limit may be thousands
-            new_tokens = self.job.get("workload.new_tokens") or _WARM_UP_TOKENS
-        rows = getattr(self.job.workload, "batch_size", None) or 2
-        for count in {rows, 1}:  # a single row compiles separately
-            self([example] * count * self.job.workload.worker_count, new_tokens)
-
     def __call__(self, texts: Iterable[Any], new_tokens: int | None = None) -> list[Any]:
-        """Returns the task's answer for each text, pair, chat, path or image.
+        """Returns the task's answer for each text, pair, chat, image or recording.
 
         `new_tokens` is the most that a text generator may add, in place of its own limit.
         """
-        texts = requests.checked(texts, self._takes)
-        new_tokens = requests.checked_length(new_tokens, self.job, self._takes)
-        answers = []
-        with self._workers.lock:
+        with self._workers.lock, forks.TemporaryFolder() as scratch:
             if not self._closer.alive:
                 raise RuntimeError("This predictor is closed. Call runner.load again.")
-            for chunk in requests.in_chunks(texts, self._workers.folder()):
-                answers += self._predict(chunk, new_tokens)
-        return answers
+            return engine.answer(self._predict, self._signature, texts, new_tokens, scratch)
 
-    def call(self, function: Any, **arguments: Any) -> list[dict[str, Any]]:
-        """Runs a function in each worker, and returns what they observed."""
-        return self._workers.call(self.job, function, arguments)
-
-    def _predict(self, texts: list[Input], new_tokens: int | None) -> list[Any]:
-        answers: dict[int, Any] = {}
-        for reply in self.call(predict_worker.predict, texts=texts, new_tokens=new_tokens):
-            answers.update(predictions.loads(reply["answers"]))
-            for warning in reply["warnings"]:  # such as of tools that the template has no use for
-                warnings.warn(warning, stacklevel=3)
-        return [answers[index] for index in range(len(texts))]
+    def _predict(self, inputs: list[Any], new_tokens: int | None) -> engine.Reply:
+        reply = engine.Reply({}, [])
+        for own in self._workers.call(predict_worker.predict, inputs=inputs, new_tokens=new_tokens):
+            reply.answers.update(predictions.loads(own.answers))
+            reply.warnings.extend(own.warnings)
+        return reply
 
     def close(self) -> None:
         """Waits for any call that another thread is in."""

@@ -1,15 +1,14 @@
 """An export's README.md: what it is, what was measured, and how to run it."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from runner.backends.interface import backend_of
-from runner.export.intake import Intake
-from runner.export.pyfunc import JOB_KEYS
-from runner.inputs import requests
+from runner.export.model_files import Origin
+from runner.export.worker import Prepared
+from runner.inputs.examples import FORMS
 from runner.job import Job
 from runner.metric import figure
 from runner.reporting import markdown, tables
@@ -18,6 +17,8 @@ from runner.reporting.tables import Table
 from runner.reporting.view import View
 from runner.reporting.what_ran import ran_as
 from runner.result import Result
+from runner.runtime import config
+from runner.workloads import predictions
 from runner.workloads.tune.space import describe
 
 _USE = """\
@@ -38,48 +39,43 @@ answers = model.predict(model.input_example)
 mlflow models serve -m . --env-manager local
 curl 127.0.0.1:5000/invocations -H 'Content-Type: application/json' -d @serving_input_example.json
 ```"""
-_INPUTS = {
-    "text": "a text",
-    "pair": "a pair of texts",
-    "chat": "a chat (a list of messages, or a dict of `messages` and `tools`)",
-    "image": "an image (a path, bytes, a data URL or an image of Pillow's)",
-    "audio": "a recording (a path, bytes or a data URL)",
-}
 
 
-def render(
-    job: Job, result: Result | None, saved: dict[str, Any], answers: list[Any], checked: str
-) -> str:
-    """`job` is the config as it was measured, and `saved` what its worker has told."""
-    title = f"# {markdown.escape(saved['source']['model']['name'])}: {saved['task']}"
-    rows = [["setting", describe(job)], ["task", _task_keys(job, saved)]]
-    rows += [*_sources(saved["source"]), *_measured(result), ["check", checked]]
+def render(job: Job, result: Result | None, prepared: Prepared, checked: str) -> str:
+    """`job` is the config as it was measured."""
+    origins = [Origin(*origin) for origin in prepared.origins]
+    rows = [["setting", describe(job)], ["task", _task_keys(job, prepared)]]
+    for origin in origins:
+        commit = f"commit {origin.commit}" if origin.commit else "a folder, with no commit"
+        rows.append([f"source {origin.role}", f"{origin.name}, {commit}"])
+        rows.append(["its licence", origin.licence])
+    rows += [*_measured(result), ["check", checked]]
     notes = []
     if result:
         has_agreement = "top1_agreement" in result.metrics
         notes.append(tables.INTERVAL_NOTE + (f" {tables.AGREEMENT_NOTE}" if has_agreement else ""))
         notes += [f"The measurement warned: {warning}" for warning in result.warnings]
-    if saved["facts"]["needs_vnni"]:
+    if prepared.setup.needs_vnni:
         notes.append("On an x86 CPU it needs VNNI, and refuses to load without.")
+    title = f"# {markdown.escape(origins[0].name)}: {prepared.task}"
     table = markdown.render(Table(["", ""], rows, notes))
-    parts = [title, table, _USE, _use(job, saved, answers), "## Files", _files(job, saved)]
+    parts = [title, table, _USE, _use(job, prepared), "## Files", _files(job, prepared)]
     return "\n\n".join(parts) + "\n"
 
 
-def _use(job: Job, saved: dict[str, Any], answers: list[Any]) -> str:
-    kinds = " or ".join(_INPUTS[kind] for kind in saved["takes"])
-    limits = Intake.defaults(job, saved["takes"])
-    keys = [f"`{key}`" for key, group in JOB_KEYS.items() if key in vars(getattr(job, group))]
-    keys += [f"`{key}` ({value:,})" if value else f"`{key}`" for key, value in limits.items()]
+def _use(job: Job, prepared: Prepared) -> str:
+    kinds = " or ".join(FORMS[kind].description for kind in prepared.signature.takes)
     use = f"`predict` takes a list, of which each item is {kinds}. "
-    use += f"It returns a list with {_answer(answers)} for each. "
-    if requests.has_length(job, saved["takes"]):
+    use += f"It returns a list with {_answer(predictions.loads(prepared.answers))} for each. "
+    if prepared.signature.takes_new_tokens:
         use += 'A text ends at its end token, or at the limit: `params={"new_tokens": 200}`. '
+    defaults = config.defaults(job, prepared.signature)
+    keys = [f"`{key}` ({value})" if value else f"`{key}`" for key, value in defaults.items()]
     use += f"`load_model` takes a `model_config` with {', '.join(keys)}."
-    if "media_folder" in limits:
+    if "media_folder" in defaults:
         use += " A server opens no path for a client, except in `media_folder`."
     if (workers := job.workload.worker_count) > 1:
-        threads = max(1, saved["facts"]["threads"] // workers)
+        threads = max(1, prepared.setup.threads // workers)
         use += (
             f" It runs in one process, and was measured with {workers}. To match that, serve it "
             f"with `--workers {workers}`, and set `threads: {threads}` in `MLmodel`."
@@ -87,14 +83,14 @@ def _use(job: Job, saved: dict[str, Any], answers: list[Any]) -> str:
     return use
 
 
-def _task_keys(job: Job, saved: dict[str, Any]) -> str:
-    keys = saved["task_keys"] | saved.get("decoding", {})
+def _task_keys(job: Job, prepared: Prepared) -> str:
+    keys = dict(prepared.task_keys)
     if job.get("workload.do_sample"):
-        names = ("do_sample", "temperature", "top_k", "top_p")
-        keys |= {name: job.get(f"workload.{name}") for name in names}
-    keys |= {
-        key: value for key, value in job.task.items() if key not in ("_target_", "name", *keys)
-    }
+        for name in ("do_sample", "temperature", "top_k", "top_p"):
+            keys[name] = job.get(f"workload.{name}")
+    for name, value in job.task.items():
+        if name not in ("_target_", "name"):
+            keys.setdefault(name, value)
     return ", ".join(f"{key}={value!r}" for key, value in keys.items() if value is not None)
 
 
@@ -109,23 +105,11 @@ def _answer(answers: list[Any]) -> str:
     return "a text" if isinstance(answer, str) else "an answer"
 
 
-def _sources(source: dict[str, Any]) -> list[list[str]]:
-    rows = []
-    for role, origin in source.items():
-        commit = f"commit {origin['commit']}" if origin["commit"] else "a folder, with no commit"
-        unknown = "its model card could not be read" if "is_unread" in origin else "not stated"
-        licence = origin["licence"] or unknown
-        files = "".join(f"; see model/{name}" for name in origin["licence_files"])
-        text = licence if isinstance(licence, str) else json.dumps(licence, default=str)
-        rows += [[f"source {role}", f"{origin['name']}, {commit}"], ["its licence", text + files]]
-    return rows
-
-
 def _measured(result: Result | None) -> list[list[str]]:
     if not result:
         return [["speed and agreement", "not measured for these weights in this setting"]]
     view, env = View(result), result.environment
-    rows = [["ran as", ran_as(result.observed)]]
+    rows = [["ran as", ran_as(result.facts)]]
     rows.append(["speed", f"{view.rate.show(view.metrics)} {view.rate.label}, in the model alone"])
     if "speedup" in result.metrics:
         rows.append(["speedup", f"{figure(result.metrics, 'speedup')} times {_baseline(result)}"])
@@ -140,35 +124,35 @@ def _measured(result: Result | None) -> list[list[str]]:
 def _baseline(result: Result) -> str:
     baseline = result.config["baseline"]
     setting = f"{baseline['optimization']} {baseline['precision']}"
-    setting = result.observed.get("baseline_setting", setting)
+    setting = result.facts.baseline_setting or setting
     other = (baseline.get("model") or {}).get("name")
     return f"{setting} of {Path(other).name}" if other else str(setting)
 
 
 def _agreement(result: Result) -> list[list[str]]:
-    is_tune, view = "winner" in result.observed, View(result)
+    is_tune, view = bool(result.facts.winner), View(result)
     if "top1_agreement" not in result.metrics:
         is_baseline = is_tune and "speedup" not in result.metrics
         return [
             ["agreement", "this setting is the tune's baseline" if is_baseline else "not measured"]
         ]
-    share = f"{figure(result.metrics, 'top1_agreement')} of {result.observed['agreement_counts']}"
+    share = f"{figure(result.metrics, 'top1_agreement')} of {result.facts.agreement_counts}"
     origin = "from a data file" if result.config["data"]["path"] else "built-in"
     inputs = f"{result.metrics['compared_items']:,} {'held-out ' if is_tune else ''}inputs"
     rows = [["agreement", f"{share}, on {inputs} ({origin})"]]
     if not result.metrics.get("gate_passed", 1):
-        rows.append(["gate", f"missed. {result.observed.get('conclusion', '')}".strip()])
+        rows.append(["gate", f"missed. {result.facts.conclusion or ''}".strip()])
     others = (metric for metric in view.shown("fidelity") if metric.name != "top1_agreement")
     return rows + [[metric.label, metric.show(view.metrics)] for metric in others]
 
 
-def _files(job: Job, saved: dict[str, Any]) -> str:
+def _files(job: Job, prepared: Prepared) -> str:
     rows = [["model/", "The config, the tokenizer or processor, and any pooling or weights"]]
     if job.model.file:
         rows.append([f"model/{job.model.file}", "The ready-made graph"])
     rows += [
         [f"model/{name}/", f"The files that optimization={job.optimization.name} runs"]
-        for name in saved["facts"]["conversions"]
+        for name in prepared.setup.conversions
     ]
     rows += [["settings.json", "The task's keys, the precision, the batching and the length limit"]]
     rows += [["examples.json", "Built-in inputs, whose answers it must give again as it loads"]]

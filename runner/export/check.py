@@ -10,89 +10,97 @@ from typing import Any
 
 from runner.api.predictor import Predictor
 from runner.errors import JobError
-from runner.export import answers, library
-from runner.export.replay import without_sampling
+from runner.export import library
+from runner.export.worker import Prepared
+from runner.inputs.examples import FORMS
 from runner.job import Hardware, Job, Precision
+from runner.runtime import answers
 from runner.system.progress import say
 from runner.system.redact import scrub
+from runner.workloads import predictions
 
-_QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DISABLE_SAFETENSORS_CONVERSION": "1"}
+_LIBRARY_VARIABLES = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
+    "USE_HUB_KERNELS": "NO",
+}
 
 
 @dataclasses.dataclass
 class Check:
-    """Built-in inputs, with the answers of `runner.load` in the setting that is exported."""
-
-    job: Job
-    saved: dict[str, Any]  # what its worker has told
-    inputs: list[Any]
-    new_tokens: int | None
-    loaded: list[Any]
+    job: Job  # as the user gave it
+    prepared: Prepared
     scratch: Path
 
     def run(self, folder: Path, hidden: list[str]) -> str:
         """Returns what was shown, for the card. Raises JobError where any answer differs."""
-        say(f"Checking it on {len(self.inputs)} inputs, offline and with only its requirements")
+        prepared, new_tokens = self.prepared, self.prepared.new_tokens
+        say(f"Checking it on {len(prepared.inputs)} inputs, offline and with only its requirements")
         request = {
-            "inputs": self.inputs,
-            "params": {"new_tokens": self.new_tokens} if self.new_tokens else None,
+            "inputs": prepared.inputs,
+            "params": {"new_tokens": new_tokens} if new_tokens else None,
             "model_config": {"do_sample": False} if self.job.get("workload.do_sample") else {},
             "hidden": hidden,
         }
-        python = self.saved["interpreter"]["python_executable"]
-        exported = answers_of(folder, python, request, self.scratch)
-        if reason := library.why_no_call(self.saved):
+        exported = answers_of(folder, prepared.python, request, self.scratch)
+        if reason := prepared.source.why_no_call():
             same_as_loaded = self._check_against_load(exported)
             say(f"Warning: It was not checked against the model's own library: {reason}.")
             return f"Not checked against the model's own library: {reason}. {same_as_loaded}"
-        call = library.CALLS[self.saved["task"]]
-        known, expected = self._by_library(call)
-        inputs, actual = ([values[i] for i in known] for values in (self.inputs, exported))
-        is_exact = self.job.precision.format == "fp32"
-        if is_exact:
+        call = library.call_name(self.job, prepared.task)
+        by_index = self._by_library(call)
+        inputs, expected = [prepared.inputs[index] for index in by_index], list(by_index.values())
+        actual = [exported[index] for index in by_index]
+        if self.job.precision.format == "fp32":
             compare(inputs, expected, actual, f"those of {call}")
-        same_as_loaded = self._check_against_load(exported)
-        if is_exact:
+            self._check_against_load(exported)
             return f"It gave the answers of {call} on {len(inputs)} built-in inputs."
+        same_as_loaded = self._check_against_load(exported)
         shown = f"{same_as_loaded} Against {call}, {distance(expected, actual)}."
-        if self.saved["library"]["is_quantized"]:
+        if prepared.source.is_quantized:
             return f"{shown} The source was saved quantized, so there is no FP32 to compare."
         self._check_in_fp32(inputs, expected, call)
         return f"{shown} In FP32, the same back end gave all of that library's answers."
 
     def _check_against_load(self, exported: list[Any]) -> str:
-        is_rounded_speech = "audio" in self.saved["takes"] and self.job.precision.format != "fp32"
-        if is_rounded_speech and not self.saved["facts"]["needs_torch"]:
-            # Without torch, transformers computes the features in NumPy. They differ by 1e-5, which
-            # in int8 is enough to change what Whisper makes of a long sound with no words.
-            return "As it loaded, it replayed runner.load's answers to short built-in sounds."
-        compare(self.inputs, self.loaded, exported, "runner.load's")
+        job, prepared = self.job, self.prepared
+        varies = any(FORMS[kind].varies_with_torch for kind in prepared.signature.takes)
+        is_rounded_decoder = job.workload.mode == "generate" and job.precision.format != "fp32"
+        if varies and is_rounded_decoder and not prepared.setup.needs_torch:
+            # NumPy's features differ from torch's by 1e-5. In int8, that is enough to change what
+            # Whisper makes of a long sound with no words.
+            return "As it loaded, it replayed runner.load's answers to short built-in inputs."
+        compare(prepared.inputs, predictions.loads(prepared.answers), exported, "runner.load's")
         return f"It gave runner.load's answers in this setting on {len(exported)} built-in inputs."
 
-    def _by_library(self, call: str) -> tuple[list[int], list[Any]]:
-        """Returns the indices of the inputs that the library has a call for, and its answers."""
+    def _by_library(self, call: str) -> dict[int, Any]:
+        """Returns the library's answers to the inputs that it has a call for, by their index."""
         say(f"Asking {call}")
-        python = library.interpreter(self.job, self.saved["task"])
-        request = library.request(self.job, self.saved, self.inputs, self.new_tokens)
-        variables = os.environ | _QUIET | {"USE_HUB_KERNELS": "NO"}
+        prepared = self.prepared
+        command = [library.interpreter(self.job, prepared.task), "-P", _script("library")]
+        request = library.request(self.job, prepared.source, prepared.inputs, prepared.new_tokens)
         failure = f"The source model does not run in {call}, so nothing was written."
-        found = _run([python, "-P", _script("library")], request, self.scratch, variables, failure)
-        known = [index for index, answer in enumerate(found) if answer is not None]
-        if not known:
+        found = _run(command, request, self.scratch, os.environ | _LIBRARY_VARIABLES, failure)
+        by_index = {index: answer for index, answer in enumerate(found) if answer is not None}
+        if not by_index:
             raise JobError(f"No built-in input fits {call}. Raise workload.max_length.")
-        return known, [found[index] for index in known]
+        return by_index
 
     def _check_in_fp32(self, inputs: list[Any], expected: list[Any], call: str) -> None:
         """Rounding would hide a wrong tokenizer, decoding or conversion. In FP32 it cannot."""
-        name = self.job.optimization.name
+        name, measured = self.job.optimization.name, self.job.hardware
         say(f"Checking optimization={name} in FP32")
-        own = self.job.hardware
-        hardware = Hardware(device="cpu", threads=own.threads, python=own.python)
+        hardware = Hardware(device="cpu", threads=measured.threads, python=measured.python)
         job = dataclasses.replace(self.job, precision=Precision(), hardware=hardware)
         job = job.updated({"model.file": None, "optimization.attention": "auto"})
         with Predictor(without_sampling(job)) as predictor:
-            actual = predictor(inputs, self.new_tokens)
+            actual = predictor(inputs, self.prepared.new_tokens)
         compare(inputs, expected, actual, f"those of {call}", f"The FP32 answers of {name}")
+
+
+def without_sampling(job: Job) -> Job:
+    """Sampled texts would differ by chance."""
+    return job.updated({"workload.do_sample": False}) if job.get("workload.do_sample") else job
 
 
 def answers_of(folder: Path, python: str, request: dict[str, Any], scratch: Path) -> list[Any]:

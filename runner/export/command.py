@@ -1,5 +1,6 @@
 """Makes an export beside its place, checks it, and only then moves it there."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -7,21 +8,18 @@ import re
 from pathlib import Path
 from typing import Any
 
+from runner import migrations
 from runner.api.job_file import job_of
-from runner.api.predictor import Predictor
+from runner.api.predictor import Workers
 from runner.backends.interface import backend_of
 from runner.errors import JobError, RefusedError, one_line
 from runner.execution import scratch
-from runner.export import card, examples, figures, mlmodel, model_files
-from runner.export.check import Check
+from runner.export import card, figures, mlmodel, worker
+from runner.export.check import Check, without_sampling
 from runner.export.code import Code
-from runner.export.engine import EXAMPLES, MODEL, SETTINGS
-from runner.export.intake import Intake
-from runner.export.pyfunc import JOB_KEYS
-from runner.export.replay import without_sampling
-from runner.inputs import requests
-from runner.job import Data, Job, Model, Tracking
+from runner.job import Job, Workload
 from runner.result import Result
+from runner.runtime.exported import EXAMPLES, MODEL, SETTINGS
 from runner.system import machine
 from runner.system.progress import say
 from runner.system.redact import scrub
@@ -95,53 +93,34 @@ def _registry(name: str, result: Result | None, folder: Path) -> Tracker:
 
 
 def _make(measured: Job, result: Result | None, work: Path, needs_figures: bool) -> Path:
-    job, folder = _in_one_process(measured), work / "export"
     say(f"Loading {describe(measured)}")
-    with Predictor(without_sampling(job)) as predictor:
-        (saved,) = predictor.call(model_files.describe)
-        inputs = examples.for_check(job, saved["takes"], saved["texts"])
-        (chosen,) = predictor.call(examples.choose, inputs=inputs, takes=saved["takes"])
-        inputs, new_tokens = chosen["inputs"], chosen["new_tokens"]
-        loaded = predictor(inputs, new_tokens)
-        saved |= predictor.call(model_files.save, folder=str(work / MODEL))[0]
-    result = figures.of_weights(result, saved)
+    with contextlib.closing(Workers(without_sampling(_in_one_process(measured)))) as workers:
+        (prepared,) = workers.call(worker.prepare, folder=str(work))
+    result = result and figures.of_weights(result, prepared)
     if needs_figures and not result:
         raise JobError(
             "--register would link this model to a run that measured another, so nothing was "
             "written. Measure it again."
         )
-    hidden = _write(folder, job, saved, chosen, loaded)
-    checked = Check(measured, saved, inputs, new_tokens, loaded, work).run(folder, hidden)
+    folder = work / "export"
+    packages = write(folder, measured, prepared, work)
+    checked = Check(measured, prepared, work).run(folder, hidden=packages)
     say(checked)
-    text = card.render(measured, result, saved, loaded, checked)
+    text = card.render(measured, result, prepared, checked)
     (folder / "README.md").write_text(text, encoding="utf-8", errors="replace")
     return folder
 
 
-def _write(
-    folder: Path, job: Job, saved: dict[str, Any], chosen: dict[str, Any], loaded: list[Any]
-) -> list[str]:
-    """Writes all but the card. Returns the names of the packages whose code it has copied."""
-    values, work = _portable(job, saved), folder.parent
-    sections = (values["workload"], values["optimization"], values["task"], *values["task_options"])
-    code = Code([section["_target_"] for section in sections if "_target_" in section])
-    config = {key: values[group][key] for key, group in JOB_KEYS.items() if key in values[group]}
-    config |= {"threads": None} | Intake.defaults(job, saved["takes"])
-    mlmodel.save(
-        folder,
-        saved["takes"],
-        loaded,
-        has_length=requests.has_length(job, saved["takes"]),
-        loader_module=code.renamed("runner.export.pyfunc"),
-        code_paths=list(map(str, code.write(work / "code"))),
-        pip_requirements=[*mlmodel.requirements(), *saved["requirements"]],
-        input_example=chosen["for_users"],
-        model_config=config,
-    )
-    (work / MODEL).rename(folder / MODEL)
-    settings = {"job": code.renamed(values), "facts": saved["facts"]}
+def write(folder: Path, measured: Job, prepared: worker.Prepared, work: Path) -> list[str]:
+    """Writes all but the card, with the worker's files in `work`. Returns the copied packages."""
+    job = dataclasses.replace(prepared.job, workload=_predicting_half(measured.workload))
+    values = dataclasses.asdict(job)
+    code = Code(_targets(values), job.workload.mode)
+    mlmodel.save(folder, job, prepared, code.write(work / "code"), code.loader_module)
+    for name in (MODEL, EXAMPLES):
+        (work / name).rename(folder / name)
+    settings = migrations.stamped("export", {"job": values, "setup": vars(prepared.setup)})
     (folder / SETTINGS).write_text(json.dumps(settings, indent=1) + "\n")
-    (folder / EXAMPLES).write_text(chosen["replay"] + "\n")
     return code.packages
 
 
@@ -154,23 +133,22 @@ def _in_one_process(job: Job) -> Job:
     return job.updated(changes)
 
 
-def _portable(job: Job, saved: dict[str, Any]) -> dict[str, Any]:
-    """The job with nothing that names this machine, its files or its stores."""
-    model = Model(MODEL, file=job.model.file, trust_remote_code=job.model.trust_remote_code)
-    options = [
-        option
-        for option in job.task_options
-        if option["name"] == saved["task"] or option["_target_"].startswith("runner.")
-    ]
-    job = dataclasses.replace(
-        job,
-        model=model,
-        data=Data(),
-        tracking=Tracking(),
-        output_dir="outputs",
-        task_options=options,
+def _predicting_half(workload: Workload) -> Workload:
+    """The base class that `runner.runtime` has for it, with one worker. A plug-in's stays whole."""
+    kind = next(
+        base
+        for base in type(workload).__mro__
+        if not base.__module__.startswith("runner.workloads.")
     )
-    changes: dict[str, Any] = {"hardware.python": None, "optimization.python": None}
-    changes |= {"hardware.device": saved["facts"]["device"].partition(":")[0]}
-    changes |= {"precision.recipe": saved["recipe"] or job.precision.recipe}
-    return dataclasses.asdict(job.updated(changes))
+    values = {field.name: getattr(workload, field.name) for field in dataclasses.fields(kind)}
+    values["_target_"] = f"{kind.__module__}.{kind.__name__}"
+    if "workers" in values:
+        values["workers"] = 1
+    return kind(**values)
+
+
+def _targets(job: dict[str, Any]) -> list[str]:
+    """The paths of the classes that a job names."""
+    sections = [job["workload"], job["optimization"], job["task"]]
+    sections += job["task_options"] + job["scheme_options"]
+    return [section["_target_"] for section in sections if "_target_" in section]

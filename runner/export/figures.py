@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.api.job_file import result_beside
-from runner.config import options
+from runner.export import library
+from runner.export.worker import Prepared
 from runner.job import Job
 from runner.reporting import stored
 from runner.result import Result
@@ -32,22 +33,31 @@ def of_setting(config: Path, job: Job) -> Result | None:
     return None
 
 
-def of_weights(result: Result | None, saved: dict[str, Any]) -> Result | None:
-    """`saved` is what a worker has told of the model that it has loaded now."""
-    if not result:
-        return None
-    for key, now in saved["measured_as"].items():
-        if result.observed.get(key) == now:
-            continue
-        if key == "model_digest" and key not in result.observed:
-            _warn(f"The {stored.NAME} does not record which weights it measured")
-        else:
-            what = key if key in ("task", "device") else "model"
-            _warn(f"The {stored.NAME} measured another {what}")
+def of_weights(result: Result, prepared: Prepared) -> Result | None:
+    """The result, unless it measured other weights than those that were loaded now."""
+    if problem := _other_model(result, prepared):
+        _warn(f"The {stored.NAME} {problem}")
         return None
     if result.metrics.get("gate_passed") == 0:
         say("Warning: This setting missed its gate when it was measured. The model card says why.")
     return result
+
+
+def _other_model(result: Result, prepared: Prepared) -> str | None:
+    facts = result.facts
+    if prepared.model_digest and not facts.model_digest:
+        return "does not record which weights it measured"
+    if (facts.revision, facts.model_digest) != (prepared.revision, prepared.model_digest):
+        return "measured another model"
+    if facts.task != prepared.task:
+        return "measured another task"
+    if facts.device != prepared.setup.device:
+        return "measured another device"
+    # Of a saved generation config, releases that wrote version 1 applied only this entry.
+    ignored = [name for name in prepared.generation_settings if name != "forced_bos_token_id"]
+    if result.schema == 1 and ignored:
+        return f"was measured without the generation config's {' and '.join(ignored)}"
+    return None
 
 
 def _warn(problem: str) -> None:
@@ -55,40 +65,36 @@ def _warn(problem: str) -> None:
 
 
 def _changed_key(result: Result, job: Job) -> str | None:
-    is_tune = "winner" in result.observed
-    if is_tune and result.observed["winner"] != describe(job):
-        return "setting"
-    if result.config["workload"]["name"] == "tune" and not is_tune:
-        return "setting"
-    now, task = job.config(), str(result.observed.get("task"))
     groups = ["model", "workload"]
-    if not is_tune:  # a tune's `winner` holds what it has chosen of these
+    is_tune = result.config["workload"]["name"] == "tune"
+    if not is_tune:
         groups += ["precision", "optimization", "hardware"]
+    elif result.facts.winner != describe(job):  # which says what a tune has chosen of those
+        return "setting"
+    config = job.config()
     for group in groups:
-        for name, value in now[group].items():
+        then, now = result.config[group], config[group]
+        # A tune or an agreement has more keys than the workload that predicts.
+        names = then.keys() & now.keys() if group == "workload" else then.keys() | now.keys()
+        for name in sorted(names.difference(_IGNORED.get(group, ()))):
             key = f"{group}.{name}"
-            if name in _IGNORED.get(group, ()) or (is_tune and key in SEARCHED):
-                continue
-            if _differs(key, result.config[group], name, value):
+            if not (is_tune and key in SEARCHED) and _differs(key, then.get(name), now.get(name)):
                 return key
-    defaults = _task_defaults(task)
-    for name in sorted((result.config["task"].keys() | now["task"].keys()) - {"_target_", "name"}):
-        old, new = (own["task"].get(name) for own in (result.config, now))
-        usual = defaults.get(name)
-        if (usual if old is None else old) != (usual if new is None else new):
-            return f"task.{name}"
-    return None
+    return _changed_task_key(result, job)
 
 
-def _differs(key: str, then: dict[str, Any], name: str, value: Any) -> bool:
-    if name not in then:  # the key is newer than the result
-        return key.startswith("model.") and bool(value)
+def _differs(key: str, then: Any, now: Any) -> bool:
     if key == "model.tokenizer":  # a best.yaml makes its path absolute
-        return Path(str(then[name])).name != Path(str(value)).name
-    if key == "workload.batch_size" and then[name] is None:  # a generating agreement takes 1
-        return value not in (None, 1)
-    return bool(then[name] != value)
+        return Path(str(then)).name != Path(str(now)).name
+    if key == "workload.batch_size" and then is None:  # a generating agreement takes 1
+        return now not in (None, 1)
+    return bool(then != now)
 
 
-def _task_defaults(name: str) -> dict[str, Any]:
-    return next((task for task in options.installed("task") if task["name"] == name), {})
+def _changed_task_key(result: Result, job: Job) -> str | None:
+    name = str(result.facts.task)
+    then, now = (library.task_keys(job, name, given) for given in (result.config["task"], job.task))
+    for key in sorted((then.keys() | now.keys()) - {"_target_", "name"}):
+        if then.get(key) != now.get(key):
+            return f"task.{key}"
+    return None

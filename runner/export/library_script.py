@@ -4,6 +4,8 @@ python library_script.py REQUEST.json ANSWERS.json
 
 The request holds the user's settings, and nothing that our tasks or our decoding have worked out
 but a length limit. An answer is null where the library has no call for that input.
+
+A task needs no code here if transformers has a pipeline of its name, whose answer it gives.
 """
 
 import json
@@ -12,10 +14,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 Request = dict[str, Any]
+
+# The argument of a pipeline that each key of a task stands for.
+ARGUMENTS = {"labels": "candidate_labels", "hypothesis": "hypothesis_template"}
+# What makes a pipeline give one whole answer for an input.
+OPTIONS: dict[str, dict[str, Any]] = {
+    "image-classification": {"top_k": sys.maxsize},
+    "image-feature-extraction": {"pool": True},
+    "token-classification": {"aggregation_strategy": "simple"},
+}
+# Pillow's processors, whether torchvision is installed or not: the two resize differently.
+PILLOW = {"use_fast": False} if transformers.__version__.startswith("4.") else {"backend": "pil"}
 
 
 def pretrained(auto: Any, source: dict[str, Any], **options: Any) -> Any:
@@ -27,11 +41,13 @@ def tokenizer_of(request: Request) -> Any:
     return pretrained(transformers.AutoTokenizer, request["tokenizer"])
 
 
-def model_of(head: str, request: Request) -> Any:
+def model_of(request: Request, *auto_classes: Any) -> Any:
+    """With the first of the auto classes that knows the config, as a pipeline does."""
     config = pretrained(transformers.AutoConfig, request["model"])
     for key, value in request["config"].items():
         setattr(config, key, value)
-    auto = getattr(transformers, f"AutoModelFor{head}")
+    known = (auto for auto in auto_classes if type(config) in auto._model_mapping)
+    auto = next(known, auto_classes[0])  # a model's own code is in no mapping
     return adapted(pretrained(auto, request["model"], config=config, dtype=torch.float32), request)
 
 
@@ -48,57 +64,77 @@ def adapted(model: Any, request: Request) -> Any:
     return model.eval()
 
 
-def pipeline_of(task: str, head: str, request: Request) -> Any:
-    tokenizer = tokenizer_of(request)
-    tokenizer.model_max_length = request["max_length"]
-    return transformers.pipeline(task, model_of(head, request), tokenizer=tokenizer, device="cpu")
+def pipeline_of(task: str, request: Request) -> Any:
+    parts, processor = {}, request["processor"]
+    if request["tokenizer"]:
+        parts["tokenizer"] = tokenizer_of(request)
+    if request["max_length"]:
+        parts["tokenizer"].model_max_length = request["max_length"]
+    if "image" in request["takes"]:
+        parts["image_processor"] = pretrained(transformers.AutoImageProcessor, processor, **PILLOW)
+    if "audio" in request["takes"]:
+        parts["feature_extractor"] = pretrained(transformers.AutoFeatureExtractor, processor)
+    model = model_of(request, *transformers.pipelines.check_task(task)[1]["pt"])
+    return transformers.pipeline(task, model, device="cpu", **parts)
+
+
+def by_pipeline(request: Request) -> list[Any]:
+    pipeline, keys = pipeline_of(request["task"], request), request["keys"]
+    options = OPTIONS.get(request["task"], {}).copy()
+    options |= {argument: keys[key] for key, argument in ARGUMENTS.items() if keys.get(key)}
+    if "candidate_labels" in options:
+        options["candidate_labels"] = [str(label) for label in options["candidate_labels"]]
+    if "stride" in keys:
+        room = request["max_length"] - pipeline.tokenizer.num_special_tokens_to_add()
+        options["stride"] = min(keys["stride"], room // 2)
+    inputs = request["inputs"]
+    if pipeline.feature_extractor:  # it would need ffmpeg to read a file
+        inputs = [samples_of(path, pipeline.feature_extractor.sampling_rate) for path in inputs]
+    all_scores = "candidate_labels" in options or has_many_answers(pipeline.model.config)
+    return [as_answer(pipeline(given, **options), all_scores) for given in inputs]
+
+
+def has_many_answers(config: Any) -> bool:
+    return config.problem_type in ("multi_label_classification", "regression")
+
+
+def as_answer(output: Any, all_scores: bool) -> Any:
+    """A pipeline's output, in the form that docs/tasks.md gives for an answer."""
+    if isinstance(output, dict) and "labels" in output:
+        ranked = zip(output["labels"], output["scores"], strict=True)
+        output = [{"label": label, "score": score} for label, score in ranked]
+    if isinstance(output, dict):
+        return output.get("text", output)
+    if output and isinstance(output[0], list):  # a batch of one vector
+        return np.ravel(output)
+    if not (output and "label" in output[0]):
+        return output
+    answer = {"label": str(output[0]["label"]), "score": output[0]["score"]}
+    if all_scores:
+        answer["scores"] = {str(item["label"]): item["score"] for item in output}
+    return answer
 
 
 def labels(request: Request) -> list[Any]:
-    classify = pipeline_of("text-classification", "SequenceClassification", request)
-    answers = []
+    """This pipeline takes a pair as a dict, and cuts no text unless it is told to."""
+    classify, answers = pipeline_of("text-classification", request), []
     for given in request["inputs"]:
         length = request["max_length"]
         if not isinstance(given, str):
             given, length = {"text": given[0], "text_pair": given[1]}, request["pair_max_length"]
         options = {"truncation": True, "max_length": length}
-        answer = top_label(classify([given], top_k=None, **options)[0], classify.model.config)
+        ranked = classify([given], top_k=None, **options)[0]
+        answer = as_answer(ranked, has_many_answers(classify.model.config))
         if request["task"] == "text-ranking":
             answer["logit"] = classify([given], function_to_apply="none", **options)[0]["score"]
         answers.append(answer)
     return answers
 
 
-def top_label(ranked: list[dict[str, Any]], config: Any) -> dict[str, Any]:
-    answer = {"label": str(ranked[0]["label"]), "score": ranked[0]["score"]}
-    if config.problem_type in ("multi_label_classification", "regression"):
-        answer["scores"] = {str(item["label"]): item["score"] for item in ranked}
-    return answer
-
-
-def topics(request: Request) -> list[Any]:
-    classify = pipeline_of("zero-shot-classification", "SequenceClassification", request)
-    options: dict[str, Any] = {"candidate_labels": list(map(str, request["keys"]["labels"]))}
-    if request["keys"].get("hypothesis"):
-        options["hypothesis_template"] = request["keys"]["hypothesis"]
-    answers = []
-    for text in request["inputs"]:
-        row = classify(text, **options)
-        scores = dict(zip(row["labels"], row["scores"], strict=True))
-        answers.append({"label": row["labels"][0], "score": row["scores"][0], "scores": scores})
-    return answers
-
-
-def entities(request: Request) -> list[Any]:
-    tag = pipeline_of("token-classification", "TokenClassification", request)
-    room = request["max_length"] - tag.tokenizer.num_special_tokens_to_add()
-    stride = min(request["keys"]["stride"], room // 2)
-    return [tag(text, aggregation_strategy="simple", stride=stride) for text in request["inputs"]]
-
-
 def spans(request: Request) -> list[Any]:
     """transformers has no pipeline for this. Its manual takes the likeliest span of one pass."""
-    tokenizer, model = tokenizer_of(request), model_of("QuestionAnswering", request)
+    tokenizer = tokenizer_of(request)
+    model = model_of(request, transformers.AutoModelForQuestionAnswering)
     answers: list[Any] = []
     for question, context in request["inputs"]:
         encoded = tokenizer(question, context, return_tensors="pt")
@@ -150,95 +186,101 @@ def vectors(request: Request) -> list[Any]:
     return list(model.encode(request["inputs"], batch_size=1, **options))
 
 
-def image_labels(request: Request) -> list[Any]:
-    # Pillow's processor, whether torchvision is installed or not: the two resize differently.
-    is_old = transformers.__version__.startswith("4.")
-    choice = {"use_fast": False} if is_old else {"backend": "pil"}
-    processor = pretrained(transformers.AutoImageProcessor, request["processor"], **choice)
-    model = model_of("ImageClassification", request)
-    classify = transformers.pipeline(
-        "image-classification", model, image_processor=processor, device="cpu"
-    )
-    count = model.config.num_labels
-    return [top_label(classify(path, top_k=count), model.config) for path in request["inputs"]]
-
-
-def generator(head: str, request: Request) -> Any:
-    model = model_of(head, request)
+def generator(request: Request, auto: Any) -> tuple[Any, dict[str, Any]]:
+    """Returns the model, and the arguments of its `generate`."""
+    model = model_of(request, auto)
     for key, value in request["generation_config"].items():
         setattr(model.generation_config, key, value)
-    return model
+    beams = {"num_beams": request["num_beams"]} if request["num_beams"] else {}
+    return model, {"do_sample": False, **beams}
 
 
 def texts(request: Request) -> list[Any]:
     is_causal = not pretrained(transformers.AutoConfig, request["model"]).is_encoder_decoder
-    model = generator("CausalLM" if is_causal else "Seq2SeqLM", request)
-    tokenizer, saved, answers = tokenizer_of(request), model.generation_config, []
-    options = {"do_sample": False, **request["generate"]}
-    if not any(map(saved.to_diff_dict().get, ("max_new_tokens", "max_length"))):
-        options.setdefault("max_new_tokens", request["default_new_tokens"])
-    if saved.stop_strings:
+    auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForSeq2SeqLM
+    tokenizer = processor = tokenizer_of(request)
+    if "image_chat" in request["takes"]:
+        auto = transformers.AutoModelForImageTextToText
+        processor = pretrained(transformers.AutoProcessor, request["processor"], **PILLOW)
+    model, options = generator(request, auto)
+    saved, answers = model.generation_config.to_diff_dict(), []
+    if request["new_tokens"] or not (saved.get("max_new_tokens") or saved.get("max_length")):
+        options["max_new_tokens"] = request["new_tokens"] or request["default_new_tokens"]
+    if saved.get("stop_strings"):
         options["tokenizer"] = tokenizer
     for prompt in request["inputs"]:
-        ids = torch.tensor([prompt_ids(prompt, tokenizer, request["keys"])])
-        output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
-        row = getattr(output, "sequences", output)[0, ids.shape[1] if is_causal else 1 :]
+        inputs = encoded_prompt(prompt, processor, request)
+        output = model.generate(**inputs, **options)
+        start = inputs["input_ids"].shape[1] if is_causal else 1
+        row = getattr(output, "sequences", output)[0, start:]
         answers.append(tokenizer.decode(row, skip_special_tokens=True))
     return answers
 
 
-def prompt_ids(prompt: Any, tokenizer: Any, keys: dict[str, Any]) -> list[int]:
+def encoded_prompt(prompt: Any, processor: Any, request: Request) -> Any:
+    keys, needs_parts = request["keys"], "image_chat" in request["takes"]
     variables = keys.get("template_kwargs") or {}
     if isinstance(prompt, str):
-        if not (keys.get("chat") or keys.get("system") or variables):
-            return list(tokenizer(prompt)["input_ids"])
+        if not (keys.get("chat") or keys.get("system") or variables or needs_parts):
+            return processor(prompt, return_tensors="pt", return_token_type_ids=False)
         prompt = [{"role": "user", "content": prompt}]
     chat = prompt if isinstance(prompt, dict) else {"messages": prompt}
-    system = [{"role": "system", "content": keys["system"]}] if keys.get("system") else []
-    encoded = tokenizer.apply_chat_template(
-        system + chat["messages"],
+    messages = [dict(message) for message in chat["messages"]]
+    if keys.get("system"):
+        messages.insert(0, {"role": "system", "content": keys["system"]})
+    for message in messages:
+        if needs_parts and isinstance(message["content"], str):
+            message["content"] = [{"type": "text", "text": message["content"]}]
+    encoded = processor.apply_chat_template(
+        messages,
         tools=chat.get("tools"),
         add_generation_prompt=True,
+        tokenize=True,
         return_dict=True,
+        return_tensors="pt",
         **variables,
     )
-    return list(encoded["input_ids"])
+    if not needs_parts:
+        encoded.pop("token_type_ids", None)
+    return encoded
 
 
 def transcripts(request: Request) -> list[Any]:
-    import soundfile
-    import soxr
-
     extract = pretrained(transformers.AutoFeatureExtractor, request["processor"])
-    model, tokenizer, answers = generator("SpeechSeq2Seq", request), tokenizer_of(request), []
-    options = {"do_sample": False, **request["generate"]}
+    model, options = generator(request, transformers.AutoModelForSpeechSeq2Seq)
     if request["keys"].get("language") and model.generation_config.is_multilingual:
         options["language"] = request["keys"]["language"]
-    for samples, rate in map(soundfile.read, request["inputs"]):
-        samples = soxr.resample(samples, rate, extract.sampling_rate)
-        features = extract(samples, sampling_rate=extract.sampling_rate, return_tensors="pt")
+    tokenizer, rate, answers = tokenizer_of(request), extract.sampling_rate, []
+    for path in request["inputs"]:
+        features = extract(samples_of(path, rate), sampling_rate=rate, return_tensors="pt")
         row = model.generate(**features, **options)[0]
         answers.append(tokenizer.decode(row, skip_special_tokens=True))
     return answers
 
 
+def samples_of(path: str, rate: int) -> Any:
+    import soundfile
+    import soxr
+
+    samples, saved_rate = soundfile.read(path, dtype="float32")
+    return soxr.resample(samples, saved_rate, rate)
+
+
 CALLS: dict[str, Callable[[Request], list[Any]]] = {
     "text-classification": labels,
     "text-ranking": labels,
-    "zero-shot-classification": topics,
-    "token-classification": entities,
     "question-answering": spans,
     "feature-extraction": vectors,
-    "image-classification": image_labels,
-    "text-generation": texts,
-    "automatic-speech-recognition": transcripts,
 }
 
 
 def main(request_path: Path, answers_path: Path) -> None:
     request = json.loads(request_path.read_bytes())
+    call = CALLS.get(request["task"], by_pipeline)
+    if request["generates"]:
+        call = transcripts if "audio" in request["takes"] else texts
     with torch.no_grad():
-        answers = CALLS[request["task"]](request)
+        answers = call(request)
     answers_path.write_text(json.dumps(answers, default=lambda array: array.tolist()))
 
 

@@ -7,31 +7,47 @@ from typing import Any
 
 import numpy as np
 
+from runner.export.worker import Prepared
+from runner.inputs.examples import FORMS
+from runner.job import Job
+from runner.runtime import config
 from runner.tracking import store
+from runner.workloads import predictions
+
+# All that `load_model` and `mlflow models serve` need. The rest of MLflow is its tracking server.
+_PACKAGES = ("mlflow-skinny", "pandas")
 
 
-def requirements() -> list[str]:
-    """All that `load_model` and `mlflow models serve` need. The rest of MLflow is its server."""
-    return [f"{name}=={metadata.version(name)}" for name in ("mlflow-skinny", "pandas")]
-
-
-def save(
-    folder: Path, takes: list[str], answers: list[Any], has_length: bool, **options: Any
-) -> None:
-    """With `has_length`, a call may set `new_tokens`. `options` go to MLflow's `save_model`."""
+def save(folder: Path, job: Job, prepared: Prepared, code: Path, loader_module: str) -> None:
     mlflow = store.import_mlflow()
+    logging.getLogger("mlflow.pyfunc").setLevel(logging.WARNING)
+    pinned = [f"{name}=={metadata.version(name)}" for name in _PACKAGES]
+    mlflow.pyfunc.save_model(
+        str(folder),
+        loader_module=loader_module,
+        code_paths=[str(code)],
+        pip_requirements=pinned + prepared.requirements,
+        signature=_signature(prepared),
+        input_example=prepared.input_example,
+        model_config=config.defaults(job, prepared.signature),
+    )
+
+
+def _signature(prepared: Prepared) -> Any:
+    from mlflow.models import ModelSignature
     from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
 
-    logging.getLogger("mlflow.pyfunc").setLevel(logging.WARNING)
-
-    is_text = takes in (["text"], ["image"], ["audio"])
-    inputs = Schema([ColSpec("string" if is_text else AnyType())])
-    params = ParamSchema([ParamSpec("new_tokens", "long", None)]) if has_length else None
-    signature = mlflow.models.ModelSignature(inputs, Schema([ColSpec(_type_of(answers))]), params)
+    is_string = all(FORMS[kind].is_string for kind in prepared.signature.takes)
+    inputs = Schema([ColSpec("string" if is_string else AnyType())])
+    outputs = Schema([ColSpec(_type_of(predictions.loads(prepared.answers)))])
+    params = ParamSchema([ParamSpec("new_tokens", "long", None)])
+    signature = ModelSignature(
+        inputs, outputs, params if prepared.signature.takes_new_tokens else None
+    )
     # As for a model with type hints, MLflow then hands over the list as it is. It would otherwise
     # make a DataFrame of it, which cannot hold texts beside pairs, or chats of several lengths.
     signature._is_signature_from_type_hint = True
-    mlflow.pyfunc.save_model(str(folder), signature=signature, **options)
+    return signature
 
 
 def _type_of(values: list[Any]) -> Any:

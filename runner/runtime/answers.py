@@ -1,4 +1,4 @@
-"""Compares two answers of a task. It is copied into each export."""
+"""Compares two answers of a task."""
 
 import math
 from typing import Any

@@ -1,7 +1,9 @@
-"""An exported model's harness, which opens the folder's files. It is copied into each export."""
+"""Loads the model in an export's folder."""
 
 import ctypes
 import dataclasses
+import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,13 +14,19 @@ import safetensors.numpy
 from runner.backends.harness import Harness
 from runner.channel import Alone
 from runner.errors import UnsupportedError
+from runner.inputs.records import Kind
 from runner.job import Job
 from runner.models.checkpoint import Checkpoint
+from runner.runtime import replay
+from runner.runtime.engine import Engine, Reply
 from runner.system import forks, machine
+from runner.tasks.generative import GenerativeTask
+
+MODEL, SETTINGS, EXAMPLES = "model", "settings.json", "examples.json"
 
 
 @dataclasses.dataclass(frozen=True)
-class Facts:
+class Setup:
     """What the job knew through torch, or by its machine."""
 
     device: str
@@ -28,6 +36,7 @@ class Facts:
     takes_token_types: bool
     needs_vnni: bool
     conversions: list[str]  # the folders of the back end's files
+    frame_kinds: list[Kind]  # what a DataFrame's columns are chosen for
 
 
 @dataclasses.dataclass
@@ -63,15 +72,15 @@ class _ExportedCheckpoint(Checkpoint):
 
 
 class ExportedHarness(Harness):
-    def __init__(self, job: Job, folder: Path, facts: Facts, scratch: Path) -> None:
-        if facts.needs_vnni and machine.int8_overflows():
+    def __init__(self, job: Job, folder: Path, setup: Setup, scratch: Path) -> None:
+        if setup.needs_vnni and machine.int8_overflows():
             raise UnsupportedError(
                 "These int8 weights were made for a CPU with VNNI. On this one their sums may "
                 "overflow and change the answers. Tune and export on a CPU of this kind: that "
                 "export runs on both."
             )
-        self._facts, self._folders = facts, (folder / name for name in facts.conversions)
-        self.exported = folder / next(iter(facts.conversions), "")
+        self._setup, self._folders = setup, (folder / name for name in setup.conversions)
+        self.exported = folder / next(iter(setup.conversions), "")
         channel: Any = Alone()
         channel.scratch = scratch
         super().__init__(job.updated({"model.name": str(folder)}), channel)
@@ -82,15 +91,37 @@ class ExportedHarness(Harness):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def _open_device(self) -> Any:
-        if self._facts.needs_torch:
+        if self._setup.needs_torch:
             return super()._open_device()
-        threads = self.job.hardware.threads or self._facts.threads
-        return _PlainDevice(self._facts.device, self._facts.compute_dtype, threads)
+        threads = self.job.hardware.threads or self._setup.threads
+        return _PlainDevice(self._setup.device, self._setup.compute_dtype, threads)
 
     def _open_checkpoint(self) -> Checkpoint:
         checkpoint = _ExportedCheckpoint(self.job.model)
-        checkpoint.takes_token_types = self._facts.takes_token_types
+        checkpoint.takes_token_types = self._setup.takes_token_types
         return checkpoint
 
     def export(self, convert: Callable[..., None], *sources: Path, **settings: Any) -> Path:
         return next(self._folders)
+
+
+class ExportedEngine(Engine):
+    """Raises UnsupportedError unless the model answers its examples as it did."""
+
+    def __init__(self, folder: Path, job: Job, setup: Setup, max_prompt_tokens: int) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        self._scratch, self._max_prompt_tokens = forks.TemporaryFolder(), max_prompt_tokens
+        super().__init__(ExportedHarness(job, folder / MODEL, setup, self._scratch.path))
+        replay.check(self, json.loads((folder / EXAMPLES).read_bytes()))
+
+    def predict(self, inputs: list[Any], new_tokens: int | None) -> Reply:
+        # A model such as T5 takes any length, with memory that grows as its square.
+        if self.signature.takes_new_tokens and not self.harness.checkpoint.positions:
+            assert isinstance(self.harness.task, GenerativeTask)
+            length = max(map(len, self.harness.task.tokenize(inputs)))
+            if length > self._max_prompt_tokens:
+                raise TypeError(
+                    f"A prompt has {length:,} tokens, and this model's max_prompt_tokens is "
+                    f"{self._max_prompt_tokens:,}. Send a shorter one."
+                )
+        return super().predict(inputs, new_tokens)
