@@ -1,5 +1,7 @@
 """workload=load_test against a server whose timings are known."""
 
+import base64
+import io
 import json
 import re
 import signal
@@ -14,6 +16,7 @@ import transformers
 from conftest import PROMPTS, command, eventually, mlflow_runs, one_job, results, start
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from serving import at, load_test, result_of, started
 
 from benchmarks import mock_server
@@ -314,3 +317,17 @@ def test_compare_tells_a_slower_server():
     (pair,) = comparison.Comparison.of([old], [new]).pairs
     assert pair.is_slower_than(50)
     assert "mock in an unknown precision" in tables.detail(new).as_text()
+
+
+def test_a_chats_images_reach_the_server_as_they_are():
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
+    Image.fromarray(pixels).save("a.png")
+    parts = [{"type": "image", "path": "a.png"}, {"type": "text", "text": "What is it?"}]
+    Path("chats.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": parts}]}))
+    result, seen = load_test("workload.requests=2", "data.path=chats.jsonl")
+    assert (result.error, result.metrics["items"]) == (None, 2)
+    assert result.outputs[0]["prompt"] == "[image]\nWhat is it?"
+    image, text = seen["requests"][-1]["body"]["messages"][0]["content"]
+    sent = base64.b64decode(image["image_url"]["url"].partition(",")[2])
+    assert (np.array(Image.open(io.BytesIO(sent))) == pixels).all()
+    assert text == parts[1]

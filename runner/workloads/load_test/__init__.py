@@ -14,6 +14,8 @@ from runner.session import Session
 from runner.workloads.load_test import capacity, client, figures
 from runner.workloads.load_test.keys import MAX_CONCURRENCY, MAX_REQUESTS, LoadKeys
 
+_IMAGE_TASK = "image-text-to-text"
+_TASKS = ("auto", "text-generation", _IMAGE_TASK)
 _TASK_KEYS = {"_target_", "name", "chat", "system", "template_kwargs"}
 _MAX_CACHED_SHARE = 0.05
 
@@ -21,7 +23,7 @@ _MAX_CACHED_SHARE = 0.05
 @dataclass(frozen=True)
 class LoadTest(LoadKeys, Workload):
     mode = "generate"
-    takes_server = True
+    takes_server = takes_media = True
     libraries = ()
     columns = (
         *("items_per_s", "output_tokens_per_s", "ttft_ms", "ttft_p99_ms", "inter_token_ms"),
@@ -66,11 +68,10 @@ class LoadTest(LoadKeys, Workload):
         _check_task(job)
 
     def plan(self, job: Job, session: Session) -> Measurement:
-        _need_server(job)
-        return session.rehearse(job, client.measure)
+        return session.rehearse(_prepared(job, session), client.measure)
 
     def run(self, job: Job, session: Session) -> Measurement:
-        _need_server(job)
+        job = _prepared(job, session)
         columns = session.result.layout["columns"]
         if self.has_objectives:
             columns[:0] = ["goodput_per_s", "attainment"]
@@ -98,17 +99,28 @@ def _reject_cached(job: Job, measurement: Measurement) -> None:
         )
 
 
-def _need_server(job: Job) -> None:
-    if not backend_of(job).is_served:
+def _prepared(job: Job, session: Session) -> Job:
+    backend = backend_of(job)
+    if not backend.is_served:
         raise UnsupportedError(
             "A load test needs a server. Use optimization=server with optimization.url, or "
             "optimization=llama_cpp or vllm."
         )
+    if not (job.has_images or job.task["name"] == _IMAGE_TASK):
+        return job
+    if job.get("workload.input_tokens"):
+        raise UnsupportedError("Synthetic prompts hold no images. Unset workload.input_tokens.")
+    session.read_inputs(job, ("image_chat", "chat", "text"))
+    if getattr(backend, "sizes_context", False):
+        raise UnsupportedError(
+            "llama-server does not tell how many tokens an image takes. Set optimization.context."
+        )
+    return dataclasses.replace(job, has_images=True)
 
 
 def _check_task(job: Job) -> None:
     given = {key: value for key, value in job.task.items() if value is not None}
-    if given["name"] not in ("auto", "text-generation") or given.keys() - _TASK_KEYS:
+    if given["name"] not in _TASKS or given.keys() - _TASK_KEYS:
         raise RefusedError(
             "A load test generates text. Of task, set only .chat, .system and .template_kwargs."
         )

@@ -59,7 +59,9 @@ class Client:
         if traffic.turned_away_s:
             samples["turned_away_ms"] = [traffic.turned_away_s * 1000 / load.concurrency]
         measurement.samples = {name: [values] for name, values in samples.items()}
-        measurement.outputs = list(traffic.outputs)
+        measurement.outputs = [
+            {"prompt": prompts.shown(prompt), "output": text} for prompt, text in traffic.outputs
+        ]
         measurement.observed["route"] = " and ".join(sorted(traffic.routes))
         measurement.observed["decoding"] = self._decoding.describe()
         measurement.metrics["max_in_flight"] = traffic.max_in_flight

@@ -1,11 +1,13 @@
 """What a load test sends: the user's prompts over and over, or synthetic ones that never repeat."""
 
 import itertools
+import json
 import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from runner.backends import served
 from runner.backends.served import Prompt
 from runner.errors import UnsupportedError
 from runner.inputs import batches, chats, spool
@@ -21,7 +23,22 @@ def endless(job: Job, scratch: Path, checkpoint: Any) -> Iterator[Prompt]:
     """
     if length := keys.of(job).input_tokens:
         return _routed(job, checkpoint, _synthetic(checkpoint, length))
+    if job.has_images:
+        return _with_images(job, scratch, checkpoint)
     return _routed(job, checkpoint, _from_file(scratch))
+
+
+def shown(prompt: Prompt) -> str:
+    """For the table of outputs."""
+    if not isinstance(prompt, dict):
+        return str(prompt)
+    turns = []
+    for turn in prompt["messages"]:
+        content = turn["content"]
+        if isinstance(content, list):
+            content = "\n".join(part.get("text", "[image]") for part in content)
+        turns.append(turn | {"content": content})
+    return chats.transcript(turns)
 
 
 def one_pass(job: Job, scratch: Path, checkpoint: Any) -> Iterator[Prompt]:
@@ -50,6 +67,24 @@ def _from_file(scratch: Path) -> Iterator[Any]:
     while True:
         for record in spool.read(scratch):
             yield record.input
+
+
+def _with_images(job: Job, scratch: Path, checkpoint: Any) -> Iterator[Prompt]:
+    """Encoding an image takes tens of milliseconds, so all the requests wait ready on disk."""
+    path = scratch / "requests.jsonl"
+    if not path.exists():
+        inputs = (record.input for record in spool.read(scratch))
+        with path.open("w") as file:
+            for prompt in _routed(job, checkpoint, inputs):
+                request = served.with_image_urls(prompt) if isinstance(prompt, dict) else prompt
+                print(json.dumps(request), file=file)
+
+    def over_and_over() -> Iterator[Prompt]:
+        while True:
+            with path.open() as file:
+                yield from map(json.loads, file)
+
+    return over_and_over()
 
 
 def _synthetic(checkpoint: Any, length: int) -> Iterator[str]:

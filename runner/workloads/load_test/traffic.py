@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 from runner.backends.decoding import Decoding
 from runner.backends.served import Connection, Prompt, Reply
-from runner.inputs import chats
 from runner.workloads.load_test.keys import MAX_REQUESTS, LoadKeys
 
 _KEPT_OUTPUTS, _KEPT_REASONS = 32, 20
@@ -60,7 +59,7 @@ class Traffic:
         self._connection, self._prompts, self._keys, self._show = connection, prompts, keys, show
         self._decoding = decoding
         self.samples: dict[str, array[float]] = defaultdict(lambda: array("d"))
-        self.outputs: list[dict[str, str]] = []
+        self.outputs: list[tuple[Prompt, str]] = []
         self.failures, self.routes = Counter[str](), set[str]()
         self.sent = self.max_in_flight = self._ended = self._misses = 0
         self.without_gap = 0  # the answers that have no time between tokens
@@ -145,8 +144,7 @@ class Traffic:
         self._ended += 1
         self._record(reply, due_at or reply.sent_at)
         if not reply.error and len(self.outputs) < _KEPT_OUTPUTS:
-            text = chats.transcript(prompt) if isinstance(prompt, dict) else str(prompt)
-            self.outputs.append({"prompt": text, "output": reply.text})
+            self.outputs.append((prompt, reply.text))
         self._show(f"{self._ended:,} answered, {self.sent - self._ended:,} in flight")
         return reply
 
