@@ -233,6 +233,13 @@ def test_a_doubted_family_is_validated_after_the_others():
     assert (problem.answer(), problem.validated()) == ("a 4", ["b 4", "a 4"])
 
 
+def test_where_every_family_is_doubted_one_is_still_validated_in_time():
+    engines = {f"a{n}": Engine(3, 2, setup_s=30, doubt="It is near the bound.") for n in range(9)}
+    problem = Problem(engines, allows_baseline=False)
+    assert problem.answer(200) == "a0 2"
+    assert problem.calls.index(("a0 2", "validation", 0)) < 8
+
+
 def test_a_constraint_leads_the_climb():
     assert Problem({"a": Engine(4, 16)}, max_latency=0.9).answer() == "a 2"
 

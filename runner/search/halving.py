@@ -72,16 +72,22 @@ class Search(Generic[S]):
         return True
 
     def _find_first_answer(self) -> None:
+        """Takes the starts in the space's order, until one has been validated as a gain."""
         likely = [start for start in self._waiting if start.cost <= _COSTLY and not start.doubt]
         while likely and not self._has_gain():
             if self._has_spent(_LATE):
                 likely.sort(key=lambda start: not start.is_safe)
+                self._with_doubted = not likely[0].is_safe  # nothing surer is left to wait for
+                if self._validate_challenger():
+                    continue
             first = self._try(likely.pop(0), skips_unlikely=True)
             if first and first.is_running and not first.doubt:
                 self._climb(first, until=_EARLY)
                 if not self._challenger():
                     self._climb(first)
             self._validate_challenger()
+        if not self._has_gain():
+            self._with_doubted = True
 
     def _improve(self, skips_unlikely: bool) -> None:
         """A validation that misses may leave other families worth a trial or a climb."""

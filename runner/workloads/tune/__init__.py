@@ -35,7 +35,7 @@ class Tune(ComparisonKeys):
     budget_s: Positive
     hold: list[str]
 
-    usual_model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    default_model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     columns = ("speedup", "top1_agreement", "items_per_s", "output_tokens_per_s")
     tuning_keys = (*ComparisonKeys.tuning_keys, "budget_s", "hold")
 

@@ -38,14 +38,14 @@ class Speed(Objective[Job]):
         job, number = self._trial_job(candidate.setting), self.count + 1
         name, stage = f"trial-{number:03}", f"trial {number}: {candidate.name}"
         compares = not (candidate.is_baseline or candidate.family.first)
-        side, doubt = "candidate" if compares else None, None
+        side = "candidate" if compares else None
+        doubt = None
         with self._workspace.trial(limit_s):
             try:
                 with self._workspace.on("search", self._searched(job)):
                     reference = self._reference(baseline) if compares else None
-                    trial = summary.pool(
-                        [self._session.call(job, trial_worker.run, stage, side=side)]
-                    )
+                    timed = self._session.call(job, trial_worker.run, stage, side=side)
+                    trial = summary.pool([timed])
                     if reference:
                         doubt = self._compare(job, trial, reference)
             except JobError as error:

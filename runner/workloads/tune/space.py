@@ -190,9 +190,10 @@ class Settings(Space[Job]):
             steps[TOKEN_BUDGET] = _beside(job.get(TOKEN_BUDGET), _TOKEN_BUDGETS)
             steps[BATCH_SIZE] = [1]
         if backend.takes_threads and not self._target.is_cuda and job.workload.worker_count == 1:
-            steps[THREADS] = [*[n for n in _SIZES if 1 < n < (job.hardware.threads or cores)][-1:]]
+            fewer = [n for n in _SIZES if 1 < n < (job.hardware.threads or cores)]
+            steps[THREADS] = [max(fewer)] if fewer else []
             if job.hardware.threads:
-                steps[THREADS].append(None)
+                steps[THREADS].append(None)  # all of them
         for key, values in backend.tuning_axes(self._target).items():
             steps[f"optimization.{key}"] = list(values)
         return steps
