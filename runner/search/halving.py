@@ -35,7 +35,7 @@ class Search(Generic[S]):
         objective: Objective[S],
         constraints: Sequence[Constraint],
         trials: Trials,
-        on_round: Callable[[Standings[S]], None] = lambda standings: None,
+        on_round: Callable[[Standings[S]], object] = lambda standings: None,
     ) -> None:
         """`on_round` is called after each round of a validation, which may change the answer."""
         self.standings = Standings(space, objective, constraints, trials)

@@ -112,5 +112,6 @@ class Trials:
 
 
 def _trial_of(values: dict[str, Any]) -> Trial:
-    figures = Figures(**values["figures"]) if values["figures"] else None
-    return Trial(**values | {"figures": figures})
+    if values["figures"]:
+        values["figures"] = Figures(**values["figures"])
+    return Trial(**values)

@@ -24,7 +24,7 @@ def write(job: Job, task: Task, observed: dict[str, Any], folder: Path) -> None:
     from runner.config.options import to_yaml  # imports Hydra, which a worker must not
 
     config, facts = job.config(), Facts.of(observed)
-    device = job.hardware.device
+    device: str = job.hardware.device
     if facts.device and facts.device != UNKNOWN:
         device = facts.device.partition(":")[0]
     config["task"] = {key: value for key, value in vars(task).items() if key != "_target_"}

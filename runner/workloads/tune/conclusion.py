@@ -7,7 +7,7 @@ from runner.errors import JobError
 from runner.job import Job
 from runner.metric import figure
 from runner.result import Measurement
-from runner.search.candidate import Candidate
+from runner.search.candidate import Candidate, Exit
 from runner.search.halving import Search
 from runner.search.problem import Space
 from runner.search.standings import Standings
@@ -96,7 +96,7 @@ def _without_winner(standings: Standings[Job], space: Space[Job], is_short: bool
             text += f" In the search, {best.name} had {best.ratio:.2f} times the baseline's speed."
         return {"conclusion": f"{text} {_RAISE_BUDGET}."}
     errors = [one.exit for one in allowed if one.exit and one.exit.status != "ok"]
-    reason, status = errors[0] if errors else ("No setting is left.", "failed")
+    reason, status = errors[0] if errors else Exit("No setting is left.", "failed")
     raise JobError(f"No setting with the values that you gave can run. {reason}", status)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -93,10 +94,11 @@ def _search(inputs: Inputs, device: Device, workspace: Workspace) -> Measurement
     from runner.config import options  # imports Hydra, which a worker must not
 
     trials = workspace.open_trials(inputs.job, inputs.tune.budget_s)
-    first = workspace.kept("first", dict, lambda: _first_values(inputs, device, workspace.session))
+    choose = functools.partial(_first_values, inputs, device, workspace.session)
+    first: dict[str, int] = workspace.kept("first values", dict, choose)
     if first:
         workspace.warnings.append(
-            f"Other programs kept cores busy, so the baseline and each engine's first trial had "
+            "Other programs kept cores busy, so the baseline and each engine's first trial had "
             f"hardware.threads={first[THREADS]}. A quiet machine may have a faster setting."
         )
     mode, task = inputs.job.workload.mode, inputs.task

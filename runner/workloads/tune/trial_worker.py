@@ -65,7 +65,7 @@ def _harness(job: Job, channel: Channel) -> Iterator[Harness]:
     key = repr((id(channel), job.model, job.precision, job.optimization, job.hardware, workers))
     if harness := _kept.pop(key, None):
         metrics = harness.measurement.metrics
-        sizes = {k: metrics[k] for k in ("weights_bytes", "quantized_share") if k in metrics}
+        sizes = {k: v for k, v in metrics.items() if k in ("weights_bytes", "quantized_share")}
         harness.measurement = dataclasses.replace(harness.measurement, metrics=sizes)
         harness.job = harness.loaded.job = job
         if harness.device.limit:  # a kept worker starts each call with none

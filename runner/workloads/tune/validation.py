@@ -155,7 +155,7 @@ class Validation:
 
     def _rounds(self, candidate: Candidate[Job], count: int) -> list[Round]:
         names = [f"round {done} of {candidate.key}" for done in range(count)]
-        stored = [self._workspace.kept(name, dict) for name in names]
+        stored: list[dict[str, Any]] = [self._workspace.kept(name, dict) for name in names]
         return [{side: Measurement(**part) for side, part in one.items()} for one in stored]
 
     def _pooled_baseline(self, baseline: Candidate[Job], rounds: int) -> Measurement:
