@@ -68,8 +68,8 @@ def resolve(keys: DecodingKeys, saved: dict[str, Any], new_tokens: int | None = 
     from runner.models import generation_config  # imports the Hub's client
 
     def chosen(key: str, default: Any) -> Any:
-        own = getattr(keys, key)
-        return saved.get(key, default) if own is None else own
+        given = getattr(keys, key)
+        return saved.get(key, default) if given is None else given
 
     fixed_length = keys.fixed_length and new_tokens is None
     num_beams = chosen("num_beams", 1)

@@ -53,7 +53,7 @@ class Harness(DeviceHarness):
         self._head = checkpoint.head = self.task.head_for(checkpoint)
         self.tokenizer: Any = checkpoint.tokenizer if self.task.has_tokenizer else None
         has_pad = getattr(self.config, "pad_token_id", None) is not None
-        if job.workload.mode == "forward" and self.task.has_tokenizer and not has_pad:
+        if job.workload.mode == "forward" and self.tokenizer is not None and not has_pad:
             # A classifier built on a decoder finds each row's last token by this id.
             pads = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
             self.config.pad_token_id = next(i for i in pads if i is not None)
@@ -115,8 +115,8 @@ class Harness(DeviceHarness):
 
     def not_finite(self) -> JobError:
         precision = self.job.precision
-        wider = {"fp32": "", "fp16": "bf16 or fp32"}.get(precision.format, "fp32")
-        fix = f"Use {wider}. If that fails too, check" if wider else "Check"
+        wider = "bf16 or fp32" if precision.format == "fp16" else "fp32"
+        fix = "Check" if precision.format == "fp32" else f"Use {wider}. If that fails too, check"
         return JobError(f"The model gives NaN or infinity in {precision.name}. {fix} its weights.")
 
     def record_quantized(self, quantized: int, total: int, embeddings: int) -> None:
@@ -180,7 +180,7 @@ class Harness(DeviceHarness):
 def open_backend(job: Job, channel: Channel) -> Harness:
     """Opens the job's device, config, tokenizer and task. `load` then loads the weights."""
     harness = Harness(job, channel)
-    prefix = "baseline_" * (channel.name == "baseline")
+    prefix = "baseline_" if channel.name == "baseline" else ""
     channel.send(environment={prefix + k: v for k, v in harness.checkpoint.version.items()})
     if not (job.dry_run or harness.backend.is_served):
         from runner.models import digest  # imports the Hub's client

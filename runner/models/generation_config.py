@@ -1,5 +1,6 @@
 """A checkpoint's generation config, and which of its entries change an answer."""
 
+import functools
 from typing import Annotated, Any
 
 from runner.errors import RefusedError, UnsupportedError, suggest
@@ -50,11 +51,12 @@ _TYPES: dict[str, Any] = {
 }
 
 
-def known_keys() -> set[str]:
+@functools.cache
+def known_keys() -> frozenset[str]:
     """The entries that `generate` reads. It ignores any other."""
     from transformers import GenerationConfig
 
-    return {key for key in vars(GenerationConfig()) if not key.startswith("_")}
+    return frozenset(key for key in vars(GenerationConfig()) if not key.startswith("_"))
 
 
 def read(files: Files, config: Any) -> dict[str, Any]:
@@ -64,7 +66,7 @@ def read(files: Files, config: Any) -> dict[str, Any]:
     saved = saved or _from_model_config(files.saved_config, config)
     changes = model.generation_config or {}
     if changes:
-        _check_changes(changes, known_keys() | saved.keys())
+        _check_changes(changes, {*known_keys(), *saved})
     entries = {key: value for key, value in (saved | changes).items() if value is not None}
     for key in entries.keys() & _TYPES.keys():
         entries[key] = _checked(key, entries[key], config)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class _Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Generating(GenerationKeys, Predicting):
-    task_type = GenerativeTask
+    task_type: ClassVar[type] = GenerativeTask
     mode = "generate"
 
     def check_before_imports(self, job: Job) -> None:

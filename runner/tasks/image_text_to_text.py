@@ -111,8 +111,8 @@ class ImageTextToText(TextGeneration):
 
     def _check_marks(self, text: str, images: int) -> None:
         """The template writes one mark for each image, which the processor then replaces."""
-        marks = [getattr(self.processor, name, None) for name in _MARKS]
-        marks = [str(mark) for mark in marks if mark]
+        tokens = (getattr(self.processor, name, None) for name in _MARKS)
+        marks = [str(token) for token in tokens if token]
         if marks and (found := max(map(text.count, marks))) != images:
             fix = "Take it out of the text" if found > images else "Put them in a user's message"
             raise UnsupportedError(

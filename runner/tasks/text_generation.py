@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import datetime
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from runner.errors import UnsupportedError, one_line
 from runner.inputs import chats, tools
-from runner.inputs.records import ONE_MESSAGE_HINT, Input
+from runner.inputs.records import ONE_MESSAGE_HINT, Input, Kind
 from runner.result import Measurement
 from runner.schema import Text
 from runner.tasks import generated, scoring
@@ -29,7 +29,7 @@ class TextGeneration(GenerativeTask):
     system: Text | None = None
     template_kwargs: dict[str, Any] | None = None
 
-    takes = ("text", "chat")
+    takes: ClassVar[tuple[Kind, ...]] = ("text", "chat")
 
     @classmethod
     def match(cls, files: Files) -> Match:
@@ -149,10 +149,10 @@ class TextGeneration(GenerativeTask):
         """A text that the user has templated holds the start token already."""
         ids = list(self.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"])
         bos = self.tokenizer.bos_token
-        has_one = (
-            add_special_tokens and bos and text.startswith(bos) and not text.startswith(bos * 2)
-        )
-        return ids[1:] if has_one and ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
+        has_one = bos and text.startswith(bos) and not text.startswith(bos * 2)
+        if add_special_tokens and has_one and ids[:2] == [self.tokenizer.bos_token_id] * 2:
+            return ids[1:]
+        return ids
 
     def tokenize_reference(self, prompt: Input, reference: str) -> list[int]:
         if not self.checkpoint.is_causal:

@@ -31,7 +31,7 @@ TIMED_PROMPTS = 4
 
 @dataclass(frozen=True)
 class Generation(Generating, inference.Inference):
-    usual_model = "distilbert/distilgpt2"
+    default_model = "distilbert/distilgpt2"
     takes_server: ClassVar[bool] = True
     columns: ClassVar[tuple[str, ...]] = (
         *("output_tokens_per_s", "ms_per_token", "latency_p50_ms", "ttft_ms", "inter_token_ms"),

@@ -106,10 +106,8 @@ def _answer_as_candidate(
     if baseline.is_served or isinstance(harness.loaded, ServerModel):
         texts, baseline.texts = list(map(_trimmed, texts)), list(map(_trimmed, baseline.texts))
     return [
-        question.cells() | {"baseline": old, "candidate": new} | own_figures
-        for question, old, new, own_figures in zip(
-            questions, baseline.texts, texts, figures, strict=True
-        )
+        question.cells() | {"baseline": old, "candidate": new} | more
+        for question, old, new, more in zip(questions, baseline.texts, texts, figures, strict=True)
     ]
 
 

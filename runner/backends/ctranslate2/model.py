@@ -153,11 +153,10 @@ class CTranslate2Model(LoadedModel):
         else:
             results = self._translate(prompts, fed, 0, max(map(len, targets)), **options)
             starts = [0] * len(prompts)
-        tables = [
+        return [
             np.stack([to_numpy(step) for step in result.logits[0][start : start + len(target)]])
             for result, start, target in zip(results, starts, targets, strict=False)
         ]
-        return tables
 
     def _continue(
         self, prompts: Any, shortest: int, longest: int, on_step: Any, **options: Any

@@ -29,12 +29,13 @@ class CTranslate2Whisper(CTranslate2Model):
         search.check_whisper(decoding)
         tokens, longest = self.checkpoint.whisper_tokens, decoding.new_tokens
         first = tokens.max_first_timestamp
+        suppressed = tokens.suppressed + ([tokens.end_id] if decoding.fixed_length else [])
         results = self._engine.generate(
             encoded,
             starts,
             beam_size=decoding.num_beams,
             max_length=_max_length(longest, starts),
-            suppress_tokens=[*tokens.suppressed, *[tokens.end_id] * decoding.fixed_length],
+            suppress_tokens=suppressed,
             max_initial_timestamp_index=len(self._tokens) if first is None else first,
             return_scores=self._checks_scores,
         )

@@ -1,12 +1,12 @@
 """Compares an export of Optimum's with the model. It runs in the exporting process."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from runner.backends import logit_check
 from runner.backends.harness import Harness
-from runner.backends.ort.model import OrtModel
 from runner.backends.tracing import Tracing
 from runner.backends.transformers_model import TransformersModel
 from runner.models import check_inputs, padding
@@ -15,12 +15,16 @@ from runner.tasks.forward import Arrays
 _USUAL_LENGTH, _STEPS = 24, 4
 
 
-def check_encoder(source: Harness, exported: OrtModel, settings: dict[str, Any]) -> None:
+def check_encoder(
+    source: Harness, exported: TransformersModel, names: Iterable[str], settings: dict[str, Any]
+) -> None:
+    """`names` are those of the graph's inputs."""
+
     def run(feed: Arrays) -> np.ndarray:
         return exported.to_numpy(exported.forward(exported.place(feed)))
 
     # A graph without them refuses pairs.
-    left_out = {"token_type_ids"} - set(exported.input_names)
+    left_out = {"token_type_ids"} - set(names)
     Tracing(source, **settings, left_out=left_out).check(run, "Optimum's export", "onnx")
 
 

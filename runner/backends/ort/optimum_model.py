@@ -82,7 +82,7 @@ def export(source: Harness, folder: Path, head: str, encoder: dict[str, Any] | N
         source.channel.stage("checking the conversion")
         exported = OptimumModel(source, head, folder)
         if encoder:
-            optimum_check.check_encoder(source, exported, encoder)
+            optimum_check.check_encoder(source, exported, exported.input_names, encoder)
         else:
             optimum_check.check_generator(source, exported)
     except (UnsupportedError, MemoryError, OSError):

@@ -7,20 +7,23 @@ import shutil
 from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 from urllib.parse import urlsplit
 
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
 from runner.backends.interface import Setting, Target
 from runner.backends.loaded import LoadedModel
-from runner.backends.served import Connection, ServedBackend
+from runner.backends.served import ServedBackend
 from runner.backends.server.fields import HONOURED
 from runner.channel import Alone
 from runner.errors import Planned, RefusedError, UnsupportedError
 from runner.job import SERVED, Job
 from runner.schema import Positive, Text
 from runner.system import machine, redact
+
+if TYPE_CHECKING:
+    from runner.backends.server.connection import ServerConnection
 
 HOST = "127.0.0.1"
 Words = Text | list[Any] | None  # a command line, or its words
@@ -163,7 +166,7 @@ class Server(ServedBackend):
         """What a server that was started has shown of itself, given the start of its log."""
         return {}
 
-    def doubts(self, observed: dict[str, Any]) -> list[str]:
+    def warnings_for(self, observed: dict[str, Any]) -> list[str]:
         """Warnings for what `observe` has returned."""
         return []
 
@@ -180,7 +183,7 @@ class Server(ServedBackend):
             connection.negotiate()
             connection.close()
 
-    def connect(self, job: Job, channel: Alone) -> Connection:
+    def connect(self, job: Job, channel: Alone) -> "ServerConnection":
         from runner.backends.server.connection import ServerConnection
 
         if job.dry_run:

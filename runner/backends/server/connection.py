@@ -50,9 +50,8 @@ class ServerConnection(Connection):
         self._backend, self._job, self._channel = backend, job, channel
         self._key, self._gguf, self._tally = backend.api_key(), gguf_file.of(job), Tally()
         if version := job.model.gguf_version:
-            channel.send(
-                environment={"baseline_" * (channel.name == "baseline") + "model_gguf": version}
-            )
+            key = "baseline_model_gguf" if channel.name == "baseline" else "model_gguf"
+            channel.send(environment={key: version})
         self._tokenizer: Any = None
         self._engine = Engine(None, job.seed, backend.prefix_cache)
         self._dialects: dict[str, Dialect] = {}  # of the routes that have answered
@@ -107,8 +106,8 @@ class ServerConnection(Connection):
         # llama-server tells the size of the tensors that it has loaded.
         size, gguf = self._identity.facts.get("size"), self._gguf
         if gguf and (size != gguf.weights_bytes if size else not self._server):
-            doubt = "has loaded other weights than" if size else "does not tell whether it runs"
-            raise UnsupportedError(f"The server {doubt} {gguf.path.name}. Unset model.file.")
+            fault = "has loaded other weights than" if size else "does not tell whether it runs"
+            raise UnsupportedError(f"The server {fault} {gguf.path.name}. Unset model.file.")
 
     def use_checkpoint(self, checkpoint: Any) -> None:
         self._tokenizer = checkpoint.tokenizer
@@ -276,7 +275,7 @@ class ServerConnection(Connection):
         return report
 
     def _check_hardware(self, report: Measurement) -> None:
-        hardware, device = self._job.hardware, report.observed["device"]
+        hardware, device = self._job.hardware, report.facts.device
         if hardware.device == "cuda" and device == "cpu":
             raise UnsupportedError("This server runs on the CPU. Use a GPU build, or hardware=cpu.")
         if hardware.device == "cuda" and device == UNKNOWN:

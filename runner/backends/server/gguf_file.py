@@ -61,7 +61,8 @@ def read(path: Path) -> Gguf:
         (folder / "contents.json").write_text(json.dumps(_contents(paths)))
 
     key = [[str(p.resolve()), p.stat().st_size, p.stat().st_ctime_ns] for p in paths]
-    contents = json.loads((cache.entry("gguf", key, make) / "contents.json").read_bytes())
+    folder = cache.entry("gguf", key, make, model=path.name)
+    contents = json.loads((folder / "contents.json").read_bytes())
     return Gguf(paths[0], **contents)
 
 
@@ -77,7 +78,8 @@ def _fetch(job: Job) -> Path:
     if not files or name.startswith(("/", "~", ".")) or not files.find(name):
         where = f", here or in '{job.model.name}'" if files else ""
         raise JobError(f"There is no file '{name}'{where}. Check model.file.")
-    return next(iter(list(map(files.fetch, _shards(name)))))
+    shards = list(map(files.fetch, _shards(name)))
+    return shards[0]
 
 
 def _contents(paths: list[Path]) -> dict[str, Any]:

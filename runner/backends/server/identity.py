@@ -65,8 +65,10 @@ def refusal(status: int | None, detail: str, url: str, has_key: bool) -> JobErro
     return None
 
 
-async def ask(client: Client, url: str, has_key: bool, named: str | None, usual: Any) -> Identity:
-    """`named` is the user's `served_name`, and `usual` the job's model."""
+async def ask(
+    client: Client, url: str, has_key: bool, named: str | None, model: str | None
+) -> Identity:
+    """`named` is the user's `served_name`, and `model` the job's."""
 
     async def get(address: str) -> Response:
         response = await client.fetch(address)
@@ -77,8 +79,8 @@ async def ask(client: Client, url: str, has_key: bool, named: str | None, usual:
     listing = await get(f"{url}/models")
     cards = listing.mapping.get("data")
     cards = [c for c in cards if isinstance(c, dict)] if isinstance(cards, list) else []
-    card = _chosen([card for card in cards if card.get("id")], named, usual)
-    identity = Identity(named or card.get("id") or usual, _OWNERS.get(str(card.get("owned_by"))))
+    card = _chosen([card for card in cards if card.get("id")], named, model)
+    identity = Identity(named or card.get("id") or model, _OWNERS.get(str(card.get("owned_by"))))
     texts = {"http_server": listing.server} | {key: card.get(key) for key in ("owned_by", "root")}
     counts = {key: _part(card, "meta").get(key) for key in _SIZES}
     counts["max_model_len"] = card.get("max_model_len")
@@ -101,15 +103,15 @@ def _part(mapping: dict[str, Any], key: str) -> dict[str, Any]:
     return part if isinstance(part, dict) else {}
 
 
-def _chosen(cards: list[dict[str, Any]], named: str | None, usual: str | None) -> dict[str, Any]:
+def _chosen(cards: list[dict[str, Any]], named: str | None, model: str | None) -> dict[str, Any]:
     """llama-server answers to any name, so a wrong one shows only in its list."""
     for card in cards:
         names = [card["id"], str(card["id"]).removesuffix(":latest"), *(card.get("aliases") or ())]
-        if (named or usual) in names:
+        if (named or model) in names:
             return card
-    if len(cards) > bool(not named):
+    if (named and cards) or len(cards) > 1:
         offered = [quoted(card["id"], 100) for card in cards]
-        hint = suggest(named or str(usual), offered[:_MAX_LISTED])
+        hint = suggest(named or str(model), offered[:_MAX_LISTED])
         problem = f"has no model '{named}'" if named else f"has {len(cards)} models"
         raise JobError(f"The server {problem}. Set optimization.served_name. {hint}")
     return cards[0] if cards else {}

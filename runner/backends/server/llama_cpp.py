@@ -96,7 +96,7 @@ class LlamaCpp(KnownServer):
             observed["device"] = "cpu"
         return observed
 
-    def doubts(self, observed: dict[str, Any]) -> list[str]:
+    def warnings_for(self, observed: dict[str, Any]) -> list[str]:
         if observed.get("device") != "cpu" or "server_features" not in observed:
             return []
         missing = missing_features(observed["server_features"].split(), machine.instruction_sets())

@@ -5,10 +5,11 @@ import dataclasses
 import functools
 from typing import Any
 
-from runner.backends.decoding import Decoding
+from runner.backends.decoding import Decoding, DecodingKeys
 from runner.backends.harness import Harness
 from runner.backends.loaded import LoadedModel
 from runner.backends.served import Prompt, Reply, has_images, mismatches, with_image_urls
+from runner.backends.server.connection import ServerConnection
 from runner.backends.server.forcing import Forcing
 from runner.backends.server.stop_strings import StopFinder
 from runner.errors import JobError, UnsupportedError
@@ -23,10 +24,11 @@ Placed = list[tuple[Prompt, list[int]]]  # what is sent, and its ids by the loca
 class ServedModel(LoadedModel):
     """A batch is so many requests at once. The server tokenizes, and applies its own template."""
 
-    def __init__(self, harness: Harness, connection: Any) -> None:
+    def __init__(self, harness: Harness, connection: ServerConnection) -> None:
         super().__init__(harness)
         self._connection, self._tokenizer = connection, harness.tokenizer
-        keys: Any = harness.job.workload
+        keys = harness.job.workload
+        assert isinstance(keys, DecodingKeys)
         self._measured_tokens = keys.measured_tokens
         connection.use_checkpoint(harness.checkpoint)
         self._checked: set[str] = set()
@@ -71,7 +73,7 @@ class ServedModel(LoadedModel):
     def _takes_ids(self) -> bool:
         ids = self._tokenizer.encode("Hello")
         request = functools.partial(self._connection.complete, {"prompt": ids, "max_tokens": 1})
-        return bool(self._connection.run(request).status == 200)
+        return self._connection.run(request).status == 200
 
     def generate(
         self, prompts: Placed, decoding: Decoding, on_step: OnStep, keep_logits: bool
@@ -111,7 +113,7 @@ class ServedModel(LoadedModel):
                 sent.append(self._connection.send(prompt, decoding, on_first_token, find_end))
             return await asyncio.gather(*sent)
 
-        replies: list[Reply] = self._connection.run(send_all)
+        replies = self._connection.run(send_all)
         if error := next((reply.error for reply in replies if reply.error), None):
             raise JobError(f"A request to the server failed: {error.rstrip('.')}.")
         return replies

@@ -72,10 +72,11 @@ class ServerProcess:
             if is_idle and (self.is_launcher or self._takes_connections()):
                 busy_at, is_idle = now, False
             if is_idle or now - self.started_at > (timeout_s or _LOADING_S):
+                state = ", and is idle" if is_idle else ""
                 raise JobError(
-                    f"The server was not ready after {now - self.started_at:.0f} s"
-                    f"{', and is idle' * is_idle}. Check that it listens on {{port}}, or set "
-                    f"optimization.ready_timeout_s. {self._ending()}"
+                    f"The server was not ready after {now - self.started_at:.0f} s{state}. Check "
+                    f"that it listens on {{port}}, or set optimization.ready_timeout_s. "
+                    f"{self._ending()}"
                 )
             tail = self._tail(1, 80)
             show("waiting for the server" + (tail and f", whose log ends: {tail}"))

@@ -11,13 +11,14 @@ from runner.job import Job
 from runner.result import Measurement
 from runner.system import gpus
 
+_LOGS = {"": "server.log", "candidate": "server.log", "baseline": "baseline-server.log"}
+
 
 class StartedServer:
     def __init__(self, backend: Server, job: Job, channel: Alone, file: Path | None) -> None:
         self._backend, self._job, self._channel, self._port = backend, job, channel, free_port()
         self.url = f"http://{HOST}:{self._port}/v1"
-        usual = {"": "", "candidate": "", "baseline": "baseline-"}
-        log = channel.folder / (usual.get(channel.name, f"side{channel.side}-") + "server.log")
+        log = channel.folder / _LOGS.get(channel.name, f"side{channel.side}-server.log")
         line = backend.command_line(job, self._port, file)
         channel.stage("starting the server")
         self.process = ServerProcess(line, backend.variables(job), log, self._port)
@@ -29,7 +30,7 @@ class StartedServer:
         process.wait_until(is_ready, backend.ready_timeout_s, self._channel.progress)
         facts.metrics["load_s"] = time.perf_counter() - process.started_at
         facts.observed = backend.observe(self._job, process.log_start())
-        facts.warn(*backend.doubts(facts.observed))
+        facts.warn(*backend.warnings_for(facts.observed))
         addresses = process.addresses()
         self._is_here = bool(addresses) and not process.is_launcher
         if addresses & {"0.0.0.0", "::"}:
