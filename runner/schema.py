@@ -67,12 +67,8 @@ def path_of(target: Any) -> str:
     return f"{target.__module__}:{target.__qualname__}"
 
 
-def hints(cls: Any) -> dict[str, Any]:
-    return _hints(cls)
-
-
 @functools.cache
-def _hints(cls: Any) -> dict[str, Any]:
+def hints(cls: Any) -> dict[str, Any]:
     annotations = typing.get_type_hints(cls, include_extras=True)
     return {field.name: annotations[field.name] for field in dataclasses.fields(cls)}
 

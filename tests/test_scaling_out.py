@@ -121,6 +121,7 @@ def test_slurm_gets_its_settings_and_its_absence_is_a_reason_for_each_job():
     [
         ("hydra/launcher=slurm", "submitit_slurm"),
         ("hydra/launcher=submitit_slurm hydra.launcher.partiton=a", "hydra.launcher.partition"),
+        ("hydra/launcher=submitit_local hydra.launcher._target_=mine.Own", "has no effect"),
         ("hydra/launcher=basic,ray", "one launcher"),
     ],
 )

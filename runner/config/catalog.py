@@ -52,22 +52,24 @@ class Catalog:
     ) -> None:
         setup_globals()
         options.register_resolvers()
-        self._store, self._options = ConfigStore.instance(), dict[tuple[str, str], Any]()
+        self._store = ConfigStore.instance()
+        self._options: dict[tuple[str, str], Any] = {}
         self._store.repo.pop("experiment", None)
         flags = {"--config-path": config_path, "--config-dir": config_dir}
         first = {flag: _folder(flag, path) for flag, path in flags.items() if path}
         self.loader = self.browser = options.config_loader(first)
-        own = self._read_primary(config_path, config_name)
-        if searchpath := _searchpath(overrides, own):
-            for path in searchpath if only_shows else ():
-                _list_without_running(path)
+        primary = self._read_primary(config_path, config_name)
+        if searchpath := _searchpath(overrides, primary):
+            if only_shows:
+                for path in searchpath:
+                    _list_without_running(path)
             # Hydra extends `loader` by itself as it composes. This one lists and loads options.
             self.browser = options.config_loader(first, searchpath)
         for source in self.browser.get_sources():
             if not source.available():
                 say(f"Warning: hydra.searchpath names {source.path}, which is not there.")
         self._register_experiments()
-        self._register_primary(own)
+        self._register_primary(primary)
 
     def names(self, group: str) -> list[str]:
         return self.browser.repository.get_group_options(group)
@@ -157,15 +159,18 @@ class Catalog:
         """
         if "defaults" in values:
             return values
-        chosen = {}
+        chosen: dict[str, Any] = {}
         for group, keys in _IDENTITY.items():
             section = values.get(group)
             if not (isinstance(section, dict) and {"name", keys[0]} <= section.keys()):
                 continue
-            chosen[group] = section["name"] if self.has(group, section["name"]) else None
-            option = self.option(group, section.pop("name")) if chosen[group] else {}
-            for key in (key for key in keys if key in option and section.get(key) == option[key]):
-                section.pop(key, None)
+            chosen[group] = None  # its option is gone, but the section holds all that it needs
+            if self.has(group, section["name"]):
+                chosen[group] = section.pop("name")
+                option = self.option(group, chosen[group])
+                for key in keys:
+                    if key in option and section.get(key) == option[key]:
+                        section.pop(key, None)
         model = values.get("model")
         if chosen and isinstance(model, dict) and self.has("model", model.get("preset")):
             chosen["model"] = model["preset"]
@@ -195,21 +200,22 @@ class Catalog:
             raise RefusedError(f"{stem}.yaml holds no keys. Give it some, or leave it out.")
         return _upgraded(config, f"{stem}.yaml")
 
-    def _register_primary(self, own: dict[str, Any]) -> None:
+    def _register_primary(self, primary: dict[str, Any]) -> None:
         """The user's primary config gets our keys, and our option of each group that it omits."""
         values = options.plain(options.read(CONFIG_ROOT / "conf" / "config.yaml"))
         groups = [entry for entry in values.pop("defaults") if isinstance(entry, dict)]
         self._store.store(_DEFAULTS, values | {"precision": schemes.precision_keys()})
-        own = self._with_options_chosen(own)
-        if not isinstance(listed := own["defaults"], list):
+        primary = self._with_options_chosen(primary)
+        if not isinstance(listed := primary["defaults"], list):
             raise RefusedError("defaults must be a list, such as [{model: gpt2}].")
         listed = listed if "_self_" in listed else [*listed, "_self_"]
         chosen = {key.split()[-1].lstrip("/") for key in _keys(listed) if "override" not in key}
-        if set(_names(listed)) - {"_self_"}:  # the files that it includes may choose groups too
-            self._store.store(PRIMARY, own | {"defaults": listed})
+        if any(isinstance(entry, str) and entry != "_self_" for entry in listed):
+            # The files that it includes may choose groups too.
+            self._store.store(PRIMARY, primary | {"defaults": listed})
             chosen |= hydra_internals.chosen_groups(self.loader, PRIMARY)
         missing = [entry for entry in groups if not entry.keys() & chosen]
-        self._store.store(PRIMARY, own | {"defaults": [_DEFAULTS, *missing, *listed]})
+        self._store.store(PRIMARY, primary | {"defaults": [_DEFAULTS, *missing, *listed]})
 
 
 def _list_without_running(path: str) -> None:
@@ -230,10 +236,6 @@ def _keys(defaults: list[Any]) -> list[str]:
     return [str(key) for entry in defaults if isinstance(entry, dict) for key in entry]
 
 
-def _names(defaults: list[Any]) -> list[str]:
-    return [entry for entry in defaults if isinstance(entry, str)]
-
-
 def _upgraded(config: DictConfig, source: Path | str) -> dict[str, Any]:
     """A best.yaml or a job's config.yaml may be of another release."""
     try:
@@ -246,9 +248,9 @@ def _folder(flag: str, path: str) -> str:
     if "://" in path:
         return path
     # Hydra takes --config-path from the program's folder, and users of a package from their own.
-    bases = (Path.cwd(), Path(__file__).parents[1])[: 2 if flag == "--config-path" else 1]
-    for folder in (base / Path(path).expanduser() for base in bases):
-        if folder.is_dir():
+    bases = [Path.cwd(), Path(__file__).parents[1]] if flag == "--config-path" else [Path.cwd()]
+    for base in bases:
+        if (folder := base / Path(path).expanduser()).is_dir():
             return f"file://{folder.resolve()}"
     raise RefusedError(f"{flag}: there is no folder '{path}'. Name the folder of your configs.")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from runner.backends.interface import Backend, backend_of
 from runner.config import launcher, options, schemes
@@ -55,45 +55,46 @@ def compose_command(overrides: Sequence[str], multirun: bool = True) -> Command:
 
 def command_of(composer: Composer) -> Command:
     """Composes and validates every job. Raises RefusedError at the first problem."""
-    jobs, launchers, progress = [], {}, Progress()
-    if (count := len(composer)) >= _MANY_JOBS:
+    jobs, progress, count = [], Progress(), len(composer)
+    if count >= _MANY_JOBS:
         say(f"Checking {count:,} jobs.")
+    compositions = {}
     for number, overrides in enumerate(composer):
         if count >= _MANY_JOBS:
             progress.show(f"job {number + 1:,} of {count:,}")
-        values = composer.values(overrides, number)
-        jobs.append(to_job(composer, values, overrides))
-        if id(whole := composer.base(overrides).whole) not in launchers:
-            launchers[id(whole)] = launcher.chosen(whole)
-    first = composer.base(next(iter(composer))).whole
-    if any(other != launchers[id(first)] for other in launchers.values()):
+        jobs.append(to_job(composer, composer.values(overrides, number), overrides))
+        config = composer.base(overrides).whole
+        compositions[id(config)] = config
+    first, *others = compositions.values()
+    command = Command(jobs, launcher.chosen(first), composer)
+    if any(launcher.chosen(other) != command.launcher for other in others):
         raise RefusedError("A command has one launcher. Do not sweep it, or its settings.")
     if len({(job.output_dir, job.dry_run) for job in jobs}) > 1:
         raise RefusedError("A command has one output_dir and one dry_run. Do not sweep them.")
-    folders = [folder.resolve() for job in jobs if (folder := job.workload.writes)]
-    command = Command(jobs, launchers[id(first)], composer)
-    for results in (Path(jobs[0].output_dir).expanduser(), command.folder) if folders else ():
-        _check_folders(folders, results.resolve(), jobs[0].resume)
+    _check_written_folders(command)
     spool.check(jobs)
     _warn_of_unused(first)
     return command
 
 
 def _warn_of_unused(config: DictConfig) -> None:
-    values: Any = OmegaConf.to_container(config.hydra)
+    values = options.plain(config.hydra)
     for key, default in _UNUSED_HYDRA_KEYS.items():
         group, _, name = key.rpartition(".")
         if (value := values.get(group, values).get(name)) and value != default:
             say(f"Warning: hydra.{key} has no effect here.")
 
 
-def _check_folders(folders: list[Path], output_dir: Path, resume: bool) -> None:
+def _check_written_folders(command: Command) -> None:
+    """These are the user's own folders that jobs write to, such as `workload.save_to`."""
+    output_dir, resume = Path(command.jobs[0].output_dir).expanduser(), command.jobs[0].resume
+    folders = [job.workload.writes.resolve() for job in command.jobs if job.workload.writes]
     for folder, count in Counter(folders).items():
         if count > 1:
             raise RefusedError(f"Several jobs would write to '{folder}'. Give each its own folder.")
         if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not resume)):
             raise RefusedError(f"'{folder}' is not empty. Remove it, or name another folder.")
-        if output_dir.is_relative_to(folder):
+        if any(path.resolve().is_relative_to(folder) for path in (output_dir, command.folder)):
             raise RefusedError(f"'{folder}' is where the results go. Name a folder of its own.")
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
@@ -106,23 +107,14 @@ def to_job(composer: Composer, values: dict[str, Any], overrides: Sequence[str])
         raise RefusedError("A file in experiment/ needs the first line '# @package _global_'.")
     for key in values.keys() & DERIVED_KEYS:
         raise RefusedError(f"Unknown key '{key}'. {suggest(key, values.keys() - DERIVED_KEYS)}")
-    deleted = [key_of(text).partition(".") for text in overrides if text.startswith("~")]
     for group in options.GROUPS:
-        if isinstance(values.get(group), str):
+        section, choice = values.get(group), choices.get(group)
+        if isinstance(section, str):
             raise RefusedError(
-                f"In a file, list it under defaults: '- override /{group}: {values[group]}'."
+                f"In a file, list it under defaults: '- override /{group}: {section}'."
             )
-        if (
-            group != "model"
-            and isinstance(values.get(group), dict)
-            and (name := choices.get(group))
-        ):
-            # A key that has no default of its own goes back to the option's.
-            for key in (
-                k for g, _, k in deleted if g == group and (g == "workload" or "_" in k[:1])
-            ):
-                values[group] |= {k: v for k, v in catalog.option(group, name).items() if k == key}
-            values[group]["name"] = _name(catalog, group, name, values[group].get("name", name))
+        if choice and isinstance(section, dict) and group != "model":
+            _complete_section(catalog, group, choice, section, overrides)
     job = dataclasses.replace(build(Job, values), probes=catalog.probes)
     if not isinstance(job.optimization, Backend):
         raise RefusedError(f"optimization._target_={job.optimization._target_} is no Backend.")
@@ -132,13 +124,8 @@ def to_job(composer: Composer, values: dict[str, Any], overrides: Sequence[str])
     redact.remember_address(job.tracking.uri or "")
     given = set(map(key_of, overrides))
     job = _with_servers(catalog, job, given)
-    name, preset = job.model.name or job.workload.default_model, choices.get("model")
-    if not (
-        preset
-        and job.model.config
-        and catalog.option("model", preset).get("config") == job.model.config
-    ):
-        preset = None
+    name = job.model.name or job.workload.default_model
+    preset = _preset(catalog, job.model, choices.get("model"))
     model = dataclasses.replace(job.model, name=name, preset=preset)
     job = dataclasses.replace(job, model=model, tracking=job.tracking.with_experiment())
     reference = _reference(catalog, job)
@@ -174,11 +161,26 @@ def _with_servers(catalog: Catalog, job: Job, given: set[str]) -> Job:
     return dataclasses.replace(job, baseline=baseline)
 
 
-def _name(catalog: Catalog, group: str, choice: str, name: Any) -> str:
-    """Returns the chosen option's name, and refuses an override that would mislabel results."""
+def _complete_section(
+    catalog: Catalog, group: str, choice: str, section: dict[str, Any], overrides: Sequence[str]
+) -> None:
+    """Names it after the chosen option, and restores deleted keys that have no other default."""
+    for override in overrides:
+        if override.startswith(f"~{group}."):
+            key, option = key_of(override).partition(".")[2], catalog.option(group, choice)
+            if key in option and (group == "workload" or key == "_target_"):
+                section[key] = option[key]
+    name = section.get("name", choice)
     if name != choice and name != catalog.option(group, choice).get("name"):
         raise RefusedError(f"{group}.name is only a label. To choose, use {group}={name}.")
-    return choice
+    section["name"] = choice
+
+
+def _preset(catalog: Catalog, model: Model, choice: str | None) -> str | None:
+    """The option that `model.config` comes from, unless the user has changed that."""
+    if choice and model.config and catalog.option("model", choice).get("config") == model.config:
+        return choice
+    return None
 
 
 def _reference(catalog: Catalog, job: Job) -> Reference:
@@ -196,6 +198,6 @@ def _reference(catalog: Catalog, job: Job) -> Reference:
     chosen = {group: catalog.option(group, name) | {"name": name} for group, name in names.items()}
     if not job.workload.uses_baseline:
         return Reference(model, Precision(), Optimization())
-    build(Optimization, own := chosen["optimization"] | baseline.server, "baseline.server")
-    chosen["optimization"] = own
+    chosen["optimization"] |= baseline.server
+    build(Optimization, chosen["optimization"], "baseline.server")  # so that errors name that key
     return build(Reference, chosen | {"model": dataclasses.asdict(model)}, "baseline")

@@ -46,6 +46,7 @@ def chosen(config: DictConfig) -> Launcher | None:
     if name == "basic":
         return None
     settings = options.plain(config.hydra.launcher)
-    if not settings.pop("_target_").startswith(f"hydra_plugins.hydra_{_EXTRAS[name]}_launcher."):
+    usual = f".{name.rpartition('_')[2].title()}Launcher"  # such as .SlurmLauncher
+    if not settings.pop("_target_", usual).endswith(usual):
         raise RefusedError("hydra.launcher._target_ has no effect here. Remove it.")
     return Launcher(name, settings)

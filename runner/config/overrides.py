@@ -11,11 +11,10 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
 
 from runner import job, schema
 from runner.config.hydra_internals import Loader
-from runner.config.options import installed, read
+from runner.config.options import installed, plain, read
 from runner.errors import RefusedError
 from runner.result import flatten
 from runner.system.environment import CONFIG_ROOT
@@ -65,7 +64,7 @@ def normalized(overrides: Sequence[str], groups: Container[str]) -> list[str]:
 @functools.cache
 def _defaults() -> dict[str, Any]:
     """Of the keys that belong to no option. An interpolation may need one that is deleted."""
-    values: Any = OmegaConf.to_container(read(CONFIG_ROOT / "conf" / "config.yaml"))
+    values = plain(read(CONFIG_ROOT / "conf" / "config.yaml"))
     return flatten({key: values[key] for key in values.keys() - {"defaults", "hydra"}})
 
 
@@ -82,17 +81,18 @@ def expand(overrides: Sequence[str], loader: Loader) -> list[list[str]]:
 
 def _choices(text: str, loader: Loader) -> Iterable[str]:
     left, equals, value = text.partition("=")
-    if _COMMAND_LINE.fullmatch(key_of(text)) and value.startswith("["):
-        pass  # a list of its words
-    elif equals and _takes_text(key_of(text)) and not _HYDRA_SYNTAX.search(value):
-        # Hydra's grammar refuses März.csv, and reads the revision 123e456 as infinity.
-        is_whole = _is_path(value) or _COMMAND_LINE.fullmatch(key_of(text))
-        parts = [value] if is_whole else value.split(",")
-        return (f"{left}={_literal(key_of(text), part)}" for part in parts)
-    if equals and _takes_text(key_of(text)) and _is_plain_interpolation(value):
-        return [f"{left}={_literal(key_of(text), value)}"]  # such as ${now:%H-%M} run 1
-    if key_of(text) == "workload.resident" and not value.startswith("["):
-        return (f"{left}=[{_literal('', name)}]" for name in value.split(","))
+    key = key_of(text)
+    is_command_line = _COMMAND_LINE.fullmatch(key)
+    is_list_of_words = is_command_line and value.startswith("[")
+    if equals and _takes_text(key):
+        if not (is_list_of_words or _HYDRA_SYNTAX.search(value)):
+            # Hydra's grammar refuses März.csv, and reads the revision 123e456 as infinity.
+            parts = [value] if is_command_line or _is_path(value) else value.split(",")
+            return (f"{left}={_literal(key, part)}" for part in parts)
+        if _is_plain_interpolation(value):  # such as ${now:%H-%M} run 1
+            return [f"{left}={_literal(key, value)}"]
+    if key == "workload.resident" and not value.startswith("["):
+        return (f"{left}=[{_literal(key, name)}]" for name in value.split(","))
     override = _parse(text, loader)
     if not override.is_sweep_override():
         return [text]

@@ -13,29 +13,35 @@ from runner.errors import RefusedError
 from runner.execution import scratch
 from runner.job import Job
 
+_JOB_FOLDER = re.compile(r"(?!\d{4}-\d\d-\d\d)(\d{3,})-.*-")  # and no command's, which is dated
+
 
 @contextlib.contextmanager
 def reserved(folder: Path, jobs: Sequence[Job]) -> Iterator[list[Path]]:
     """Yields a folder for each job. Their numbers follow any that are there, so none is lost."""
-    try:
-        for needed in (Path(jobs[0].output_dir).expanduser(), folder):
-            needed.mkdir(parents=True, exist_ok=True)
+    with _refusing_if_unwritable(output_dir := Path(jobs[0].output_dir).expanduser(), "output_dir"):
+        output_dir.mkdir(parents=True, exist_ok=True)
+    with _refusing_if_unwritable(folder, "output_dir" if folder == output_dir else "hydra.run.dir"):
+        folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".numbering.lock"):
-            taken = (re.match(r"(\d{3,})-.*-", path.name) for path in folder.iterdir())
-            dated = re.compile(r"\d{4}-\d\d-\d\d")
-            last = max((int(m[1]) for m in taken if m and not dated.match(m.string)), default=0)
+            matches = filter(None, (_JOB_FOLDER.match(path.name) for path in folder.iterdir()))
+            last = max((int(match[1]) for match in matches), default=0)
             folders = [folder / f"{n:03}-{_slug(job)}" for n, job in enumerate(jobs, last + 1)]
-            folders[-1].mkdir()
-    except OSError as error:
-        key = "hydra.run.dir" if needed != Path(jobs[0].output_dir).expanduser() else "output_dir"
-        raise RefusedError(
-            f"Cannot write to '{needed}': {error.strerror}. Set {key} to another folder."
-        ) from None
+            folders[-1].mkdir()  # so that another command's numbers follow all of these
     try:
         yield folders
     finally:
         with contextlib.suppress(OSError):  # it is empty only if its job never started
             folders[-1].rmdir()
+
+
+@contextlib.contextmanager
+def _refusing_if_unwritable(folder: Path, key: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problem = f"Cannot write to '{folder}': {error.strerror}"
+        raise RefusedError(f"{problem}. Set {key} to another folder.") from None
 
 
 def _slug(job: Job) -> str:

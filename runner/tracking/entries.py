@@ -43,13 +43,13 @@ def run_name(result: Result, varied: str) -> str:
     return " ".join(filter(None, map(str, parts)))
 
 
-def tags(result: Result, own: dict[str, Any]) -> dict[str, str]:
-    """`own` are the user's, which cannot replace those that a run is found by."""
+def tags(result: Result, users_tags: dict[str, Any]) -> dict[str, str]:
+    """The user's tags cannot replace those that a run is found by."""
     info = {"status": result.status, "result_id": result.id, "result_schema": result.schema}
     info |= {"error": result.error, "warnings": " ".join(result.warnings)}
     info |= flatten(result.observed, "observed.") | flatten(result.environment, "environment.")
-    own = {k: v for k, v in flatten(own).items() if k.partition(".")[0] not in OWN_TAGS}
-    return texts(own | {key: value for key, value in info.items() if value not in (None, "")})
+    allowed = {k: v for k, v in flatten(users_tags).items() if k.partition(".")[0] not in OWN_TAGS}
+    return texts(allowed | {key: value for key, value in info.items() if value not in (None, "")})
 
 
 def context_tags() -> dict[str, Any]:

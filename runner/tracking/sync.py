@@ -39,8 +39,9 @@ def sync(local: stored.Stored, output_dir: Path, uri: str | None, experiment: st
 def tracker_of(result: Result, folder: Path) -> Tracker:
     """For the store that holds the result in `folder`. Raises RefusedError where that is unsafe."""
     named = os.environ.get("MLFLOW_TRACKING_URI")
-    own = tracking_of(result).uri
-    tracking = _destination(result, named if not own or _why_not(own) else None, None)
+    stored_uri = tracking_of(result).uri
+    is_usable = stored_uri and not _why_not(stored_uri)
+    tracking = _destination(result, None if is_usable else named, None)
     if tracking.uri != named and (problem := _why_not(tracking.uri)):
         raise RefusedError(f"{tracking.uri!r}: {problem} Name it in MLFLOW_TRACKING_URI.")
     return Tracker(tracking, _output_dir(result, folder), is_named=tracking.uri == named)
@@ -64,10 +65,10 @@ def _output_dir(result: Result, folder: Path) -> Path:
 
 
 def _destination(result: Result, uri: str | None, experiment: str | None) -> Tracking:
-    own = tracking_of(result).destination
-    if experiment or own == Tracking(own.uri, DEFAULT_EXPERIMENT):
-        own = Tracking(own.uri, experiment).with_experiment()
-    return dataclasses.replace(own, uri=uri or own.uri)
+    place = tracking_of(result).destination
+    if experiment or place == Tracking(place.uri, DEFAULT_EXPERIMENT):
+        place = Tracking(place.uri, experiment).with_experiment()
+    return dataclasses.replace(place, uri=uri or place.uri)
 
 
 def _why_not(uri: str | None) -> str | None:

@@ -78,9 +78,9 @@ class Tracker:
         """Returns whether the result was missing and is now logged."""
         if self._client:
             with self._warn_on_error("did not take this result"), self._lock():
-                own = tracking_of(result)
-                name = own.run_name or entries.run_name(result, varied)
-                tags = entries.tags(result, entries.context_tags() | own.tags)
+                tracking = tracking_of(result)
+                name = tracking.run_name or entries.run_name(result, varied)
+                tags = entries.tags(result, entries.context_tags() | tracking.tags)
                 return self._log(result, name, tags | {"folder": str(folder.absolute())}, folder)
         return False
 
@@ -97,9 +97,8 @@ class Tracker:
                 complete = {r.data.tags.get("result_id") for r in self._runs("") if _is_complete(r)}
         logged = 0
         for group in grouped(results, lambda result: folders[result.id].parent).values():
-            for result, label in zip(
-                group, entries.varied_settings([r.config for r in group]), strict=True
-            ):
+            labels = entries.varied_settings([result.config for result in group])
+            for result, label in zip(group, labels, strict=True):
                 if result.id not in complete:
                     logged += self.log(result, folders[result.id], label)
         return logged
@@ -202,8 +201,10 @@ class Tracker:
             lambda: self._client.create_run(self._experiment, start_ms, tags, name),
             lambda: self._run_of(result),
         )
-        # Older clients and Databricks' do send it again, which may have made a second run.
-        for other in self._runs_of(result) if self._uri else ():
+        if not self._uri:
+            return run
+        # Databricks' client and some of MLflow's send it again, which may have made a second run.
+        for other in self._runs_of(result):
             if other.info.run_id != run.info.run_id:
                 self._client.delete_tag(other.info.run_id, "result_id")
                 self._client.delete_run(other.info.run_id)
@@ -228,22 +229,15 @@ class Tracker:
                 [Param(key, text) for key, text in params.items() if key not in run.data.params],
             )
             self._check_artifacts(run)
-            self._log_artifacts(run_id, result, folder)
-            for path in sorted(folder.glob("inner/*.json")) if folder else ():
-                try:
-                    inner = stored.load(path)
-                except ValueError as error:
-                    say(f"Warning: Skipped {path}: {error}.")
-                else:
-                    own = entries.context_tags() | tracking_of(result).tags
-                    own["mlflow.parentRunId"] = run_id
-                    self._log(inner, path.stem, entries.tags(inner, own), None)
+            self._log_artifacts(run_id, result)
+            if folder:
+                self._log_files(run_id, result, folder)
             status = "FINISHED" if result.status == "ok" else "FAILED"
         finally:
             self._client.set_terminated(run_id, status, end_ms)
         return True
 
-    def _log_artifacts(self, run_id: str, result: Result, folder: Path | None) -> None:
+    def _log_artifacts(self, run_id: str, result: Result) -> None:
         files = {
             "config.yaml": job_yaml(result.config),
             "report.md": markdown.report([result]),
@@ -262,11 +256,22 @@ class Tracker:
             self._client.log_artifacts(run_id, staging)
         if listed := [{"path": name, "type": "table"} for name in tables if name in files]:
             self._client.set_tag(run_id, "mlflow.loggedArtifacts", json.dumps(listed))
+
+    def _log_files(self, run_id: str, result: Result, folder: Path) -> None:
+        """Logs a job's own files, and its inner results as nested runs."""
         for name in ("worker.log", "server.log", "baseline-server.log", "best.yaml"):
-            if folder and (folder / name).is_file():
+            if (folder / name).is_file():
                 self._client.log_artifact(run_id, str(folder / name))
-        if folder and (folder / "profile").is_dir():
+        if (folder / "profile").is_dir():
             self._client.log_artifacts(run_id, str(folder / "profile"), "profile")
+        tags = entries.context_tags() | tracking_of(result).tags | {"mlflow.parentRunId": run_id}
+        for path in sorted(folder.glob("inner/*.json")):
+            try:
+                inner = stored.load(path)
+            except ValueError as error:
+                say(f"Warning: Skipped {path}: {error}.")
+            else:
+                self._log(inner, path.stem, entries.tags(inner, tags), None)
 
 
 def _is_complete(run: Any) -> bool:
