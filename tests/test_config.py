@@ -110,9 +110,8 @@ def test_a_revision_that_looks_like_a_number_stays_text_or_is_refused():
 def test_every_option_has_all_of_its_groups_keys(group):
     usual = type(getattr(one_job(), group))
     for option in (options.load(group, name) for name in options.files(group)):
-        assert set(option) == set(
-            hints(locate(option["_target_"]) if "_target_" in option else usual)
-        )
+        keys = hints(locate(option["_target_"]) if "_target_" in option else usual)
+        assert set(option) == set(keys) - {"scheme_keys"}
 
 
 @pytest.mark.parametrize("name", options.files("experiment"))
@@ -155,7 +154,7 @@ def test_a_users_own_option_can_be_the_baseline_and_takes_none_of_the_jobs_overr
     )
     precision = job.as_baseline().precision
     assert vars(precision).items() >= {"name": "small", "format": "nf4"}.items()
-    assert (precision.double_quant, precision.compute_dtype) == (True, None)
+    assert (precision.scheme_keys["double_quant"], precision.compute_dtype) == (True, None)
 
 
 def test_another_baseline_checkpoint_inherits_no_revision_or_subfolder():

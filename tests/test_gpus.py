@@ -272,7 +272,7 @@ def test_bitsandbytes_asks_the_hub_for_its_cpu_kernel_only_if_asked_to(variable,
     script = """
 import importlib.machinery, kernels
 from unittest import mock
-from runner.backends.pytorch import quantization
+from runner.schemes import bnb
 
 run = importlib.machinery.SourceFileLoader.exec_module
 def with_avx512_bf16(loader, module):
@@ -281,7 +281,7 @@ def with_avx512_bf16(loader, module):
         module.has_avx512bf16 = lambda: True
 importlib.machinery.SourceFileLoader.exec_module = with_avx512_bf16
 kernels.get_kernel = mock.Mock()
-quantization.import_bitsandbytes()
+bnb.import_bitsandbytes()
 print(kernels.get_kernel.call_count)
 """
     variables = os.environ | {"USE_HUB_KERNELS": variable}

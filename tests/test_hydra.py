@@ -102,7 +102,7 @@ def test_options_and_experiments_are_found_on_the_search_path(how):
     given = ["+experiment=seven", "precision=small", "workload=agreement"]
     given += ["baseline.precision=small"] + ["hydra.searchpath=[file://mine]"] * (how not in flags)
     (job,) = jobs(*given, **flags.get(how, {}))
-    assert (job.seed, job.precision.name, job.reference.precision.double_quant) == (
+    assert (job.seed, job.precision.name, job.reference.precision.scheme_keys["double_quant"]) == (
         7,
         "small",
         True,

@@ -22,7 +22,6 @@ from runner.workloads import inference
 from runner.workloads.agreement import Agreement
 from runner.workloads.encoder import Encoder
 from runner.workloads.generation import Generation
-from runner.workloads.tune import Tune
 
 
 def job_of(path: str | os.PathLike[str], trust: bool = False) -> Job:
@@ -37,7 +36,7 @@ def job_of(path: str | os.PathLike[str], trust: bool = False) -> Job:
     if not trust:
         trusted_values.check(composer, f"'{path}'")
     job, *others = command_of(composer).jobs
-    is_agreement = isinstance(job.workload, Agreement) and not isinstance(job.workload, Tune)
+    is_agreement = isinstance(job.workload, Agreement)
     if others or not (is_agreement or isinstance(job.workload, inference.Inference)):
         raise RefusedError(
             f"'{path}' must hold one encoder or generation job, as a best.yaml does, or one "

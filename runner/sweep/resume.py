@@ -17,7 +17,6 @@ from runner.config import options
 from runner.errors import JobError, RefusedError
 from runner.execution import scratch, workers
 from runner.inputs import spool
-from runner.inputs.records import MEDIA
 from runner.job import Job
 from runner.reporting import stored
 from runner.result import Measurement, Result, flatten
@@ -167,8 +166,7 @@ class Matcher:
         kind = result.facts.data_kind
         if (key := repr((job.data, kind))) not in self._cache:
             try:
-                medium = kind if kind in MEDIA else None
-                self._cache[key] = spool.digest(job.data, "", kind == "pair", medium)
+                self._cache[key] = spool.digest(job.data, "", (kind or "text",))
             except (JobError, RefusedError):  # the job itself will name the file
                 return False
         return bool(result.facts.data_sha256 == self._cache[key])
