@@ -21,7 +21,7 @@ from runner.models.files import Files
 from runner.reporting import markdown
 from runner.session import run_job
 from runner.tasks import labels, selection
-from runner.workloads import inference
+from runner.workloads import inference, shard
 
 USUAL = ("workload=encoder", "hardware=cpu", "timing.runs=2", "timing.warmup=0")
 
@@ -94,6 +94,22 @@ def test_real_tokens_padding_and_truncation_are_counted(bert):
     assert by_length.metrics["padding_share"] == pytest.approx(2 / 28)
     assert len(by_length.samples["latency_ms"][0]) == 4
     assert by_length.metrics["tokenize_s"] > 0
+
+
+def test_texts_that_are_placed_in_parts_give_the_same_result(bert, monkeypatch):
+    whole, held = measure(bert, "workload.batch_size=2"), []
+    run_batch = shard.Shard._run
+
+    def watched(self, batch):
+        held.append([one for one in self.batches if one.inputs])
+        return run_batch(self, batch)
+
+    monkeypatch.setattr(shard.Shard, "_run", watched)
+    monkeypatch.setattr(shard, "_PART_BYTES", 1)
+    in_parts = measure(bert, "workload.batch_size=2")
+    assert [len(placed) for placed in held] == [1] * 24  # each was ready before its timed call
+    assert in_parts.outputs == whole.outputs
+    assert in_parts.metrics["input_tokens"] == whole.metrics["input_tokens"]
 
 
 def test_labels_come_back_in_file_order_and_match_by_name_or_id(bert):

@@ -28,6 +28,7 @@ from runner.inputs import media, synthetic
 from runner.job import Timing
 from runner.models.checkpoint import Checkpoint
 from runner.reporting import naming, tables
+from runner.tasks.image_classification import ImageClassification
 from runner.workloads import shard
 
 pytestmark = pytest.mark.usefixtures("exports_here")
@@ -237,6 +238,30 @@ def test_only_a_part_of_the_images_is_in_memory_and_all_are_timed(vit, monkeypat
     ]
 
 
+def test_a_plug_ins_preprocess_reaches_the_graph(vit, importable):
+    Path("conf/task").mkdir(parents=True)
+    Path("conf/task/mirrored.yaml").write_text("_target_: mirrored.Mirrored\nname: mirrored\n")
+    Path("mirrored.py").write_text(
+        "from runner.tasks.base import ImageTask\n"
+        "class Mirrored(ImageTask):\n"
+        "    head = 'ImageClassification'\n"
+        "    def preprocess(self, image): return super().preprocess(image.transpose(0))\n"
+        "    def decode(self, path, output): return path.name, int(output.argmax())\n"
+        "    def compare(self, baseline, candidate): ...\n"
+    )
+    importable(Path.cwd())
+    images = write(["a.png", "b.png", "c.png"])
+    job = one_job(f"model.name={vit}", *QUICK, "task=mirrored", "optimization=onnx")
+    mirrored = by_pipeline(vit, [Image.open(path).transpose(0) for path in images])
+    expected = [ANIMALS.index(answer["label"]) for answer in mirrored]
+    assert predict(job, images) == list(zip(images, expected, strict=True))
+
+
+def test_a_plug_ins_back_end_without_images_is_unsupported(vit, plugin):
+    result = run(vit, "optimization=torchscript", "data.limit=1")
+    assert (result.status, "takes no images" in result.error) == ("unsupported", True)
+
+
 def test_loading_a_part_is_not_timed():
     now = [0.0]
 
@@ -255,7 +280,7 @@ def test_built_in_images_say_so_and_are_not_the_calibration_images(vit):
     assert (result.metrics["top1_agreement"], result.metrics["compared_items"]) == (1, 6)
     assert any("built-in images are made by code" in warning for warning in result.warnings)
     assert "Fidelity: 6 images" in tables.detail(result).as_text()
-    first = np.asarray(synthetic.calibration_images(1)[0], float)
+    first = np.asarray(ImageClassification("", "").make_up(0, 0), float)
     same_size = (
         np.asarray(media.read_image(path), float) for path in synthetic.files("image")[::4]
     )

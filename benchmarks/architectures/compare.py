@@ -76,7 +76,7 @@ def _values_difference(actual: np.ndarray, expected: np.ndarray, place: int) -> 
 
 
 def _forward_difference(harness: Harness, expected: list[dict[str, Any]]) -> str | None:
-    actual = inference.predict(harness, [answer["input"] for answer in expected])
+    actual = inference.of(harness.job).predict(harness, [answer["input"] for answer in expected])
     for place, answer in enumerate(expected):
         values = actual[place]
         if isinstance(values, dict):
@@ -88,7 +88,7 @@ def _forward_difference(harness: Harness, expected: list[dict[str, Any]]) -> str
 
 def _generated_difference(harness: Harness, expected: list[dict[str, Any]]) -> str | None:
     """The logits too, since a random model's text may hardly depend on its prompt."""
-    texts = inference.predict(harness, [answer["input"] for answer in expected])
+    texts = inference.of(harness.job).predict(harness, [answer["input"] for answer in expected])
     for place, answer in enumerate(expected):
         if texts[place] != answer["text"] and not _has_tie(np.array(answer["values"])):
             return f"text {place + 1} is '{texts[place]}', and not '{answer['text']}'"

@@ -105,6 +105,8 @@ class EncoderKeys:
 
 @dataclass(frozen=True)
 class ForwardPass(EncoderKeys, Predicting):
+    task_type = ForwardTask
+
     @property
     def worker_count(self) -> int:
         return self.workers

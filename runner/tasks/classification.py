@@ -84,48 +84,68 @@ class Classification(ForwardTask):
         return Measurement(metrics={"labelled_items": len(right), **accuracy})
 
     def compare(self, baseline: Side, candidate: Side) -> Comparison:
-        kind, other_kind = baseline.observed["head"], candidate.observed["head"]
-        ours, theirs = (
-            [name.casefold() for name in side.observed["labels"]] for side in (baseline, candidate)
-        )
-        if (kind, len(ours)) != (other_kind, len(theirs)):
-            raise IncomparableError(
-                f"The baseline gives {len(ours)} values ({kind}), and the candidate "
-                f"{len(theirs)} ({other_kind}). Compare models with the same head."
-            )
-        # Two checkpoints may list the same labels in another order.
-        by_name = ours == theirs or (sorted(ours) == sorted(theirs) and len(set(ours)) == len(ours))
-        order = [theirs.index(name) for name in ours] if by_name and ours != theirs else slice(None)
-        is_scorer = kind == "regression" or len(ours) == 1
-        same, kl, answers, scores = [], [], set[bytes](), []
+        kind, inputs = baseline.observed["head"], f"{self.noun}s"
+        order = _label_order(baseline, candidate)
+        is_scorer = kind == "regression" or len(baseline.observed["labels"]) == 1
+        same, kl, old_scores, new_scores = [], [], [], []
+        baseline_answers: set[bytes] = set()
         for old, new in zip(_blocks(baseline), _blocks(candidate), strict=True):
-            chosen, new = _chosen(old, kind), new[:, order]
+            if order:
+                new = new[:, order]
+            chosen = _chosen(old, kind)
             same += (chosen == _chosen(new, kind)).all(1).tolist()
-            answers |= set(map(bytes, np.packbits(chosen, 1))) if len(answers) < 2 else set()
-            scores += [(old, new)] if is_scorer else []
+            if len(baseline_answers) < 2:
+                baseline_answers |= {flags.tobytes() for flags in chosen}
+            if is_scorer:
+                old_scores.append(old)
+                new_scores.append(new)
             if kind != "regression":
                 p, q = _log_probabilities(old, kind), _log_probabilities(new, kind)
                 kl += np.maximum(0, (np.exp(p) * (p - q)).sum(1)).tolist()
-        inputs, what = f"{self.noun}s", "set of labels" if kind == "multi_label" else "label"
-        if kind == "regression":  # its answer is the score itself
-            old, new = map(np.concatenate, zip(*scores, strict=True))
-            same, what = (np.abs(old - new) <= _LARGE_ERROR * old.std(0)).all(1).tolist(), "score"
-        comparison = Comparison.of_texts(same, f"{inputs} with the same {what}")
-        if kind == "regression":  # its limit comes from the sample too, which adds to the error
-            comparison.metrics = stats.rate("top1_agreement", sum(same) / 2, len(same) / 2)
-        if kl:
+
+        if kind == "regression":
+            comparison = _compare_scores(inputs, np.vstack(old_scores), np.vstack(new_scores))
+        else:
+            what = "set of labels" if kind == "multi_label" else "label"
+            comparison = Comparison.of_texts(same, f"{inputs} with the same {what}")
             comparison.metrics |= stats.skewed_mean("kl_mean", kl, [1] * len(kl), _MIN_FOR_KL)
             comparison.details["kl_mean"] = kl
         if is_scorer:
-            _compare_order(comparison, inputs, *map(np.concatenate, zip(*scores, strict=True)))
-        elif len(same) > 1 and len(answers) == 1:
+            _compare_order(comparison, inputs, np.vstack(old_scores), np.vstack(new_scores))
+        elif len(same) > 1 and len(baseline_answers) == 1:
             comparison.warn(
                 f"The baseline gives every {self.noun} the same label, so a constant model would "
                 f"agree too. Use more varied {inputs}."
             )
-        if not by_name:
+        if order is None:
             comparison.warn("The two models name their labels differently; ids were compared.")
         return comparison
+
+
+def _label_order(baseline: Side, candidate: Side) -> list[int] | None:
+    """The candidate's id for each of the baseline's labels. None where their names differ."""
+    old_kind, new_kind = baseline.observed["head"], candidate.observed["head"]
+    old = [name.casefold() for name in baseline.observed["labels"]]
+    new = [name.casefold() for name in candidate.observed["labels"]]
+    if (old_kind, len(old)) != (new_kind, len(new)):
+        raise IncomparableError(
+            f"The baseline gives {len(old)} values ({old_kind}), and the candidate "
+            f"{len(new)} ({new_kind}). Compare models with the same head."
+        )
+    if old == new:
+        return list(range(len(old)))
+    if sorted(old) == sorted(new) and len(set(old)) == len(old):
+        return [new.index(name) for name in old]
+    return None
+
+
+def _compare_scores(inputs: str, old: np.ndarray, new: np.ndarray) -> Comparison:
+    """A regression head's answer is the score itself."""
+    same = (np.abs(old - new) <= _LARGE_ERROR * old.std(0)).all(1).tolist()
+    comparison = Comparison.of_texts(same, f"{inputs} with the same score")
+    # The limit comes from the sample too, which adds to the error: count half of the inputs.
+    comparison.metrics = stats.rate("top1_agreement", sum(same) / 2, len(same) / 2)
+    return comparison
 
 
 def _blocks(side: Side) -> Iterator[np.ndarray]:

@@ -148,8 +148,9 @@ def _unsupported(what: str) -> UnsupportedError:
 
 def _transformer_settings(checkpoint: Checkpoint, folder: str) -> dict[str, Any]:
     settings = checkpoint.read_json(f"{folder}/sentence_bert_config.json")
-    for key in (key for key, value in settings.items() if value and key not in _KNOWN_SETTINGS):
-        raise _unsupported(f"the setting {key}")
+    for key, value in settings.items():
+        if value and key not in _KNOWN_SETTINGS:
+            raise _unsupported(f"the setting {key}")
     if (task := settings.get("transformer_task", "feature-extraction")) != "feature-extraction":
         raise _unsupported(f"a {task} head")
     if "message" in settings.get("modality_config", {}):
@@ -161,8 +162,8 @@ def _pooling_modes(config: dict[str, Any]) -> list[str]:
     flagged = [mode for mode, flag in _POOLING_FLAGS.items() if config.get(f"pooling_mode_{flag}")]
     saved = config.get("pooling_mode") or flagged or "mean"
     modes = [saved] if isinstance(saved, str) else list(saved)
-    for mode in set(modes) - _POOLING_FLAGS.keys():
-        raise _unsupported(f"{mode} pooling")
+    if unknown := set(modes) - _POOLING_FLAGS.keys():
+        raise _unsupported(f"{min(unknown)} pooling")
     return modes
 
 

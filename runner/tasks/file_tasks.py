@@ -104,10 +104,11 @@ class ImageTask(FileTask):
     has_tokenizer: ClassVar[bool] = False
     has_fixed_shape = True
 
+    _height = _width = 0  # of the first image, as the model gets it
+
     def load(self, checkpoint: Checkpoint, workload: Any) -> None:
         super().load(checkpoint, workload)
         self.processor = checkpoint.image_processor
-        self._height = self._width = 0  # of the first image, as the model gets it
 
     def preprocess(self, image: Any) -> np.ndarray:
         """Takes an upright RGB image of Pillow's, and returns channels x height x width."""
@@ -133,15 +134,19 @@ class ImageTask(FileTask):
         return {"pixel_values": pixels}
 
     def row_of(self, decoded: Any) -> FileRow:
-        """An image counts as its patches of 16 x 16 pixels."""
-        if not self._height:
-            self.arrays_of(decoded)
-        return FileRow(None, max(1, self._height * self._width // _PATCH_PIXELS))
+        self.arrays_of(decoded)
+        return FileRow(None, self._patches)
 
     def encode(self, inputs: list[Path]) -> list[list[FileRow]]:
         """Only the first image is decoded, since all have its size."""
-        row = self.row_of(None if self._height else self.read(inputs[0]))
-        return [[row._replace(path=path)] for path in inputs]
+        if not self._height:
+            self.arrays_of(self.read(inputs[0]))
+        return [[FileRow(path, self._patches)] for path in inputs]
+
+    @property
+    def _patches(self) -> int:
+        """An image counts as so many tokens."""
+        return max(1, self._height * self._width // _PATCH_PIXELS)
 
     def report(self, batching: Batching) -> Measurement:
         return Measurement(observed={"image_size": f"{self._width}x{self._height}"})

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from runner.inputs.records import Kind, Record
 from runner.result import Measurement
 from runner.tasks.task import Comparison, Side, Task
-
-if TYPE_CHECKING:
-    from runner.models.checkpoint import Checkpoint
 
 Arrays = dict[str, np.ndarray]  # by the names of the model's arguments
 
@@ -39,10 +37,10 @@ class ForwardTask(Task):
     # Whether it scores a file's own answers, as SQuAD's, with no `data.label_column`.
     uses_references: ClassVar[bool] = False
 
-    def load(self, checkpoint: Checkpoint, workload: Any) -> None:
-        super().load(checkpoint, workload)
-        # The seconds that `collate` has spent, by the name of their metric.
-        self.collate_s: dict[str, float] = defaultdict(float)
+    @functools.cached_property
+    def collate_s(self) -> dict[str, float]:
+        """The seconds that `collate` has spent, by the name of their metric."""
+        return defaultdict(float)
 
     def doubts(self, kind: Kind) -> list[str]:
         """Warnings for inputs that it takes, but that the model was not made for."""

@@ -1,30 +1,13 @@
-"""The user's labels: those of a zero-shot task, and a file's, which must match the model's."""
+"""Matches the user's labels to a classifier's."""
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any
 
 import numpy as np
 
-from runner.errors import JobError, UnsupportedError
-from runner.schema import Rule
+from runner.errors import JobError
 
 _BOOLEANS = {"false": 0, "true": 1}
-
-
-def _are_labels(labels: list[Any]) -> bool:
-    names = {str(label).strip().casefold() for label in labels if type(label) in (str, int)}
-    return 0 < len(names - {""}) == len(labels)
-
-
-Labels = Annotated[list[Any], Rule("a list of different texts, such as [sport,law]", _are_labels)]
-Hypothesis = Annotated[str, Rule("a text with {} for the label", lambda text: "{}" in text)]
-
-
-def required(labels: Labels | None) -> list[str]:
-    if not labels:
-        raise UnsupportedError("Zero-shot needs labels. Set them, as task.labels=[sport,law].")
-    return [str(label) for label in labels]
 
 
 def parse(cells: Sequence[str | None], names: Sequence[str], kind: str) -> list[np.ndarray]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,24 +11,19 @@ from runner.inputs.batches import chunks
 from runner.inputs.records import Kind
 from runner.inputs.tokens import Row
 from runner.job import Job
-from runner.tasks.labels import Hypothesis, Labels, required
 from runner.tasks.task import Match
 from runner.tasks.text_classification import TextClassification
+from runner.tasks.zero_shot import ZeroShot
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
     from runner.models.files import Files
 
-_HYPOTHESIS = "This example is {}."
 
-
-@dataclass
-class ZeroShotClassification(TextClassification):
+class ZeroShotClassification(ZeroShot, TextClassification):
     """As a classifier whose logits are those of entailment, with a row for each label."""
 
-    labels: Labels | None = None  # type: ignore[assignment]
-    hypothesis: Hypothesis | None = None
-
+    default_hypothesis = "This example is {}."
     takes = ("text",)
     has_many_rows = True
 
@@ -42,9 +36,7 @@ class ZeroShotClassification(TextClassification):
 
     def load(self, checkpoint: Checkpoint, workload: Any) -> None:
         super().load(checkpoint, workload)
-        template = self.hypothesis or _HYPOTHESIS
-        self._hypotheses = [template.replace("{}", label) for label in self.labels]
-        if max(map(len, self.tokenize(self._hypotheses, self.max_length))) + 3 > self.max_length:
+        if max(map(len, self.tokenize(self.hypotheses, self.max_length))) + 3 > self.max_length:
             raise UnsupportedError(
                 "A label leaves no room for the text. Raise workload.max_length."
             )
@@ -57,8 +49,7 @@ class ZeroShotClassification(TextClassification):
                 f"Zero-shot needs an NLI model, and this one's labels are "
                 f"{', '.join(list(names.values())[:10])}. Use one with the label 'entailment'."
             )
-        self.labels = required(self.labels)
-        self.kind = "single_label" if len(self.labels) > 1 else "multi_label"
+        super().read_labels(config)
         self._entailment = entails[0]
         denials = (index for index, name in names.items() if name.startswith(("contra", "not")))
         self._denial = next(denials, -1 if self._entailment == 0 else 0)
@@ -67,14 +58,10 @@ class ZeroShotClassification(TextClassification):
         return []
 
     def encode(self, inputs: list[Any]) -> list[list[Row]]:
-        pairs = [(text, hypothesis) for text in inputs for hypothesis in self._hypotheses]
-        return chunks(self.encode_pairs(pairs, "only_first"), len(self._hypotheses))
+        pairs = [(text, hypothesis) for text in inputs for hypothesis in self.hypotheses]
+        return chunks(self.encode_pairs(pairs, "only_first"), len(self.hypotheses))
 
     def decode(self, text: str, output: list[np.ndarray]) -> np.ndarray:
         logits = np.stack(output)
         # A lone label has no rival but its own denial.
         return logits[:, self._entailment] - (0 if len(output) > 1 else logits[:, self._denial])
-
-    def answer(self, prediction: np.ndarray) -> dict[str, Any]:
-        scores = dict(zip(self.labels or (), self.scores(prediction), strict=True))
-        return super().answer(prediction) | {"scores": scores}

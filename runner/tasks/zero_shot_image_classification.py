@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from runner.models import tables
-from runner.tasks.classification import Classification
 from runner.tasks.file_tasks import ImageTask
 from runner.tasks.forward import Arrays
-from runner.tasks.labels import Hypothesis, Labels, required
 from runner.tasks.task import Match
+from runner.tasks.zero_shot import ZeroShot
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
     from runner.models.files import Files
 
-_HYPOTHESIS = "This is a photo of {}."
 # SigLIP reads the last position, and was trained on texts that are padded to this length.
 _SIGLIP_PADDING = {"padding": "max_length", "max_length": 64, "truncation": True}
 
 
-@dataclass
-class ZeroShotImageClassification(Classification, ImageTask):
+class ZeroShotImageClassification(ZeroShot, ImageTask):
     """As a classifier. Each batch holds the labels' texts too, as a call of the pipeline does."""
-
-    labels: Labels | None = None  # type: ignore[assignment]
-    hypothesis: Hypothesis | None = None
 
     head = "ZeroShotImageClassification"
     has_tokenizer = True
+    default_hypothesis = "This is a photo of {}."
     output_name = "logits_per_image"
 
     @classmethod
@@ -41,18 +35,17 @@ class ZeroShotImageClassification(Classification, ImageTask):
 
     def load(self, checkpoint: Checkpoint, workload: Any) -> None:
         super().load(checkpoint, workload)
-        template = self.hypothesis or _HYPOTHESIS
-        texts = [template.replace("{}", label) for label in self.labels or ()]
         padding = _SIGLIP_PADDING if self._is_siglip else {"padding": True}
-        self._texts: Arrays = dict(self.tokenizer(texts, return_tensors="np", **padding))
+        self._texts: Arrays = dict(self.tokenizer(self.hypotheses, return_tensors="np", **padding))
         ids = self._texts["input_ids"]
         checkpoint.need_positions(ids.shape[1], f"The longest label's {ids.shape[1]:,} tokens")
         checkpoint.check_ids(int(ids.max()))
 
     def read_labels(self, config: Any) -> None:
-        self.labels = required(self.labels)
+        super().read_labels(config)
         self._is_siglip = "siglip" in config.model_type
-        self.kind = "multi_label" if self._is_siglip and len(self.labels) == 1 else "single_label"
+        if not self._is_siglip:  # even a lone label gets a softmax
+            self.kind = "single_label"
 
     def shared_arrays(self) -> Arrays:
         return self._texts
@@ -61,7 +54,3 @@ class ZeroShotImageClassification(Classification, ImageTask):
         if self._is_siglip:  # it judges each label apart from the others, by a sigmoid
             return list(np.exp(-np.logaddexp(0, -logits.astype(np.float64))).tolist())
         return super().scores(logits)
-
-    def answer(self, prediction: np.ndarray) -> dict[str, Any]:
-        scores = dict(zip(self.labels or (), self.scores(prediction), strict=True))
-        return super().answer(prediction) | {"scores": scores}

@@ -10,12 +10,13 @@ from runner.errors import IncomparableError, UnsupportedError
 from runner.inputs import spool
 from runner.job import Job, Workload
 from runner.result import Measurement
+from runner.runtime.encoder import EncoderKeys
 from runner.runtime.generation import GenerationKeys
 from runner.schema import Count, Share
 from runner.session import Session
 from runner.tasks.task import Comparison, Task
 from runner.workloads import gate, inference, speed
-from runner.workloads.encoder import Encoder, EncoderKeys
+from runner.workloads.encoder import Encoder
 from runner.workloads.generation import Generation
 
 _CHECKED_FOR_REPEATS = 100_000

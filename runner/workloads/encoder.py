@@ -12,7 +12,7 @@ from runner.inputs import spool
 from runner.inputs.records import noun
 from runner.job import Job
 from runner.result import Measurement
-from runner.runtime.encoder import EncoderKeys, ForwardPass
+from runner.runtime.encoder import ForwardPass
 from runner.session import Session
 from runner.system import machine
 from runner.tasks.forward import ForwardTask
@@ -21,8 +21,6 @@ from runner.workloads import inference, rounding
 from runner.workloads.predictions import Predictions
 from runner.workloads.shard import Shard
 
-__all__ = ["Encoder", "EncoderKeys"]
-
 MAX_LISTED = 10_000
 TIMED_TEXTS = 512
 _LIBRARIES_BYTES = 300 * 2**20
@@ -30,7 +28,6 @@ _LIBRARIES_BYTES = 300 * 2**20
 
 @dataclass(frozen=True)
 class Encoder(ForwardPass, inference.Inference):
-    task_type = ForwardTask
     default_model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     columns = (
         *("items_per_s", "items_per_s_per_thread", "input_tokens_per_s", "latency_p50_ms"),

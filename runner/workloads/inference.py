@@ -4,7 +4,7 @@ import json
 from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from runner.backends import served, suitability
 from runner.backends.harness import Harness, open_backend
@@ -25,7 +25,6 @@ from runner.workloads.timed import TimedCall, TimedWorkload
 class Inference(TimedWorkload, Predicting):
     """A workload that runs every task of one type. A method that takes a harness is a worker's."""
 
-    task_type: ClassVar[type]
     takes_media = True
 
     def timed_call(self, job: Job, session: Session) -> TimedCall:

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -45,7 +46,6 @@ class Predictions:
 
     def __init__(self, scratch: Path, side: str, workers: int) -> None:
         self._paths = [scratch / f"predictions-{side}-{rank}.jsonl" for rank in range(workers)]
-        self._places: dict[int, tuple[Path, int]] = {}
 
     @contextlib.contextmanager
     def writer(self, rank: int) -> Iterator[Callable[[int, Entry], Any]]:
@@ -53,15 +53,21 @@ class Predictions:
         with self._paths[rank].open("w") as file:
             yield lambda index, entry: file.write(f"{index} {dumps(entry)}\n")
 
-    def entries(self) -> Iterator[Entry]:
-        """Yields them in the order of the texts."""
-        for path in () if self._places else self._paths:
+    @functools.cached_property
+    def _places(self) -> list[tuple[int, Path, int]]:
+        """Each entry's index, file and offset, in the order of the inputs."""
+        places = []
+        for path in self._paths:
             with path.open("rb") as file:
                 for line in file:
-                    self._places[int(line.partition(b" ")[0])] = path, file.tell() - len(line)
+                    places.append((int(line.partition(b" ")[0]), path, file.tell() - len(line)))
+        return sorted(places)
+
+    def entries(self) -> Iterator[Entry]:
+        """Yields them in the order of the inputs."""
         with contextlib.ExitStack() as stack:
             files = {path: stack.enter_context(path.open("rb")) for path in self._paths}
-            for _, (path, offset) in sorted(self._places.items()):
+            for _, path, offset in self._places:
                 files[path].seek(offset)
                 yield Entry(*loads(files[path].readline().partition(b" ")[2]))
 
