@@ -18,7 +18,7 @@ class Own:
         channel = Alone()
         channel.scratch = Path(scratch)
         harness = open_backend(job, channel)
-        inference.running(harness).load_task(harness)
+        inference.of(harness.job).load_task(harness)
         harness.load()
         self.model = harness.loaded
 

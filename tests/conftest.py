@@ -29,7 +29,6 @@ from runner.config.compose import compose_jobs
 from runner.execution import workers
 from runner.inputs import spool
 from runner.session import Session
-from runner.workloads import inference
 
 ROOT = Path(__file__).parent.parent
 PROMPTS = (ROOT / "runner/inputs/prompts.txt").read_text().splitlines()
@@ -316,7 +315,7 @@ def agree(model, baseline, *overrides):
 
 def predict(job, texts):
     """Returns what `runner.load` would, but from this process."""
-    workload = inference.running(harness := open_backend(job, channel_for(job)))
+    workload, harness = job.workload, open_backend(job, channel_for(job))
     workload.load_task(harness)
     harness.load()
     answers = workload.predict(harness, list(texts))

@@ -25,7 +25,6 @@ from runner.backends.decoder import parts
 from runner.backends.ort.decoder.engine import Engine
 from runner.errors import UnsupportedError
 from runner.models import check_inputs
-from runner.workloads import inference
 
 pytestmark = pytest.mark.usefixtures("exports_here")
 ONNX, OPENVINO, CT2 = "onnx", "openvino", "ctranslate2"
@@ -50,7 +49,7 @@ def loaded(model, backend, *overrides):
     save("tokens", make_gpt())  # transformers would read Qwen's tokenizer as Qwen's own
     given = ("model.name=model", "model.tokenizer=tokens", f"optimization={backend}")
     job = one_job(*given, "hardware=cpu", *QUICK, *overrides)
-    inference.running(harness := open_backend(job, channel_for(job))).load_task(harness)
+    job.workload.load_task(harness := open_backend(job, channel_for(job)))
     harness.load()
     return harness.loaded
 

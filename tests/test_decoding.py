@@ -25,7 +25,6 @@ from conftest import (
 from runner.backends import rules
 from runner.backends.base import open_backend
 from runner.errors import UnsupportedError
-from runner.workloads import inference
 
 pytestmark = pytest.mark.usefixtures("exports_here")
 TEXTS = ["#", "a b", *PROMPTS[:4]]
@@ -87,7 +86,7 @@ def loaded(model, *overrides):
 
 
 def answers(harness, texts=TEXTS, new_tokens=None):
-    return list(inference.predict(harness, texts, new_tokens).values())
+    return list(harness.job.workload.predict(harness, texts, new_tokens).values())
 
 
 def cases(library):

@@ -25,7 +25,6 @@ from runner.backends.interface import Decoding
 from runner.backends.ort.decoder import rotation
 from runner.errors import JobError
 from runner.system import machine
-from runner.workloads import inference
 
 pytestmark = pytest.mark.usefixtures("exports_here")
 ONNX, OPENVINO = "optimization=onnx", "optimization=openvino"
@@ -55,7 +54,7 @@ def job_for(model, *overrides):
 
 def loaded(model, *overrides):
     job = job_for(model, *overrides)
-    inference.running(harness := open_backend(job, channel_for(job))).load_task(harness)
+    job.workload.load_task(harness := open_backend(job, channel_for(job)))
     harness.load()
     return harness.loaded
 

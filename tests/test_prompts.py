@@ -29,7 +29,6 @@ from runner.errors import UnsupportedError
 from runner.inputs import chats
 from runner.inputs.reader import Reader
 from runner.job import Data
-from runner.workloads import inference
 
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function | tojson }}\n{% endfor %}"
@@ -72,7 +71,7 @@ def run(model, rows, *keys):
 def task_of(model, *keys):
     job = one_job(f"model.name={model}", "hardware=cpu", *keys)
     harness = open_backend(job, channel_for(job))
-    return inference.running(harness).load_task(harness)
+    return harness.job.workload.load_task(harness)
 
 
 def templated(messages, **options):

@@ -32,12 +32,14 @@ def run(folder: Path, row: Row, job: Job, scratch: Path) -> Cell:
     channel.scratch = scratch
     try:
         harness = open_backend(job, channel)
-        inference.running(harness).load_task(harness)
+        inference.of(job).load_task(harness)
         harness.load()
     except UnsupportedError as error:
         return Cell("refused", str(error))
     calls, refusals = _CALLS, []
-    if harness.backend.specializes and row not in VARIED:  # one row alone costs a second compile
+    if (
+        harness.backend.name == "compile" and row not in VARIED
+    ):  # one row alone costs a second compile
         calls = {name: places for name, places in _CALLS.items() if len(places) > 1}
     for name, places in calls.items():
         print(f"Running {name}", flush=True)

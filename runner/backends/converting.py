@@ -10,6 +10,7 @@ from runner.backends.harness import Harness
 from runner.backends.interface import Backend
 from runner.backends.loaded import LoadedModel
 from runner.errors import UnsupportedError
+from runner.models.tables import BASE_MODELS
 from runner.tasks.forward import ForwardTask
 from runner.tasks.task import Task
 
@@ -50,6 +51,11 @@ class ConvertingBackend(Backend):
                 f"optimization={self.name} runs a decoder only to generate. Use optimization=eager."
             )
         return self.load_encoder(harness, head)
+
+
+def output_name(task: Task, head: str) -> str:
+    """What a graph calls the output that the task reads."""
+    return task.output_name or ("last_hidden_state" if head in BASE_MODELS else "logits")
 
 
 def check_shape(name: str, given: Sequence[int], taken: Sequence[int | str | None]) -> None:

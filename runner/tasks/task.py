@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from runner import stats
 from runner.errors import UnsupportedError
-from runner.inputs.records import MEDIA, ONE_MESSAGE_HINT, Kind, Medium, noun
+from runner.inputs.records import ONE_MESSAGE_HINT, Kind, noun
 from runner.job import Job
 from runner.models.tables import BASE_MODELS
 from runner.result import Measurement
@@ -80,10 +80,6 @@ class Task(ABC):
         """Whether an input is the path of a file."""
         return self.takes[0] in ("image", "audio")
 
-    @property
-    def medium(self) -> Medium | None:
-        return next((medium for medium in MEDIA if medium in self.takes), None)
-
     def check_kind(self, kind: Kind) -> None:
         if kind in self.takes:
             return
@@ -122,6 +118,10 @@ class Task(ABC):
         if self.takes_files:
             raise UnsupportedError(f"{self.name} is no single call. Use workload=generation.")
         return TokenExamples(checkpoint)
+
+    def packages(self) -> list[str]:
+        """What an export needs besides transformers and what reads its inputs. Needs `load`."""
+        return []
 
     def observe(self) -> dict[str, Any]:
         """Facts for the result's `observed`. `compare` gets those of both sides."""

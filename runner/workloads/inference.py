@@ -1,6 +1,5 @@
-"""What `agreement`, `tune` and `runner.load` ask of the workload that runs a task."""
+"""What `agreement` and `tune` ask of the workload that runs a task."""
 
-import json
 from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from runner.backends.harness import Harness, open_backend
 from runner.backends.interface import backend_of
 from runner.channel import Channel
 from runner.errors import UnsupportedError
-from runner.inputs import builtin, requests
+from runner.inputs import builtin
 from runner.job import Job
 from runner.result import Measurement
 from runner.runtime.predicting import Predicting
@@ -82,26 +81,11 @@ class Inference(TimedWorkload, Predicting):
 
 
 def measure(job: Job, channel: Channel, **options: Any) -> Measurement:
-    harness = open_backend(job, channel)
-    return running(harness).measure(harness, **options)
+    return of(job).measure(open_backend(job, channel), **options)
 
 
 def answer(job: Job, channel: Channel, side: str) -> Measurement:
-    harness = open_backend(job, channel)
-    return running(harness).answer(harness, side)
-
-
-def predict(harness: Harness, texts: list[Any], new_tokens: int | None = None) -> dict[int, Any]:
-    """Raises TypeError for a `new_tokens` that is no count, or that this task has no use for."""
-    if not harness.task.takes_files:  # tokenizers refuse a lone surrogate, which a path may hold
-        texts = json.loads(json.dumps(texts, ensure_ascii=False).encode(errors="replace"))
-    new_tokens = requests.checked_length(new_tokens, harness.job, harness.task.takes)
-    return running(harness).predict(harness, texts, new_tokens)
-
-
-def running(harness: Harness) -> Inference:
-    """A worker's workload."""
-    return of(harness.job)
+    return of(job).answer(open_backend(job, channel), side)
 
 
 def of(job: Job) -> Inference:

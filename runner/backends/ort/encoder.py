@@ -7,13 +7,11 @@ import numpy as np
 import onnxruntime
 
 from runner.backends import scheme_choice
-from runner.backends.converting import check_shape
+from runner.backends.converting import check_shape, output_name
 from runner.backends.harness import Harness
 from runner.backends.ort.model import FILE, OrtModel
 from runner.backends.scheme import ONNX_ENCODER, OnnxScheme
 from runner.errors import UnsupportedError
-from runner.models.tables import BASE_MODELS
-from runner.tasks.task import Task
 
 _TYPES = {
     "tensor(int64)": "int64",
@@ -23,10 +21,6 @@ _TYPES = {
 }
 # Beside the arrays that a task pools with, `place` returns the graph's own inputs under this name.
 _ON_DEVICE = "on_device"
-
-
-def output_name(task: Task, head: str) -> str:
-    return task.output_name or ("last_hidden_state" if head in BASE_MODELS else "logits")
 
 
 class OnnxEncoder(OrtModel):

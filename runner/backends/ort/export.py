@@ -9,9 +9,9 @@ import onnx
 import onnxruntime
 import torch
 
+from runner.backends.converting import output_name
 from runner.backends.harness import Harness
 from runner.backends.ort import first_token
-from runner.backends.ort.encoder import output_name
 from runner.backends.ort.model import FILE
 from runner.backends.scheme import restored
 from runner.backends.tracing import Tracing
