@@ -1,7 +1,10 @@
+import functools
+import os
 import shutil
 import time
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -11,6 +14,7 @@ from runner.backends.base import open_backend
 from runner.errors import JobError
 from runner.execution import summary
 from runner.models.checkpoint import Checkpoint
+from runner.session import run_job
 from runner.system import machine
 from runner.workloads import inference
 
@@ -215,3 +219,60 @@ def test_cuda_with_no_gpu_is_unsupported(gpt, asked):
     status, reason = failure(gpt, "hardware=auto", asked)
     assert status == "unsupported"
     assert "hardware=cpu" in reason
+
+
+@pytest.mark.parametrize(
+    ("model", "setting", "reason"),
+    [
+        ("bert", "seed=1", "Use workload=encoder"),
+        ("t5", "optimization=onnx", "optimization=onnx"),
+    ],
+)
+def test_what_the_config_rules_out_is_said_before_torch_is_imported(
+    model, setting, reason, request, monkeypatch
+):
+    Path("site").mkdir()
+    Path("site/torch.py").write_text("raise SystemExit(3)")
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()), prepend=os.pathsep)
+    given = (f"model.name={request.getfixturevalue(model)}", setting, prompts_file("Hello"))
+    result = run_job(one_job(*given), Path("job"))
+    assert (result.status, reason in result.error) == ("unsupported", True)
+
+
+def test_only_a_file_that_is_not_cached_is_said_to_be_fetched(gpt, monkeypatch):
+    repository, commit = Path("hub/models--org--gpt").absolute(), "a" * 40
+    snapshot = shutil.copytree(gpt, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    job, stages = one_job("model.name=org/gpt", "hardware=cpu"), []
+    (channel := channel_for(job)).stage = stages.append
+    (harness := open_backend(job, channel)).load()
+    assert "loading the model" in stages and "fetching" not in " ".join(stages)
+
+    from_cache = functools.partial(huggingface_hub.hf_hub_download, local_files_only=True)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", from_cache)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    harness.checkpoint.fetch_weights()
+    assert "fetching" not in " ".join(stages)
+    (snapshot / "model.safetensors").unlink()
+    with pytest.raises(JobError, match="Cannot fetch"):
+        harness.checkpoint.fetch_weights()
+    assert "fetching model.safetensors of org/gpt" in stages
+
+
+def test_a_baselines_answers_serve_a_candidate_of_any_batch_size(gpt):
+    other = save("other", make_gpt(seed=1))
+    given = ("hardware=cpu", "data.limit=5", "workload.new_tokens=4", "workload.fixed_length=false")
+
+    def answers(model, side, size):
+        job = one_job(f"model.name={model}", *given, f"workload.batch_size={size}")
+        return call(inference.answer, job, side=side).outputs
+
+    answers(gpt, "baseline", 2)
+    same, larger = (answers(other, "candidate", size) for size in (2, 3))
+    assert [row["kl_mean"] for row in larger] == pytest.approx(
+        [row["kl_mean"] for row in same], rel=1e-3
+    )
+    assert min(row["kl_mean"] for row in same) > 0.1

@@ -221,7 +221,8 @@ class Files:
             return None
         try:
             revision = self.commit or self.model.revision
-            if not huggingface_hub.try_to_load_from_cache(self.name, name, revision=revision):
+            is_cached = huggingface_hub.try_to_load_from_cache(self.name, name, revision=revision)
+            if not (is_cached or huggingface_hub.constants.HF_HUB_OFFLINE):
                 self.on_download(name)
             return Path(huggingface_hub.hf_hub_download(self.name, name, revision=revision))
         except (OSError, ValueError, hub_errors.EntryNotFoundError) as error:

@@ -57,8 +57,8 @@ class CTranslate2(Backend):
     def load(self, harness: Harness, head: str) -> LoadedModel:
         import ctranslate2
 
-        from runner.backends.ctranslate2 import conversion
-        from runner.backends.ctranslate2.model import location
+        from runner.backends.ctranslate2.model import CTranslate2Model, location
+        from runner.backends.ctranslate2.whisper import CTranslate2Whisper, is_whisper
 
         device, hardware, precision = harness.device, harness.job.hardware, harness.job.precision
         if device.is_cuda and (hardware.device_map or hardware.memory_limit):
@@ -75,10 +75,14 @@ class CTranslate2(Backend):
             raise UnsupportedError(
                 f"CTranslate2 has no {compute_type} on {device.name}. Use fp32 or int8."
             )
-        folder = harness.export(conversion.convert, *conversion.SOURCES)
+        if not (folder := harness.exported):
+            from runner.backends.ctranslate2 import converter  # imports torch
+
+            folder = harness.export(converter.convert, *converter.SOURCES)
+        kind = CTranslate2Whisper if is_whisper(harness.config) else CTranslate2Model
         harness.channel.stage("loading the model")
         with harness.timed("load_s"):
-            model = conversion.model_class(harness)(harness, folder, compute_type)
+            model = kind(harness, folder, compute_type)
         model.record_sizes()
         return model
 

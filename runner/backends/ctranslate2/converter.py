@@ -17,9 +17,11 @@ from runner.backends.ctranslate2.model import CONTENTS, CTranslate2Model
 from runner.backends.harness import Harness
 from runner.backends.loaded import LoadedModel
 from runner.errors import JobError, UnsupportedError, is_out_of_memory, one_line, out_of_memory
-from runner.models.check_inputs import Limit
+from runner.models.check_inputs import GENERATOR_SOURCES, Limit
 from runner.models.protocols import SpeechModel
 
+_OWN_SOURCES = ("architectures.py", "corrections.py", "whisper.py")
+SOURCES = [*map(Path(__file__).with_name, _OWN_SOURCES), *GENERATOR_SOURCES]
 _NAME = "CTranslate2"
 _LIBRARY_ERRORS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
