@@ -11,11 +11,10 @@ import time
 from pathlib import Path
 
 import runner
-from benchmarks.common import heading
+from benchmarks.common import heading, speedup
 from runner.inputs.reader import Reader
 from runner.job import Data
 from runner.metric import figure
-from runner.workloads.interleave import speedup
 
 ROUNDS, PASSES = 5, 3
 INT8 = "optimization=onnx precision=int8 hardware=cpu"

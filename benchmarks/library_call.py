@@ -13,12 +13,11 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import runner
-from benchmarks.common import heading
+from benchmarks.common import heading, speedup
 from runner.inputs.reader import Reader
 from runner.job import Data
 from runner.metric import figure
 from runner.reporting import stored, tables
-from runner.workloads.interleave import speedup
 
 ROUNDS = 7
 MAX_IMAGES = 64  # that are timed beside the pipeline

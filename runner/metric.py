@@ -38,9 +38,11 @@ class Metric:
             return ABSENT
         if interval and self.name == "speedup" and is_too_wide(metrics, self.name):
             return _rough_speedup(metrics)
-        ends = [metrics.get(f"{self.name}_{end}") for end in ("low", "high")]
-        bounds = [self.format(end) for end in ends if interval and end is not None]
-        return self.format(metrics[self.name]) + (f" [{', '.join(bounds)}]" if bounds else "")
+        value = self.format(metrics[self.name])
+        low, high = metrics.get(f"{self.name}_low"), metrics.get(f"{self.name}_high")
+        if not interval or low is None or high is None:
+            return value
+        return f"{value} [{self.format(low)}, {self.format(high)}]"
 
 
 # Tables list them in this order.
@@ -126,33 +128,23 @@ _BUILT_IN = [
     Metric("cosine_mean", "cosine", "cosine", "higher", section="fidelity"),
     Metric("neighbor_overlap", "neighbour overlap", "share", "higher", section="fidelity"),
     Metric("rank_correlation", "rank correlation", "cosine", "higher", section="fidelity"),
-    *(
-        Metric(f"{name}_bytes", name, "bytes", "lower", "peak", "hidden")
-        for name in (
-            *("peak_cuda_reserved", "peak_limited", "load_peak_limited"),
-            *("load_peak_cuda_allocated", "load_peak_cuda_reserved"),
-        )
-    ),
-    *(
-        Metric(name, name, section="hidden")
-        for name in (
-            *(
-                "runs",
-                "steady",
-                "items",
-                "input_tokens",
-                "output_tokens",
-                "bytes",
-                "flops",
-                "audio_s",
-            ),
-            *("latency_mean_ms", "latency_min_ms", "latency_max_ms", "latency_p95_ms"),
-            *("ttft_p95_ms", "inter_token_p95_ms", "schedule_lag_max_ms", "client_cpu_ms"),
-            *("labelled_items", "compared_items", "compared_tokens", "gate_passed"),
-            *("needed_items", "distinct_share", "output_difference_max"),
-        )
-    ),
 ]
+_HIDDEN_PEAKS = (
+    "peak_cuda_reserved",
+    "peak_limited",
+    "load_peak_limited",
+    "load_peak_cuda_allocated",
+    "load_peak_cuda_reserved",
+)
+_HIDDEN = (
+    *("runs", "steady", "items", "input_tokens", "output_tokens", "bytes", "flops", "audio_s"),
+    *("latency_mean_ms", "latency_min_ms", "latency_max_ms", "latency_p95_ms"),
+    *("ttft_p95_ms", "inter_token_p95_ms", "schedule_lag_max_ms", "client_cpu_ms"),
+    *("labelled_items", "compared_items", "compared_tokens", "gate_passed"),
+    *("needed_items", "distinct_share", "output_difference_max"),
+)
+_BUILT_IN += [Metric(f"{p}_bytes", p, "bytes", "lower", "peak", "hidden") for p in _HIDDEN_PEAKS]
+_BUILT_IN += [Metric(name, name, section="hidden") for name in _HIDDEN]
 BUILT_IN = {metric.name: metric for metric in _BUILT_IN}
 
 
@@ -162,8 +154,9 @@ def lookup(name: str) -> Metric:
         return BUILT_IN[name]
     suffix = name.rpartition("_")[2]
     unit: Any = suffix if suffix in ("bytes", "s", "share") else ""
-    pooling: Any = "peak" if "peak_" in name else "median" if suffix in ("s", "last") else "max"
-    return Metric(name, name, unit, pooling=pooling)
+    if "peak_" in name:
+        return Metric(name, name, unit, pooling="peak")
+    return Metric(name, name, unit, pooling="median" if suffix in ("s", "last") else "max")
 
 
 def is_too_wide(metrics: Mapping[str, float], name: str) -> bool:

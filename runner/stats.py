@@ -210,9 +210,10 @@ def stretch_length(blocks: Blocks, unseen: int = _BURST) -> int:
     """How many values in a row count as one sample: a burst's length, seen or not."""
     values = list(itertools.chain(*blocks))
     correlated, spread = 1.0, pvariance(values)
-    for count in (10, 40) if spread and len(values) >= 40 else ():
-        means = [fmean(values[part.start : part.stop]) for part in split(len(values), count)]
-        correlated = max(correlated, len(values) / count * variance(means) / spread)
+    if spread and len(values) >= 40:
+        for count in (10, 40):
+            means = [fmean(values[part.start : part.stop]) for part in split(len(values), count)]
+            correlated = max(correlated, len(values) / count * variance(means) / spread)
     return max(round(2 * correlated - 1), min(unseen, len(values) // _MIN_STRETCHES))
 
 

@@ -15,8 +15,10 @@ import pytest
 from conftest import QUICK, ROOT, command, eventually, mlflow_runs, results, start
 from scipy import integrate
 from scipy import stats as scipy_stats
+from serving import at
 from test_deciding import put, timed
 
+from benchmarks import mock_server
 from runner import stats
 from runner.__main__ import main
 from runner.bench import Bench
@@ -372,6 +374,18 @@ def test_a_tune_whose_given_back_end_is_slower_says_to_keep_the_baseline():
     )
 
 
+def test_a_tune_that_had_no_time_for_figures_still_names_its_winner():
+    observed = {"winner": "eager fp32, batch 8", "conclusion": "The budget ended."}
+    tune = Result(config=timed(1).config, metrics={"gate_passed": 1}, observed=observed)
+    tune.layout = Agreement.layout()
+    tune.trials = [{"candidate": "onnx fp32", "stage": "not run", "outcome": "No time."}]
+    (row,) = ranking.best_settings([tune]).rows
+    assert row[2:] == [observed["winner"], "-", "The budget ended."]
+    for text in (page.render([tune]), markdown.report([tune])):
+        assert "onnx fp32" in text
+        assert "The budget ended." in text
+
+
 def test_no_interval_that_is_too_wide_stands_beside_a_verdict(capsys):
     assert figure(stats.with_factor("speedup", 40, 33), "speedup") == "~40 (at least 1.21)"
     assert figure(stats.with_factor("speedup", 2.0, 33), "speedup") == "~2.00"
@@ -403,3 +417,16 @@ def test_real_jobs_are_measured_again_as_they_ran(sweep, bert, gpt, monkeypatch)
     (own,) = confirmations()
     assert (own["observed"]["turns"], own["metrics"]["rounds"]) == ("run by run", 1)
     assert [side["is_baseline"] for side in own["trials"]].count(True) == (model == gpt)
+
+
+@pytest.mark.slow
+def test_load_tests_are_confirmed_by_whole_tests_in_turn(monkeypatch):
+    stop_after(1, monkeypatch)
+    with mock_server.running(ttft_ms=5) as fast, mock_server.running(ttft_ms=300) as slow:
+        given = ("workload=load_test", "workload.requests=3", "workload.new_tokens=2")
+        assert main(["-m", *given, "timing.warmup=0", *at(f"'{slow.url}','{fast.url}'")]) == 0
+        assert main(["confirm"]) == 0
+        assert len(fast.seen()["requests"]) == len(slow.seen()["requests"])
+    (own,) = confirmations()
+    assert (own["observed"]["turns"], own["layout"]["columns"][0]) == ("process by process", "lead")
+    assert fast.url in own["observed"]["fastest"]

@@ -27,13 +27,14 @@ def merge_workers(measurements: Sequence[Measurement]) -> Measurement:
     merged = _combined(measurements, sum)
     merged.workers = len(measurements)
     merged.samples = dict(measurements[0].samples)
-    for name in merged.samples.keys() - {"run_ms"} if len(measurements) > 1 else ():
+    if len(measurements) == 1:
+        return merged
+    for name in merged.samples.keys() - {"run_ms"}:  # all the workers give the same `run_ms`
         runs = len(merged.samples["run_ms"][0])
         lists = [m.samples[name][0] for m in measurements]
-        calls = [chunks(values, len(values) // runs) for values in lists]
-        merged.samples[name] = [
-            [value for run in zip(*calls, strict=True) for worker in run for value in worker]
-        ]
+        by_worker = [chunks(values, len(values) // runs) for values in lists]
+        by_run = zip(*by_worker, strict=True)
+        merged.samples[name] = [[value for run in by_run for calls in run for value in calls]]
     return merged
 
 
@@ -95,9 +96,12 @@ def figures(samples: Samples, threads: int | None) -> dict[str, float]:
     # Every rate is a fixed count over the same time, so all share one relative error.
     unit = next(name for name in reversed(COUNTS) if name in flat)
     factor = stats.error_factor([sum(block["run_ms"]) / sum(block[unit]) for block in blocks])
-    is_steady, factor = factor is not None and factor <= UNSTEADY_FACTOR, _widened(factor, samples)
+    is_steady = factor is not None and factor <= UNSTEADY_FACTOR
+    factor = _widened(factor, samples)
     total_ms = sum(flat["run_ms"])
-    for name in (name for name in (*COUNTS, *_OTHER_WORK) if name in flat):
+    for name in (*COUNTS, *_OTHER_WORK):
+        if name not in flat:
+            continue
         metrics[name] = round(sum(flat[name]) / metrics["runs"], 3 if name == "audio_s" else None)
         metrics |= stats.with_factor(f"{name}_per_s", sum(flat[name]) / total_ms * 1000, factor)
     if threads:

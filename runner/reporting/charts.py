@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from runner import stats
+
 WIDTH, HEIGHT = 520, 300
 LEFT, RIGHT, TOP, BOTTOM = 62, 504, 12, 256
 X_PIXELS, Y_PIXELS = (LEFT, RIGHT), (BOTTOM, TOP)
@@ -71,8 +73,8 @@ class Bars:
 
 
 def interval(metrics: dict[str, Any], name: str, unit: float = 1) -> tuple[float, float] | None:
-    low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
-    return None if low is None or high is None else (low / unit, high / unit)
+    ends = stats.interval_of(metrics, name)
+    return (ends[0] / unit, ends[1] / unit) if ends else None
 
 
 def limit_series(series: list[Series]) -> list[Series]:

@@ -7,11 +7,9 @@ from runner.job import SERVED
 from runner.metric import ABSENT, figure, is_too_wide
 from runner.reporting import confirmation, load, tables
 from runner.reporting.difference import Verdict
-from runner.reporting.groups import Group, Setting, grouped, groups_of
+from runner.reporting.groups import Group, Setting, groups_of
 from runner.reporting.tables import Table
 from runner.result import Result
-
-__all__ = ["best_settings", "grouped"]
 
 _MAKERS_WORDS = re.compile(r"\((R|TM)\)| (CPU|Processor)\b")
 _SPEED_ALONE = "*"

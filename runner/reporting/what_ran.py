@@ -1,7 +1,5 @@
 """How a job ended and what really ran, in a few words."""
 
-from typing import Any
-
 from runner.facts import Facts
 from runner.metric import ABSENT
 from runner.reporting.naming import plural
@@ -38,9 +36,7 @@ def served(facts: Facts) -> str:
     return f"{facts.served_model.rpartition('/')[2]} in {precision}"
 
 
-def ran_as(facts: Any) -> str:
-    if isinstance(facts, dict):
-        facts = Facts.of(facts)
+def ran_as(facts: Facts) -> str:
     if facts.served_model:
         return ", ".join([*_told(facts.engine, facts.device), served(facts)])
     parts = _told(facts.engine, facts.provider or facts.device, facts.dtype)

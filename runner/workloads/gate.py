@@ -40,13 +40,14 @@ def judge(
             "than rounding"
         )
         return Verdict(False, reason, math.inf)
-    worth, needed = _worth(metrics), count_to_pass(share, bound, risk)
+    effective, needed = _effective_count(metrics), count_to_pass(share, bound, risk)
     if distinct := metrics.get("distinct_share"):  # a repeat is no more evidence
-        worth, count, inputs = worth * distinct, math.ceil(count * distinct), f"different {inputs}"
-    if worth >= needed:
+        effective *= distinct
+        count, inputs = math.ceil(count * distinct), f"different {inputs}"
+    if effective >= needed:
         floor = _percent(_floor(bound))
         return Verdict(True, f"agreement meets {_percent(bound)}, and the data show over {floor}")
-    needed = max(count + 1, math.ceil(round(count * needed / worth, 3)))
+    needed = max(count + 1, math.ceil(round(count * needed / effective, 3)))
     reason = (
         f"too few {inputs} ({count:,}) for a bound of {_percent(bound)}, where the data must show "
         f"over {_percent(_floor(bound))}: at this rate, about {needed:,} would do"
@@ -85,7 +86,7 @@ def _floor(bound: float) -> float:
     return max(0.0, 2 * bound - 1)
 
 
-def _worth(metrics: Mapping[str, float]) -> float:
+def _effective_count(metrics: Mapping[str, float]) -> float:
     """How many independent inputs would give the interval that the task has found.
 
     So the rule holds for any task's share: of texts, of a prompt's tokens, or of ordered pairs.
