@@ -77,8 +77,8 @@ class Facts(NamedTuple):
 
     @classmethod
     def of(cls, observed: Mapping[str, Any]) -> "Facts":
-        known = {key: observed[key] for key in observed.keys() & _TYPES.keys()}
-        return cls(**{key: value for key, value in known.items() if isinstance(value, _TYPES[key])})
+        known = [key for key in observed.keys() & _TYPES.keys() if _has_type(key, observed[key])]
+        return cls(**{key: observed[key] for key in known})
 
     @property
     def is_cuda(self) -> bool:
@@ -86,3 +86,7 @@ class Facts(NamedTuple):
 
 
 _TYPES = typing.get_type_hints(Facts) | {"decoding": Mapping}
+
+
+def _has_type(key: str, value: object) -> bool:
+    return isinstance(value, _TYPES[key])

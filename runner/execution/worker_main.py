@@ -74,7 +74,7 @@ def _serve(channel: Channel) -> dict[str, Any]:
 
 
 def _probes(job: Job) -> list[Probe]:
-    installed = [build(Probe, values, "probe") for values in job.probes]
+    installed = [build(Probe, values, "probe") for values in job.probes]  # type: ignore[type-abstract]
     return [probe for probe in installed if probe.applies(job)]
 
 
