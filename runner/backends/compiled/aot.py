@@ -9,8 +9,9 @@ import hashlib
 import os
 import re
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,54 +33,41 @@ class UntraceableError(Exception):
     """The step is not a single graph, for example if the model branches on tensor values."""
 
 
+class Origin(NamedTuple):
+    """What a job knows of its model. A model in the user's own hands has none of it."""
+
+    name: str | None = None
+    identity: Any = None  # its part of the cache's key. Without one, the step is traced to get one
+    # Does `build` in a process of its own, given the state, the options and the folder.
+    build: Callable[[State, dict[str, Any], Path], None] | None = None
+
+
 class Library:
-    built = 0  # by this process
+    built = 0  # for this process
 
-    def __init__(self, step: Step, state: State, options: dict[str, Any], identity: Any) -> None:
-        """`identity` is the model's cache key. Without one, the model is traced to get a key."""
-        tensors = dict([*step.named_parameters(), *step.named_buffers()])
+    def __init__(self, step: Step, state: State, options: dict[str, Any], origin: Origin) -> None:
+        tensors = _tensors(step)
         self._weights = [tensor.detach() for tensor in tensors.values()]
-        arguments = (self._weights, state.tensors())
-        function = _FunctionalStep(step, list(tensors))
-        shapes = ([None] * len(self._weights), state.dynamic_shapes(torch.export.Dim.AUTO))
-        is_fused = torch.backends.cuda.flash_sdp_enabled()  # the CPU goes by this flag too
-
-        def trace() -> Any:
-            try:
-                with contextlib.nullcontext() if is_fused else attention.math_as_sums():
-                    program = torch.export.export(
-                        function, arguments, dynamic_shapes=shapes, strict=False
-                    )
-            except Exception as error:
-                raise UntraceableError from error
-            # A library cannot call an operator written in Python, as that for experts is.
-            if any(
-                getattr(n.target, "namespace", "") == "transformers" for n in program.graph.nodes
-            ):
-                raise UntraceableError
-            return program
-
-        traced = None if identity else trace()
         options = options | _wide_copies()
 
         def make(folder: Path) -> None:
-            known = torch._inductor.list_options()
-            settings = options | {key: value for key, value in _OPTIONS.items() if key in known}
-            settings["aot_inductor.output_path"] = str(folder / _LIBRARY)
-            torch._inductor.aot_compile((traced or trace()).module(), arguments, options=settings)
+            if origin.build:
+                origin.build(state, options, folder)
+            else:
+                build(step, state, options, folder)
             Library.built += 1
 
         code = b"".join((Path(__file__).parents[1] / name).read_bytes() for name in _SOURCES)
         key = {
-            "model": _fingerprint(traced) if traced else identity,
+            "model": origin.identity or _fingerprint(_trace(step, state)),
             "weights": [[name, w.shape, w.stride(), w.dtype] for name, w in tensors.items()],
             "state": [state.token.shape[0] == 1, [tensor.dtype for tensor in state.tensors()]],
-            "kernels": [options, is_fused, torch.backends.cpu.get_cpu_capability()],
+            "kernels": [options, _is_fused(), torch.backends.cpu.get_cpu_capability()],
             "cpu": [machine.cpu_model(), machine.instruction_sets(), torch.get_num_threads()],
             "libraries": environment.library_versions(),
             "code": hashlib.sha256(code).hexdigest(),
         }
-        path = cache.entry("steps", key, make) / _LIBRARY
+        path = cache.entry("steps", key, make, model=origin.name) / _LIBRARY
         self._runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)
         called = re.findall(rb"aoti_torch_\w+", path.read_bytes())
         self.kernels = attention.named_in(name.decode() for name in called if b"_for_cpu" in name)
@@ -87,6 +75,38 @@ class Library:
     def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
         with torch.profiler.record_function("compiled decode step"):
             return self._runner.run([*self._weights, *tensors])[0]
+
+
+def build(step: Step, state: State, options: dict[str, Any], folder: Path) -> None:
+    """Traces the step, and writes its library into `folder`."""
+    program, known = _trace(step, state), torch._inductor.list_options()
+    options = options | {key: value for key, value in _OPTIONS.items() if key in known}
+    options["aot_inductor.output_path"] = str(folder / _LIBRARY)
+    torch._inductor.aot_compile(program.module(), program.example_inputs[0], options=options)
+
+
+def _trace(step: Step, state: State) -> Any:
+    tensors = _tensors(step)
+    arguments = ([tensor.detach() for tensor in tensors.values()], state.tensors())
+    shapes = ([None] * len(tensors), state.dynamic_shapes(torch.export.Dim.AUTO))
+    function = _FunctionalStep(step, list(tensors))
+    try:
+        with contextlib.nullcontext() if _is_fused() else attention.math_as_sums():
+            program = torch.export.export(function, arguments, dynamic_shapes=shapes, strict=False)
+    except Exception as error:
+        raise UntraceableError from error
+    # A library cannot call an operator written in Python, as that for experts is.
+    if any(getattr(node.target, "namespace", "") == "transformers" for node in program.graph.nodes):
+        raise UntraceableError
+    return program
+
+
+def _tensors(step: Step) -> dict[str, torch.Tensor]:
+    return dict([*step.named_parameters(), *step.named_buffers()])
+
+
+def _is_fused() -> bool:
+    return bool(torch.backends.cuda.flash_sdp_enabled())  # the CPU goes by this flag too
 
 
 class _FunctionalStep(torch.nn.Module):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from runner.backends.compiled import check_compiler
-from runner.backends.compiled.aot import Library, UntraceableError
+from runner.backends.compiled.aot import Library, Origin, UntraceableError
 from runner.backends.compiled.decoding import Decoder, takes_static_cache
 from runner.errors import UnsupportedError, one_line
 from runner.system import cache
@@ -23,8 +23,8 @@ def settings() -> Iterator[None]:
     previous = os.environ.get(_CACHE_VARIABLE)
     cache.claim(folder := cache.root() / "inductor")
     # Inductor's keys leave out the vector width, which its code is written for.
-    own = folder / torch.backends.cpu.get_cpu_capability().lower()
-    os.environ[_CACHE_VARIABLE], before = str(own), _compiles()
+    for_cpu = folder / torch.backends.cpu.get_cpu_capability().lower()
+    os.environ[_CACHE_VARIABLE], before = str(for_cpu), _compiles()
     try:
         # Past its limit on recompiles, PyTorch would silently fall back to eager mode.
         with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
@@ -42,7 +42,9 @@ def settings() -> Iterator[None]:
 class Compilation:
     """Patches both methods, since `generate` on a compiled module calls the eager `forward`."""
 
-    def __init__(self, model: Any, attention: str, identity: Any = None, trains: bool = False):
+    def __init__(
+        self, model: Any, attention: str, origin: Origin | None = None, trains: bool = False
+    ) -> None:
         check_compiler()
         self.loop: str | None = None  # the decode loop that ran last: runner or transformers
         self._eager_calls = self._compiled_calls = 0  # in the last run of transformers' loop
@@ -57,7 +59,7 @@ class Compilation:
         if getattr(model, "can_generate", bool)():
             if not takes_static_cache(model):  # its cache grows at each step
                 self._step = self._route
-            self.decoder, self._generate = Decoder(model, options, identity), model.generate
+            self.decoder, self._generate = Decoder(model, options, origin), model.generate
             model.generate = self.generate
         model.forward = functools.wraps(self._eager)(lambda *a, **k: self._route(*a, **k))
 

@@ -28,9 +28,16 @@ def takes_static_cache(model: Any) -> bool:
     return bool(model._can_compile_fullgraph) and model.config.model_type != "dory"
 
 
+def cpu_step(model: Any, state: State) -> Step:
+    linear.replace(model, linear.Streamed)
+    return Step(model, len(state.kv) // 2)
+
+
 class Decoder:
-    def __init__(self, model: Any, options: dict[str, Any], identity: Any = None) -> None:
-        self.model, self._options, self._identity = model, options, identity
+    def __init__(
+        self, model: Any, options: dict[str, Any], origin: aot.Origin | None = None
+    ) -> None:
+        self.model, self._options, self._origin = model, options, origin or aot.Origin()
         self.libraries: dict[bool, aot.Library] = {}
         self._graphed: Any = None
         self._states: dict[Any, State] = {}
@@ -126,9 +133,8 @@ class Decoder:
             return self._graph(state)
         is_single = len(state.token) == 1
         if is_single not in self.libraries:
-            linear.replace(self.model, linear.Streamed)
-            step = Step(self.model, len(state.kv) // 2)
-            self.libraries[is_single] = aot.Library(step, state, self._options, self._identity)
+            step = cpu_step(self.model, state)
+            self.libraries[is_single] = aot.Library(step, state, self._options, self._origin)
         return self.libraries[is_single]
 
     def _graph(self, state: State) -> Callable[..., torch.Tensor]:

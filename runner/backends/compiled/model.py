@@ -1,32 +1,64 @@
 """Compiles a loaded model before the timing, and reads back what was compiled."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from runner.backends.compiled import compilation
+from runner.backends.compiled import aot, compilation, decoding
+from runner.backends.compiled.step import State
 from runner.backends.harness import Harness
 from runner.backends.pytorch import attention
 from runner.backends.pytorch.model import EagerModel
 from runner.backends.scheme import COMPILE
 from runner.errors import JobError
+from runner.job import Hardware, Job
+from runner.result import Measurement
+
+if TYPE_CHECKING:
+    from runner.channel import Channel
+
+_STATE = "state.pt"
 
 
 class CompiledModel(EagerModel):
-    engine = COMPILE
     _graphs_when_primed: int | None = None
     _may_profile = False
 
     def __init__(self, harness: Harness, head: str) -> None:
-        super().__init__(harness, head)
+        super().__init__(harness, head, COMPILE)
         # A model's own code may change while its config stays the same.
         identity = None if self.job.model.trust_remote_code else self._identity()
-        self.compilation = compilation.Compilation(
-            self.model, self.job.optimization.attention, identity, self.job.workload.mode == "train"
+        # An export has no means to start a worker.
+        origin = aot.Origin(
+            self.job.model.name, identity, None if harness.exported else self._build
         )
+        self.compilation = compilation.Compilation(
+            self.model, self.job.optimization.attention, origin, self.job.workload.mode == "train"
+        )
+
+    def _build(self, state: State, options: dict[str, Any], folder: Path) -> None:
+        """Compiles in another process: the compiler leaves 15 MB a layer in the heap for good."""
+        from runner.execution import workers
+
+        torch.save(vars(state), folder / _STATE)
+        workers.call_from_worker(
+            self.job,
+            self.harness.channel,
+            _build_step,
+            folder=str(folder),
+            options=options,
+            head=self.head,
+            threads=torch.get_num_threads(),
+            positions=self.checkpoint.positions,
+        )
+        (folder / _STATE).unlink()
+        if not any(folder.iterdir()):
+            raise aot.UntraceableError
 
     def _identity(self) -> Any:
         config = {k: v for k, v in self.model.config.to_dict().items() if k != "_name_or_path"}
@@ -94,3 +126,30 @@ class CompiledModel(EagerModel):
             if not observed["cuda_graphs"]:
                 self.harness.warn("The decode step ran without CUDA graphs.")
         return observed
+
+
+def _build_step(
+    job: Job,
+    channel: "Channel",
+    folder: str,
+    options: dict[str, Any],
+    head: str,
+    threads: int,
+    positions: int | None,
+) -> Measurement:
+    """Loads the job's model again, and compiles its step. An untraceable one leaves no library."""
+    hardware = Hardware(device="cpu", threads=threads)
+    harness = Harness(dataclasses.replace(job, hardware=hardware), channel)
+    harness.checkpoint.need_positions(positions or 0, "The texts")
+    harness.merge_adapter()
+    model = EagerModel(harness, head, COMPILE).model
+    state = State(**torch.load(Path(folder, _STATE)))
+    channel.stage("compiling")
+    with (
+        contextlib.suppress(aot.UntraceableError),
+        torch.inference_mode(),
+        compilation.settings(),
+        attention.only(job.optimization.attention),
+    ):
+        aot.build(decoding.cpu_step(model, state), state, options, Path(folder))
+    return Measurement()

@@ -23,16 +23,13 @@ from runner.system.device import DTYPES, dtype_name
 
 class EagerModel(TransformersModel):
     uses_torch_memory = True
-    engine = EAGER
     kernels: set[str] | None = None  # the attention kernels that the first call ran
 
-    def __init__(self, harness: Harness, head: str) -> None:
+    def __init__(self, harness: Harness, head: str, engine: str = EAGER) -> None:
         super().__init__(harness)
         self.head, self.config, self.device = head, harness.config, harness.device
         scheme_choice.check_saved(self.job, self.checkpoint.saved_quantization)
-        self.scheme: TorchScheme | None = scheme_choice.choose(
-            harness, self.engine, self._cannot_run
-        )
+        self.scheme: TorchScheme | None = scheme_choice.choose(harness, engine, self._cannot_run)
         dtype = self.autocast_dtype or self.dtype
         attention.check(self.job.optimization.attention, self.device.name, dtype)
         harness.warn_if_emulated(dtype)
