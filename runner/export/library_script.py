@@ -28,8 +28,6 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "image-feature-extraction": {"pool": True},
     "token-classification": {"aggregation_strategy": "simple"},
 }
-# Pillow's processors, whether torchvision is installed or not: the two resize differently.
-PILLOW = {"use_fast": False} if transformers.__version__.startswith("4.") else {"backend": "pil"}
 
 
 def pretrained(auto: Any, source: dict[str, Any], **options: Any) -> Any:
@@ -39,6 +37,13 @@ def pretrained(auto: Any, source: dict[str, Any], **options: Any) -> Any:
 
 def tokenizer_of(request: Request) -> Any:
     return pretrained(transformers.AutoTokenizer, request["tokenizer"])
+
+
+def image_processor_of(request: Request) -> Any:
+    """Pillow's, whether torchvision is installed or not: the two resize differently."""
+    is_old = transformers.__version__.startswith("4.")
+    choice = {"use_fast": False} if is_old else {"backend": "pil"}
+    return pretrained(transformers.AutoImageProcessor, request["processor"], **choice)
 
 
 def model_of(request: Request, *auto_classes: Any) -> Any:
@@ -65,15 +70,16 @@ def adapted(model: Any, request: Request) -> Any:
 
 
 def pipeline_of(task: str, request: Request) -> Any:
-    parts, processor = {}, request["processor"]
+    parts = {}
     if request["tokenizer"]:
         parts["tokenizer"] = tokenizer_of(request)
     if request["max_length"]:
         parts["tokenizer"].model_max_length = request["max_length"]
     if "image" in request["takes"]:
-        parts["image_processor"] = pretrained(transformers.AutoImageProcessor, processor, **PILLOW)
+        parts["image_processor"] = image_processor_of(request)
     if "audio" in request["takes"]:
-        parts["feature_extractor"] = pretrained(transformers.AutoFeatureExtractor, processor)
+        extractor = pretrained(transformers.AutoFeatureExtractor, request["processor"])
+        parts["feature_extractor"] = extractor
     model = model_of(request, *transformers.pipelines.check_task(task)[1]["pt"])
     return transformers.pipeline(task, model, device="cpu", **parts)
 
@@ -201,7 +207,8 @@ def texts(request: Request) -> list[Any]:
     tokenizer = processor = tokenizer_of(request)
     if "image_chat" in request["takes"]:
         auto = transformers.AutoModelForImageTextToText
-        processor = pretrained(transformers.AutoProcessor, request["processor"], **PILLOW)
+        parts = {"tokenizer": tokenizer, "image_processor": image_processor_of(request)}
+        processor = pretrained(transformers.AutoProcessor, request["processor"], **parts)
     model, options = generator(request, auto)
     saved, answers = model.generation_config.to_diff_dict(), []
     if request["new_tokens"] or not (saved.get("max_new_tokens") or saved.get("max_length")):

@@ -37,7 +37,9 @@ def copy(harness: Harness, target: Path) -> list[str]:
         (target / "generation_config.json").write_text(changed + "\n")
     if harness.task.has_tokenizer:
         # A new one, since a tokenizer saves the truncation that it was last called with.
-        type(checkpoint)(model).tokenizer.save_pretrained(target)
+        tokenizer = type(checkpoint)(model).tokenizer
+        tokenizer.chat_template = harness.tokenizer.chat_template  # which may be a processor's
+        tokenizer.save_pretrained(target)
     if model.trust_remote_code:
         for source in checkpoint.fetch("config.json").parent.glob("*.py"):
             shutil.copyfile(source, target / source.name)
