@@ -13,6 +13,7 @@ from runner.errors import JobError, RefusedError, UnsupportedError
 from runner.inputs import chats, locations, media, paths
 from runner.inputs.reader import Reader
 from runner.inputs.records import (
+    MEDIA,
     ONE_MESSAGE_HINT,
     TEXTS,
     File,
@@ -103,10 +104,13 @@ def _write(reader: Reader, scratch: Path) -> Reading:
     sha256 = hashlib.sha256()
     with (scratch / _NAME).open("wb") as file:
         for record in reader:
-            files = _Files(scratch, reader.count, is_builtin=not reader.data.path)
-            record = record._replace(parts=tuple(map(files.on_disk, record.parts)))
+            digests: dict[str, str] = {}
+            if reader.kind in (*MEDIA, "image_chat"):
+                files = _Files(scratch, reader.count, is_builtin=not reader.data.path)
+                record = record._replace(parts=tuple(map(files.on_disk, record.parts)))
+                digests = files.digests
             file.write(_line(record))
-            sha256.update(json.dumps(_digested(record, files.digests)).encode() + b"\n")
+            sha256.update(json.dumps(_digested(record, digests)).encode() + b"\n")
     facts = {"sha256": sha256.hexdigest()} | reader.observe()
     pair = reader.columns.chosen.get("pair")
     return Reading(
@@ -130,7 +134,7 @@ class _Files:
     def on_disk(self, part: Part) -> Part:
         if isinstance(part, File):
             return part._replace(location=self._path(part.location, part.medium))
-        if isinstance(part, str) or not chats.images(part.chat):
+        if isinstance(part, str):
             return part
         turns = chats.map_images(
             messages_of(part.chat),
