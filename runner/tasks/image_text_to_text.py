@@ -71,6 +71,10 @@ class ImageTextToText(TextGeneration):
         checkpoint.tokenizer.chat_template = self.processor.chat_template
         super().load(checkpoint, workload)
 
+    def packages(self) -> list[str]:
+        """A processor that also takes videos does not open without torchvision."""
+        return ["torchvision"] if hasattr(self.processor, "video_processor") else []
+
     def is_templated(self, prompt: Input) -> bool:
         return True
 
