@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from runner import result
-from runner.job import DERIVED_KEYS, Job
+from runner.job import DERIVED_KEYS, Job, Workload
 from runner.schema import hints, locate
 
 Kind = Literal["result", "config", "export", "trials"]
@@ -70,22 +70,21 @@ def _add_defaults(section: Values, section_type: Any) -> None:
         field_type = hints(section_type)[field.name]
         if dataclasses.is_dataclass(field_type):
             if isinstance(part := section.setdefault(field.name, {}), dict):
-                _add_defaults(part, _built_in_class(part) or field_type)
+                _add_defaults(part, _named_class(part, field_type))
         elif field.default is not dataclasses.MISSING:
             section.setdefault(field.name, field.default)
         elif field.default_factory is not dataclasses.MISSING:
             section.setdefault(field.name, field.default_factory())
 
 
-def _built_in_class(section: Values) -> Any:
-    """Returns the class that `_target_` names, or None. A stored file never imports a plug-in."""
+def _named_class(section: Values, base: Any) -> Any:
+    """The subclass that `_target_` names, or else `base`. A stored file never imports a plug-in."""
     target = str(section.get("_target_"))
     if target.startswith(("runner.workloads.", "runner.backends.")):
-        with contextlib.suppress(ImportError, AttributeError, ValueError):
-            found = locate(target)
-            if isinstance(found, type) and dataclasses.is_dataclass(found):
-                return found
-    return None
+        with contextlib.suppress(ImportError, AttributeError, ValueError, TypeError):
+            if issubclass(named := locate(target), base):
+                return named
+    return base
 
 
 def promised_raw_vectors(config: Mapping[Any, Any]) -> bool:
@@ -106,8 +105,8 @@ def _result_1(values: Values) -> None:
     _config_1(config)
     if "num_beams" in (keys := config["workload"]):  # it generates, and always had a length
         keys.setdefault("default_new_tokens", _DEFAULT_NEW_TOKENS.get(keys["name"], 32))
-    workload = _built_in_class(config["workload"])
-    if not values.get("layout") and hasattr(workload, "layout"):
+    workload = _named_class(config["workload"], Workload)
+    if not values.get("layout") and workload is not Workload:
         values["layout"] = workload.layout()
     baseline, environment = observed.get("baseline"), values.get("environment", {})
     if isinstance(baseline, dict) and baseline.get("revision"):

@@ -67,8 +67,13 @@ def path_of(target: Any) -> str:
     return f"{target.__module__}:{target.__qualname__}"
 
 
-@functools.cache
 def hints(cls: Any) -> dict[str, Any]:
+    """Each field's annotation. It wraps the cache, to which mypy would not pass a class."""
+    return _hints(cls)
+
+
+@functools.cache
+def _hints(cls: Any) -> dict[str, Any]:
     annotations = typing.get_type_hints(cls, include_extras=True)
     return {field.name: annotations[field.name] for field in dataclasses.fields(cls)}
 
@@ -80,21 +85,20 @@ def build(cls: type[T], values: Any, path: str = "") -> T:
     if "_target_" in hints(cls):
         cls = _subclass(cls, values.get("_target_", getattr(cls, "_target_", None)), path)
     prefix, field_hints = f"{path}." if path else "", hints(cls)
-    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+    known = {key: value for key, value in values.items() if key in field_hints}
+    unknown = {key: value for key, value in values.items() if key not in field_hints}
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    for field in fields:
         if field.metadata.get("open"):  # it collects the keys that are no fields
-            others = {key: value for key, value in values.items() if key not in field_hints}
-            values = {key: value for key, value in values.items() if key in field_hints}
-            values[field.name] = (
-                check(dict, values.get(field.name, {}), prefix + field.name) | others
-            )
-    for key in values:
-        if key not in field_hints:
-            raise RefusedError(f"Unknown key '{prefix}{key}'. {suggest(str(key), field_hints)}")
-    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+            given = check(dict, known.get(field.name, {}), prefix + field.name)
+            known[field.name], unknown = given | unknown, {}
+    for key in unknown:
+        raise RefusedError(f"Unknown key '{prefix}{key}'. {suggest(str(key), field_hints)}")
+    for field in fields:
         required = field.default is field.default_factory is dataclasses.MISSING
-        if required and field.name not in values:
+        if required and field.name not in known:
             raise RefusedError(f"The key '{prefix}{field.name}' is missing. Give it a value.")
-    return cls(**{k: check(field_hints[k], v, prefix + k) for k, v in values.items()})
+    return cls(**{key: check(field_hints[key], known[key], prefix + key) for key in known})
 
 
 def _subclass(base: type[T], target: Any, path: str) -> type[T]:
@@ -123,10 +127,11 @@ def check(hint: Any, value: Any, key: str) -> Any:
 
 
 def takes_text(hint: Any) -> bool:
-    return any(
-        str in (option, typing.get_origin(option) is Annotated and typing.get_args(option)[0])
-        for option in _options(hint)
-    )
+    for option in _options(hint):
+        is_annotated = typing.get_origin(option) is Annotated
+        if (typing.get_args(option)[0] if is_annotated else option) is str:
+            return True
+    return False
 
 
 def _options(hint: Any) -> tuple[Any, ...]:

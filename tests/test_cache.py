@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import runner
 from runner.__main__ import main
 from runner.system import cache, cache_size
 
@@ -78,6 +79,21 @@ def test_what_a_live_process_holds_stays_and_goes_once_it_is_killed(root, capsys
         assert "in use" in capsys.readouterr().out
     assert main(["cache", "--clear"]) == 0
     assert (cached(), (root / "inductor").exists()) == ([], False)
+
+
+@pytest.mark.slow
+def test_a_loaded_models_conversion_is_listed_and_outlasts_a_clear(bert, capsys):
+    Path("best.yaml").write_text(
+        "defaults: [{override /workload: encoder}, {override /optimization: onnx}]\n"
+        f"model: {{name: {bert}}}"
+    )
+    with runner.load("best.yaml") as predict:
+        before = predict(["Some text"])
+        assert main(["cache", "--clear"]) == 0
+        assert str(bert) in capsys.readouterr().out
+        assert predict(["Some text"]) == before
+    assert main(["cache", "--clear"]) == 0
+    assert cached() == []
 
 
 def test_what_a_running_job_has_used_stays_between_its_workers():

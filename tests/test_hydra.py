@@ -162,6 +162,17 @@ def test_a_wrong_flag_or_file_gets_one_message_and_runs_nothing(arguments, messa
     assert not results()
 
 
+def test_a_stored_config_may_be_included_and_an_option_may_have_a_key_named_schema():
+    write("mine/saved.yaml", "schema: 2\nseed: 7")
+    write("mine/config.yaml", "defaults: [saved, _self_]")
+    assert jobs(config_path="mine")[0].seed == 7
+    write("mine/saved.yaml", "schema: 99")
+    with pytest.raises(RefusedError, match="Upgrade runner"):
+        jobs(config_path="mine")
+    write("conf/workload/own.yaml", "schema: answers.json")
+    assert Composer([], False).catalog.option("workload", "own") == {"schema": "answers.json"}
+
+
 def test_an_experiment_may_have_its_suffix_in_capitals():
     write("experiments/Exp.YAML", "seed: 7")
     for name in ("Exp", "Exp.YAML", "experiments/Exp.YAML"):

@@ -97,7 +97,8 @@ class Catalog:
     def check_option(self, group: str, name: str) -> None:
         if path := options.files(group).get(name):
             config = options.read(path, may_be_empty=group != "experiment")
-            _upgraded(config, path)
+            if group == "experiment":
+                _upgraded(config, path)
         if not self.has(group, name):
             hint = " For a Hub id or a folder, use model.name=." if group == "model" else ""
             raise RefusedError(

@@ -10,6 +10,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from runner import migrations
 from runner.backends.interface import Backend, backend_of
 from runner.config import launcher, options, schemes
 from runner.config.catalog import Catalog
@@ -103,6 +104,10 @@ def _check_written_folders(command: Command) -> None:
 
 def to_job(composer: Composer, values: dict[str, Any], overrides: Sequence[str]) -> Job:
     catalog, choices = composer.catalog, composer.base(overrides).choices
+    try:  # a defaults list may have included a stored file, with its version
+        values = migrations.upgraded("config", values)
+    except migrations.VersionError as error:
+        raise RefusedError(f"Cannot read a file that the config includes: {error}.") from None
     if "experiment" in values:
         raise RefusedError("A file in experiment/ needs the first line '# @package _global_'.")
     for key in values.keys() & DERIVED_KEYS:

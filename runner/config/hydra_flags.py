@@ -79,11 +79,11 @@ def _document(values: Any, path: list[str]) -> str:
         if not (isinstance(values, dict) and key in values):
             raise RefusedError(f"--package: the config has no '{'.'.join(path)}'. Try --cfg all.")
         values = values[key]
-    if not isinstance(values, dict | list):
-        return f"{values}\n"
-    if path:
+    if not path:
+        return "".join(_section(pickle.dumps({key: value})) for key, value in values.items())
+    if isinstance(values, dict | list):
         return f"# @package {'.'.join(path)}\n{OmegaConf.to_yaml(values)}"
-    return "".join(_section(pickle.dumps({key: value})) for key, value in values.items())
+    return f"{values}\n"
 
 
 @functools.lru_cache(maxsize=256)

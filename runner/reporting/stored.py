@@ -117,7 +117,7 @@ def load(path: Path) -> Result:
         values = json.loads(path.read_bytes(), parse_constant=_refuse_constant)
     except ValueError as error:
         raise ValueError(f"it is damaged ({error})") from None
-    if not isinstance(values, dict):
+    if not (isinstance(values, dict) and values.keys() & {migrations.KEY, "started_at"}):
         raise ValueError("it is no result of runner's")
     version = migrations.check_version("result", values.get(migrations.KEY, 1))
     try:

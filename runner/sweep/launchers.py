@@ -125,7 +125,7 @@ def _launch_on_ray(submissions: Sequence[Submission], settings: dict[str, Any]) 
         if not was_running:
             # Results come back as files, so Ray's smallest object store will do.
             ray.init(**{"object_store_memory": 75 * 2**20} | settings["init"])
-        function = ray.remote(lambda submission: submission()).options(**settings["remote"])
+        function: Any = ray.remote(lambda submission: submission()).options(**settings["remote"])
         tasks = [function.remote(submission) for submission in submissions]
         ray.wait(tasks, num_returns=len(tasks))
         ray.get(tasks)
