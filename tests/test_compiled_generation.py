@@ -1,5 +1,6 @@
 """The decode loop, its static cache, and the layers that it compiles."""
 
+import weakref
 from pathlib import Path
 
 import pytest
@@ -115,6 +116,26 @@ def test_int8_keeps_a_product_to_a_percent_whatever_one_columns_size(outputs, in
     x[:, 0] /= size
     error = linear.Int8(weight, bias)(x) - (x @ weight.T + bias)
     assert (error.abs() <= 0.01 * (x.abs() @ weight.abs().T) + 0.02 * inputs**0.5).all()
+
+
+def test_int8_converts_more_rows_than_a_block_holds_and_leaves_the_floats_as_they_were():
+    torch.manual_seed(0)
+    weight, x = torch.randn(linear._BLOCK_ROWS + 5, 8), torch.randn(2, 8)
+    before = weight.clone()
+    torch.testing.assert_close(linear.Int8(weight, None)(x), x @ before.T, atol=0.1, rtol=0)
+    assert torch.equal(weight, before)
+
+
+def test_each_float_layer_is_freed_before_the_next_is_converted():
+    model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(4, 4)) for _ in range(3)))
+    weights, alive = [weakref.ref(part[0].weight) for part in model], []
+
+    def convert(weight, bias):
+        alive.append(sum(reference() is not None for reference in weights))
+        return linear.Int8(weight, bias)
+
+    linear.replace(model, convert)
+    assert alive == [3, 2, 1]
 
 
 @given(st.integers(1, 12), st.integers(1, 40))

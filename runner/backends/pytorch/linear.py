@@ -1,6 +1,6 @@
 """Linear layers for a decode step, which is bound by memory bandwidth and not by compute."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ import torch
 # A core reads memory faster as several streams than as one.
 _STREAMS = 4
 _TOP_BYTE = 2**24
-_BLOCK_ROWS = 4096
+_BLOCK_ROWS = 4096  # that are turned into floats at a time, so that they stay in the CPU's cache
 
 
 class Streamed(torch.nn.Module):
@@ -47,11 +47,11 @@ class Int8(Streamed):
         norms = torch.linalg.vector_norm(weight, dim=0, dtype=torch.float32)
         columns = (norms / len(weight) ** 0.5).clamp(min=1e-12)
         levels, rows = torch.empty_like(weight, dtype=torch.int8), columns.new_empty(len(weight))
-        for start in range(0, len(weight), _BLOCK_ROWS):  # so that no whole float copy is made
-            block = slice(start, start + _BLOCK_ROWS)
-            normalized = weight[block] / columns
-            rows[block] = normalized.abs().amax(1).clamp(min=1e-12) / 127
-            levels[block] = normalized.div_(rows[block, None]).round_()
+        blocks = _in_floats(weight), levels.split(_BLOCK_ROWS), rows.split(_BLOCK_ROWS)
+        for floats, block_levels, scales in zip(*blocks, strict=True):
+            largest = torch.linalg.vector_norm(floats.div_(columns), torch.inf, dim=1)
+            scales.copy_(largest.clamp(min=1e-12) / 127)
+            block_levels.copy_(floats.div_(scales[:, None]).round_())
         super().__init__(levels.contiguous(), bias)
         self.register_buffer("rows", rows)
         self.register_buffer("columns", columns)
@@ -59,9 +59,12 @@ class Int8(Streamed):
     def _product(self, x: torch.Tensor) -> torch.Tensor:
         # In FP32, since the sums of unscaled weights would overflow fp16.
         scaled = x * self.columns
-        # A block at a time, so that the converted weights stay in the CPU's cache.
-        blocks = self.weight.split(_BLOCK_ROWS if x.is_cpu else self.out_features)
-        sums = torch.cat([scaled @ block.float().T for block in blocks], -1) * self.rows
+        if x.is_cpu and not torch.compiler.is_compiling():
+            blocks = _in_floats(self.weight)
+        else:
+            size = _BLOCK_ROWS if x.is_cpu else self.out_features
+            blocks = (block.float() for block in self.weight.split(size))
+        sums = torch.cat([scaled @ block.T for block in blocks], -1) * self.rows
         return (sums if self.bias is None else sums + self.bias).to(x.dtype)
 
     def _sums(self, x: torch.Tensor) -> torch.Tensor:
@@ -90,6 +93,13 @@ def replace(model: torch.nn.Module, kind: Callable[[Any, Any], torch.nn.Module])
             setattr(model, name, kind(layer.get_parameter("weight").T.contiguous(), layer.bias))
         else:
             replace(layer, kind)
+
+
+def _in_floats(weight: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yields each block of rows in the same FP32 buffer. malloc would not reuse a freed one."""
+    buffer = torch.empty_like(weight[:_BLOCK_ROWS], dtype=torch.float32)
+    for block in weight.split(_BLOCK_ROWS):
+        yield buffer[: len(block)].copy_(block)
 
 
 def _streams(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
