@@ -28,6 +28,7 @@ class StartedServer:
     def wait_until(self, is_ready: Callable[[], bool]) -> None:
         backend, process, facts = self._backend, self.process, self._facts
         process.wait_until(is_ready, backend.ready_timeout_s, self._channel.progress)
+        self._channel.stage("the server is ready")
         facts.metrics["load_s"] = time.perf_counter() - process.started_at
         facts.observed = backend.observe(self._job, process.log_start())
         facts.warn(*backend.warnings_for(facts.observed))
