@@ -80,12 +80,6 @@ class Session:
         self.reading = spool.Reading()  # a refusal must not stand beside an earlier reading
         self.reading = spool.write(job, self.scratch, takes, builtin, large)
 
-    def read_texts(
-        self, job: Job, builtin: str | None = None, pairs: bool = False, medium: Any = None
-    ) -> None:
-        takes = (medium,) if medium else ("text", "pair") if pairs else TEXTS
-        self.read_inputs(job, takes, builtin)
-
     @property
     def data(self) -> dict[str, Any]:
         return self.reading.observed

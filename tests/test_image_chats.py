@@ -26,7 +26,6 @@ from runner.job import Data
 from runner.session import Session
 
 TAKES = ("image_chat", "chat", "text")
-LOCAL = "optimization.url=http://127.0.0.1:1/v1"  # never reached
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 ASKED = {"type": "text", "text": "What is it?"}
 ANSWER = {"role": "assistant", "content": "Red."}
@@ -146,10 +145,10 @@ def test_a_job_of_texts_refuses_the_images_of_every_layout(name):
     assert session.open_inputs(job).has_images and session.reading.needs_task
 
 
-def test_a_load_test_refuses_images_before_it_starts():
+def test_a_workload_of_texts_refuses_images_before_it_starts():
     path = write([LAYOUTS["openai.jsonl"]])
     with pytest.raises(RefusedError, match="row 1 holds an image"):
-        one_job("workload=load_test", "optimization=server", LOCAL, f"data.path={path}")
+        one_job("workload=tokenizer", f"data.path={path}")
 
 
 def test_a_named_column_of_texts_is_read_alone_with_a_warning():

@@ -74,10 +74,6 @@ class Record(NamedTuple):
         first = "file" if isinstance(self.parts[0], File) else "prompt"
         return dict(zip((first, "pair"), map(_shown, self.parts), strict=False))
 
-    @property
-    def messages(self) -> bool:
-        return isinstance(self.parts[0], Messages)
-
 
 def _shown(part: Part) -> str:
     if isinstance(part, str):

@@ -2,16 +2,14 @@
 
 import functools
 import json
-import numbers
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from runner.inputs import chats, locations, media, paths
 from runner.inputs.records import Input, Medium, file_kind, kind_of, noun
-from runner.job import Job
 from runner.schema import Count, Positive, Text
 
 _CHUNK_INPUTS, _CHUNK_IMAGES = 8192, 128
@@ -202,28 +200,3 @@ def _encodable(value: Any) -> Any:
 
 def _listed(takes: Collection[str]) -> str:
     return " or ".join(f"{noun(kind)}s" for kind in takes)
-
-
-def checked(values: Any, takes: Collection[str]) -> Any:
-    return values, takes
-
-
-def in_chunks(given: Any, folder: Path) -> Iterator[list[Input]]:
-    return to_inputs(*given, folder)
-
-
-def has_length(job: Job, takes: Sequence[str]) -> bool:
-    """Whether a call may set `new_tokens`. A recording is always transcribed whole."""
-    return job.workload.mode == "generate" and "audio" not in takes
-
-
-def checked_length(new_tokens: Any, job: Job, takes: Sequence[str]) -> int | None:
-    """Raises TypeError for a `new_tokens` that cannot be applied."""
-    if new_tokens is None:
-        return None
-    if not has_length(job, takes):
-        raise TypeError("new_tokens is for text generation. Leave it out.")
-    is_whole = isinstance(new_tokens, numbers.Integral) and not isinstance(new_tokens, bool)
-    if not is_whole or new_tokens < 1:
-        raise TypeError(f"new_tokens must be a whole number from 1 up, not {new_tokens!r:.40}.")
-    return int(new_tokens)

@@ -92,10 +92,8 @@ def write(
     return _write(Reader(job.data, builtin or job.workload.builtin_texts, takes, large), scratch)
 
 
-def digest(data: Data, builtin: str, takes: Any = TEXTS, medium: Any = None) -> str:
+def digest(data: Data, builtin: str, takes: Collection[str] = TEXTS) -> str:
     """Returns the `data_sha256` that `write` would."""
-    if isinstance(takes, bool):
-        takes = (medium or ("pair" if takes else "text"),)
     with tempfile.TemporaryDirectory() as folder:
         return str(_write(Reader(data, builtin, takes), Path(folder)).observed["data_sha256"])
 

@@ -42,11 +42,6 @@ def _cached(medium: Medium, seeds: range, seconds: int) -> list[Path]:
     return sorted(folder.glob("*.jpg" if medium == "image" else "*.wav"))
 
 
-def calibration_images(count: int) -> list[Any]:
-    """None of them is among the built-in ones."""
-    return [image(IMAGES + seed) for seed in range(count)]
-
-
 def image(seed: int) -> Any:
     """A "dead leaves" picture: shapes of all sizes hide each other, as a photograph's do."""
     from PIL import Image, ImageDraw, ImageFilter
