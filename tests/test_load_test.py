@@ -327,7 +327,7 @@ def test_a_chats_images_reach_the_server_as_they_are():
     result, seen = load_test("workload.requests=2", "data.path=chats.jsonl")
     assert (result.error, result.metrics["items"]) == (None, 2)
     assert result.outputs[0]["prompt"] == "[image]\nWhat is it?"
-    image, text = seen["requests"][-1]["body"]["messages"][0]["content"]
+    image, text = seen["requests"][-1]["messages"][0]["content"]
     sent = base64.b64decode(image["image_url"]["url"].partition(",")[2])
     assert (np.array(Image.open(io.BytesIO(sent))) == pixels).all()
     assert text == parts[1]
