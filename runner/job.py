@@ -114,9 +114,6 @@ class Precision:
         given = {key: value for key, value in self.scheme_keys.items() if value is not None}
         object.__setattr__(self, "scheme_keys", given)
 
-    block_size = property(lambda self: self.scheme_keys.get("block_size"))
-    double_quant = property(lambda self: self.scheme_keys.get("double_quant"))
-
     @property
     def quantized(self) -> bool:
         return self.format not in _UNQUANTIZED
@@ -154,8 +151,10 @@ class Optimization:
     @property
     def interpreter(self) -> str | None:
         """The back end's own environment, if one was built here or beside the package."""
-        roots = (Path.cwd(), Path(__file__).parent.parent) if self.python else ()
-        return next((str(p) for root in roots if (p := root / str(self.python)).exists()), None)
+        if not self.python:
+            return None
+        paths = (root / self.python for root in (Path.cwd(), Path(__file__).parent.parent))
+        return next((str(path) for path in paths if path.exists()), None)
 
     def check_config(self, job: Job) -> None:
         """Raises RefusedError for keys that make no sense, before any job starts."""
@@ -206,7 +205,6 @@ class Workload(ABC):
     _target_: str
     name: str
 
-    usual_model: ClassVar[str | None] = None
     uses_baseline: ClassVar[bool] = False
     mode: ClassVar[Mode] = "forward"
     takes_media: ClassVar[bool] = False  # whether `data.path` may hold images or recordings
@@ -225,8 +223,8 @@ class Workload(ABC):
 
     @property
     def default_model(self) -> str | None:
-        """The model that `model=auto` resolves to."""
-        return self.usual_model
+        """The model that `model=auto` resolves to. A subclass may set it as a constant."""
+        return None
 
     @property
     def builtin_texts(self) -> str | None:
@@ -317,10 +315,10 @@ class Tracking:
         """Where none is set, takes the experiment from MLflow's environment variables."""
         if self.experiment or self.experiment_id is not None:
             return self
-        name, number = (
-            os.environ.get(f"MLFLOW_EXPERIMENT_{end}") or None for end in ("NAME", "ID")
-        )
-        name = name or (None if number else DEFAULT_EXPERIMENT)
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or None
+        number = os.environ.get("MLFLOW_EXPERIMENT_ID") or None
+        if not (name or number):
+            name = DEFAULT_EXPERIMENT
         return dataclasses.replace(self, experiment=name, experiment_id=number)
 
     def check(self) -> None:

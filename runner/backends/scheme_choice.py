@@ -157,10 +157,14 @@ def unused_keys(job: Job, schemes: list[Scheme]) -> list[str]:
                 raise UnsupportedError(refusal)
     if precision.recipe and precision.recipe not in [scheme.name for scheme in schemes]:
         unused.append("recipe")
-    if precision.quantized:
-        return [f"precision.{key} does not apply to this {precision.format}." for key in unused]
-    if precision.compute_dtype:
+    engine = schemes[0].engine if schemes else None
+    if precision.compute_dtype and (not precision.quantized or engine == engines.ONNX_ENCODER):
         unused.append("compute_dtype")
+    if precision.quantized:
+        made_by = (
+            f"{precision.format} by {schemes[0].name}" if schemes else f"this {precision.format}"
+        )
+        return [f"precision.{key} does not apply to {made_by}." for key in unused]
     # Only a warning, so that one sweep can hold floats and integers.
     return [f"precision.{key} is for quantized models, and does not apply here." for key in unused]
 
