@@ -20,11 +20,11 @@ from runner.inputs.records import Record
 from runner.inputs.tokens import Row
 from runner.job import Data
 from runner.models import check_inputs, padding
-from runner.tasks.forward import Arrays, Batching
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
     from runner.tasks.file_tasks import FileTask
+    from runner.tasks.forward import Arrays
 
 Axes = dict[str, dict[int, str]]  # for each array, the names of the axes whose size varies
 
@@ -209,8 +209,8 @@ class FileExamples(Examples):
             name: np.broadcast_to(array, (rows, *array.shape))
             for name, array in self._task.arrays_of(decoded).items()
         }
-        work, report = self._task.work_in([row] * rows), self._task.report(Batching())
-        return Timed(batch | self._task.shared_arrays(), row.length, work, report.observed)
+        work, observed = self._task.work_in([row] * rows), self._task.observe_arrays()
+        return Timed(batch | self._task.shared_arrays(), row.length, work, observed)
 
     def tokens_in(self, record: Record) -> int:
         ((row,),) = self._task.encode([record.input])  # type: ignore[list-item]

@@ -89,6 +89,13 @@ class FileTask(ForwardTask):
             batch[name] = np.stack([arrays[name] for arrays in inputs])
         return batch | self.shared_arrays()
 
+    def observe_arrays(self) -> dict[str, Any]:
+        """Facts for `observed` that are known only once `arrays_of` has run."""
+        return {}
+
+    def report(self, batching: Batching) -> Measurement:
+        return Measurement(observed=self.observe_arrays())
+
     def examples(self, checkpoint: Checkpoint, job: Job) -> Examples:
         from runner.tasks.examples import FileExamples
 
@@ -148,5 +155,5 @@ class ImageTask(FileTask):
         """An image counts as so many tokens."""
         return max(1, self._height * self._width // _PATCH_PIXELS)
 
-    def report(self, batching: Batching) -> Measurement:
-        return Measurement(observed={"image_size": f"{self._width}x{self._height}"})
+    def observe_arrays(self) -> dict[str, Any]:
+        return {"image_size": f"{self._width}x{self._height}"}

@@ -20,9 +20,9 @@ Arrays = dict[str, np.ndarray]  # by the names of the model's arguments
 class Batching(NamedTuple):
     """What it took to turn a job's inputs into batches."""
 
-    encode_s: float = 0.0
-    padding_share: float = 0.0
-    truncated_items: int = 0
+    encode_s: float
+    padding_share: float
+    truncated_items: int
 
 
 class ForwardTask(Task):
