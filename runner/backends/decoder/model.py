@@ -55,11 +55,11 @@ class DecoderModel(SteppedModel):
         return self.harness.export(convert, *sources, *more, **settings)
 
     def _calibration(self) -> list[list[int]]:
-        from runner.inputs.texts import Texts
+        from runner.inputs.reader import Reader
         from runner.models import check_inputs
 
         task: Any = self.harness.task
-        records = itertools.islice(Texts(Data(), _CALIBRATION_TEXTS), _CALIBRATION_COUNT)
+        records = itertools.islice(Reader(Data(), _CALIBRATION_TEXTS), _CALIBRATION_COUNT)
         rows = task.tokenize([task.built_in(record.text) for record in records])
         # A longer row would pass the last position, or change the rotary frequencies.
         positions = self.checkpoint.positions
