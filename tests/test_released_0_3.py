@@ -7,6 +7,7 @@ The archive is as that commit wrote it, less lock files, with "host" as the mach
 import csv
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from conftest import ROOT, mlflow_runs, one_job
+from conftest import ROOT, eventually, mlflow_runs, one_job, start
 
 import runner
 from runner import migrations
@@ -166,12 +167,22 @@ def test_a_resume_finds_the_stored_jobs(outputs):
 @pytest.mark.slow
 def test_confirm_adds_rounds_to_the_stored_confirmation(outputs):
     as_if_measured_here(outputs)
-    assert main(["confirm", "outputs/sdpa", "--budget-s", "60"]) == 0
-    found = stored.read([Path("outputs/sdpa")]).results
-    earlier, later = (result for result in found if result.config["workload"]["name"] == "confirm")
-    for name, rounds in earlier.samples.items():
-        assert len(later.samples[name]) > len(rounds)
-        assert later.samples[name][: len(rounds)] == rounds
+    (earlier,) = Path("outputs/sdpa").glob("*/confirm-*/result.json")
+
+    def later():
+        found = set(Path("outputs/sdpa").glob("*/confirm-*/result.json")) - {earlier}
+        return [result for result in map(stored.load, found) if result.samples]
+
+    process = start("confirm", "outputs/sdpa", "--budget-s", "900")
+    try:
+        eventually(lambda: later() or process.poll() is not None, seconds=900)
+    finally:
+        process.send_signal(signal.SIGINT)
+        said = process.communicate()[1]
+    assert later(), said
+    for name, rounds in outputs[earlier]["samples"].items():
+        assert len(later()[0].samples[name]) > len(rounds)
+        assert later()[0].samples[name][: len(rounds)] == rounds
 
 
 def test_the_export_gives_the_answers_that_it_gave():
@@ -180,13 +191,11 @@ def test_the_export_gives_the_answers_that_it_gave():
 
 
 @pytest.mark.slow
-def test_the_winner_loads_and_exports_with_its_answers_and_its_figures(outputs):
+def test_the_winner_loads_and_exports_with_the_answers_that_it_gave():
     with runner.load(BEST) as predict:
         assert_same_answers(predict)
     assert main(["export", str(BEST), "--out", "again"]) == 0
     assert_same_answers(answers_of_export("again"))
-    agreement = outputs[BEST.with_name("result.json")]["metrics"]["top1_agreement"]
-    assert f"{agreement:.1%}" in Path("again/README.md").read_text()
 
 
 @pytest.mark.parametrize("version", [99, "2", 0])

@@ -42,9 +42,11 @@ def job_of(path: str | os.PathLike[str], trust: bool = False) -> Job:
             f"'{path}' must hold one encoder or generation job, as a best.yaml does, or one "
             "agreement."
         )
-    saved = options.read(file)
+    saved, result = options.read(file), result_beside(file)
     # int8 is calibrated, and task=auto chosen, as for the inputs that it was measured on.
-    job = dataclasses.replace(job, has_pairs=_had_pairs(file, saved), profile=False, dry_run=False)
+    has_images = bool(result and result.facts.data_kind == "image_chat")
+    job = dataclasses.replace(job, has_pairs=_had_pairs(saved, result), has_images=has_images)
+    job = dataclasses.replace(job, profile=False, dry_run=False)
     if migrations.promised_raw_vectors(saved):
         tasks = [t | {"normalize": False} if "normalize" in t else t for t in job.task_options]
         job = dataclasses.replace(job, task_options=tasks)
@@ -58,12 +60,11 @@ def result_beside(file: Path) -> Result | None:
         return None
 
 
-def _had_pairs(file: Path, saved: Any) -> bool:
+def _had_pairs(saved: Any, result: Result | None) -> bool:
     """A job's config.yaml names no pair column that was detected, but its result tells."""
     column = (saved.get("data") or {}).get("pair_column")
     if column is not None:
         return column is not False
-    result = result_beside(file)
     return bool(result and result.config["data"]["path"] and result.facts.data_kind == "pair")
 
 
