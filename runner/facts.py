@@ -56,6 +56,10 @@ class Facts(NamedTuple):
 
     conclusion: str | None = None  # of a gate, a tune, a load test or a confirmation
 
+    # A load test.
+    failures: str | None = None  # the commonest reasons
+    client_overloaded: bool = False
+
     # A batch search.
     input_tokens: int | None = None
     limited_by: str | None = None

@@ -91,8 +91,8 @@ def run(
         share_s = round(max(0.0, left_s) / (len(contests) - number), 1)
         try:
             result = _confirm(contest, folder, share_s, memo)
-        except KeyboardInterrupt:
-            say(_what_is_kept(folder))
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(_what_is_kept(folder))
             raise
         results.append(result)
         left_s -= result.duration_s
@@ -108,8 +108,8 @@ def run(
 
 def _what_is_kept(folder: Path) -> str:
     if (folder / NAME).exists():
-        return "  The finished rounds are kept. The same command goes on from them."
-    return "  No new round had ended."
+        return "The finished rounds are kept. The same command goes on from them."
+    return "No new round had ended."
 
 
 def _confirm(contest: Contest, folder: Path, budget_s: float, memo: dict[str, object]) -> Result:
