@@ -191,11 +191,13 @@ def test_the_export_gives_the_answers_that_it_gave():
 
 
 @pytest.mark.slow
-def test_the_winner_loads_and_exports_with_the_answers_that_it_gave():
+def test_the_winner_loads_and_exports_with_its_answers_and_its_figures(outputs):
+    as_if_measured_here(outputs)
     with runner.load(BEST) as predict:
         assert_same_answers(predict)
     assert main(["export", str(BEST), "--out", "again"]) == 0
     assert_same_answers(answers_of_export("again"))
+    assert "| agreement | 100.0%" in Path("again/README.md").read_text()
 
 
 @pytest.mark.parametrize("version", [99, "2", 0])

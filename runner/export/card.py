@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from runner.backends.interface import backend_of
-from runner.export.model_files import Origin
 from runner.export.worker import Prepared
 from runner.inputs.examples import FORMS
 from runner.job import Job
@@ -43,12 +42,8 @@ curl 127.0.0.1:5000/invocations -H 'Content-Type: application/json' -d @serving_
 
 def render(job: Job, result: Result | None, prepared: Prepared, checked: str) -> str:
     """`job` is the config as it was measured."""
-    origins = [Origin(*origin) for origin in prepared.origins]
     rows = [["setting", describe(job)], ["task", _task_keys(job, prepared)]]
-    for origin in origins:
-        commit = f"commit {origin.commit}" if origin.commit else "a folder, with no commit"
-        rows.append([f"source {origin.role}", f"{origin.name}, {commit}"])
-        rows.append(["its licence", origin.licence])
+    rows += [[label, text] for label, text in prepared.origin.items()]
     rows += [*_measured(result), ["check", checked]]
     notes = []
     if result:
@@ -57,7 +52,7 @@ def render(job: Job, result: Result | None, prepared: Prepared, checked: str) ->
         notes += [f"The measurement warned: {warning}" for warning in result.warnings]
     if prepared.setup.needs_vnni:
         notes.append("On an x86 CPU it needs VNNI, and refuses to load without.")
-    title = f"# {markdown.escape(origins[0].name)}: {prepared.task}"
+    title = f"# {markdown.escape(prepared.name)}: {prepared.task}"
     table = markdown.render(Table(["", ""], rows, notes))
     parts = [title, table, _USE, _use(job, prepared), "## Files", _files(job, prepared)]
     return "\n\n".join(parts) + "\n"
@@ -70,7 +65,7 @@ def _use(job: Job, prepared: Prepared) -> str:
     if prepared.signature.takes_new_tokens:
         use += 'A text ends at its end token, or at the limit: `params={"new_tokens": 200}`. '
     defaults = config.defaults(job, prepared.signature)
-    keys = [f"`{key}` ({value})" if value else f"`{key}`" for key, value in defaults.items()]
+    keys = [f"`{key}` ({n:,})" if type(n) is int else f"`{key}`" for key, n in defaults.items()]
     use += f"`load_model` takes a `model_config` with {', '.join(keys)}."
     if "media_folder" in defaults:
         use += " A server opens no path for a client, except in `media_folder`."

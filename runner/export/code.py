@@ -16,8 +16,8 @@ _ENTRY = "runner.runtime.pyfunc"
 # Modules that a function imports to measure, to read a file or to convert a model. An export never
 # calls those functions. An import at the top of a module is always followed.
 _NEVER_PREDICTS = (
-    *("runner.bench", "runner.inputs.*", "runner.support", "runner.tasks.examples"),
-    *("runner.models.check_inputs", "runner.models.digest"),
+    *("runner.bench", "runner.execution.*", "runner.inputs.*", "runner.support"),
+    *("runner.models.check_inputs", "runner.models.digest", "runner.tasks.examples"),
     *("runner.backends.conversions", "runner.backends.tracing", "runner.backends.*check"),
     *("runner.backends.*.export", "runner.backends.*.builder", "runner.backends.*.converter"),
     *("runner.backends.*.smoothing", "runner.backends.*.rotation"),

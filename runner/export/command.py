@@ -113,7 +113,8 @@ def _make(measured: Job, result: Result | None, work: Path, needs_figures: bool)
 
 def write(folder: Path, measured: Job, prepared: worker.Prepared, work: Path) -> list[str]:
     """Writes all but the card, with the worker's files in `work`. Returns the copied packages."""
-    job = dataclasses.replace(prepared.job, workload=_predicting_half(measured.workload))
+    workload = _predicting_half(_in_one_process(measured).workload)  # which may sample
+    job = dataclasses.replace(prepared.job, workload=workload)
     values = dataclasses.asdict(job)
     code = Code(_targets(values), job.workload.mode)
     mlmodel.save(folder, job, prepared, code.write(work / "code"), code.loader_module)
@@ -128,13 +129,15 @@ def _in_one_process(job: Job) -> Job:
     """With all the workers' threads, and no memory limit, which would bind the user's program."""
     workers, threads = job.workload.worker_count, job.hardware.threads
     total = threads and min(threads * workers, max(threads, machine.usable_cores()))
-    changes: dict[str, Any] = {"hardware.threads": total, "hardware.memory_limit": None}
-    changes |= {"hardware.trim_heap": None} | ({"workload.workers": 1} if workers > 1 else {})
-    return job.updated(changes)
+    if workers > 1:
+        job = job.updated({"workload.workers": 1})
+    return job.updated(
+        {"hardware.threads": total, "hardware.memory_limit": None, "hardware.trim_heap": None}
+    )
 
 
 def _predicting_half(workload: Workload) -> Workload:
-    """The base class that `runner.runtime` has for it, with one worker. A plug-in's stays whole."""
+    """The base class that `runner.runtime` has for it. A plug-in's stays whole."""
     kind = next(
         base
         for base in type(workload).__mro__
@@ -142,8 +145,6 @@ def _predicting_half(workload: Workload) -> Workload:
     )
     values = {field.name: getattr(workload, field.name) for field in dataclasses.fields(kind)}
     values["_target_"] = f"{kind.__module__}.{kind.__name__}"
-    if "workers" in values:
-        values["workers"] = 1
     return kind(**values)
 
 

@@ -46,8 +46,10 @@ def of_weights(result: Result, prepared: Prepared) -> Result | None:
 def _other_model(result: Result, prepared: Prepared) -> str | None:
     facts = result.facts
     if prepared.model_digest and not facts.model_digest:
-        return "does not record which weights it measured"
-    if (facts.revision, facts.model_digest) != (prepared.revision, prepared.model_digest):
+        # An older result has only the sizes and times of a folder's files.
+        if not prepared.version.items() <= result.environment.items():
+            return "does not record which weights it measured, and their files have changed"
+    elif (facts.revision, facts.model_digest) != (prepared.revision, prepared.model_digest):
         return "measured another model"
     if facts.task != prepared.task:
         return "measured another task"

@@ -1,9 +1,11 @@
 """Copies what a loaded model has read into an export's folder."""
 
+from __future__ import annotations
+
 import json
 import shutil
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from runner.backends.conversions import WARNINGS
 from runner.backends.harness import Harness
@@ -16,13 +18,6 @@ if TYPE_CHECKING:
 
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-
-
-class Origin(NamedTuple):
-    role: str  # "model" or "adapter"
-    name: str
-    commit: str | None
-    licence: str
 
 
 def copy(harness: Harness, target: Path) -> list[str]:
@@ -52,7 +47,7 @@ def copy(harness: Harness, target: Path) -> list[str]:
     return names
 
 
-def _copy_used_files(checkpoint: "Checkpoint", target: Path) -> None:
+def _copy_used_files(checkpoint: Checkpoint, target: Path) -> None:
     import safetensors.numpy
 
     used = checkpoint.used | (checkpoint.merged.used if checkpoint.merged else {})
@@ -72,18 +67,23 @@ def _copy_used_files(checkpoint: "Checkpoint", target: Path) -> None:
             shutil.copyfile(used[name], destination)
 
 
-def origins(harness: Harness, target: Path) -> list[Origin]:
-    """Says where the weights come from, and copies their licence files."""
-    found = []
-    for role, files in {"model": harness.checkpoint, "adapter": harness.checkpoint.adapter}.items():
+def origin(checkpoint: Checkpoint, target: Path) -> dict[str, str]:
+    """Says for the card where the weights come from, and copies their licence files."""
+    rows = {}
+    for role, files in {"model": checkpoint, "adapter": checkpoint.adapter}.items():
         if files:
-            name = files.model.folder.resolve().name if files.model.folder else files.name
-            licence = _licence(files, target, prefix="ADAPTER-" if role == "adapter" else "")
-            found.append(Origin(role, name, files.commit, licence))
-    return found
+            commit = f"commit {files.commit}" if files.commit else "a folder, with no commit"
+            rows[f"source {role}"] = f"{name_of(files)}, {commit}"
+            prefix = "ADAPTER-" if role == "adapter" else ""
+            rows[f"the {role}'s licence"] = _licence(files, target, prefix)
+    return rows
 
 
-def _licence(files: "Files", target: Path, prefix: str) -> str:
+def name_of(files: Files) -> str:
+    return files.model.folder.resolve().name if files.model.folder else files.name
+
+
+def _licence(files: Files, target: Path, prefix: str) -> str:
     import huggingface_hub
     import yaml
 

@@ -13,7 +13,7 @@ from runner.channel import Channel
 from runner.export import library, model_files, samples
 from runner.inputs.examples import FORMS
 from runner.inputs.records import Kind
-from runner.job import Data, Job, Model
+from runner.job import Baseline, Data, Job, Model
 from runner.runtime import answers, replay
 from runner.runtime.engine import Engine, Signature
 from runner.runtime.exported import EXAMPLES, MODEL, Setup
@@ -41,7 +41,9 @@ class Prepared:
     # For the card.
     task: str
     task_keys: dict[str, Any]
-    origins: list[Any]  # each a `model_files.Origin`, as a list
+    name: str
+    origin: dict[str, str]
+    version: dict[str, str]  # as `Files.version`
     revision: str | None
     model_digest: str | None
     generation_settings: list[str]  # the entries of the generation config that change a token
@@ -73,7 +75,9 @@ def prepare(job: Job, channel: Channel, folder: str) -> Prepared:
         source=library.source(harness),
         task=harness.task.name,
         task_keys=harness.task.observe() | {"max_length": max_length} | decoding,
-        origins=model_files.origins(harness, target / MODEL),
+        name=model_files.name_of(harness.checkpoint),
+        origin=model_files.origin(harness.checkpoint, target / MODEL),
+        version=harness.checkpoint.version,
         revision=harness.checkpoint.revision,
         model_digest=harness.measurement.facts.model_digest,
         generation_settings=generation_settings,
@@ -87,7 +91,9 @@ def _portable(harness: Harness) -> Job:
     job = dataclasses.replace(
         job,
         model=Model(MODEL, file=job.model.file, trust_remote_code=job.model.trust_remote_code),
+        baseline=Baseline(),
         data=Data(),
+        probes=[],
         output_dir="outputs",
         task_options=[option for option in job.task_options if option["name"] in tasks],
     )
@@ -135,7 +141,7 @@ def _packages(harness: Harness, takes: list[Kind], model_folder: Path) -> list[s
     names = list(harness.backend.requirements(harness.job, harness.device.is_cuda))
     if harness.scheme:
         names += harness.scheme.packages
-    names += ["transformers", "numpy"]
+    names += ["transformers", "numpy", *harness.task.packages()]
     for kind in takes:
         names += FORMS[kind].packages
     if (model_folder / "tokenizer.json").exists():
