@@ -229,7 +229,8 @@ def test_an_export_holds_its_scheme_and_asks_for_its_packages(scheme, request):
         given = ("precision=e4m3", "precision.keep=lm_head")
     else:
         (folder, expected), given = llama_and_its_clipped_copy(), ("optimization=onnx", *CLIPPED)
+    texts = texts_of(expected, PROMPTS[:3], 5)  # the export removes the model's folder
     model = exported(f"model.name={folder}", *given, "workload.new_tokens=5")
-    assert model.predict(PROMPTS[:3]) == texts_of(expected, PROMPTS[:3], 5)
+    assert model.predict(PROMPTS[:3]) == texts
     assert ({"torch", "scipy"} <= packages()) == (scheme == "float8")
     assert "bitsandbytes" not in packages()

@@ -7,8 +7,6 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import yaml
-
 from runner.backends import scheme as engines
 from runner.backends.scheme import Scheme
 from runner.errors import RefusedError, UnsupportedError, suggest
@@ -245,5 +243,7 @@ def _places(schemes: list[Scheme]) -> str:
 @functools.cache
 def _built_in() -> list[dict[str, Any]]:
     """For a job that was made in code, and not composed."""
+    import yaml  # which a worker's bare interpreter may lack
+
     paths = sorted((CONFIG_ROOT / "conf/scheme").glob("*.yaml"))
     return [yaml.safe_load(path.read_bytes()) for path in paths]

@@ -122,8 +122,9 @@ class CompiledModel(EagerModel):
             observed["decode_loop"] = loop
         if loop and self.device.is_cuda:
             skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-            observed["cuda_graphs"] = loop == "runner" and not skips
-            if not observed["cuda_graphs"]:
+            has_cuda_graphs = loop == "runner" and not skips
+            observed["cuda_graphs"] = has_cuda_graphs
+            if not has_cuda_graphs:
                 self.harness.warn("The decode step ran without CUDA graphs.")
         return observed
 
