@@ -9,6 +9,8 @@ import pytest
 import soundfile
 import transformers
 from conftest import agree, make_resnet, make_vit, one_job, predict, run_here, save_image_model
+from exporting import exported, packages
+from test_contract import TASKS, assert_same, inputs_of, saved
 
 from runner.job import Model
 from runner.models.files import Files
@@ -144,3 +146,12 @@ def test_one_call_is_timed_and_its_memory_is_estimated(wav2vec2, name):
     assert planned.error is None
     inputs = 32_319 if name == "ctc" else 3 * 32 * 32
     assert planned.metrics["estimate.activations_per_item_bytes"] > 4 * inputs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "backend"), [("image vectors", "openvino"), ("ctc", "onnx")])
+def test_an_export_gives_the_pipelines_answers_without_torch(name, backend):
+    expected = TASKS[name].oracle(saved(name))
+    model = exported("model.name=model", "workload=encoder", f"optimization={backend}")
+    assert_same(model.predict(inputs_of(name)), expected)
+    assert "torch" not in packages()

@@ -156,8 +156,3 @@ class Comparison(Measurement):
         """Agreement as the share of texts whose answer is the same."""
         metrics = stats.rate("top1_agreement", int(sum(same)), len(same))
         return cls(counts=counts, changed=[not kept for kept in same], metrics=metrics)
-
-    def add_mean(self, name: str, values: Sequence[float], low: float, high: float) -> None:
-        """Adds the mean of a value that each text has, between these bounds."""
-        self.metrics |= stats.mean_of_groups(name, values, [1] * len(values), (low, high))
-        self.details[name] = values
