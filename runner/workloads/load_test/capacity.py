@@ -134,7 +134,7 @@ def _trial(
         outcome = f"Only {figure(metrics, 'attainment', False)} met the objectives."
     elif not metrics["steady"]:
         outcome = "The queue kept growing."
-    if outcome and any(part.observed.get("client_overloaded") for part in parts):
+    if outcome and any(part.facts.client_overloaded for part in parts):
         outcome += " The client itself was at its limit."
     names = (name + end for name in (*_SHOWN, *_TAILS) for end in ("", "_low", "_high"))
     row |= {"passed": not outcome, "outcome": outcome or "Met."}

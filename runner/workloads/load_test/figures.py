@@ -25,7 +25,7 @@ def pool(parts: Sequence[Measurement], keys: LoadKeys) -> Measurement:
     """Takes one run of each process. Raises JobError if no request was answered."""
     answered = [part for part in parts if "latency_ms" in part.samples]
     pooled = summary.joined(parts)
-    failures = "; ".join(filter(None, (part.observed.get("failures") for part in parts)))
+    failures = "; ".join(filter(None, (part.facts.failures for part in parts)))
     sent = sum(len(part.samples["met"][0]) for part in parts)
     if not answered:
         found = Measurement(metrics={"failed_items": sent}, observed=pooled.observed)
