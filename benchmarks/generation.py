@@ -47,6 +47,10 @@ def ready_s(result):
     return result.duration_s - (RUNS + 1) * result.metrics["latency_mean_ms"] / 1000
 
 
+def peak_mib(result):
+    return round(result.metrics["peak_rss_bytes"] / 2**20)
+
+
 def report(model):
     names = SIDES + MORE.get(model, ())
     for name in names[2:]:
@@ -56,13 +60,15 @@ def report(model):
         print(
             f"{model} {name}: ready in {ready_s(first):.0f} s, then {ready_s(second):.0f} s; "
             f"{found['inter_token_ms']:.1f} ms a step, {found['bandwidth_share']:.0%} of "
-            f"{found['memory_bandwidth_bytes_per_s'] / 1e9:.1f} GB/s",
+            f"{found['memory_bandwidth_bytes_per_s'] / 1e9:.1f} GB/s; peak "
+            f"{peak_mib(first)} MiB, then {peak_mib(second)}",
             flush=True,
         )
     prompts = (f"model={model}", "hardware=cpu", "data.limit=8", "timing.warmup=0", "timing.runs=1")
     eager, compiled = (result_of(*prompts, f"optimization={o}") for o in ("eager", "compile"))
     same = sum(a == b for a, b in zip(eager.outputs, compiled.outputs, strict=True))
     print(f"{model}: compiled FP32 gives eager's text for {same} of {len(eager.outputs)} prompts")
+    print(f"{model}: eager FP32 peaks at {peak_mib(eager)} MiB")
 
     found = interleaved({n: compose_jobs(overrides(model, n))[0] for n in names}, side, ROUNDS)
     for name, parts in found.items():

@@ -100,8 +100,8 @@ def llama_and_its_float8_copy():
 def texts_of(model, prompts, new_tokens):
     tokenizer, texts = AutoTokenizer.from_pretrained("model"), []
     for ids in (torch.tensor([tokenizer(prompt)["input_ids"]]) for prompt in prompts):
-        row = model.generate(ids, min_new_tokens=new_tokens, max_new_tokens=new_tokens)
-        texts.append(tokenizer.decode(row[0, -new_tokens:], skip_special_tokens=True))
+        row = model.generate(ids, max_new_tokens=new_tokens)[0, ids.shape[1] :]
+        texts.append(tokenizer.decode(row, skip_special_tokens=True))
     return texts
 
 

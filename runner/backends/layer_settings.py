@@ -10,9 +10,9 @@ def head_size(config: Any) -> int:
 def windows(config: Any) -> list[int | None]:
     """Returns each layer's sliding window, or None for a layer that sees all tokens."""
     # A checkpoint can hold these keys though its architecture has no use for them.
-    own_keys = type(config)().to_dict()
-    window = config.sliding_window if "sliding_window" in own_keys else None
-    if "layer_types" not in own_keys:
+    known_keys = type(config)().to_dict()
+    window = config.sliding_window if "sliding_window" in known_keys else None
+    if "layer_types" not in known_keys:
         return [window] * int(config.num_hidden_layers)
     return [window if kind == "sliding_attention" else None for kind in config.layer_types]
 

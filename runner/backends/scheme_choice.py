@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +11,6 @@ from runner.backends.scheme import Scheme
 from runner.errors import RefusedError, UnsupportedError, suggest
 from runner.job import BUILT_IN_FORMATS, Job
 from runner.schema import build
-from runner.system.environment import CONFIG_ROOT
 
 if TYPE_CHECKING:
     from runner.backends.harness import Harness
@@ -40,7 +38,7 @@ _ENGINES = {
 def installed(job: Job, engine: str = "") -> list[Scheme]:
     """Every scheme, or those of one engine, each with the job's format and keys."""
     schemes = []
-    for option in job.scheme_options or _built_in():
+    for option in job.scheme_options:
         try:
             scheme = build(Scheme, option, "precision")
         except RefusedError:
@@ -95,7 +93,7 @@ def check_keys(job: Job) -> None:
 
 
 def able(job: Job, engine: str) -> list[Scheme]:
-    """The schemes that make the job's format for this engine."""
+    """Returns the schemes that can make the job's format for this engine."""
     return [scheme for scheme in installed(job, engine) if scheme.format in scheme.formats[engine]]
 
 
@@ -133,8 +131,7 @@ def choose(
     reasons = []
     for scheme in possible(harness.job, engine):
         # An export names the scheme that it was made with.
-        reason = None if harness.exported else _objection(scheme, harness) or cannot_run(scheme)
-        if not reason:
+        if harness.exported or not (reason := _objection(scheme, harness) or cannot_run(scheme)):
             harness.scheme = scheme
             harness.measurement.observed["recipe"] = scheme.name
             return scheme
@@ -159,10 +156,10 @@ def unused_keys(job: Job, schemes: list[Scheme]) -> list[str]:
     if precision.compute_dtype and (not precision.quantized or engine == engines.ONNX_ENCODER):
         unused.append("compute_dtype")
     if precision.quantized:
-        made_by = (
-            f"{precision.format} by {schemes[0].name}" if schemes else f"this {precision.format}"
-        )
-        return [f"precision.{key} does not apply to {made_by}." for key in unused]
+        maker = schemes[0].name if schemes else f"optimization={job.optimization.name}"
+        return [
+            f"precision.{key} does not apply to {precision.format} by {maker}." for key in unused
+        ]
     # Only a warning, so that one sweep can hold floats and integers.
     return [f"precision.{key} is for quantized models, and does not apply here." for key in unused]
 
@@ -207,7 +204,7 @@ def pinned(job: Job, scheme: Scheme | None) -> Job:
 
 
 def _named(job: Job) -> Scheme | None:
-    """None too where one scheme alone makes the format, so that a sweep can hold int8 and NF4."""
+    """The recipe's scheme. A format with only one has no choice, so one sweep can mix formats."""
     if not job.precision.recipe:
         return None
     if len(makers := _makers(job)) == 1:
@@ -238,12 +235,3 @@ def _places(schemes: list[Scheme]) -> str:
     """Where these make their format, in words."""
     names = (name for s in schemes for name, formats in s.formats.items() if s.format in formats)
     return " or ".join(_engine(name).description for name in dict.fromkeys(names))
-
-
-@functools.cache
-def _built_in() -> list[dict[str, Any]]:
-    """For a job that was made in code, and not composed."""
-    import yaml  # which a worker's bare interpreter may lack
-
-    paths = sorted((CONFIG_ROOT / "conf/scheme").glob("*.yaml"))
-    return [yaml.safe_load(path.read_bytes()) for path in paths]

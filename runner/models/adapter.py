@@ -99,10 +99,10 @@ def _check_vocabulary(base: Any, saved: dict[str, Any]) -> None:
     for name, layer in base.named_modules():
         if isinstance(layer, torch.nn.Embedding):
             for kept in ("weight", "base_layer.weight"):
-                own = saved.get(f"base_model.model.{name}.{kept}", layer.weight)
-                if len(own) != len(layer.weight):
+                table = saved.get(f"base_model.model.{name}.{kept}", layer.weight)
+                if len(table) != len(layer.weight):
                     raise UnsupportedError(
-                        f"The adapter has {len(own):,} embeddings, and its base model with its "
+                        f"The adapter has {len(table):,} embeddings, and its base model with its "
                         f"tokenizer {len(layer.weight):,}. Save its tokenizer beside it. Or resize "
                         f"the base model, and then: {_MERGE_YOURSELF}"
                     )

@@ -40,8 +40,8 @@ def _content(files: Files) -> object:
     if files.model.file and not files.model.is_gguf:
         graph = top / files.subfolder / files.model.file
         # A large graph keeps its weights in files beside it, which begin with its name.
-        own = [path for path in graph.parent.glob("*") if path.name.startswith(graph.name)]
-        digests += [[path.name, _digest(path)] for path in sorted(own) if path.is_file()]
+        parts = [path for path in graph.parent.glob("*") if path.name.startswith(graph.name)]
+        digests += [[path.name, _digest(path)] for path in sorted(parts) if path.is_file()]
     return digests
 
 

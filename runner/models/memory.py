@@ -64,16 +64,18 @@ def weights_bytes(
     total, head = round(sum(sizes)), model.get_output_embeddings()
     # transformers 5 builds FLAN-T5 tied, and unties it only when it reads the weights.
     is_tied = head is not None and head.weight is model.get_input_embeddings().weight
-    if is_tied and checkpoint.saved_config.get("tie_word_embeddings") is False:
-        total += 0 if checkpoint.model.random_weights else head.weight.numel() * dtype.itemsize
+    is_saved_untied = checkpoint.saved_config.get("tie_word_embeddings") is False
+    if is_tied and is_saved_untied and not checkpoint.model.random_weights:
+        total += head.weight.numel() * dtype.itemsize
     return total
 
 
 def uses_autocast(job: Job) -> bool:
-    wanted = (
-        job.workload.mode == "train" if job.precision.autocast is None else job.precision.autocast
-    )
-    return wanted and job.precision.format in ("fp16", "bf16")
+    if job.precision.format not in ("fp16", "bf16"):
+        return False
+    if job.precision.autocast is None:
+        return job.workload.mode == "train"
+    return job.precision.autocast
 
 
 def weights_dtype(job: Job, default_compute_dtype: torch.dtype) -> torch.dtype:

@@ -18,15 +18,20 @@ _DECOMPRESSION = ("Convert", "Subtract", "Multiply", "Reshape", "FakeQuantize")
 
 def save(model: Any, folder: Path, bf16: bool) -> None:
     """With `bf16`, the matrices are stored so. OpenVINO would hold them in both types."""
+    if bf16:
+        _store_in_bf16(model)
+    ov.save_model(model, folder / FILE, compress_to_fp16=False)
+
+
+def _store_in_bf16(model: Any) -> None:
     import torch
 
-    for node in _weights(_paths(model)) if bf16 else ():
+    for node in _weights(_paths(model)):
         if node.get_element_type() == ov.Type.f32:
             stored = ov.Tensor(ov.Type.bf16, node.get_output_shape(0))
             stored.data[:] = torch.tensor(node.data).bfloat16().view(torch.float16).numpy()
             widened = ops.convert(ov.op.Constant(stored, shared_memory=False), ov.Type.f32)
             node.output(0).replace(widened.output(0))
-    ov.save_model(model, folder / FILE, compress_to_fp16=False)
 
 
 @dataclass

@@ -100,12 +100,10 @@ class EagerModel(TransformersModel):
     def _record_quantized(self) -> None:
         quantized, total, embeddings = quantization.count_parameters(self.model)
         if not quantized:
-            message = (
-                f"{self.job.precision.format} converted no layer of this model. Use fp16 or bf16."
-            )
+            fix = "Use fp16 or bf16."
             if self.checkpoint.is_convolutional:
-                message += " For convolutions, use optimization=onnx precision=int8."
-            raise JobError(message)
+                fix += " For convolutions, use optimization=onnx precision=int8."
+            raise JobError(f"{self.job.precision.format} converted no layer of this model. {fix}")
         self.harness.record_quantized(quantized, total, embeddings)
 
     def _check_memory(self) -> None:

@@ -113,10 +113,12 @@ class _Builder:
                 qkv[part] = self.op("Reshape", self.norm(norm, apart)[0], self.constant([0, 0, -1]))
         cache = [f"{part}.{index}" for part in ("key", "value")]
         inputs = [*qkv, *(f"past.{name}" for name in cache), "lengths", "longest"]
+        if layer.rotates:
+            inputs += ["cos", "sin"]
         self.nodes.append(
             helper.make_node(
                 "GroupQueryAttention",
-                inputs + ["cos", "sin"] * layer.rotates,
+                inputs,
                 [output := f"attended.{index}", *(f"present.{name}" for name in cache)],
                 name=output,
                 domain=_MICROSOFT,
@@ -221,5 +223,6 @@ class _Builder:
         for key, value in place.items():
             tensor.external_data.add(key=key, value=str(value))
         self.tensors.append(tensor)
-        self.step_bytes += array.nbytes * is_read_whole
+        if is_read_whole:
+            self.step_bytes += array.nbytes
         return tensor.name
