@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 Format = Literal["fp32", "tf32", "fp16", "bf16", "int8", "int4", "nf4", "fp4"]
 SERVED = "served"  # the precision of a job whose server has its own
 BUILT_IN_FORMATS = (*typing.get_args(Format), SERVED)  # a scheme may bring others
+# What torch, NumPy and most engines call the floats.
+DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _UNQUANTIZED = ("fp32", "tf32", "fp16", "bf16", SERVED)
 Attention = Literal["auto", "eager", "math", "flash", "efficient", "cudnn"]
 Mode = Literal["forward", "generate", "train"]

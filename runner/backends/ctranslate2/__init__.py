@@ -10,14 +10,11 @@ from runner.backends.harness import Harness
 from runner.backends.interface import Backend, Setting, Target
 from runner.backends.loaded import LoadedModel
 from runner.errors import UnsupportedError
-from runner.job import Job
+from runner.job import DTYPE_NAMES, Job
 from runner.system import cublas
 
 if TYPE_CHECKING:
     from runner.models.files import Files
-
-# CTranslate2's names, which are torch's too.
-_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ class CTranslate2(Backend):
         if device.is_cuda:
             cublas.load()
         dtype = precision.arithmetic(str(device.compute_dtype).removeprefix("torch."))
-        compute_type = _DTYPES.get(dtype, dtype)
+        compute_type = DTYPE_NAMES.get(dtype, dtype)
         if precision.quantized:
             compute_type = f"int8_{compute_type}"
         if compute_type not in ctranslate2.get_supported_compute_types(*location(harness)):

@@ -10,8 +10,9 @@ from typing import Any
 import onnx
 
 from runner.errors import JobError, one_line
+from runner.job import DTYPE_NAMES
 
-_FORMATS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_FORMATS = {dtype: name for name, dtype in DTYPE_NAMES.items()}
 _ATTENTION = ("Attention", "MultiHeadAttention", "GroupQueryAttention", "QAttention")
 
 
