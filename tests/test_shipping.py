@@ -12,6 +12,7 @@ import transformers
 import yaml
 from conftest import (
     PROMPTS,
+    channel_for,
     edit_json,
     make_bert,
     make_gpt,
@@ -31,7 +32,7 @@ from runner.__main__ import main
 from runner.api.job_file import job_of
 from runner.config.options import job_yaml
 from runner.errors import UnsupportedError
-from runner.export import command, figures
+from runner.export import command, figures, worker
 from runner.models import digest
 from runner.models.files import Files
 from runner.reporting import confirmation, ranking
@@ -175,8 +176,12 @@ def test_a_release_that_ignored_the_generation_config_gives_no_figures(capsys):
 def test_a_reduced_precision_is_refused_where_one_example_in_eight_has_changed(workload):
     save("model", make_bert() if workload == "encoder" else make_gpt())
     given = ("workload.new_tokens=2",) if workload == "generation" else ("workload.max_length=32",)
-    exported_here("model.name=model", f"workload={workload}", "precision=bf16", *given)
+    given += ("model.name=model", f"workload={workload}")
+    exported_here(*given, "precision=bf16")
+    job = one_job("hardware=cpu", *given)
+    worker.answer_in_fp32(job, channel_for(job), "moved", PROMPTS[:1], None)
     examples = json.loads(Path("moved/examples.json").read_text())
+    assert examples["allowance"] == 0.1
     # As at a near-tie: another answer, from the same numbers.
     edit_json(Path("moved/examples.json"), answers=["other", *examples["answers"][1:]])
     assert len(load().predict(PROMPTS[:2])) == 2

@@ -7,7 +7,7 @@ from runner.backends.harness import open_backend
 from runner.channel import Channel
 from runner.inputs import examples
 from runner.job import Job
-from runner.runtime.engine import Engine, Signature
+from runner.runtime.engine import Engine, Reply, Signature
 from runner.workloads import predictions
 
 _WARM_UP_TOKENS = 2
@@ -18,6 +18,10 @@ _engine: Engine | None = None
 class Answered:
     answers: str  # (index, answer) pairs, as `predictions.dumps` writes them
     warnings: list[str]
+
+    @classmethod
+    def of(cls, reply: Reply) -> "Answered":
+        return cls(predictions.dumps(list(reply.answers.items())), reply.warnings)
 
 
 def engine(job: Job, channel: Channel) -> Engine:
@@ -40,5 +44,4 @@ def warm_up(job: Job, channel: Channel) -> Signature:
 
 
 def predict(job: Job, channel: Channel, inputs: list[Any], new_tokens: int | None) -> Answered:
-    reply = engine(job, channel).predict(inputs, new_tokens)
-    return Answered(predictions.dumps(list(reply.answers.items())), reply.warnings)
+    return Answered.of(engine(job, channel).predict(inputs, new_tokens))

@@ -1,5 +1,6 @@
 """Checks an export against the model's own library. Each side answers in a fresh process."""
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -8,10 +9,9 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from runner.api.predictor import Predictor
+from runner.api.predictor import Workers
 from runner.errors import JobError
-from runner.export import library
-from runner.export.worker import Prepared
+from runner.export import library, worker
 from runner.inputs.examples import FORMS
 from runner.job import Hardware, Job, Precision
 from runner.runtime import answers
@@ -29,7 +29,7 @@ _LIBRARY_VARIABLES = {
 @dataclasses.dataclass
 class Check:
     job: Job  # as the user gave it
-    prepared: Prepared
+    prepared: worker.Prepared
     scratch: Path
 
     def run(self, folder: Path, hidden: list[str]) -> str:
@@ -59,7 +59,7 @@ class Check:
         shown = f"{same_as_loaded} Against {call}, {distance(expected, actual)}."
         if prepared.source.is_quantized:
             return f"{shown} The source was saved quantized, so there is no FP32 to compare."
-        self._check_in_fp32(inputs, expected, call)
+        self._check_in_fp32(folder, inputs, expected, call)
         return f"{shown} In FP32, the same back end gave all of that library's answers."
 
     def _check_against_load(self, exported: list[Any]) -> str:
@@ -86,16 +86,25 @@ class Check:
             raise JobError(f"No built-in input fits {call}. Raise workload.max_length.")
         return by_index
 
-    def _check_in_fp32(self, inputs: list[Any], expected: list[Any], call: str) -> None:
+    def _check_in_fp32(
+        self, folder: Path, inputs: list[Any], expected: list[Any], call: str
+    ) -> None:
         """Rounding would hide a wrong tokenizer, decoding or conversion. In FP32 it cannot."""
         name, measured = self.job.optimization.name, self.job.hardware
         say(f"Checking optimization={name} in FP32")
         hardware = Hardware(device="cpu", threads=measured.threads, python=measured.python)
         job = dataclasses.replace(self.job, precision=Precision(), hardware=hardware)
         job = job.updated({"model.file": None, "optimization.attention": "auto"})
-        with Predictor(without_sampling(job)) as predictor:
-            actual = predictor(inputs, self.prepared.new_tokens)
+        with contextlib.closing(Workers(without_sampling(with_one_worker(job)))) as workers:
+            arguments = {"inputs": inputs, "new_tokens": self.prepared.new_tokens}
+            (reply,) = workers.call(worker.answer_in_fp32, folder=str(folder), **arguments)
+        by_index = dict(predictions.loads(reply.answers))
+        actual = [by_index[index] for index in range(len(inputs))]
         compare(inputs, expected, actual, f"those of {call}", f"The FP32 answers of {name}")
+
+
+def with_one_worker(job: Job) -> Job:
+    return job.updated({"workload.workers": 1}) if job.workload.worker_count > 1 else job
 
 
 def without_sampling(job: Job) -> Job:

@@ -15,7 +15,7 @@ from runner.backends.interface import backend_of
 from runner.errors import JobError, RefusedError, one_line
 from runner.execution import scratch
 from runner.export import card, figures, mlmodel, worker
-from runner.export.check import Check, without_sampling
+from runner.export.check import Check, with_one_worker, without_sampling
 from runner.export.code import Code
 from runner.job import Job, Workload
 from runner.result import Result
@@ -113,7 +113,7 @@ def _make(measured: Job, result: Result | None, work: Path, needs_figures: bool)
 
 def write(folder: Path, measured: Job, prepared: worker.Prepared, work: Path) -> list[str]:
     """Writes all but the card, with the worker's files in `work`. Returns the copied packages."""
-    workload = _predicting_half(_in_one_process(measured).workload)  # which may sample
+    workload = _predicting_half(with_one_worker(measured).workload)  # which may sample
     job = dataclasses.replace(prepared.job, workload=workload)
     values = dataclasses.asdict(job)
     code = Code(_targets(values), job.workload.mode)
@@ -129,9 +129,7 @@ def _in_one_process(job: Job) -> Job:
     """With all the workers' threads, and no memory limit, which would bind the user's program."""
     workers, threads = job.workload.worker_count, job.hardware.threads
     total = threads and min(threads * workers, max(threads, machine.usable_cores()))
-    if workers > 1:
-        job = job.updated({"workload.workers": 1})
-    return job.updated(
+    return with_one_worker(job).updated(
         {"hardware.threads": total, "hardware.memory_limit": None, "hardware.trim_heap": None}
     )
 

@@ -7,6 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from runner.api.predict_worker import Answered
 from runner.backends import scheme_choice
 from runner.backends.harness import Harness, open_backend
 from runner.channel import Channel
@@ -82,6 +83,17 @@ def prepare(job: Job, channel: Channel, folder: str) -> Prepared:
         model_digest=harness.measurement.facts.model_digest,
         generation_settings=generation_settings,
     )
+
+
+def answer_in_fp32(
+    job: Job, channel: Channel, folder: str, inputs: list[Any], new_tokens: int | None
+) -> Answered:
+    """Answers the check's inputs, and sets how far the export's examples may move as it loads."""
+    engine, path = Engine(open_backend(job, channel)), Path(folder, EXAMPLES)
+    examples = json.loads(path.read_bytes())
+    examples["allowance"] = replay.allowance(engine, examples)
+    path.write_text(json.dumps(examples) + "\n")
+    return Answered.of(engine.predict(inputs, new_tokens))
 
 
 def _portable(harness: Harness) -> Job:

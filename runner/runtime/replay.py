@@ -14,41 +14,43 @@ from runner.system import forks
 NEW_TOKENS = 8
 _KEPT_OUTPUTS = 32  # the largest of each example
 # In a reduced precision, one value that another CPU rounds the other way moves all that follow it.
-_MAX_OUTPUT_ERROR = 0.1
+# Float weights that differ by 2e-7 move DistilBERT's logits by 3% in `smooth` int8, and by 30% in
+# `dynamic`. So the allowance goes by the export's own distance from FP32, where that is known.
+_LEAST_ALLOWANCE, _ALLOWANCE_WITHOUT_FP32 = 0.1, 0.5
 
 
 def record(engine: Engine, values: list[Any]) -> dict[str, Any]:
     """Returns what `check` takes. `values` name no file."""
-    given, outputs = _run(engine, values)
-    indices = [np.argsort(-output)[:_KEPT_OUTPUTS] for output in outputs]
-    kept = [output[own] for output, own in zip(outputs, indices, strict=True)]
-    return {"inputs": values, "answers": given, "indices": indices, "outputs": kept}
+    examples: dict[str, Any] = {"inputs": values, "answers": _answers(engine, values)}
+    if engine.harness.job.precision.format != "fp32":
+        outputs = _outputs(engine, values)
+        indices = [np.argsort(-output)[:_KEPT_OUTPUTS] for output in outputs]
+        kept = [output[own] for output, own in zip(outputs, indices, strict=True)]
+        examples |= {"indices": indices, "outputs": kept, "allowance": _ALLOWANCE_WITHOUT_FP32}
+    return examples
+
+
+def allowance(fp32: Engine, examples: dict[str, Any]) -> float:
+    """Two roundings that each lie so far from FP32 lie at most twice as far apart."""
+    return max(_LEAST_ALLOWANCE, 2 * _output_error(fp32, examples))
 
 
 def check(engine: Engine, examples: dict[str, Any]) -> None:
     """Raises UnsupportedError unless the model answers as it did."""
-    values, expected = examples["inputs"], examples["answers"]
-    actual, outputs = _run(engine, values)
-    # A near-tie may fall the other way here, but the numbers behind it must stay close.
-    is_rounded = bool(outputs)
+    # In a reduced precision a near-tie may fall the other way, but its numbers must stay close.
+    is_rounded = "outputs" in examples
     if is_rounded:
-        error = output_error(examples, outputs)
-        if not error <= _MAX_OUTPUT_ERROR:  # or is NaN
+        error = _output_error(engine, examples)
+        if not error <= examples["allowance"]:  # or is NaN
             raise _differs(f"the model's outputs by {error:.0%}")
+    values, expected = examples["inputs"], examples["answers"]
+    actual = _answers(engine, values)
     is_same = answers.is_roughly_same if is_rounded else answers.is_same
     changed = [i for i in range(len(values)) if not is_same(expected[i], actual[i])]
     if len(changed) > (len(values) // 2 if is_rounded else 0):
         first = changed[0]
         example = answers.difference(values[first], expected[first], actual[first])
         raise _differs(f"on {len(changed)} of its {len(values)} examples", example)
-
-
-def output_error(examples: dict[str, Any], outputs: list[np.ndarray]) -> float:
-    """The distance from the recorded outputs of all the examples, over their length."""
-    old = np.concatenate(examples["outputs"])
-    kept = zip(outputs, examples["indices"], strict=True)
-    new = np.concatenate([output.take(indices, mode="clip") for output, indices in kept])
-    return math.dist(old, new) / max(math.hypot(*old), 1e-30)
 
 
 def _differs(how: str, example: str = "") -> UnsupportedError:
@@ -59,18 +61,28 @@ def _differs(how: str, example: str = "") -> UnsupportedError:
     )
 
 
-def _run(engine: Engine, values: list[Any]) -> tuple[list[Any], list[np.ndarray]]:
-    """Returns the answers and, in a reduced precision, the numbers that they were read from."""
-    harness, workload = engine.harness, engine.workload
+def _output_error(engine: Engine, examples: dict[str, Any]) -> float:
+    """The distance from the recorded outputs of all the examples, over their length."""
+    kept = zip(_outputs(engine, examples["inputs"]), examples["indices"], strict=True)
+    new = np.concatenate([output.take(indices, mode="clip") for output, indices in kept])
+    old = np.concatenate(examples["outputs"])
+    return math.dist(old, new) / max(math.hypot(*old), 1e-30)
+
+
+def _answers(engine: Engine, values: list[Any]) -> list[Any]:
     new_tokens = NEW_TOKENS if engine.signature.takes_new_tokens else None
-    with forks.TemporaryFolder() as scratch, workload.repeatable(harness):
+    with forks.TemporaryFolder() as scratch, engine.workload.repeatable(engine.harness):
         (inputs,) = requests.to_inputs(values, engine.signature.takes, scratch)
-        by_index = workload.predict(harness, inputs, new_tokens)
-        is_exact = harness.job.precision.format == "fp32"
-        raw = [] if is_exact else workload.raw_outputs(harness, inputs)
+        by_index = engine.workload.predict(engine.harness, inputs, new_tokens)
+    return [by_index[index] for index in range(len(inputs))]
+
+
+def _outputs(engine: Engine, values: list[Any]) -> list[np.ndarray]:
+    """The numbers that the answers are read from. A decoder's are log-probabilities."""
+    with forks.TemporaryFolder() as scratch, engine.workload.repeatable(engine.harness):
+        (inputs,) = requests.to_inputs(values, engine.signature.takes, scratch)
+        raw = engine.workload.raw_outputs(engine.harness, inputs)
     outputs = [np.ravel(output).astype(float) for output in raw]
-    if (
-        workload.mode == "generate"
-    ):  # as log-probabilities, since a shift of all logits is no change
-        outputs = [logits - np.logaddexp.reduce(logits) for logits in outputs]
-    return [by_index[index] for index in range(len(inputs))], outputs
+    if engine.workload.mode == "generate":  # a shift of all its logits is no change
+        return [logits - np.logaddexp.reduce(logits) for logits in outputs]
+    return outputs
