@@ -25,6 +25,7 @@ from conftest import (
 from runner.backends import rules
 from runner.backends.base import open_backend
 from runner.errors import UnsupportedError
+from runner.runtime.engine import Signature
 
 pytestmark = pytest.mark.usefixtures("exports_here")
 TEXTS = ["#", "a b", *PROMPTS[:4]]
@@ -157,6 +158,7 @@ def test_a_padded_batch_gets_generates_texts_or_the_entry_is_named(kind, backend
     for name, entries in every.items():
         own = ending if "eos_token_id" in entries else harness
         own.checkpoint.generation_config = saved | entries
+        own._decodings.clear()  # a job resolves them once
         expected = library.texts(max_new_tokens=LIMIT, **entries)
         assert expected != plain, name
         try:
@@ -271,9 +273,9 @@ def test_a_model_that_reads_its_padding_answers_in_no_padded_batch():
 
 
 @pytest.mark.parametrize("new_tokens", [0, 2.5, "9", True])
-def test_a_limit_that_is_no_count_is_refused(causal, new_tokens):
+def test_a_limit_that_is_no_count_is_refused(new_tokens):
     with pytest.raises(TypeError, match="whole number"):
-        answers(loaded(causal), new_tokens=new_tokens)
+        Signature(["text"], takes_new_tokens=True).checked_length(new_tokens)
 
 
 @pytest.mark.parametrize(

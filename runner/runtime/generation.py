@@ -88,7 +88,7 @@ class Generating(GenerationKeys, Predicting):
             for indices in chunks(group, self.batch_size):
                 answers = self._answer(harness, [requests[index] for index in indices])
                 texts.update(zip(indices, answers, strict=True))
-        return texts
+        return dict(sorted(texts.items()))
 
     def _answer(self, harness: Harness, requests: list[_Request]) -> list[str]:
         """A batch runs up to its lowest limit. A row that this has cut short runs again, alone."""

@@ -8,14 +8,12 @@ from typing import Any
 from runner.backends.server import KnownServer
 from runner.backends.server.fields import HONOURED, VLLM
 from runner.errors import RefusedError, UnsupportedError
-from runner.job import SERVED, Job
-
-_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+from runner.job import DTYPE_NAMES, SERVED, Job
 
 
 @dataclass(frozen=True)
 class Vllm(KnownServer):
-    precisions = (SERVED, *_DTYPES)
+    precisions = (SERVED, *DTYPE_NAMES)
 
     @property
     def decoding_settings(self) -> tuple[str, ...]:
@@ -38,7 +36,7 @@ class Vllm(KnownServer):
             "--tokenizer": model.tokenizer or (file and name),
             "--revision": model.revision,
             "--served-model-name": self.served_name,
-            "--dtype": _DTYPES.get(job.precision.format),
+            "--dtype": DTYPE_NAMES.get(job.precision.format),
         }
         flags = [word for flag, value in values.items() if value for word in (flag, str(value))]
         flags += ["--trust-remote-code"] if model.trust_remote_code else []
@@ -59,7 +57,7 @@ class Vllm(KnownServer):
             "device": r", device_config=(\w+)",
         }
         observed = {key: m[1] for key, text in patterns.items() if (m := re.search(text, log))}
-        asked = _DTYPES.get(job.precision.format)
+        asked = DTYPE_NAMES.get(job.precision.format)
         if asked and (observed.get("dtype", asked) != asked or "quantization" in observed):
             ran = observed.get("quantization") or observed["dtype"]
             raise UnsupportedError(f"vLLM runs this model in {ran}, not {asked}. Unset precision.")
