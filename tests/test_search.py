@@ -221,6 +221,7 @@ def test_a_long_preparation_is_not_stopped_while_nothing_else_needs_the_time():
 def test_a_trial_that_hangs_leaves_a_better_candidate_the_time_for_its_validation():
     problem = Problem({"a": Engine(2), "b": Engine(4), "c": Engine(9, fault="hangs")})
     assert problem.answer() == "b 2"
+    assert ("b 2", "validation", 1) in problem.calls  # two rounds, for an interval
 
 
 def test_what_only_seemed_better_in_the_search_is_no_answer():

@@ -497,6 +497,7 @@ def test_load_refuses_what_is_no_winner():
 def test_a_tune_hands_over_a_winner_that_outlives_its_folder_its_data_and_the_caches(bert):
     Path("texts.txt").write_text("\n".join(f"{n} {PROMPTS[n % 32]}" for n in range(200)))
     given = (f"model.name={bert}", "data.path=texts.txt", "hardware=cpu", "optimization=onnx")
+    given += ("workload.workers=1", "workload.token_budget=512")
     done = command("workload=tune", *given, "precision=fp32", "timing.processes=2", "timing.runs=2")
     (result,) = results()
     assert (done.returncode, result["metrics"]["top1_agreement"]) == (0, 1)

@@ -223,7 +223,7 @@ class Search(Generic[S]):
         """
         limit_s = self._trials.left_s
         if self._challenger():
-            limit_s -= self._trials.first_round_s or self._reserve_s()
+            limit_s -= self._reserve_s()
         self.standings.measure(candidate, limit_s)
 
     # Validations
@@ -232,12 +232,13 @@ class Search(Generic[S]):
         """Runs two rounds, which give an interval. False where there is none, or no time."""
         if not (challenger := self._challenger()):
             return False
-        needed_s = self._trials.first_round_s if self._has_gain() else 0
+        needed_s = self._reserve_s() if self._has_gain() else 0
         if self._trials.left_s <= 0 or self._limit_s() <= needed_s:
             self.is_cut_short = True
             return False
         self._run_round(challenger)
-        if challenger.is_validated and self._objective.rounds > 1 and self._trials.left_s > 0:
+        has_time = self._limit_s() > self._trials.round_s
+        if challenger.is_validated and self._objective.rounds > 1 and has_time:
             self._run_round(challenger)
         return True
 

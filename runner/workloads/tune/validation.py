@@ -93,10 +93,11 @@ class Validation:
 
     def _answers(self, candidate: Candidate[Job], job: Job) -> Measurement:
         side = "baseline" if candidate.is_baseline else "candidate"
+        stage = f"held-out answers of {candidate.name}"
         return self._workspace.kept(
             f"answers of {candidate.key}",
             Measurement,
-            lambda: agreement.answer(self._session, side, job, f"validation of {candidate.name}"),
+            lambda: agreement.answer(self._session, side, job, stage),
         )
 
     def _comparison(
