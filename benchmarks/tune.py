@@ -4,7 +4,7 @@ python -m benchmarks.tune +experiment=tune_encoder [OVERRIDE...] [OPTION...]
 
 A short budget:     ... model=e5_small --budget 120
 With a busy core:   ... model=e5_small --budget 120 --busy-core
-Against a sweep:    ... --exhaustive, or in a few minutes --exhaustive near
+Against a sweep:    ... --exhaustive, or only its fast engines: --exhaustive near
 """
 
 import argparse
@@ -132,7 +132,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("overrides", nargs="+")
-    parser.add_argument("--budget", type=float, default=600, help="in seconds")
+    parser.add_argument("--budget", type=float, help="in seconds")
     parser.add_argument("--cache", choices=("empty", "own"), default="empty", help="of conversions")
     parser.add_argument("--busy-core", action="store_true", help="keep one busy during the tune")
     parser.add_argument("--exhaustive", nargs="?", choices=("all", "near"), const="all")
@@ -142,7 +142,9 @@ def main():
         if options.cache == "empty":
             os.environ["RUNNER_CACHE"] = tempfile.mkdtemp(dir=folder)
         start, output_dir = time.perf_counter(), Path("outputs", "tune-benchmark")
-        given = (f"workload.budget_s={options.budget}", f"output_dir={output_dir}")
+        given = [f"output_dir={output_dir}"]
+        if options.budget:
+            given.append(f"workload.budget_s={options.budget}")
         with busy_core() if options.busy_core else contextlib.nullcontext():
             (identity,) = runner.run(*given, *options.overrides).id
         print(f"the whole command: {time.perf_counter() - start:.0f} s")

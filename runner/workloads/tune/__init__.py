@@ -46,10 +46,12 @@ class Tune(ComparisonKeys):
         return dataclasses.replace(self, hold=list(dict.fromkeys([*held, *self.hold])))
 
     def check(self, job: Job) -> None:
-        for key in set(self.hold) - set(searched_keys(job)):
-            raise RefusedError(
-                f"workload.hold: tune does not vary '{key}'. {suggest(key, searched_keys(job))}"
-            )
+        keys = searched_keys(job)
+        for key in self.hold:
+            if key not in keys:
+                raise RefusedError(
+                    f"workload.hold: tune does not vary '{key}'. {suggest(key, keys)}"
+                )
 
     def read_inputs(self, job: Job, task: Task, session: Session) -> None:
         """With no file, it takes larger built-in sets, since a gate needs hundreds of inputs."""

@@ -6,7 +6,7 @@ import functools
 import math
 from typing import TYPE_CHECKING, Any
 
-from runner.backends.interface import Target
+from runner.backends.candidates import Target
 from runner.errors import JobError
 from runner.execution import workers
 from runner.inputs import spool

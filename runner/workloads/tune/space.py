@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from runner.backends import scheme_choice
-from runner.backends.interface import Backend, Setting, Target, Tried, backend_of
+from runner.backends.candidates import Setting, Target, Tried
+from runner.backends.interface import Backend, backend_of
 from runner.job import Job, Optimization
 from runner.schema import hints
 from runner.search.candidate import Candidate
@@ -173,10 +174,10 @@ class Settings(Space[Job]):
             return [Setting(given)]
         return settings
 
-    def _steps(self, job: Job) -> dict[str, list[object]]:
+    def _steps(self, job: Job) -> dict[str, Sequence[object]]:
         """For each key, the values that lie next to the job's."""
         cores, backend = machine.usable_cores(), backend_of(job)
-        steps: dict[str, list[object]] = {}
+        steps: dict[str, Sequence[object]] = {}
         if not self._generates:
             most = min(cores // (job.hardware.threads or 1), self._max_rows)
             most = _GPU_WORKERS if self._target.is_cuda else most
@@ -191,11 +192,11 @@ class Settings(Space[Job]):
             steps[BATCH_SIZE] = [1]
         if backend.takes_threads and not self._target.is_cuda and job.workload.worker_count == 1:
             fewer = [n for n in _SIZES if 1 < n < (job.hardware.threads or cores)]
-            steps[THREADS] = [max(fewer)] if fewer else []
+            steps[THREADS] = fewer[-1:]
             if job.hardware.threads:
-                steps[THREADS].append(None)  # all of them
+                steps[THREADS] = [*fewer[-1:], None]  # None is all of them
         for key, values in backend.tuning_axes(self._target).items():
-            steps[f"optimization.{key}"] = list(values)
+            steps[f"optimization.{key}"] = values
         return steps
 
     def _step(self, job: Job, key: str, value: object) -> Job:
@@ -207,6 +208,8 @@ class Settings(Space[Job]):
         return moved.updated({TOKEN_BUDGET: max(_TOKEN_BUDGETS[0], tokens)})
 
 
-def _beside(value: int, values: list[int]) -> list[object]:
+def _beside(value: int, values: list[int]) -> list[int]:
     """The next larger of the sorted `values`, and the next smaller."""
-    return [*[n for n in values if n > value][:1], *[n for n in values if n < value][-1:]]
+    larger = [n for n in values if n > value]
+    smaller = [n for n in values if n < value]
+    return larger[:1] + smaller[-1:]
