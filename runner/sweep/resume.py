@@ -64,9 +64,8 @@ def find(jobs: Sequence[Job], roots: Sequence[Path], found: stored.Stored) -> li
         if result.status in _FINAL:
             path = found.folders[result.id].absolute() / stored.NAME
             results[_key(result.config, "data.path")].append(path)  # texts go by their digest
-    unfinished = _unfinished_jobs(
-        roots, {path.parent for paths in results.values() for path in paths}
-    )
+    finished = {path.parent for paths in results.values() for path in paths}
+    unfinished = _unfinished_jobs(roots, finished)
 
     configs = [redact(job.config()) for job in jobs]
     keys = [_key(config, "data.path") for config in configs]
@@ -103,11 +102,12 @@ def _is_running(folder: Path) -> bool:
 
 def _key(config: dict[str, Any], *ignored: str) -> str:
     ignored += _KEYS_THAT_MEASURE_NOTHING
-    settings = {key: value for key, value in flatten(config).items() if not key.startswith(ignored)}
-    # Installing a quantization scheme adds its keys to every config, as nulls.
-    settings = {
-        k: v for k, v in settings.items() if v is not None or not k.startswith("precision.")
-    }
+    settings = {}
+    for key, value in flatten(config).items():
+        # Installing a quantization scheme adds its keys to every config, as nulls.
+        is_unset_scheme_key = key.startswith("precision.") and value is None
+        if not (key.startswith(ignored) or is_unset_scheme_key):
+            settings[key] = value
     if isinstance(held := settings.get("workload.hold"), list):  # its order means nothing
         settings["workload.hold"] = sorted(map(str, held))
     return json.dumps(settings, sort_keys=True, default=str)
