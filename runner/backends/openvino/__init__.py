@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from runner.backends import decoder, scheme
+from runner.backends import scheme
 from runner.backends.converting import ConvertingBackend
+from runner.backends.decoder import check_model_type
 from runner.backends.harness import Harness
 from runner.backends.interface import Setting, Target
 from runner.backends.loaded import LoadedModel
@@ -38,7 +39,7 @@ class OpenVino(ConvertingBackend):
 
     def check_files(self, job: Job, files: "Files") -> None:
         if job.workload.mode == "generate":
-            decoder.check_model_type(files.saved_config, self.name)
+            check_model_type(files.saved_config, self.name)
 
     def load_encoder(self, harness: Harness, head: str) -> LoadedModel:
         from runner.backends.openvino.encoder import OpenVinoEncoder
