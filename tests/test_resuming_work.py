@@ -2,8 +2,6 @@
 
 import json
 import os
-import signal
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,8 +28,7 @@ class Steps(Workload):
         done = json.loads(path.read_text()) if path.exists() else 0
         for step in range(done + 1, 4):
             if os.environ.get("STOP") == f"{self.note} {step - 1}":
-                os.kill(os.getpid(), signal.SIGINT)
-                time.sleep(60)
+                raise KeyboardInterrupt
             write_whole(path, json.dumps(step))
             write_whole(session.folder / "best.yaml", f"seed: {step}")
         session.result.environment |= environment.of_interpreter()  # as a worker would
