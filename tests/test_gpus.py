@@ -164,7 +164,7 @@ def test_the_limit_its_peak_and_a_device_map_count_the_same_memory(gpt, monkeypa
     cuda.indices, cuda.name = [0, 1], "cuda:0"
     job = quick(gpt, "hardware.device_map=auto")
     model = object.__new__(EagerModel)
-    model.job, model.device, model.config = job, cuda, None
+    model.job, model.device, model.config, model.scheme = job, cuda, None, None
     monkeypatch.setattr(device.Cuda, "compute_dtype", torch.float16)
     assert model._options()["max_memory"] is None
     cuda.limit_memory(8 * GIB)

@@ -24,7 +24,7 @@ def test_a_dry_run_marks_what_cannot_run_and_reads_no_weights(capsys):
     cases = {
         "precision=bf16": "planned",
         "precision=tf32": "TF32 needs",
-        "optimization=onnx precision=bf16": "cannot generate in bf16",
+        "optimization=onnx precision=bf16": "has no bf16",
         "optimization=compile precision=nf4": "has no nf4",
         "optimization.attention=cudnn": "needs CUDA",
         "workload.input_tokens=1024": "limit of 1,024",
