@@ -274,7 +274,7 @@ def assert_same(actual, expected):
 
 
 def test_every_task_and_back_end_is_under_contract():
-    elsewhere = {"image-classification"}  # test_images
+    elsewhere = {"image-classification", "image-text-to-text"}  # test_images, test_vision_language
     assert {case.task for case in TASKS.values()} | elsewhere == set(options.files("task")) - {
         "auto"
     }
