@@ -5,7 +5,7 @@ from typing import Any
 
 from runner.errors import JobError
 from runner.job import Job
-from runner.metric import figure
+from runner.metric import figure, number
 from runner.result import Measurement
 from runner.search.candidate import Candidate, Exit
 from runner.search.halving import Search
@@ -152,7 +152,7 @@ def _outcome(candidate: Candidate[Job], standings: Standings[Job]) -> str:
     if candidate.family.exit:
         return candidate.family.exit.reason
     if winner and not candidate.beats(winner):
-        return "No faster than the winner in the search."
+        return f"No faster than the winner in the search, where that had {number(winner.ratio)}."
     if any(
         candidate.family is one.family and not candidate.beats(one) for one in standings.validated
     ):
