@@ -24,6 +24,7 @@ from runner.reporting.charts import Point
 from runner.reporting.difference import Difference
 from runner.result import Measurement, Result
 from runner.workloads.agreement import Agreement
+from runner.workloads.generation import Generation
 
 RELEASED = ROOT / "tests/released/schema-1"
 
@@ -54,7 +55,10 @@ def timed(ms, processes=5, seed=0, size=1, precision="fp32", model="m", **enviro
     config["workload"]["batch_size"], config["model"]["name"] = size, model
     config["precision"]["name"] = precision
     return Result(
-        config=config, environment={"cpu_model": "A"} | environment, **vars(summary.pool(parts))
+        config=config,
+        environment={"cpu_model": "A"} | environment,
+        layout=Generation.layout(),
+        **vars(summary.pool(parts)),
     )
 
 
