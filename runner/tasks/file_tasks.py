@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from abc import abstractmethod
 from pathlib import Path
@@ -139,6 +140,17 @@ class ImageTask(FileTask):
         if not self._height:
             self._height, self._width = pixels.shape[-2:]
         return {"pixel_values": pixels}
+
+    def has_one_size(self, name: str) -> bool:
+        return name == "pixel_values" and self._resizes_to_one_shape
+
+    @functools.cached_property
+    def _resizes_to_one_shape(self) -> bool:
+        """Some processors keep an image's proportions."""
+        from PIL import Image
+
+        wide, tall = (self.preprocess(Image.new("RGB", size)) for size in ((96, 48), (40, 64)))
+        return wide.shape == tall.shape
 
     def row_of(self, decoded: Any) -> FileRow:
         self.arrays_of(decoded)

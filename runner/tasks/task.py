@@ -123,6 +123,10 @@ class Task(ABC):
         """What an export needs besides transformers and what reads its inputs. Needs `load`."""
         return []
 
+    def has_one_size(self, name: str) -> bool:
+        """Whether this array has the same shape for every input, but for the batch's axis."""
+        return False
+
     def observe(self) -> dict[str, Any]:
         """Facts for the result's `observed`. `compare` gets those of both sides."""
         return {}

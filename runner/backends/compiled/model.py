@@ -65,6 +65,14 @@ class CompiledModel(EagerModel):
         scheme = self.scheme.identity if self.scheme else None
         return [type(self.model).__name__, self.model.config._attn_implementation, config, scheme]
 
+    def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """With a symbolic height and width, CvT fails to compile, and Donut's Swin never ends."""
+        placed = super().place(inputs)
+        for name, tensor in placed.items():
+            if self.harness.task.has_one_size(name):
+                torch._dynamo.mark_static(tensor, list(range(1, tensor.ndim)))
+        return placed
+
     @contextlib.contextmanager
     def arithmetic(self) -> Iterator[None]:
         with compilation.settings(), super().arithmetic():
