@@ -48,6 +48,7 @@ CHANGES: dict[str, dict[str, Any]] = {
         "mlp_only_intermediate_size": 96,
     },
     "layoutlmv3": {"coordinate_size": 12, "shape_size": 8},
+    "levit": {"depths": [1, 0, 0]},  # at 2 each, noise of 1e-7 moves its random logits by 30%
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "lilt": {"hidden_size": 96},
     "longcat_flash": {"head_dim": 8, "qk_head_dim": 16, "zero_expert_num": 2},
