@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import media_models as media
 import pytest
 import transformers
 from conftest import (
@@ -29,7 +30,16 @@ def bert(**changes):
 
 def with_adapter(model, tokenizer):
     save("model", model, tokenizer)
-    lora = LoraConfig(target_modules="all-linear", init_lora_weights=False, r=2)
+    return add_adapter(model, "all-linear")
+
+
+def with_media_adapter(save_model, model):
+    save_model("model", model)
+    return add_adapter(model, ["q_proj", "v_proj"])
+
+
+def add_adapter(model, layers):
+    lora = LoraConfig(target_modules=layers, init_lora_weights=False, r=2)
     get_peft_model(model, lora).save_pretrained("lora")
     return "model"
 
@@ -65,6 +75,14 @@ CASES = {
     "adapted embedder": (
         lambda: with_adapter(make_bert().bert, make_wordpiece()),
         f"{ENCODER} model.adapter=lora",
+    ),
+    "adapted CTC": (
+        lambda: with_media_adapter(media.save_wav2vec2, media.make_wav2vec2()),
+        "workload=encoder model.adapter=lora",
+    ),
+    "adapted CLIP": (
+        lambda: with_media_adapter(media.save_dual_encoder, media.make_dual_encoder("CLIP")),
+        "workload=encoder model.adapter=lora task.labels=[sun,rain]",
     ),
     "variables": (chat_model, "workload.new_tokens=4 +task.template_kwargs.mood=calm"),
     "stop string": (chat_model, "workload.new_tokens=6 +model.generation_config.stop_strings=[e]"),

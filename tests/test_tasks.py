@@ -22,7 +22,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats as scipy_stats
 
-from runner.errors import RefusedError
+from runner.errors import JobError, RefusedError
 from runner.inputs.reader import Reader
 from runner.job import Data, Job, Model
 from runner.models.files import Files
@@ -248,3 +248,20 @@ def test_experts_that_stay_unquantized_show_in_the_share_and_in_a_warning(overri
     assert ["quantized", f"{share:.1%}"] in tables.detail(result).rows
     assert any("fused experts" in warning for warning in result.warnings)
     assert not any("fused experts" in w for w in run(save("dense", make_llama()), *given).warnings)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("modules.json", '[{"idx": 0}]'), ("model.safetensors.index.json", "{}")]
+)
+def test_a_damaged_list_of_a_models_parts_is_named(name, text):
+    model = save("model", make_bert())
+    Path(model, "model.safetensors").unlink()
+    Path(model, name).write_text(text)
+    assert f"{name} is damaged" in run(model).error
+
+
+def test_an_adapter_that_names_itself_as_its_base_is_refused():
+    Path("lora").mkdir()
+    Path("lora/adapter_config.json").write_text('{"base_model_name_or_path": "lora"}')
+    with pytest.raises(JobError, match="holds one too"):
+        Files(Model("lora"))

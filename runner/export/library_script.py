@@ -61,7 +61,7 @@ def adapted(model: Any, request: Request) -> Any:
     if request["adapter"]:
         import peft
 
-        if model.main_input_name == "input_ids":
+        if model.main_input_name == "input_ids" and "image" not in request["takes"]:
             size = len(tokenizer_of(request))
             if size > model.get_input_embeddings().num_embeddings:
                 model.resize_token_embeddings(size)

@@ -78,7 +78,9 @@ def _load(checkpoint: Checkpoint, files: list[Path], vocabulary: int | None = No
             trust_remote_code=checkpoint.model.trust_remote_code,
             output_loading_info=True,
         )
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+    unread = ("pooler", "masked_spec_embed")
+    missing = sorted(key for key in report["missing_keys"] if not any(n in key for n in unread))
+    if missing:
         raise UnsupportedError(f"The base model lacks {missing[0]}. {_MERGE_YOURSELF}")
     return model.eval()
 
@@ -124,14 +126,22 @@ def _waves(*shape: int) -> torch.Tensor:
     return torch.arange(math.prod(shape)).sin().reshape(1, *shape)
 
 
+def _pixels(config: Any) -> torch.Tensor:
+    side = getattr(config, "image_size", 224)
+    return _waves(getattr(config, "num_channels", 3), side, side)
+
+
 @torch.no_grad()
 def _output(model: Any) -> torch.Tensor:
     ids = torch.tensor([[5, 9, 7, 11, 6]])
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     config, name = model.config, model.main_input_name
     if name == "pixel_values":
-        side = getattr(config, "image_size", 224)
-        inputs = {name: _waves(getattr(config, "num_channels", 3), side, side)}
+        inputs = {name: _pixels(config)}
+    elif hasattr(model, "logit_scale"):  # it matches a text with an image
+        inputs["pixel_values"] = _pixels(config.vision_config)
+    elif name == "input_values":
+        inputs = {name: _waves(16_000)}
     elif name == "input_features":
         features = _waves(config.num_mel_bins, 2 * config.max_source_positions)
         inputs = {name: features, "decoder_input_ids": ids}

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
+import huggingface_hub  # which loads its parts at first use
 
 from runner.errors import JobError, one_line
 from runner.job import Model
@@ -37,11 +36,28 @@ class FetchError(JobError):
 class Files:
     def __init__(self, model: Model, first: str = "config.json") -> None:
         """`first` is a file that will do where there is no config.json."""
+        self.warnings: list[str] = []
+        self.on_download: Callable[[str], None] = lambda file: None  # of one that is not cached
+        self.adapter: Files | None = None
+        opened = self._open(model, first)
+        self.revision = self.commit  # of what `model.name` names
+        if first == ADAPTER_CONFIG:
+            if opened != ADAPTER_CONFIG:
+                raise JobError(f"'{self.name}' has no {ADAPTER_CONFIG}. Check model.adapter.")
+        elif opened == ADAPTER_CONFIG or self._holds_adapter():
+            if model.adapter:
+                raise JobError(f"'{self.name}' holds an adapter already. Unset model.adapter.")
+            self.adapter = Files(model, ADAPTER_CONFIG)
+            if opened == ADAPTER_CONFIG:
+                self._open_base()
+        elif model.adapter:
+            self.adapter = Files(Model(model.adapter), ADAPTER_CONFIG)
+
+    def _open(self, model: Model, first: str) -> str:
+        """Reads the model's config, and returns the name of the file that held it."""
         self.model, self.subfolder = model, (model.subfolder or "").strip("/")
         self.name = str(model.folder or model.name)
         self.commit: str | None = None
-        self.warnings: list[str] = []
-        self.on_download: Callable[[str], None] = lambda file: None  # of one that is not cached
         self.used: dict[str, Path] = {}  # each file that `find` has found, by its name from the top
         try:
             path = self.first_of(first, "config.json", ADAPTER_CONFIG)
@@ -53,43 +69,31 @@ class Files:
             # Later files come from the same commit, even if the branch moves meanwhile.
             self.commit = path.parents[len(Path(self.subfolder).parts)].name
         self.saved_config: dict[str, Any] = _read_json(path, dict)
-        self.revision = self.commit  # of what `model.name` names
-        self.adapter: Files | None = None
-        if first != ADAPTER_CONFIG:
-            self._find_adapter(is_alone=path.name == ADAPTER_CONFIG)
-        elif path.name != ADAPTER_CONFIG:
-            raise JobError(f"'{self.name}' has no {ADAPTER_CONFIG}. Check model.adapter.")
+        return path.name
 
-    def _find_adapter(self, is_alone: bool) -> None:
+    def _holds_adapter(self) -> bool:
+        """Whether one lies beside the weights that will be loaded."""
+        if self.model.random_weights or self.model.file:
+            return False
+        try:
+            return bool(self.find(ADAPTER_CONFIG))
+        except FetchError:  # offline, an adapter would be in the cache
+            return False
+
+    def _open_base(self) -> None:
         """Where `model.name` is an adapter alone, these become the files of its base model."""
-        model, is_adapter = self.model, is_alone
-        if not (is_alone or model.random_weights or model.file):
-            with contextlib.suppress(FetchError):  # offline, an adapter would be in the cache
-                is_adapter = bool(self.find(ADAPTER_CONFIG))
-        if is_adapter and model.adapter:
-            raise JobError(f"'{self.name}' holds an adapter already. Unset model.adapter.")
-        if is_adapter or model.adapter:
-            self.adapter = Files(model if is_adapter else Model(model.adapter), ADAPTER_CONFIG)
-        if is_alone:
-            saved = self.saved_config
-            named: dict[str, Any] = {
-                "name": saved.get("base_model_name_or_path"),
-                "revision": saved.get("revision"),
-            }
-            fix = f"Set model.name to the base model, and model.adapter={model.name}."
-            if not named["name"] or model.random_weights or model.file:
-                raise JobError(f"'{self.name}' is an adapter alone. {fix}")
-            try:
-                base = Files(dataclasses.replace(model, subfolder=None, **named))
-            except (JobError, RecursionError) as error:
-                raise JobError(
-                    f"Cannot open '{named['name']}', this adapter's base. {fix}"
-                ) from error
-            if base.adapter:
-                raise JobError(
-                    f"This adapter's base, '{base.name}', holds one too. Merge that first."
-                )
-            vars(self).update(vars(base), adapter=self.adapter, revision=self.revision)
+        model, name = self.model, self.saved_config.get("base_model_name_or_path")
+        fix = f"Set model.name to the base model, and model.adapter={model.name}."
+        if not name or model.random_weights or model.file:
+            raise JobError(f"'{self.name}' is an adapter alone. {fix}")
+        revision = self.saved_config.get("revision")
+        base = dataclasses.replace(model, name=name, revision=revision, subfolder=None)
+        try:
+            self._open(base, "config.json")
+        except JobError as error:
+            raise JobError(f"Cannot open '{name}', this adapter's base. {fix}") from error
+        if self._holds_adapter():
+            raise JobError(f"This adapter's base, '{self.name}', holds one too. Merge that first.")
 
     @property
     def where(self) -> dict[str, Any]:
@@ -115,15 +119,13 @@ class Files:
         """Goes by what it was saved as. BERT has a causal head too, but never learned to use it."""
         if self.heads:
             return any(map(tables.generates, self.heads))
-        remote = self.saved_config.get("auto_map", {})
-        if any(name.endswith(("CausalLM", "SeqLM")) for name in remote):
+        saved = self.saved_config
+        if any(name.endswith(("CausalLM", "SeqLM")) for name in saved.get("auto_map", {})):
             return True
         if self.architectures:
             return False
-        is_encoder = tables.holds(tables.MASKED_LM, self.saved_config.get("model_type"))
-        return not is_encoder or any(
-            map(self.saved_config.get, ("is_decoder", "is_encoder_decoder"))
-        )
+        is_encoder = tables.holds(tables.MASKED_LM, saved.get("model_type"))
+        return bool(not is_encoder or saved.get("is_decoder") or saved.get("is_encoder_decoder"))
 
     @property
     def is_pretrained(self) -> bool:
@@ -162,6 +164,8 @@ class Files:
         for folder in dict.fromkeys((self.subfolder, "")):
             if path := self.find(f"/{folder}/modules.json"):
                 listed = _read_json(path, list)
+                if not all(isinstance(m, dict) and {"path", "type"} <= m.keys() for m in listed):
+                    raise _damaged(path)
                 return [module | {"path": f"/{folder}/{module['path']}"} for module in listed]
         return []
 
@@ -219,13 +223,15 @@ class Files:
             return path if (path := self.model.folder / name).is_file() else None
         if self._is_known_absent(name):
             return None
+        from huggingface_hub import constants, errors
+
         try:
             revision = self.commit or self.model.revision
             is_cached = huggingface_hub.try_to_load_from_cache(self.name, name, revision=revision)
-            if not (is_cached or huggingface_hub.constants.HF_HUB_OFFLINE):
+            if not (is_cached or constants.HF_HUB_OFFLINE):
                 self.on_download(name)
             return Path(huggingface_hub.hf_hub_download(self.name, name, revision=revision))
-        except (OSError, ValueError, hub_errors.EntryNotFoundError) as error:
+        except (OSError, ValueError, errors.EntryNotFoundError) as error:
             # Behind a mirror, the Hub client wraps the 404 in another error.
             answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
             if any(getattr(answer, "status_code", None) == 404 for answer in answers):
@@ -252,8 +258,11 @@ class Files:
                 f"Found no PyTorch weights in '{self.name}'. Check its name and subfolder; for an "
                 "ONNX file, set model.file, and baseline.model.name to its source."
             )
-        shards = _read_json(path, dict)["weight_map"].values() if path.suffix == ".json" else ()
-        return [path, *map(self.fetch, sorted(set(shards)))]
+        if path.suffix != ".json":
+            return [path]
+        if not (shards := _read_json(path, dict).get("weight_map")):
+            raise _damaged(path)
+        return [path, *map(self.fetch, sorted(set(shards.values())))]
 
     def first_of(self, *files: str) -> Path | None:
         """Offline, a later file may be cached where nothing is known of an earlier one."""
@@ -286,15 +295,17 @@ class Files:
         return cached is huggingface_hub._CACHED_NO_EXIST
 
     def _not_found(self, cause: BaseException | None, first: str) -> str:
+        from huggingface_hub import constants, errors
+
         place = f" at revision '{self.model.revision}'" if self.model.revision else ""
         place += f" in subfolder '{self.subfolder}'" if self.subfolder else ""
         if self.model.folder and first == ADAPTER_CONFIG:
             return f"'{self.name}' has no {first}. Check model.adapter."
         if self.model.folder:
             return f"'{self.name}' has no config.json{place}. Check model.name and model.subfolder."
-        if isinstance(cause, hub_errors.GatedRepoError):
+        if isinstance(cause, errors.GatedRepoError):
             return f"'{self.name}' is gated. Accept its terms on the Hub, and run: hf auth login"
-        if huggingface_hub.constants.HF_HUB_OFFLINE:
+        if constants.HF_HUB_OFFLINE:
             return (
                 f"'{self.name}'{place} is no folder and is not in the cache, and offline mode is "
                 "on. Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE, or download it first."
@@ -309,4 +320,8 @@ def _read_json(path: Path, kind: type) -> Any:
     with contextlib.suppress(ValueError):
         if isinstance(values := json.loads(path.read_bytes()), kind):
             return values
-    raise JobError(f"{path} is damaged. Save or download the model again.")
+    raise _damaged(path)
+
+
+def _damaged(path: Path) -> JobError:
+    return JobError(f"{path} is damaged. Save or download the model again.")
