@@ -1,5 +1,6 @@
 """Image vectors, zero-shot images and CTC speech: what the contract tests leave out."""
 
+import shutil
 from pathlib import Path
 
 import jiwer
@@ -35,6 +36,24 @@ def test_a_convolutional_networks_pooled_vector_is_flat():
     model = save_image_model("model", make_resnet().resnet)
     vectors = predict(job_for(model), media.images())
     assert np.array(vectors) == pytest.approx(np.array(media.pooled_vectors(model)), abs=1e-5)
+
+
+def test_images_that_keep_their_proportions_share_a_batch_only_at_one_shape():
+    model = save_image_model("model", make_resnet().resnet)
+    transformers.CLIPImageProcessorPil(
+        size={"shortest_edge": 40}, do_center_crop=False
+    ).save_pretrained(model)
+    paths, expected = media.images(), media.pooled_vectors(model)
+    vectors = predict(job_for(model), paths * 2)
+    assert np.array(vectors) == pytest.approx(np.array(expected * 2), abs=1e-5)
+
+    Path("photos").mkdir()
+    for number, path in enumerate([*paths, paths[0]]):
+        shutil.copyfile(path, f"photos/{number}.png")
+    observed = run_here(job_for(model, "data.path=photos", "workload.batch_size=6")).observed
+    assert (observed["batch_size"], observed["image_size"]) == (2, "varies")
+    traced = run_here(job_for(model, "data.path=photos", "optimization=onnx"))
+    assert (traced.status, "several sizes" in traced.error) == ("unsupported", True)
 
 
 def test_a_pooler_that_would_be_random_is_refused():

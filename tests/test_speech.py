@@ -12,7 +12,7 @@ from conftest import agree, make_whisper, one_job, predict, run_here, save_whisp
 import runner
 from runner.inputs import media, synthetic
 from runner.reporting import naming, tables
-from runner.tasks.transcripts import word_error_rate
+from runner.tasks.scoring import word_error_rate
 
 pytestmark = pytest.mark.usefixtures("exports_here")
 

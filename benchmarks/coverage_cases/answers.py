@@ -25,7 +25,7 @@ def prompts(hit: float, lost: float, spread: float, random: Random, count: int) 
         kl = random.lognormal(-(spread**2) / 2, spread)
         texts = {"baseline": "a" * 10, "candidate": "ab" if misses else "a" * 10}
         pairs.append(texts | {"tokens": tokens, "top1_matches": tokens - misses, "kl_mean": kl})
-    return generated.compare(pairs, "prompts").metrics
+    return generated.compare_answers(pairs, "prompts").metrics
 
 
 def entities(random: Random, count: int) -> Metrics:

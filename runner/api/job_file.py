@@ -15,9 +15,11 @@ from runner.config.composer import Composer
 from runner.errors import RefusedError
 from runner.execution import workers
 from runner.job import Data, Job
+from runner.models.files import Files
 from runner.reporting import stored
 from runner.result import Result
 from runner.tasks import selection
+from runner.tasks.task import Task
 from runner.workloads import inference
 from runner.workloads.agreement import Agreement
 from runner.workloads.encoder import Encoder
@@ -71,20 +73,12 @@ def _had_pairs(saved: Any, result: Result | None) -> bool:
 def _candidate(job: Job) -> Job:
     with tempfile.TemporaryDirectory() as folder:
         watch = workers.Watch(Path(folder, "worker.log"), lambda _: None)
-        replies = workers.run({"": job}, _kind_of_task, {}, Path(folder), watch, light=True)
+        replies = workers.run({"": job}, _choose_task, {}, Path(folder), watch, light=True)
     job = dataclasses.replace(job, reference=None)
-    if workers.answer_of(replies[""]).generates:
+    if isinstance(workers.answer_of(replies[""]), Generation.task_type):
         return job.narrowed(Generation, batch_size=job.get("workload.batch_size") or 1)
     return job.narrowed(Encoder)
 
 
-@dataclasses.dataclass
-class _TaskKind:
-    generates: bool
-
-
-def _kind_of_task(job: Job, channel: Channel) -> _TaskKind:
-    from runner.models.files import Files
-
-    task = selection.task_for(job, Files(job.model))
-    return _TaskKind(generates=isinstance(task, Generation.task_type))
+def _choose_task(job: Job, channel: Channel) -> Task:
+    return selection.task_for(job, Files(job.model))

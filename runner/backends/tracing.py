@@ -30,7 +30,7 @@ _LAYER_ERROR = 5e-6  # relative, and several times that of a sum in FP32
 def settings(harness: Harness, head: str, calibrates: bool) -> dict[str, Any]:
     """What `Tracing` takes in the exporting process. They are part of the cache's key."""
     task = harness.task
-    identity = task.examples(harness.checkpoint, harness.job).identity(calibrates)
+    identity = examples.examples_of(task, harness.checkpoint, harness.job).identity(calibrates)
     return {
         "head": head,
         "calibrates": calibrates,
@@ -56,7 +56,7 @@ class Tracing:
         if loads_task:
             task.load(source.checkpoint, source.job.workload)
         source.load(head)
-        made_up = task.examples(source.checkpoint, source.job)
+        made_up = examples.examples_of(task, source.checkpoint, source.job)
         traced, self.axes = made_up.to_trace()
         self.inputs = {name: torch.tensor(x) for name, x in traced.items() if name not in left_out}
         self.module = _MainOutput(source.model, list(self.inputs), task.output_name).eval()

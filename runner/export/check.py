@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import json
-import math
 import os
 import subprocess
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from runner.api.predictor import Workers
 from runner.errors import JobError
@@ -17,6 +18,7 @@ from runner.job import Hardware, Job, Precision
 from runner.runtime import answers
 from runner.system.progress import say
 from runner.system.redact import scrub
+from runner.tasks.neighbors import cosine
 from runner.workloads import predictions
 
 _LIBRARY_VARIABLES = {
@@ -170,16 +172,12 @@ def distance(expected: list[Any], actual: list[Any]) -> str:
     """How far a reduced precision lies from the library, in words."""
     pairs = list(zip(expected, actual, strict=True))
     if answers.is_vector(expected[0]):
-        return f"the lowest cosine of {len(pairs)} was {min(_cosine(*pair) for pair in pairs):.4f}"
+        lowest = min(cosine(np.array(old), np.array(new)) for old, new in pairs)
+        return f"the lowest cosine of {len(pairs)} was {lowest:.4f}"
     same = [(old, new) for old, new in pairs if answers.is_same(_without_scores(old), new)]
     text = f"{len(same)} of {len(pairs)} answers were the same"
     errors = [abs(old["score"] - new["score"]) for old, new in same if isinstance(old, dict)]
     return f"{text}, with scores within {max(errors):.2g}" if errors else text
-
-
-def _cosine(old: list[float], new: list[float]) -> float:
-    product = sum(a * b for a, b in zip(old, new, strict=True))
-    return product / max(math.hypot(*old) * math.hypot(*new), 1e-30)
 
 
 def _without_scores(answer: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from runner.backends.harness import Harness
 from runner.errors import JobError
 from runner.job import Job
+from runner.models.files import Files
 from runner.system import machine
 
 _EMBEDDING = "feature-extraction"
@@ -36,8 +37,6 @@ class Source:
 
 def source(harness: Harness) -> Source:
     """Runs in the worker."""
-    from runner.models.files import Files
-
     checkpoint, task, model = harness.checkpoint, harness.task, harness.job.model
     if not type(task).__module__.startswith("runner."):
         return Source(no_call=f"the task {task.name} is a plug-in's")

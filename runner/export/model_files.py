@@ -7,14 +7,18 @@ import shutil
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
+import huggingface_hub
+import safetensors.numpy
+import yaml
+
 from runner.backends.conversions import WARNINGS
 from runner.backends.harness import Harness
 from runner.errors import JobError
+from runner.models.files import FetchError, Files
 from runner.system import cache
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
-    from runner.models.files import Files
 
 _LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -48,8 +52,6 @@ def copy(harness: Harness, target: Path) -> list[str]:
 
 
 def _copy_used_files(checkpoint: Checkpoint, target: Path) -> None:
-    import safetensors.numpy
-
     used = checkpoint.used | (checkpoint.merged.used if checkpoint.merged else {})
     # The files of the subfolder move to the top, and win over those that are there.
     subfolder = PurePosixPath(checkpoint.subfolder)
@@ -84,11 +86,6 @@ def name_of(files: Files) -> str:
 
 
 def _licence(files: Files, target: Path, prefix: str) -> str:
-    import huggingface_hub
-    import yaml
-
-    from runner.models.files import FetchError
-
     try:
         card = files.find("/README.md")
         stated = (huggingface_hub.metadata_load(card) if card else None) or {}

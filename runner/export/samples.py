@@ -7,8 +7,7 @@ from runner.inputs import examples
 from runner.inputs.records import Kind
 from runner.runtime import replay
 from runner.runtime.engine import Engine
-from runner.runtime.generation import Generating
-from runner.tasks.generative import GenerativeTask
+from runner.runtime.generation import Generating, task_of
 
 _TEXTS, _MIN_PROMPTS, _MAX_PROMPTS, _REPLAYED = 24, 5, 9, 8
 # A saved limit may be thousands of tokens, which the library would take minutes for on a CPU.
@@ -62,8 +61,7 @@ def _prompts_that_fit(engine: Engine, prompts: dict[Kind, list[Any]]) -> Samples
 
 def _fits(engine: Engine, prompt: Any, new_tokens: int | None) -> bool:
     """False where the positions end first, or where no chat template takes the prompt."""
-    task = engine.harness.task
-    assert isinstance(task, GenerativeTask)
+    task = task_of(engine.harness)
     try:
         limit = new_tokens or _limit(engine, len(task.tokenize([prompt])[0]))
         task.tokenize([prompt], max(limit, replay.NEW_TOKENS))

@@ -1,6 +1,6 @@
 """Which texts may share a batch, so that each gets the answer that it gets alone."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 # In transformers, these types read the padding in spite of the mask: through a convolution, a
@@ -52,9 +52,9 @@ def prompt_groups(config: Any, lengths: Sequence[int], new_tokens: int) -> list[
     return grouped(indices, lambda index: max(-1, min(switch - lengths[index], new_tokens)))
 
 
-def grouped(indices: Iterable[int], key: Callable[[int], int]) -> list[list[int]]:
+def grouped(indices: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
     """Splits them into groups with one key, and keeps their order."""
-    found: dict[int, list[int]] = {}
+    found: dict[Hashable, list[int]] = {}
     for index in indices:
         found.setdefault(key(index), []).append(index)
     return list(found.values())

@@ -1,19 +1,15 @@
 """Answers inputs with a task of one forward pass, in the batches that workload=encoder times."""
 
-from __future__ import annotations
-
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from runner.backends import suitability
-from runner.errors import UnsupportedError
+from runner.backends.harness import Harness
 from runner.inputs import batches
-from runner.job import Job
 from runner.models import padding
 from runner.models.protocols import ForwardModel
 from runner.runtime import rows as row_file
@@ -22,10 +18,6 @@ from runner.runtime.rows import Rows
 from runner.schema import Count
 from runner.tasks import selection
 from runner.tasks.forward import ForwardTask
-from runner.tasks.task import Task
-
-if TYPE_CHECKING:
-    from runner.backends.harness import Harness
 
 RowOutputs = Iterator[tuple[int, np.ndarray]]
 
@@ -33,15 +25,8 @@ RowOutputs = Iterator[tuple[int, np.ndarray]]
 class Batch:
     """Some rows, which `place` puts on the device and `release` frees."""
 
-    def __init__(
-        self,
-        harness: Harness,
-        model: ForwardModel,
-        task: ForwardTask,
-        rows: Rows,
-        numbers: list[int],
-    ) -> None:
-        self._harness, self._model, self._task = harness, model, task
+    def __init__(self, harness: Harness, model: ForwardModel, rows: Rows, numbers: list[int]):
+        self._harness, self._model, self._task = harness, model, rows.task
         self._rows, self.numbers = rows, numbers
         self.lengths = [rows.lengths[number] for number in numbers]
         self.work: dict[str, float] = {}
@@ -53,7 +38,7 @@ class Batch:
         return len(self.lengths) * max(self.lengths)
 
     @property
-    def shape(self) -> tuple[int, int, int, bool]:
+    def shape(self) -> Hashable:
         """What a kernel may be chosen by. A batch with no padding needs no mask."""
         is_padded = min(self.lengths) < max(self.lengths)
         key = self._rows.batch_keys[self.numbers[0]]
@@ -104,33 +89,15 @@ class EncoderKeys:
 
 
 @dataclass(frozen=True)
-class ForwardPass(EncoderKeys, Predicting):
+class ForwardPass(EncoderKeys, Predicting[ForwardTask]):
     task_type = ForwardTask
+    other_workload = "generation"
 
     @property
     def worker_count(self) -> int:
         return self.workers
 
-    def check_before_imports(self, job: Job) -> None:
-        self._checked(suitability.check(job))
-
-    def _checked(self, task: Task) -> ForwardTask:
-        if not isinstance(task, ForwardTask):
-            raise UnsupportedError(
-                f"This model's task is {task.name}, which workload={self.name} cannot run. "
-                f"Use workload=generation{'' if task.takes_files else ', or set task'}."
-            )
-        return task
-
-    def load_task(self, harness: Harness) -> ForwardTask:
-        task = self._checked(harness.task)
-        task.load(harness.checkpoint, self)
-        harness.measurement.observed |= task.observe()
-        return task
-
-    def batches_of(
-        self, harness: Harness, task: ForwardTask, rows: Rows, inputs: Iterable[int]
-    ) -> list[Batch]:
+    def batches_of(self, harness: Harness, rows: Rows, inputs: Iterable[int]) -> list[Batch]:
         found = []
         for group in padding.grouped(rows.of_inputs(inputs), rows.batch_keys.__getitem__):
             if self.sort_by_length:
@@ -141,29 +108,29 @@ class ForwardPass(EncoderKeys, Predicting):
             else:
                 found += batches.within_budget(group, rows.lengths, self.token_budget)
         model = harness.loaded.as_a(ForwardModel)
-        return [Batch(harness, model, task, rows, numbers) for numbers in found]
+        return [Batch(harness, model, rows, numbers) for numbers in found]
 
     def predict(
         self, harness: Harness, inputs: list[Any], new_tokens: int | None = None
     ) -> dict[int, Any]:
         answers = {}
-        for task, indices, rows in self._encode_share(harness, inputs):
-            for number, prediction in rows.predictions(self._run_all(harness, task, rows)):
-                answers[indices[number]] = task.answer(prediction)
+        for indices, rows in self._encode_share(harness, inputs):
+            for number, prediction in rows.predictions(self._run_all(harness, rows)):
+                answers[indices[number]] = rows.task.answer(prediction)
         return answers
 
     def raw_outputs(self, harness: Harness, inputs: list[Any]) -> list[np.ndarray]:
         outputs = {}
-        for task, indices, rows in self._encode_share(harness, inputs):
-            for number, own in rows.by_input(self._run_all(harness, task, rows)):
+        for indices, rows in self._encode_share(harness, inputs):
+            for number, own in rows.by_input(self._run_all(harness, rows)):
                 outputs[indices[number]] = np.concatenate([row.ravel() for row in own])
         return [output for _, output in sorted(outputs.items())]
 
     def _encode_share(
         self, harness: Harness, inputs: list[Any]
-    ) -> Iterator[tuple[ForwardTask, list[int], Rows]]:
+    ) -> Iterator[tuple[list[int], Rows]]:
         """Encodes this worker's inputs: the pairs, which may have their own task, and the rest."""
-        task = self._checked(harness.task)
+        task = self.checked(harness.task)
         if task.takes_files:
             inputs = [Path(value) for value in inputs]
         lengths = [task.rough_length(value) for value in inputs]
@@ -176,10 +143,10 @@ class ForwardPass(EncoderKeys, Predicting):
             own_task = self._pair_task(harness) if is_pair(indices[0]) else task
             file = io.BytesIO()
             row_file.write(own_task, [inputs[index] for index in indices], file)
-            yield own_task, indices, Rows(own_task, file)
+            yield indices, Rows(own_task, file)
 
-    def _run_all(self, harness: Harness, task: ForwardTask, rows: Rows) -> RowOutputs:
-        for batch in self.batches_of(harness, task, rows, range(len(rows.starts) - 1)):
+    def _run_all(self, harness: Harness, rows: Rows) -> RowOutputs:
+        for batch in self.batches_of(harness, rows, range(len(rows.starts) - 1)):
             yield from batch.outputs()
 
     def _pair_task(self, harness: Harness) -> ForwardTask:
@@ -191,4 +158,4 @@ class ForwardPass(EncoderKeys, Predicting):
             else:
                 task.load(harness.checkpoint, self)
             harness.pair_task = task
-        return self._checked(harness.pair_task)
+        return self.checked(harness.pair_task)

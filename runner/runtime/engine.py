@@ -11,6 +11,7 @@ from runner.backends.harness import Harness
 from runner.inputs import requests
 from runner.inputs.records import Kind
 from runner.runtime.predicting import Predicting
+from runner.tasks.generative import GenerativeTask
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Engine:
         self.harness, self.workload = harness, harness.job.workload
         task = self.workload.load_task(harness)
         harness.load()
-        self.signature = Signature(list(task.takes), self.workload.takes_new_tokens(task))
+        takes_new_tokens = isinstance(task, GenerativeTask) and not task.answers_whole
+        self.signature = Signature(list(task.takes), takes_new_tokens)
 
     def predict(self, inputs: list[Any], new_tokens: int | None) -> Reply:
         """Answers this worker's share of the inputs."""

@@ -1,25 +1,19 @@
 """Answers the inputs that `runner.load` or an export is given, as `generate` would each alone."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from runner.backends import suitability
 from runner.backends.decoding import DecodingKeys
 from runner.backends.harness import Harness
-from runner.errors import UnsupportedError
 from runner.inputs.batches import chunks
-from runner.job import Job
 from runner.models import padding
 from runner.models.protocols import Prompt, ignore_step
 from runner.runtime.predicting import Predicting
 from runner.schema import Count
 from runner.tasks.generative import GenerativeTask
-from runner.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -35,39 +29,10 @@ class _Request(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Generating(GenerationKeys, Predicting):
-    task_type: ClassVar[type] = GenerativeTask
+class Generating(GenerationKeys, Predicting[GenerativeTask]):
+    task_type = GenerativeTask
+    other_workload = "encoder"
     mode = "generate"
-
-    def check_before_imports(self, job: Job) -> None:
-        self.checked(suitability.check(job))
-
-    def checked(self, task: Task) -> GenerativeTask:
-        """Returns the task, or raises UnsupportedError where this workload cannot run it."""
-        if not isinstance(task, GenerativeTask):
-            raise UnsupportedError(
-                f"This model's task is {task.name}, which workload={self.name} cannot run. "
-                f"Use workload=encoder{'' if task.takes_files else ', or set task'}."
-            )
-        return task
-
-    def load_task(self, harness: Harness) -> GenerativeTask:
-        task = self.checked(harness.task)
-        task.load(harness.checkpoint, self)
-        harness.measurement.observed |= task.observe()
-        return task
-
-    def takes_new_tokens(self, task: Task) -> bool:
-        return isinstance(task, GenerativeTask) and not task.answers_whole
-
-    @contextlib.contextmanager
-    def repeatable(self, harness: Harness) -> Iterator[None]:
-        task = task_of(harness)
-        task.is_repeatable = True
-        try:
-            yield
-        finally:
-            task.is_repeatable = False
 
     def predict(
         self, harness: Harness, inputs: list[Any], new_tokens: int | None = None

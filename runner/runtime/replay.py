@@ -1,6 +1,8 @@
 """The examples that an export answers again each time it loads."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -69,18 +71,28 @@ def _output_error(engine: Engine, examples: dict[str, Any]) -> float:
     return math.dist(old, new) / max(math.hypot(*old), 1e-30)
 
 
+@contextlib.contextmanager
+def _repeatable_inputs(engine: Engine, values: list[Any]) -> Iterator[list[Any]]:
+    """Within this block, the task gives the same answers on any day."""
+    with forks.TemporaryFolder() as scratch:
+        (inputs,) = requests.to_inputs(values, engine.signature.takes, scratch)
+        engine.harness.task.is_repeatable = True
+        try:
+            yield inputs
+        finally:
+            engine.harness.task.is_repeatable = False
+
+
 def _answers(engine: Engine, values: list[Any]) -> list[Any]:
     new_tokens = NEW_TOKENS if engine.signature.takes_new_tokens else None
-    with forks.TemporaryFolder() as scratch, engine.workload.repeatable(engine.harness):
-        (inputs,) = requests.to_inputs(values, engine.signature.takes, scratch)
+    with _repeatable_inputs(engine, values) as inputs:
         by_index = engine.workload.predict(engine.harness, inputs, new_tokens)
     return [by_index[index] for index in range(len(inputs))]
 
 
 def _outputs(engine: Engine, values: list[Any]) -> list[np.ndarray]:
     """The numbers that the answers are read from. A decoder's are log-probabilities."""
-    with forks.TemporaryFolder() as scratch, engine.workload.repeatable(engine.harness):
-        (inputs,) = requests.to_inputs(values, engine.signature.takes, scratch)
+    with _repeatable_inputs(engine, values) as inputs:
         raw = engine.workload.raw_outputs(engine.harness, inputs)
     outputs = [np.ravel(output).astype(float) for output in raw]
     if engine.workload.mode == "generate":  # a shift of all its logits is no change

@@ -3,7 +3,7 @@
 import itertools
 import pickle
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -38,9 +38,9 @@ class Rows:
     """Inputs and rows are each numbered from 0, in the order of the file."""
 
     def __init__(self, task: ForwardTask, file: IO[bytes]) -> None:
-        self._task, self._file = task, file
+        self.task, self._file = task, file
         self.lengths: list[int] = []  # of each row
-        self.batch_keys: list[int] = []
+        self.batch_keys: list[Hashable] = []
         self.owners: list[int] = []  # each row's input
         self.starts = [0]  # each input's first row, and then the number of rows
         self.truncated_inputs = 0
@@ -59,7 +59,7 @@ class Rows:
             self._row_offsets.append(self._file.tell())
             row = pickle.load(self._file)
             self.lengths.append(row.length)
-            self.batch_keys.append(self._task.batch_key(row))
+            self.batch_keys.append(self.task.batch_key(row))
             self.owners.append(owner)
             is_truncated |= row.is_truncated
         self.starts.append(len(self.lengths))
@@ -76,10 +76,6 @@ class Rows:
         self._file.seek(self._row_offsets[row])
         return pickle.load(self._file)
 
-    def read_input(self, index: int) -> Any:
-        self._file.seek(self._input_offsets[index])
-        return pickle.load(self._file)[0]
-
     def by_input(
         self, outputs: Iterable[tuple[int, np.ndarray]]
     ) -> Iterator[tuple[int, list[np.ndarray]]]:
@@ -94,5 +90,7 @@ class Rows:
     def predictions(self, outputs: Iterable[tuple[int, np.ndarray]]) -> Iterator[tuple[int, Any]]:
         """As `by_input`, with each input's outputs decoded."""
         for index, own in self.by_input(outputs):
-            output = own if self._task.has_many_rows else own[0]
-            yield index, self._task.decode(self.read_input(index), output)
+            output = own if self.task.has_many_rows else own[0]
+            self._file.seek(self._input_offsets[index])
+            value, _ = pickle.load(self._file)
+            yield index, self.task.decode(value, output)

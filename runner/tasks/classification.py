@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,7 +23,6 @@ SCORE_ERROR = Metric("score_error_mean", "score difference", better="lower", sec
 # Two scores are nearly tied within this share of the standard deviation of their side.
 _NEAR_TIE = 0.05
 _LARGE_ERROR = 0.25  # of the baseline's: a regression head that is farther off has changed
-_BLOCK_ROWS = 256
 # Nearly all of the KL lies in the few texts near a boundary, which a smaller sample often lacks.
 _MIN_FOR_KL = 200
 _MAX_PARTNERS = 2000  # that a text's score is compared with
@@ -89,7 +87,8 @@ class Classification(ForwardTask):
         is_scorer = kind == "regression" or len(baseline.observed["labels"]) == 1
         same, kl, old_scores, new_scores = [], [], [], []
         baseline_answers: set[bytes] = set()
-        for old, new in zip(_blocks(baseline), _blocks(candidate), strict=True):
+        blocks = scoring.blocks(baseline.predictions), scoring.blocks(candidate.predictions)
+        for old, new in zip(*blocks, strict=True):
             if order:
                 new = new[:, order]
             chosen = _chosen(old, kind)
@@ -146,12 +145,6 @@ def _compare_scores(inputs: str, old: np.ndarray, new: np.ndarray) -> Comparison
     # The limit comes from the sample too, which adds to the error: count half of the inputs.
     comparison.metrics = stats.rate("top1_agreement", sum(same) / 2, len(same) / 2)
     return comparison
-
-
-def _blocks(side: Side) -> Iterator[np.ndarray]:
-    rows = iter(side.predictions)
-    while block := list(itertools.islice(rows, _BLOCK_ROWS)):
-        yield np.array(block)
 
 
 def _chosen(logits: np.ndarray, kind: str) -> np.ndarray:

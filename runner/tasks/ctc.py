@@ -15,7 +15,7 @@ from runner.errors import JobError
 from runner.inputs import media
 from runner.inputs.records import Record
 from runner.result import Measurement
-from runner.tasks import transcripts
+from runner.tasks import scoring
 from runner.tasks.file_tasks import FileRow, FileTask
 from runner.tasks.forward import Arrays
 from runner.tasks.task import Comparison, Side
@@ -61,7 +61,7 @@ class CtcSpeechRecognition(FileTask):
         return np.resize(sound, samples).astype(np.float32)
 
     def row_of(self, decoded: np.ndarray) -> FileRow:
-        return FileRow(None, max(1, len(decoded) * _TOKENS_PER_S // self._rate), len(decoded))
+        return FileRow(None, max(1, len(decoded) * _TOKENS_PER_S // self._rate), decoded.shape)
 
     def arrays_of(self, decoded: np.ndarray) -> Arrays:
         encoded = self.processor(
@@ -72,7 +72,7 @@ class CtcSpeechRecognition(FileTask):
         return {name: batch[0] for name, batch in encoded.items()}
 
     def work_in(self, rows: list[FileRow]) -> dict[str, float]:
-        return {"audio_s": sum(row.size for row in rows) / self._rate}
+        return {"audio_s": sum(row.shape[0] for row in rows) / self._rate}
 
     def decode(self, text: Path, output: np.ndarray) -> dict[str, Any]:
         """Keeps each frame's top logit, by which a gate tells rounding from a change."""
@@ -86,11 +86,11 @@ class CtcSpeechRecognition(FileTask):
     def describe(self, prediction: dict[str, Any]) -> str:
         return self.answer(prediction)
 
-    def labels_of(self, records: Iterable[Record]) -> list[str]:
-        return [record.answers[0] if record.answers else "" for record in records]
+    def labels_of(self, records: Iterable[Record]) -> list[list[str]]:
+        return [record.answers for record in records]
 
-    def quality(self, labels: list[str], predictions: Iterable[Any]) -> Measurement:
-        return transcripts.review([prediction["text"] for prediction in predictions], labels)
+    def quality(self, labels: list[list[str]], predictions: Iterable[Any]) -> Measurement:
+        return scoring.review_transcripts(list(map(self.answer, predictions)), labels)
 
     def compare(self, baseline: Side, candidate: Side) -> Comparison:
         comparison, changed, hits, sizes = Comparison(counts=_COUNTS), [], [], []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -15,17 +15,22 @@ from runner.result import Measurement
 from runner.tasks.forward import Arrays, Batching, ForwardTask
 
 if TYPE_CHECKING:
-    from runner.job import Job
     from runner.models.checkpoint import Checkpoint
-    from runner.tasks.examples import Examples
 
 _USUAL_LENGTH = 512
 _CHARACTERS_PER_TOKEN = 4
 
 
 class EncoderTask(ForwardTask):
+    needs_offsets: ClassVar[bool] = False  # of each token in its text
+
     def load(self, checkpoint: Checkpoint, workload: Any) -> None:
         super().load(checkpoint, workload)
+        if self.needs_offsets and not self.tokenizer.is_fast:
+            raise UnsupportedError(
+                f"This tokenizer gives no offsets, which {self.name} needs to find its answers in "
+                "the text. Name another with model.tokenizer."
+            )
         if asked := workload.max_length:
             checkpoint.need_positions(asked, f"{asked:,} tokens")
             if asked <= self.tokenizer.num_special_tokens_to_add():
@@ -115,16 +120,3 @@ class EncoderTask(ForwardTask):
     def unpad(self, output: np.ndarray, length: int) -> np.ndarray:
         has_token_axis = output.ndim == 2
         return output[: max(1, length)] if has_token_axis else output
-
-    def examples(self, checkpoint: Checkpoint, job: Job) -> Examples:
-        from runner.tasks.examples import TokenExamples
-
-        if not self.is_loaded:
-            return super().examples(checkpoint, job)
-        longest = self.max_length
-        # `runner.load` ranks pairs with the same graph, up to the ranking task's own length.
-        may_rank = "pair" in self.takes and checkpoint.config.num_labels == 1
-        if may_rank and not job.get("workload.max_length"):
-            longest = max(longest, self.longest_input)
-        has_pairs = "pair" in self.takes and (job.has_pairs or "text" not in self.takes)
-        return TokenExamples(checkpoint, longest, self.encode, has_pairs)

@@ -7,24 +7,26 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from runner.errors import UnsupportedError
 from runner.inputs import batches, tokens
 from runner.inputs.builtin import CALIBRATION_PAIRS, CALIBRATION_TEXTS
 from runner.inputs.reader import Reader
 from runner.inputs.records import Record
 from runner.inputs.tokens import Row
-from runner.job import Data
+from runner.job import Data, Job
 from runner.models import check_inputs, padding
+from runner.tasks.encoding import EncoderTask
+from runner.tasks.file_tasks import FileTask, ImageTask
+from runner.tasks.forward import Arrays
+from runner.tasks.task import Task
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
-    from runner.tasks.file_tasks import FileTask
-    from runner.tasks.forward import Arrays
 
 Axes = dict[str, dict[int, str]]  # for each array, the names of the axes whose size varies
 
@@ -51,30 +53,26 @@ class Timed(NamedTuple):
     observed: dict[str, Any]
 
 
-class Examples(ABC):
-    @abstractmethod
-    def identity(self, calibrates: bool) -> Any:
-        """JSON values that change when the examples do, the model's config aside."""
-
-    @abstractmethod
-    def to_trace(self) -> tuple[Arrays, Axes]: ...
-
-    @abstractmethod
-    def to_check(self) -> list[Case]: ...
-
-    @abstractmethod
-    def to_calibrate(self) -> list[Arrays]: ...
-
-    @abstractmethod
-    def to_time(self, rows: int, tokens: int, seed: int) -> Timed:
-        """A batch with no padding. Where the model fixes a row's size, `tokens` is not used."""
-
-    @abstractmethod
-    def tokens_in(self, record: Record) -> int:
-        """The `tokens` for which `to_time` costs what this record does."""
+def examples_of(task: Task, checkpoint: Checkpoint, job: Job) -> TokenExamples | FileExamples:
+    """Made-up inputs for one call of the task's model. The task need not be loaded."""
+    if isinstance(task, FileTask):
+        if not task.is_loaded:
+            task.load(checkpoint, job.workload)
+        return FileExamples(task)
+    if task.takes_files:
+        raise UnsupportedError(f"{task.name} is no single call. Use workload=generation.")
+    if not (isinstance(task, EncoderTask) and task.is_loaded):
+        return TokenExamples(checkpoint)
+    longest = task.max_length
+    # `runner.load` ranks pairs with the same graph, up to the ranking task's own length.
+    may_rank = "pair" in task.takes and checkpoint.config.num_labels == 1
+    if may_rank and not job.get("workload.max_length"):
+        longest = max(longest, task.longest_input)
+    has_pairs = "pair" in task.takes and (job.has_pairs or "text" not in task.takes)
+    return TokenExamples(checkpoint, longest, task.encode, has_pairs)
 
 
-class TokenExamples(Examples):
+class TokenExamples:
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -95,6 +93,7 @@ class TokenExamples(Examples):
         return hasattr(checkpoint.config, "type_vocab_size") and checkpoint.takes_token_types
 
     def identity(self, calibrates: bool) -> Any:
+        """JSON values that change when the examples do, the model's config aside."""
         return [self._has_types, self._longest, self._calibration_rows() if calibrates else []]
 
     def to_trace(self) -> tuple[Arrays, Axes]:
@@ -111,6 +110,7 @@ class TokenExamples(Examples):
         return [self._collate([row]) for row in self._calibration_rows()]
 
     def to_time(self, rows: int, tokens: int, seed: int) -> Timed:
+        """A batch with no padding."""
         checkpoint = self._checkpoint
         checkpoint.need_positions(tokens, f"{tokens:,} tokens")
         ids = np.array(
@@ -122,6 +122,7 @@ class TokenExamples(Examples):
         return Timed(batch, tokens, {"input_tokens": rows * tokens}, {})
 
     def tokens_in(self, record: Record) -> int:
+        """The `tokens` for which `to_time` costs what this record does."""
         return len(self._tokenizer.encode(record.text, record.pair))
 
     def _encode_plainly(self, texts: list[Any]) -> list[list[Row]]:
@@ -173,8 +174,8 @@ class TokenExamples(Examples):
         return tokens.collate(rows, self._checkpoint.config.pad_token_id, self._has_types)
 
 
-class FileExamples(Examples):
-    """Their lengths are in tokens, and matter only where the task's inputs vary in size."""
+class FileExamples:
+    """As `TokenExamples`. A length in tokens matters only where the task's inputs vary in size."""
 
     def __init__(self, task: FileTask) -> None:
         self._task = task
@@ -183,23 +184,27 @@ class FileExamples(Examples):
         return [self._task.processor.to_json_string(), dataclasses.asdict(self._task)]
 
     def to_trace(self) -> tuple[Arrays, Axes]:
+        if isinstance(self._task, ImageTask) and not self._task.has_fixed_shape:
+            raise UnsupportedError(
+                "This model's processor gives images of several sizes. Use optimization=eager."
+            )
         inputs = self._inputs(2, tokens=37)
         axes = {0: "batch"} if self._task.has_fixed_shape else {0: "batch", 1: "length"}
-        return self._stack(inputs), dict.fromkeys(inputs[0], axes)
+        return self._task.stack(inputs), dict.fromkeys(inputs[0], axes)
 
     def to_check(self) -> list[Case]:
-        noun = self._task.noun
+        noun, stack = self._task.noun, self._task.stack
         wanted = {f"one {noun}": (1, check_inputs.SHORT), f"a batch of {noun}s": (3, 75)}
         if not self._task.has_fixed_shape:
             wanted[f"a long {noun}"] = (1, _CHEAP_LENGTH)
         cases = []
         for name, (count, length) in wanted.items():
             inputs = self._inputs(count, length)
-            cases.append(Case(name, self._stack(inputs), [self._stack([one]) for one in inputs]))
+            cases.append(Case(name, stack(inputs), [stack([one]) for one in inputs]))
         return cases
 
     def to_calibrate(self) -> list[Arrays]:
-        return [self._stack([one]) for one in self._inputs(_CALIBRATION_FILES, tokens=150)]
+        return [self._task.stack([one]) for one in self._inputs(_CALIBRATION_FILES, tokens=150)]
 
     def to_time(self, rows: int, tokens: int, seed: int) -> Timed:
         decoded = self._task.make_up(seed, tokens)
@@ -218,6 +223,3 @@ class FileExamples(Examples):
 
     def _inputs(self, count: int, tokens: int) -> list[Arrays]:
         return [self._task.arrays_of(self._task.make_up(seed, tokens)) for seed in range(count)]
-
-    def _stack(self, inputs: list[Arrays]) -> Arrays:
-        return self._task.stack(inputs, fix="Use optimization=eager.")

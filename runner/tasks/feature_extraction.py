@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from runner.errors import IncomparableError, UnsupportedError
+from runner.models.files import Files
 from runner.tasks import neighbors
 from runner.tasks.encoding import EncoderTask
 from runner.tasks.task import Comparison, Match, Side
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
-    from runner.models.files import Files
 
 # Older saves have a flag for each mode, and concatenate them in this order.
 _POOLING_FLAGS = {
@@ -72,11 +72,13 @@ class FeatureExtraction(EncoderTask):
             expected = [["Transformer"], ["Pooling"], _LAYERS][min(index, 2)]
             if not module["type"].startswith("sentence_transformers.") or name not in expected:
                 raise _unsupported(f"the module {module['type']}")
-        self._settings = _transformer_settings(checkpoint, modules[0]["path"]) if modules else None
+        self._settings: dict[str, Any] = {}
+        saved: dict[str, Any] = {}
+        if modules:
+            self._settings = _transformer_settings(checkpoint, modules[0]["path"])
+            saved = checkpoint.read_json(f"{modules[0]['path']}/config_sentence_transformers.json")
         super().load(checkpoint, workload)
 
-        top = modules[0]["path"] if modules else "."
-        saved = checkpoint.read_json(f"{top}/config_sentence_transformers.json") if modules else {}
         default_prompt = (saved.get("prompts") or {}).get(saved.get("default_prompt_name"))
         self._prefix: str = (default_prompt or "") if self.prefix is None else self.prefix
         self._dimensions: int | None = saved.get("truncate_dim")
@@ -97,7 +99,7 @@ class FeatureExtraction(EncoderTask):
                 self._layers.pop()
 
     def default_max_length(self) -> int:
-        return int((self._settings or {}).get("max_seq_length") or self.longest_input)
+        return int(self._settings.get("max_seq_length") or self.longest_input)
 
     def _prefix_length(self) -> int:
         """In tokens, with any start token and without an end token."""
@@ -114,7 +116,7 @@ class FeatureExtraction(EncoderTask):
 
     def tokenize(self, texts: list[str], max_length: int) -> list[list[int]]:
         texts = [self._prefix + text for text in texts]
-        if self._settings and self._settings.get("do_lower_case"):
+        if self._settings.get("do_lower_case"):
             texts = [text.lower() for text in texts]
         return super().tokenize(texts, max_length)
 

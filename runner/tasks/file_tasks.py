@@ -17,9 +17,7 @@ from runner.result import Measurement
 from runner.tasks.forward import Arrays, Batching, ForwardTask
 
 if TYPE_CHECKING:
-    from runner.job import Job
     from runner.models.checkpoint import Checkpoint
-    from runner.tasks.examples import Examples
 
 _PATCH_PIXELS = 16 * 16
 
@@ -27,12 +25,12 @@ _PATCH_PIXELS = 16 * 16
 class FileRow(NamedTuple):
     path: Path | None  # None for an example that was made by code
     length: int  # what it counts as where tokens are asked for
-    size: int = 0  # in the task's own unit, such as samples
+    shape: tuple[int, ...] = ()  # such as an image's height and width, or a recording's samples
     is_truncated: bool = False
 
 
 class FileTask(ForwardTask):
-    """Nothing is padded, so only files of one size share a batch."""
+    """Nothing is padded, so only files of one shape share a batch."""
 
     processor: Any
 
@@ -64,8 +62,8 @@ class FileTask(ForwardTask):
     def encode(self, inputs: list[Path]) -> list[list[FileRow]]:
         return [[self.row_of(self.read(path))._replace(path=path)] for path in inputs]
 
-    def batch_key(self, row: FileRow) -> int:
-        return row.size
+    def batch_key(self, row: FileRow) -> tuple[int, ...]:
+        return row.shape
 
     def collate(self, rows: list[FileRow]) -> Arrays:
         arrays = []
@@ -77,32 +75,19 @@ class FileTask(ForwardTask):
             arrays.append(self.arrays_of(decoded))
             self.collate_s["decode_s"] += decoded_at - start
             self.collate_s["preprocess_s"] += time.perf_counter() - decoded_at
-        return self.stack(arrays, fix="Use workload.batch_size=1.")
+        return self.stack(arrays)
 
-    def stack(self, inputs: list[Arrays], fix: str) -> Arrays:
-        """Makes a batch of what `arrays_of` gave. `fix` is for inputs that differ in shape."""
-        batch = {}
-        for name in inputs[0]:
-            if len({arrays[name].shape for arrays in inputs}) > 1:
-                raise UnsupportedError(
-                    f"This model's processor gives {self.noun}s of several sizes. {fix}"
-                )
-            batch[name] = np.stack([arrays[name] for arrays in inputs])
+    def stack(self, inputs: list[Arrays]) -> Arrays:
+        """Makes a batch of what `arrays_of` gave."""
+        batch = {name: np.stack([arrays[name] for arrays in inputs]) for name in inputs[0]}
         return batch | self.shared_arrays()
 
     def observe_arrays(self) -> dict[str, Any]:
-        """Facts for `observed` that are known only once `arrays_of` has run."""
+        """Facts for `observed` about what the model gets."""
         return {}
 
     def report(self, batching: Batching) -> Measurement:
         return Measurement(observed=self.observe_arrays())
-
-    def examples(self, checkpoint: Checkpoint, job: Job) -> Examples:
-        from runner.tasks.examples import FileExamples
-
-        if not self.is_loaded:
-            self.load(checkpoint, job.workload)
-        return FileExamples(self)
 
 
 class ImageTask(FileTask):
@@ -110,9 +95,6 @@ class ImageTask(FileTask):
 
     takes: ClassVar[tuple[Kind, ...]] = ("image",)
     has_tokenizer: ClassVar[bool] = False
-    has_fixed_shape = True
-
-    _height = _width = 0  # of the first image, as the model gets it
 
     def load(self, checkpoint: Checkpoint, workload: Any) -> None:
         super().load(checkpoint, workload)
@@ -136,36 +118,33 @@ class ImageTask(FileTask):
         return synthetic.image(synthetic.IMAGES + seed)
 
     def arrays_of(self, decoded: Any) -> Arrays:
-        pixels = self.preprocess(decoded)
-        if not self._height:
-            self._height, self._width = pixels.shape[-2:]
-        return {"pixel_values": pixels}
-
-    def has_one_size(self, name: str) -> bool:
-        return name == "pixel_values" and self._resizes_to_one_shape
-
-    @functools.cached_property
-    def _resizes_to_one_shape(self) -> bool:
-        """Some processors keep an image's proportions."""
-        from PIL import Image
-
-        wide, tall = (self.preprocess(Image.new("RGB", size)) for size in ((96, 48), (40, 64)))
-        return wide.shape == tall.shape
+        return {"pixel_values": self.preprocess(decoded)}
 
     def row_of(self, decoded: Any) -> FileRow:
-        self.arrays_of(decoded)
-        return FileRow(None, self._patches)
+        """An image counts as a token for each of its patches."""
+        height, width = self.preprocess(decoded).shape[-2:]
+        return FileRow(None, max(1, height * width // _PATCH_PIXELS), (height, width))
 
-    def encode(self, inputs: list[Path]) -> list[list[FileRow]]:
-        """Only the first image is decoded, since all have its size."""
-        if not self._height:
-            self.arrays_of(self.read(inputs[0]))
-        return [[FileRow(path, self._patches)] for path in inputs]
+    @functools.cached_property
+    def _common_row(self) -> FileRow | None:
+        """The row that every image gives. None where the processor keeps proportions."""
+        from PIL import Image
+
+        wide, tall = (self.row_of(Image.new("RGB", size)) for size in ((96, 48), (40, 64)))
+        return wide if wide == tall else None
 
     @property
-    def _patches(self) -> int:
-        """An image counts as so many tokens."""
-        return max(1, self._height * self._width // _PATCH_PIXELS)
+    def has_fixed_shape(self) -> bool:
+        """Before `load`, as when a tune plans, it answers for the usual processor."""
+        return not self.is_loaded or self._common_row is not None
+
+    def encode(self, inputs: list[Path]) -> list[list[FileRow]]:
+        if not self._common_row:
+            return super().encode(inputs)  # which decodes each image to learn its shape
+        return [[self._common_row._replace(path=path)] for path in inputs]
 
     def observe_arrays(self) -> dict[str, Any]:
-        return {"image_size": f"{self._width}x{self._height}"}
+        if not self._common_row:
+            return {"image_size": "varies"}
+        height, width = self._common_row.shape
+        return {"image_size": f"{width}x{height}"}

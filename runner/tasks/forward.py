@@ -1,11 +1,9 @@
 """What every task of one forward pass does, whatever its inputs are."""
 
-from __future__ import annotations
-
 import functools
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -54,7 +52,7 @@ class ForwardTask(Task):
     def encode(self, inputs: list[Any]) -> list[list[Any]]:
         """Returns each input's rows. All the inputs are of one kind."""
 
-    def batch_key(self, row: Any) -> int:
+    def batch_key(self, row: Any) -> Hashable:
         """Only rows with the same key share a batch, so that each gets its answer as if alone."""
         return 0
 

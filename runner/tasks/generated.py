@@ -7,7 +7,7 @@ from runner import stats
 from runner.tasks.task import Comparison
 
 
-def compare(pairs: list[dict[str, Any]], inputs: str, hint: str = "") -> Comparison:
+def compare_answers(pairs: list[dict[str, Any]], inputs: str, hint: str = "") -> Comparison:
     """`inputs` names what was answered, and `hint` tells how to get answers that hold text."""
     pairs = [p | {"similarity": similarity(p["baseline"], p["candidate"])} for p in pairs]
     unforced = {pair.pop("unforced", None) for pair in pairs} - {None}

@@ -21,6 +21,7 @@ from runner.models.protocols import (
     TopTokens,
 )
 from runner.result import Measurement
+from runner.tasks.generated import compare_answers
 from runner.tasks.task import Comparison, Task
 
 if TYPE_CHECKING:
@@ -111,24 +112,24 @@ class TokenBatch(Batch):
 
 
 class GenerativeTask(Task):
-    """Only `tokenize`, `detokenize` and `compare` are required."""
+    """Only `tokenize` is required."""
 
     # Whether a user's inputs are answered to their end, whatever `new_tokens` and `fixed_length`.
     answers_whole: ClassVar[bool] = False
     has_perplexity: ClassVar[bool] = True
-    # While it is set, nothing is sampled, and a chat template is not told today's date.
-    is_repeatable = False
+    empty_answers_hint: ClassVar[str] = ""  # how to get answers that hold text
 
     @abstractmethod
     def tokenize(self, texts: list[Any], new_tokens: int | None = None) -> list[list[int]]:
         """Cuts no prompt. With `new_tokens`, raises UnsupportedError where those do not fit."""
 
-    @abstractmethod
-    def detokenize(self, rows: list[list[int]]) -> list[str]: ...
+    def detokenize(self, rows: list[list[int]]) -> list[str]:
+        return [self.tokenizer.decode(row, skip_special_tokens=True) for row in rows]
 
-    @abstractmethod
     def compare(self, pairs: list[dict[str, Any]]) -> Comparison:
         """Runs in the parent, on the rows that `teacher_forcing.answer` returns."""
+        inputs = f"{self.noun}s" if self.takes_files else "prompts"
+        return compare_answers(pairs, inputs, self.empty_answers_hint)
 
     def batch(self, model: LoadedModel, prompts: list[Prompt]) -> Batch:
         return TokenBatch(model, prompts, model.place_prompts(list(prompts)))

@@ -1,16 +1,12 @@
 """task=image-classification: an image in, and a label out."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from runner.models.files import Files
 from runner.tasks.classification import Classification
 from runner.tasks.file_tasks import ImageTask
 from runner.tasks.task import Match
-
-if TYPE_CHECKING:
-    from runner.models.files import Files
 
 
 class ImageClassification(Classification, ImageTask):
@@ -30,11 +26,13 @@ class ImageClassification(Classification, ImageTask):
                 owners.setdefault(_folded(name), set()).add(index)
         exact = {label.casefold() for label in self.labels}
 
-        def whole(cell: Any) -> str | None:
-            found = owners.get(_folded(cell), ()) if cell and cell.casefold() not in exact else ()
+        def whole_label(cell: str | None) -> str | None:
+            if not cell or cell.casefold() in exact:
+                return cell
+            found = owners.get(_folded(cell), set())
             return self.labels[min(found)] if len(found) == 1 else cell
 
-        return super().parse_labels(list(map(whole, cells)))
+        return super().parse_labels(list(map(whole_label, cells)))
 
 
 def _folded(name: str) -> str:

@@ -1,16 +1,12 @@
 """task=image-feature-extraction: an image in, and the model's pooled vector out."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from runner.errors import UnsupportedError
+from runner.models.files import Files
 from runner.tasks import neighbors
 from runner.tasks.file_tasks import ImageTask
 from runner.tasks.task import Comparison, Match, Side
-
-if TYPE_CHECKING:
-    from runner.models.files import Files
 
 
 class ImageFeatureExtraction(ImageTask):

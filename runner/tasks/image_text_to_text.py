@@ -12,16 +12,15 @@ from runner.inputs import batches, chats, media
 from runner.inputs.records import Input, Record
 from runner.job import Data, Job
 from runner.models import tables
+from runner.models.files import Files
 from runner.models.protocols import Prompt, ServerModel
-from runner.tasks import generated
 from runner.tasks.generative import Batch, Question, TokenBatch
-from runner.tasks.task import Comparison, Match
+from runner.tasks.task import Match
 from runner.tasks.text_generation import TextGeneration
 
 if TYPE_CHECKING:
     from runner.backends.loaded import LoadedModel
     from runner.models.checkpoint import Checkpoint
-    from runner.models.files import Files
 
 _OWN_MODELS = "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"
 _TEXT_MODELS = ("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES")
@@ -33,6 +32,7 @@ class ImageTextToText(TextGeneration):
     """Follows the processor's `apply_chat_template`. A plain text is a user's message."""
 
     takes = ("image_chat", "chat", "text")
+    empty_answers_hint = ""
 
     @classmethod
     def match(cls, files: Files) -> Match:
@@ -156,6 +156,3 @@ class ImageTextToText(TextGeneration):
                 f"{shortest:,} or more. Raise workload.input_tokens, or unset it."
             )
         return questions
-
-    def compare(self, pairs: list[dict[str, Any]]) -> Comparison:
-        return generated.compare(pairs, "prompts")

@@ -1,6 +1,5 @@
 """Compares two sides' embeddings by what a search with them would find."""
 
-import itertools
 import math
 from collections.abc import Iterable
 
@@ -9,10 +8,11 @@ import numpy as np
 from runner import stats
 from runner.errors import IncomparableError
 from runner.inputs import batches
+from runner.tasks.scoring import blocks
 from runner.tasks.task import Comparison
 
 NEIGHBORS = 10
-_MAX_SEARCHED, _BLOCK_ROWS = 2000, 256
+_MAX_SEARCHED = 2000
 # Two neighbours are nearly tied within this share of the spread of a text's cosines.
 _NEAR_TIE = 0.15
 _SAME_TEXT = 1 - 1e-9  # the cosine of a text's vectors in two batches is higher
@@ -23,7 +23,7 @@ Vectors = Iterable[np.ndarray]  # it is read several times, and is never all in 
 
 def compare(baseline: Vectors, candidate: Vectors, noun: str = "text") -> Comparison:
     counts = f"{noun}s {_COUNTS}"
-    cosines = list(map(_cosine, baseline, candidate))
+    cosines = list(map(cosine, baseline, candidate))
     searched = _sample(baseline, len(cosines))
     repeats = np.triu(searched @ searched.T >= _SAME_TEXT, 1).any(0)
     if len(searched) - repeats.sum() < 3:
@@ -31,8 +31,8 @@ def compare(baseline: Vectors, candidate: Vectors, noun: str = "text") -> Compar
         comparison.warn(f"Nearest neighbours take three {noun}s with different vectors. Give more.")
     else:
         same: list[bool] = []
-        for old, new in zip(_blocks(baseline), _blocks(candidate), strict=True):
-            same += _finds_the_same(old, new, searched)
+        for old, new in zip(blocks(baseline), blocks(candidate), strict=True):
+            same += _finds_the_same(_unit_rows(old), _unit_rows(new), searched)
         comparison = Comparison.of_texts(same, counts)
     comparison.metrics |= stats.mean_near_one("cosine_mean", cosines)
     comparison.details["cosine_mean"] = cosines
@@ -67,18 +67,12 @@ def _sample(vectors: Vectors, total: int) -> np.ndarray:
     return _unit_rows(list(batches.spread(vectors, total, _MAX_SEARCHED)))
 
 
-def _blocks(vectors: Vectors) -> Iterable[np.ndarray]:
-    rows = iter(vectors)
-    while block := list(itertools.islice(rows, _BLOCK_ROWS)):
-        yield _unit_rows(block)
-
-
-def _unit_rows(vectors: list[np.ndarray]) -> np.ndarray:
+def _unit_rows(vectors: Vectors) -> np.ndarray:
     rows = np.array(vectors, np.float64)
     return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-30))
 
 
-def _cosine(old: np.ndarray, new: np.ndarray) -> float:
+def cosine(old: np.ndarray, new: np.ndarray) -> float:
     if old.shape != new.shape:
         raise IncomparableError(
             f"The baseline gives {len(old)} values, and the candidate {len(new)}. "

@@ -31,14 +31,10 @@ class QuestionAnswering(EncoderTask):
     head = "QuestionAnswering"
     builtin_texts = "questions.json"
     takes = ("pair",)
-    has_many_rows = uses_references = True
+    has_many_rows = uses_references = needs_offsets = True
 
     def load(self, checkpoint: Checkpoint, workload: Any) -> None:
         super().load(checkpoint, workload)
-        if not self.tokenizer.is_fast:
-            raise UnsupportedError(
-                "This tokenizer gives no offsets for spans. Name another with model.tokenizer."
-            )
         if self.max_length < _MIN_LENGTH:
             raise UnsupportedError(f"A window needs max_length={_MIN_LENGTH} or more. Raise it.")
 

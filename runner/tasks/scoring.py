@@ -1,10 +1,11 @@
 """Measures that several tasks share: of rankings, and of answers against references."""
 
-import math
+import itertools
 import re
 import string
+import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -15,23 +16,30 @@ _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _MIN_FOR_RANKS = 100  # with fewer, the coefficient is too far biased for an interval
 
 
+def blocks(predictions: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Stacks a few hundred at a time, so that they are never all in memory."""
+    rows = iter(predictions)
+    while block := list(itertools.islice(rows, 256)):
+        yield np.array(block)
+
+
 def spearman(first: np.ndarray, second: np.ndarray) -> float:
     """Ties share their mean rank. A constant side has no order, and gives 0."""
-    a, b = (ranks - ranks.mean() for ranks in map(_ranks, (first, second)))
-    return max(-1.0, min(1.0, float(a @ b) / (math.sqrt((a @ a) * (b @ b)) or 1)))
+    return float(np.mean(_standard_ranks(first) * _standard_ranks(second)).clip(-1, 1))
 
 
 def rank_correlation(first: np.ndarray, second: np.ndarray) -> dict[str, float]:
     """Spearman's is 1 less a mean of squared rank differences, of which a few may be large."""
-    a, b = ((ranks - ranks.mean()) / (ranks.std() or 1) for ranks in map(_ranks, (first, second)))
+    a, b = _standard_ranks(first), _standard_ranks(second)
     if not (a.any() and b.any()):
         return {"rank_correlation": 0.0}
     return stats.mean_near_one("rank_correlation", (1 - (a - b) ** 2 / 2).tolist(), _MIN_FOR_RANKS)
 
 
-def _ranks(values: np.ndarray) -> np.ndarray:
+def _standard_ranks(values: np.ndarray) -> np.ndarray:
     _, groups, sizes = np.unique(values, return_inverse=True, return_counts=True)
-    return np.asarray((np.cumsum(sizes) - (sizes - 1) / 2)[groups])
+    ranks = (np.cumsum(sizes) - (sizes - 1) / 2)[groups]
+    return np.asarray((ranks - ranks.mean()) / (ranks.std() or 1))
 
 
 def ndcg(relevance: np.ndarray, scores: np.ndarray, depth: int = 10) -> float:
@@ -62,3 +70,36 @@ def _f1(answer: str, reference: str) -> float:
 
 def _words(text: str) -> Counter[str]:
     return Counter(re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_PUNCTUATION)).split())
+
+
+def review_transcripts(outputs: list[str], references: list[list[str]]) -> Measurement:
+    """The word error rate against each recording's first reference, with warnings."""
+    scores = word_error_rate(outputs, [texts[0] if texts else "" for texts in references])
+    empty = scores.metrics["empty_outputs"] = sum(not text.strip() for text in outputs)
+    if empty:
+        scores.warn(f"{empty} of {len(outputs)} transcripts are empty.")
+    if 0 < (scored := scores.metrics.get("labelled_items", 0)) < len(outputs):
+        scores.warn(f"WER covers the {scored} of {len(outputs)} recordings that have a reference.")
+    return scores
+
+
+def word_error_rate(outputs: list[str], references: list[str]) -> Measurement:
+    """All the errors over all the references' words. Recordings with no reference are left out."""
+    import jiwer  # an export has no need of it
+
+    errors, lengths = [], []
+    for output, reference in zip(outputs, references, strict=True):
+        if wanted := _spoken_words(reference):
+            counts = jiwer.process_words(" ".join(wanted), " ".join(_spoken_words(output)))
+            errors.append(counts.substitutions + counts.deletions + counts.insertions)
+            lengths.append(len(wanted))
+    if not lengths:
+        return Measurement()
+    rate = stats.error_rate("wer", errors, lengths)
+    return Measurement(metrics={"labelled_items": len(lengths), **rate})
+
+
+def _spoken_words(text: str) -> list[str]:
+    """In lower case, with no apostrophes. Any other punctuation parts two words."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("'", "").replace("\u2019", "")
+    return "".join(" " if unicodedata.category(c)[0] == "P" else c for c in text).split()

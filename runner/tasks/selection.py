@@ -1,19 +1,15 @@
 """Chooses a job's task: the one that the user named, or the one that the checkpoint suits."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
 from runner.errors import RefusedError, UnsupportedError, suggest
 from runner.job import Job
+from runner.models.files import Files
 from runner.schema import build, hints
 from runner.system.environment import CONFIG_ROOT
 from runner.tasks.task import Match, Task
-
-if TYPE_CHECKING:
-    from runner.models.files import Files
 
 
 def task_for(job: Job, files: Files) -> Task:

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, Any
 
 from runner.errors import UnsupportedError, suggest
 from runner.job import Data
+from runner.models.files import Files
 from runner.models.protocols import Prompt
 from runner.result import Measurement
 from runner.schema import Text, path_of
-from runner.tasks import generated, transcripts
+from runner.tasks import scoring
 from runner.tasks.ctc import CtcSpeechRecognition
 from runner.tasks.generative import Batch, GenerativeTask, Question
-from runner.tasks.task import Comparison, Match, Task
+from runner.tasks.task import Match, Task
 from runner.tasks.windows import Recordings
 
 if TYPE_CHECKING:
     from runner.backends.decoding import Decoding
     from runner.backends.loaded import LoadedModel
     from runner.models.checkpoint import Checkpoint
-    from runner.models.files import Files
 
 _STEERING = re.compile(r"<\|.*\|>")
 _SAMPLING_KEYS = ("do_sample", "top_k", "top_p", "temperature")
@@ -128,11 +128,8 @@ class SpeechRecognition(GenerativeTask):
     def detokenize(self, rows: list[list[int]]) -> list[str]:
         """Steering tokens and timestamps are no words, whether or not the tokenizer knows them."""
         end, added = self.tokens.end_id, self._added_words
-        words = ([token for token in row if token < end or token in added] for row in rows)
-        return [self.tokenizer.decode(row, skip_special_tokens=True) for row in words]
+        words = [[token for token in row if token < end or token in added] for row in rows]
+        return super().detokenize(words)
 
     def review(self, _: list[Any], outputs: list[str], references: list[list[str]]) -> Measurement:
-        return transcripts.review(outputs, [texts[0] if texts else "" for texts in references])
-
-    def compare(self, pairs: list[dict[str, Any]]) -> Comparison:
-        return generated.compare(pairs, "recordings")
+        return scoring.review_transcripts(outputs, references)

@@ -12,13 +12,12 @@ from runner import stats
 from runner.errors import UnsupportedError
 from runner.inputs.records import ONE_MESSAGE_HINT, Kind, noun
 from runner.job import Job
+from runner.models.files import Files
 from runner.models.tables import BASE_MODELS
 from runner.result import Measurement
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
-    from runner.models.files import Files
-    from runner.tasks.examples import Examples
 
 
 class Match(enum.IntEnum):
@@ -44,14 +43,14 @@ class Task(ABC):
     builtin_texts: ClassVar[str | None] = None
     takes: ClassVar[tuple[Kind, ...]] = ("text",)
     has_tokenizer: ClassVar[bool] = True
-    # Whether all its inputs give arrays of one shape, so that nothing is sorted or padded.
-    has_fixed_shape: ClassVar[bool] = False
     # The field of the model's output that it reads. None is the logits or the last hidden states.
     output_name: ClassVar[str | None] = None
     # The metrics in a sweep's table, in place of the workload's.
     columns: ClassVar[tuple[str, ...] | None] = None
 
     is_loaded = False
+    # While it is set, nothing is sampled, and a chat template is not told today's date.
+    is_repeatable = False
 
     @classmethod
     def match(cls, files: Files) -> Match:
@@ -79,6 +78,11 @@ class Task(ABC):
     def takes_files(self) -> bool:
         """Whether an input is the path of a file."""
         return self.takes[0] in ("image", "audio")
+
+    @property
+    def has_fixed_shape(self) -> bool:
+        """Whether all its inputs give arrays of one shape, so that nothing is sorted or padded."""
+        return False
 
     def check_kind(self, kind: Kind) -> None:
         if kind in self.takes:
@@ -111,21 +115,9 @@ class Task(ABC):
         if self.has_tokenizer:
             self.tokenizer = checkpoint.tokenizer
 
-    def examples(self, checkpoint: Checkpoint, job: Job) -> Examples:
-        """Made-up inputs for one call of its model. The task need not be loaded."""
-        from runner.tasks.examples import TokenExamples  # which an export does not hold
-
-        if self.takes_files:
-            raise UnsupportedError(f"{self.name} is no single call. Use workload=generation.")
-        return TokenExamples(checkpoint)
-
     def packages(self) -> list[str]:
         """What an export needs besides transformers and what reads its inputs. Needs `load`."""
         return []
-
-    def has_one_size(self, name: str) -> bool:
-        """Whether this array has the same shape for every input, but for the batch's axis."""
-        return False
 
     def observe(self) -> dict[str, Any]:
         """Facts for the result's `observed`. `compare` gets those of both sides."""

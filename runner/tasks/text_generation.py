@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from runner.errors import UnsupportedError, one_line
 from runner.inputs import chats, tools
 from runner.inputs.records import ONE_MESSAGE_HINT, Input, Kind
+from runner.models.files import Files
 from runner.result import Measurement
 from runner.schema import Text
-from runner.tasks import generated, scoring
+from runner.tasks import scoring
 from runner.tasks.generative import GenerativeTask
-from runner.tasks.task import Comparison, Match
+from runner.tasks.task import Match
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
-    from runner.models.files import Files
 
 _MAX_WARNINGS = 20
 _FIXED_DATE = datetime.date(2025, 1, 1)
@@ -30,6 +30,7 @@ class TextGeneration(GenerativeTask):
     template_kwargs: dict[str, Any] | None = None
 
     takes: ClassVar[tuple[Kind, ...]] = ("text", "chat")
+    empty_answers_hint: ClassVar[str] = " For a chat model, set task.chat=true."
 
     @classmethod
     def match(cls, files: Files) -> Match:
@@ -185,9 +186,3 @@ class TextGeneration(GenerativeTask):
         marks = self.tokenizer.get_added_vocab()
         plain = (str(prompt) for prompt in prompts if not self.is_templated(prompt))
         return any(not any(mark in text for mark in marks) for text in plain)
-
-    def detokenize(self, rows: list[list[int]]) -> list[str]:
-        return [self.tokenizer.decode(row, skip_special_tokens=True) for row in rows]
-
-    def compare(self, pairs: list[dict[str, Any]]) -> Comparison:
-        return generated.compare(pairs, "prompts", " For a chat model, set task.chat=true.")

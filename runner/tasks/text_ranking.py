@@ -1,25 +1,21 @@
 """task=text-ranking: a query and a passage in, and a cross-encoder's score out."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from runner import stats
 from runner.errors import JobError
 from runner.job import Job
+from runner.models.files import Files
 from runner.result import Measurement
 from runner.tasks import scoring
 from runner.tasks.classification import SCORE_ERROR
 from runner.tasks.task import Comparison, Match, Side
 from runner.tasks.text_classification import TextClassification
-
-if TYPE_CHECKING:
-    from runner.models.files import Files
 
 # A digest of the query, and the logit.
 Prediction = tuple[str, float]

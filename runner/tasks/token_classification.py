@@ -1,23 +1,18 @@
 """task=token-classification: the entities of transformers' pipeline, with `simple` aggregation."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from runner import stats
-from runner.errors import IncomparableError, UnsupportedError
+from runner.errors import IncomparableError
 from runner.inputs.tokens import Row
 from runner.metric import Metric
 from runner.schema import Index
 from runner.tasks.encoding import EncoderTask
 from runner.tasks.task import Comparison, Side
-
-if TYPE_CHECKING:
-    from runner.models.checkpoint import Checkpoint
 
 ENTITIES = Metric("compared_entities", "entities", section="fidelity")
 
@@ -38,14 +33,7 @@ class TokenClassification(EncoderTask):
 
     head = "TokenClassification"
     builtin_texts = "entities.txt"
-    has_many_rows = True
-
-    def load(self, checkpoint: Checkpoint, workload: Any) -> None:
-        super().load(checkpoint, workload)
-        if not self.tokenizer.is_fast:
-            raise UnsupportedError(
-                "This tokenizer gives no offsets for entities. Name another with model.tokenizer."
-            )
+    has_many_rows = needs_offsets = True
 
     def observe(self) -> dict[str, Any]:
         labels = self.checkpoint.config.id2label.values()

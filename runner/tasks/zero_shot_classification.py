@@ -11,13 +11,13 @@ from runner.inputs.batches import chunks
 from runner.inputs.records import Kind
 from runner.inputs.tokens import Row
 from runner.job import Job
+from runner.models.files import Files
 from runner.tasks.task import Match
 from runner.tasks.text_classification import TextClassification
 from runner.tasks.zero_shot import ZeroShot
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
-    from runner.models.files import Files
 
 
 class ZeroShotClassification(ZeroShot, TextClassification):

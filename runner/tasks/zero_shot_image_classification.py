@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from runner.models import tables
+from runner.models.files import Files
 from runner.tasks.file_tasks import ImageTask
 from runner.tasks.forward import Arrays
 from runner.tasks.task import Match
@@ -14,7 +15,6 @@ from runner.tasks.zero_shot import ZeroShot
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
-    from runner.models.files import Files
 
 # SigLIP reads the last position, and was trained on texts that are padded to this length.
 _SIGLIP_PADDING = {"padding": "max_length", "max_length": 64, "truncation": True}

@@ -11,6 +11,7 @@ from runner.job import Job
 from runner.result import Measurement
 from runner.schema import Count
 from runner.session import Session
+from runner.tasks.examples import examples_of
 from runner.workloads.timed import TimedCall, TimedWorkload
 
 
@@ -40,7 +41,7 @@ def measure(job: Job, channel: Channel) -> Measurement:
     workload = job.workload
     assert isinstance(workload, Forward)
     harness = open_backend(job, channel)
-    examples = harness.task.examples(harness.checkpoint, job)
+    examples = examples_of(harness.task, harness.checkpoint, job)
     timed = examples.to_time(workload.batch_size, workload.input_tokens, job.seed)
     harness.measurement.observed |= timed.observed
     resident.hold(harness, workload.resident)

@@ -48,7 +48,7 @@ class Shard:
 
         self.channel.stage("batching")
         own = batches.shards(lengths, workload.workers)[self.channel.rank]
-        self.batches = workload.batches_of(harness, self.task, self.rows, own)
+        self.batches = workload.batches_of(harness, self.rows, own)
         padded = sum(self.channel.gather_side(sum(b.padded_tokens for b in self.batches)))
         self._batching = Batching(encode_s, 1 - sum(lengths) / padded, self.rows.truncated_inputs)
         self._record_batch_size()

@@ -68,8 +68,8 @@ class CompiledModel(EagerModel):
     def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """With a symbolic height and width, CvT fails to compile, and Donut's Swin never ends."""
         placed = super().place(inputs)
-        for name, tensor in placed.items():
-            if self.harness.task.has_one_size(name):
+        for tensor in placed.values():
+            if self.harness.task.has_fixed_shape:
                 torch._dynamo.mark_static(tensor, list(range(1, tensor.ndim)))
         return placed
 

@@ -18,6 +18,7 @@ from runner.result import Measurement
 from runner.system import machine
 from runner.system.device import open_device
 from runner.tasks import selection
+from runner.tasks.examples import examples_of
 from runner.tasks.forward import Arrays
 from runner.tasks.generative import GenerativeTask
 from runner.tasks.task import Task
@@ -50,7 +51,7 @@ def estimate(job: Job, channel: Channel) -> Estimate:
         _ = checkpoint.tokenizer  # it stays loaded, and on the CPU the limit counts it too
     others = [_open(resident.job_of(job, other))[0] for other in search.resident]
     if task.takes_files and not generates:
-        timed = task.examples(checkpoint, job).to_time(1, length, job.seed)
+        timed = examples_of(task, checkpoint, job).to_time(1, length, job.seed)
         length = timed.tokens
         per_row = {"activations": _activations(checkpoint, timed.batch) * dtype.itemsize}
     else:
@@ -89,7 +90,7 @@ def _input_tokens(job: Job, checkpoint: Checkpoint, task: Task, channel: Channel
         task.load(checkpoint, job.workload)
         prompts = (task.prompt_of(record, not job.data.path) for record in records)
         return max(len(task.tokenize([prompt])[0]) for prompt in prompts)
-    return max(map(task.examples(checkpoint, job).tokens_in, records))
+    return max(map(examples_of(task, checkpoint, job).tokens_in, records))
 
 
 def _activations(checkpoint: Checkpoint, batch: Arrays) -> int:
