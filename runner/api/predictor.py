@@ -1,5 +1,6 @@
 """`runner.load`: turns a measured setting into a function that predicts."""
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -68,7 +69,7 @@ class Workers:
                 shutil.rmtree(self._folder, ignore_errors=True)
 
 
-class Predictor:
+class Predictor(contextlib.AbstractContextManager["Predictor"]):
     """Call it with a list of inputs. Its workers end with `close`, a `with` block or the program.
 
     The model runs in processes of its own, as it did when it was measured: with those threads,
@@ -105,9 +106,6 @@ class Predictor:
         """Waits for any call that another thread is in."""
         with self._workers.lock:
             self._closer()
-
-    def __enter__(self) -> "Predictor":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

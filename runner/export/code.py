@@ -17,7 +17,7 @@ _ENTRY = "runner.runtime.pyfunc"
 # calls those functions. An import at the top of a module is always followed.
 _NEVER_PREDICTS = (
     *("runner.bench", "runner.execution.*", "runner.inputs.*", "runner.support"),
-    *("runner.models.check_inputs", "runner.models.digest", "runner.tasks.examples"),
+    *("runner.models.check_inputs", "runner.models.digest"),
     *("runner.backends.conversions", "runner.backends.tracing", "runner.backends.*check"),
     *("runner.backends.*.export", "runner.backends.*.builder", "runner.backends.*.converter"),
     *("runner.backends.*.smoothing", "runner.backends.*.rotation"),

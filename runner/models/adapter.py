@@ -118,7 +118,7 @@ def _check_keys(model: Any, saved: dict[str, Any], peft: Any, name: str) -> None
     if strays := (saved.keys() - known) | (loaded.keys() - saved.keys()):
         raise UnsupportedError(
             f"The adapter was not made for a {name}: only one of them has {min(strays)}. "
-            f"If it brings a head of its own: {_MERGE_YOURSELF[0].lower()}{_MERGE_YOURSELF[1:]}"
+            f"If it brings a head of its own: {_MERGE_YOURSELF}"
         )
 
 

@@ -125,8 +125,9 @@ class Checkpoint(Files):
     @functools.cached_property
     def tokenizer(self) -> Any:
         """From `model.tokenizer`, or else beside the adapter, the weights, or in the top folder."""
-        places = [self.where, self.where | {"subfolder": ""}][: 2 if self.subfolder else 1]
-        name = self.name
+        name, places = self.name, [self.where]
+        if self.subfolder:
+            places.append(self.where | {"subfolder": ""})
         if self.adapter and self.adapter.find("tokenizer_config.json"):
             name, places = self.adapter.name, [self.adapter.where]
         if self.model.tokenizer:

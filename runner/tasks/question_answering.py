@@ -49,10 +49,11 @@ class QuestionAnswering(EncoderTask):
 
     def _windows(self, pair: tuple[str, str]) -> tuple[Any, bool]:
         """Also says whether the question was cut, which may take half of a window."""
-        (question, context), offsets = pair, {"return_offsets_mapping": True}
-        spans = self.tokenizer(question, add_special_tokens=False, **offsets)["offset_mapping"]
+        question, context = pair
+        spans = self.tokenizer(question, add_special_tokens=False).encodings[0].offsets
         kept = spans[: self.max_length // 2]
-        question = question[: kept[-1][1]] if len(kept) < len(spans) else question
+        if is_cut := len(kept) < len(spans):
+            question = question[: kept[-1][1]]
         room = self.max_length - len(kept) - self.tokenizer.num_special_tokens_to_add(pair=True)
         windows = self.tokenizer(
             [question],
@@ -61,9 +62,9 @@ class QuestionAnswering(EncoderTask):
             max_length=self.max_length,
             stride=min(self.stride, room // 2),
             return_overflowing_tokens=True,
-            **offsets,
+            return_offsets_mapping=True,
         )
-        return windows, len(kept) < len(spans)
+        return windows, is_cut
 
     def decode(self, text: tuple[str, str], output: list[np.ndarray]) -> dict[str, Any]:
         windows, best = self._windows(text)[0], -np.inf

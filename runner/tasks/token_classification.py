@@ -42,9 +42,8 @@ class TokenClassification(EncoderTask):
     def encode(self, inputs: list[Any]) -> list[list[Row]]:
         rows: list[list[Row]] = [[] for _ in inputs]
         windows = self._windows(inputs)
-        for index, ids in zip(
-            windows["overflow_to_sample_mapping"], windows["input_ids"], strict=True
-        ):
+        owners = windows["overflow_to_sample_mapping"]
+        for index, ids in zip(owners, windows["input_ids"], strict=True):
             rows[index].append(Row(ids))
         return rows
 
