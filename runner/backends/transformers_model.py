@@ -25,19 +25,6 @@ _PREFILL_ONLY = re.compile(
 )
 
 
-class TensorModel(LoadedModel):
-    """Takes and returns torch tensors."""
-
-    namespace = "torch"
-
-    def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        device = self.harness.device.name
-        return {name: torch.tensor(rows, device=device) for name, rows in inputs.items()}
-
-    def to_numpy(self, array: torch.Tensor) -> np.ndarray:
-        return np.asarray(array.cpu().numpy())
-
-
 @dataclass
 class _Processor:
     """transformers reads `__call__`'s signature at every step, which is slow for a function."""
@@ -48,13 +35,21 @@ class _Processor:
         return self.process(ids, scores)
 
 
-class TransformersModel(TensorModel):
+class TransformersModel(LoadedModel):
+    namespace = "torch"
     model: Any
     _settings: tuple[Decoding, tuple[Any, list[Any]]] | None = None
 
     @property
     def module(self) -> Any:
         return self.model
+
+    def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        device = self.harness.device.name
+        return {name: torch.tensor(rows, device=device) for name, rows in inputs.items()}
+
+    def to_numpy(self, array: torch.Tensor) -> np.ndarray:
+        return np.asarray(array.cpu().numpy())
 
     @torch.inference_mode()
     def forward(self, inputs: dict[str, Any]) -> torch.Tensor:
