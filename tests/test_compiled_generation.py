@@ -5,9 +5,23 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import QUICK, call, make_bart, make_gpt, make_llama, make_t5, one_job, save
+from conftest import (
+    QUICK,
+    call,
+    edit_json,
+    make_bart,
+    make_gpt,
+    make_llama,
+    make_resnet,
+    make_t5,
+    one_job,
+    run_here,
+    save,
+    save_image_model,
+)
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from runner.backends.compiled import aot
 from runner.backends.compiled.compilation import Compilation
@@ -106,6 +120,39 @@ def test_on_the_way_to_a_cuda_graph_it_is_left_to_transformers_too(monkeypatch):
     expected = generate(model)
     compilation = Compilation(model, "auto")
     assert (generate(model), compilation.loop) == (expected, "transformers")
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """Dynamo still decides which shapes share a graph."""
+    compile_ = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, options, **k: compile_(f, backend="eager", **k))
+    yield
+    torch.compiler.reset()
+
+
+def images_of_several_sizes():
+    """Returns a job whose processor keeps each image's size."""
+    folder = save_image_model("model", make_resnet())
+    edit_json(folder / "preprocessor_config.json", do_resize=False)
+    Path("images").mkdir()
+    for number, size in enumerate([(32, 32), (48, 48), (40, 64), (32, 32), (72, 24)]):
+        Image.effect_noise(size, 64).save(f"images/{number}.png")
+    given = (f"model.name={folder}", "data.path=images", "workload.batch_size=1", "hardware=cpu")
+    given += ("optimization=compile", "timing.runs=1", "timing.warmup=0")
+    return one_job("workload=encoder", *given)
+
+
+def test_images_of_several_sizes_are_all_compiled_before_the_timing(traced_only):
+    result = run_here(images_of_several_sizes())
+    assert (result.error, result.observed["compiled_graphs"] > 1) == (None, True)
+    assert not [warning for warning in result.warnings if "compiled after" in warning]
+
+
+def test_more_shapes_than_can_be_compiled_are_unsupported(traced_only, monkeypatch):
+    monkeypatch.setattr("runner.backends.compiled.compilation._MAX_GRAPHS", 1)
+    result = run_here(images_of_several_sizes())
+    assert (result.status, "inputs of fewer sizes" in result.error) == ("unsupported", True)
 
 
 @given(st.integers(1, 40), st.integers(1, 70), st.floats(1e-3, 1e3))

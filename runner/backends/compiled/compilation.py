@@ -15,6 +15,7 @@ from runner.errors import UnsupportedError, one_line
 from runner.system import cache
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+_MAX_GRAPHS = 64  # of one function
 
 
 @contextlib.contextmanager
@@ -27,8 +28,14 @@ def settings() -> Iterator[None]:
     os.environ[_CACHE_VARIABLE], before = str(for_cpu), _compiles()
     try:
         # Past its limit on recompiles, PyTorch would silently fall back to eager mode.
-        with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
+        limits = {"recompile_limit": _MAX_GRAPHS, "fail_on_recompile_limit_hit": True}
+        with torch._dynamo.config.patch(limits):
             yield
+    except torch._dynamo.exc.FailOnRecompileLimitHit as error:
+        raise UnsupportedError(
+            f"This model compiles anew for over {_MAX_GRAPHS} shapes of these inputs. Give inputs "
+            "of fewer sizes, or use optimization=eager."
+        ) from error
     except torch._dynamo.exc.TorchDynamoException as error:
         raise UnsupportedError(f"torch.compile failed: {one_line(error)}") from error
     finally:
