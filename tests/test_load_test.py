@@ -24,6 +24,7 @@ from runner.errors import RefusedError
 from runner.models.checkpoint import Checkpoint
 from runner.reporting import comparison, load, page, ranking, tables
 from runner.result import Measurement
+from runner.session import Session
 from runner.workloads.load_test import capacity, figures, keys, prompts, traffic
 
 SERVER = at("http://127.0.0.1:1/v1")  # for configs that are never run
@@ -166,6 +167,13 @@ def test_the_words_of_synthetic_prompts_are_found_before_the_first_is_drawn(gpt)
     endless = prompts.endless(job, Path(), checkpoint)
     tokenizer, checkpoint.tokenizer = checkpoint.tokenizer, None
     assert len(tokenizer.encode(next(endless))) == 24
+
+
+def test_jobs_that_share_a_folder_as_in_a_confirmation_each_send_their_own_system_message():
+    for system in ("Be brief.", "Be kind."):
+        job = one_job("workload=load_test", *SERVER, f"task.system={system}")
+        Session(job, Path("job"), Path()).open_inputs(job)
+        assert next(prompts.endless(job, Path(), None))["messages"][0]["content"] == system
 
 
 def test_goodput_counts_the_requests_that_meet_every_objective():

@@ -10,7 +10,9 @@ import transformers
 from conftest import PROMPTS, agree, edit_json, make_tokenizer, one_job, predict
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from serving import at, load_test, program, require_llama_server, result_of, save_llama
+from test_vision_language import Saved, chats_file, idefics3
 
 import runner
 from benchmarks import mock_server, peers
@@ -138,6 +140,18 @@ def test_a_text_ends_with_the_token_that_completes_a_stop_string(text, split, st
         if last:
             break
     assert found == expected
+
+
+def test_a_gate_on_chats_of_which_one_has_an_image_is_refused():
+    folder = Saved("model", idefics3).folder
+    Image.new("RGB", (8, 8)).save("a.png")
+    parts = [{"type": "image", "path": "a.png"}, {"type": "text", "text": "What is it?"}]
+    chats = [[{"role": "user", "content": content}] for content in (parts, "Hi")]
+    with mock_server.running(ttft_ms=0, gap_ms=0) as mock:
+        given = (*at(mock.url), chats_file(chats), "workload.new_tokens=2")
+        result = agree(folder, folder, *given, "workload.min_agreement=0.5")
+    assert (result.status, "gate_passed" in result.metrics) == ("unsupported", False)
+    assert "no token ids together with images" in result.error
 
 
 def test_an_event_of_several_tokens_is_cut_after_the_one_that_stops(gpt):

@@ -173,7 +173,8 @@ def test_a_server_that_lists_its_model_while_it_loads_is_waited_for():
 def test_a_quiet_docker_is_waited_for(monkeypatch):
     monkeypatch.setattr(process, "_IDLE_S", 0.1)
     Path("docker").write_text("import time; time.sleep(60)")
-    server = process.ServerProcess([sys.executable, "docker"], {}, Path("server.log"))
+    line = [sys.executable, "docker"]
+    server = process.ServerProcess(line, {}, Path("server.log"), process.free_port())
     looks = []
     try:
         server.wait_until(lambda: looks.append(1) or len(looks) > 12, None, print)

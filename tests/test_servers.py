@@ -103,6 +103,7 @@ def test_no_request_goes_to_a_redirect_or_a_proxy(monkeypatch):
         (at("http://me:word@127.0.0.1/v1"), "no login"),
         ([*at("http://127.0.0.1:1"), "optimization.api_key_env=sk-abc"], "not set"),
         (["optimization=server", "optimization.command=serve --api-key abc"], "would be stored"),
+        (["optimization=vllm", "optimization.args=--api_key abc"], "would be stored"),
         (["optimization=server", "optimization.command=serve 'a"], "Cannot split"),
         (["optimization=llama_cpp"], "GGUF"),
         (["optimization=llama_cpp", "model.file=a.gguf", "optimization.args=--port 1"], "itself"),
@@ -168,10 +169,10 @@ def test_a_server_that_never_gets_ready_ends_the_job_with_its_log(code, words):
 
 def test_an_idle_server_is_not_waited_for(monkeypatch):
     monkeypatch.setattr(process, "_IDLE_S", 0.3)
-    server = process.ServerProcess(["sleep", "60"], {}, Path("server.log"))
+    server = process.ServerProcess(["sleep", "60"], {}, Path("server.log"), process.free_port())
     with pytest.raises(JobError, match="is idle"):
         server.wait_until(lambda: False, None, print)
-    (pid,) = server.pids()
+    pid = server._process.pid
     server.stop()
     assert not psutil.pid_exists(pid)
 
@@ -259,7 +260,7 @@ def test_vllm_gets_the_jobs_settings_and_is_believed_over_them():
     )
     assert job.optimization.variables(job)["OMP_NUM_THREADS"] == "3"
     log = "config: model='m', dtype=torch.bfloat16, quantization=None, device_config=cuda, seed=0"
-    assert job.optimization.observe(job, log) == {"dtype": "bfloat16", "device": "cuda"}
+    assert job.optimization.observe(job, log).observed == {"dtype": "bfloat16", "device": "cuda"}
     with pytest.raises(JobError, match="in awq, not bfloat16"):
         job.optimization.observe(job, log.replace("None", "awq"))
 

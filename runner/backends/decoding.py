@@ -37,11 +37,11 @@ class Decoding:
 
     new_tokens: int
     fixed_length: bool
-    num_beams: int
-    do_sample: bool
-    top_k: int | None
-    top_p: float | None
-    temperature: float | None
+    num_beams: int = 1
+    do_sample: bool = False
+    top_k: int | None = None
+    top_p: float | None = None
+    temperature: float | None = None
     # The other entries of the generation config that are in effect, by transformers' names.
     settings: dict[str, Any] = field(default_factory=dict, hash=False)
 

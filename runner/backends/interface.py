@@ -45,7 +45,7 @@ class Backend(Optimization, ABC):
     media: ClassVar[tuple[str, ...]] = ()  # what it takes besides text: "image", "audio"
     is_pytorch: ClassVar[bool] = False  # whether attention kernels and autocast apply
     casts_at_load: ClassVar[bool] = True  # or else its files hold the job's precision
-    is_served: ClassVar[bool] = False  # whether it is a `runner.backends.served.ServedBackend`
+    is_served: ClassVar[bool] = False  # whether it is a `runner.backends.server.Server`
     tuning_order: ClassVar[int] = 50  # a tune tries a back end with a lower one first
 
     @property

@@ -1,5 +1,6 @@
 """optimization=server: any OpenAI-compatible server, at an address or started by a command."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -12,18 +13,18 @@ from urllib.parse import urlsplit
 
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.backends.interface import Setting, Target
+from runner.backends.interface import Backend, Setting, Target
 from runner.backends.loaded import LoadedModel
-from runner.backends.served import ServedBackend
 from runner.backends.server.fields import HONOURED
 from runner.channel import Alone
 from runner.errors import Planned, RefusedError, UnsupportedError
 from runner.job import SERVED, Job
+from runner.result import Measurement
 from runner.schema import Positive, Text
 from runner.system import machine, redact
 
 if TYPE_CHECKING:
-    from runner.backends.server.connection import ServerConnection
+    from runner.backends.server.connection import Connection
 
 HOST = "127.0.0.1"
 Words = Text | list[Any] | None  # a command line, or its words
@@ -34,7 +35,7 @@ _LOCAL_KEYS = (
 
 
 @dataclass(frozen=True)
-class Server(ServedBackend):
+class Server(Backend):
     url: Text | None = None
     command: Words = None
     served_name: Text | None = None
@@ -43,17 +44,16 @@ class Server(ServedBackend):
     ready_timeout_s: Positive | None = None
     request_timeout_s: Positive = 300
 
+    modes = ("generate",)
     precisions: ClassVar[tuple[str, ...]] = (SERVED,)
     media = ("image_chat",)
+    is_served = True
+    # Those of any engine. Once connected, `Connection.check_decoding` knows which it is.
+    decoding_settings = tuple(set().union(*HONOURED.values()))
 
     @property
     def takes_threads(self) -> bool:
         return not self.url
-
-    @property
-    def decoding_settings(self) -> tuple[str, ...]:
-        """Those of any engine. Once connected, `Connection.check_decoding` knows which it is."""
-        return tuple(sorted({name for names in HONOURED.values() for name in names}))
 
     @property
     def sizes_context(self) -> bool:
@@ -109,7 +109,7 @@ class Server(ServedBackend):
         self._check_words(self.command)
 
     def _check_words(self, line: Words) -> None:
-        key, given = self.api_key(), re.search(r"--api-key[ =](\S+)", shlex.join(words(line)))
+        key, given = self.api_key(), re.search(r"--api[-_]key[ =](\S+)", shlex.join(words(line)))
         if given and "$" not in given[1] and given[1].strip("'") != key:
             raise RefusedError(
                 "A key in a command would be stored with the results. Export it, and name its "
@@ -162,35 +162,31 @@ class Server(ServedBackend):
         """What a server that is started gets, besides the worker's own environment."""
         return {"CUDA_VISIBLE_DEVICES": ""} if job.hardware.device == "cpu" else {}
 
-    def observe(self, job: Job, log: str) -> dict[str, Any]:
+    def observe(self, job: Job, log: str) -> Measurement:
         """What a server that was started has shown of itself, given the start of its log."""
-        return {}
-
-    def warnings_for(self, observed: dict[str, Any]) -> list[str]:
-        """Warnings for what `observe` has returned."""
-        return []
+        return Measurement()
 
     def preflight(self, job: Job, channel: Alone) -> None:
+        """Raises JobError for what can be told quickly, with no server started."""
         from runner.backends.server import gguf_file
-        from runner.backends.server.connection import ServerConnection
 
         self.check(job)
         # A dry run downloads no weights.
         if not job.dry_run or job.model.local_file or not job.model.name:
             gguf_file.of(job)
         if self.url and not job.dry_run:
-            connection = ServerConnection(self, job, channel)
-            connection.negotiate()
-            connection.close()
+            with contextlib.closing(self.connect(job, channel)) as connection:
+                connection.check_routes()
 
-    def connect(self, job: Job, channel: Alone) -> "ServerConnection":
-        from runner.backends.server.connection import ServerConnection
+    def connect(self, job: Job, channel: Alone) -> "Connection":
+        """Starts the server if the job is to, and waits until it is ready."""
+        from runner.backends.server.connection import Connection
 
         if job.dry_run:
             self.preflight(job, channel)
             raise Planned
         self.check(job)
-        return ServerConnection(self, job, channel)
+        return Connection(self, job, channel)
 
     def load(self, harness: Harness, head: str) -> LoadedModel:
         from runner.backends.server.model import ServedModel

@@ -49,34 +49,41 @@ class Response(NamedTuple):
         return f"HTTP {self.status}" + (f": {text}" if text else "")
 
 
-class Request(NamedTuple):
-    url: str
-    body: dict[str, Any]
-    new_tokens: int
-
-
 class Client:
-    """Make it within the event loop that is to run it."""
-
-    def __init__(self, key: str | None, timeout_s: float, keeps_alive: bool = False) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, key: str | None, timeout_s: float) -> None:
         with contextlib.suppress(ValueError, OSError):  # each request in flight is a file
             hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        reuse: dict[str, Any] = {"keepalive_timeout": _KEEP_ALIVE_S}
-        self._timeout_s = timeout_s
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(
-                limit=0, **reuse if keeps_alive else {"force_close": True}
-            ),
-            # A proxy that compresses a stream holds its tokens back.
-            headers={"Accept-Encoding": "identity"}
-            | ({"Authorization": f"Bearer {key}"} if key else {}),
+        self._key, self._timeout_s = key, timeout_s
+        self._session = loop.run_until_complete(self._open())
+
+    async def _open(self) -> aiohttp.ClientSession:
+        # A proxy that compresses a stream holds its tokens back.
+        headers = {"Accept-Encoding": "identity"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            headers=headers,
             cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=timeout_s),
+            timeout=aiohttp.ClientTimeout(total=self._timeout_s),
         )
 
     async def close(self) -> None:
         await self._session.close()
+
+    def stop_reusing_connections(self) -> None:
+        self._session.headers["Connection"] = "close"
+
+    def check_access(self, url: str, status: int | None, detail: str | None) -> None:
+        """Raises JobError for a status that no later request would change."""
+        if status in (401, 403):
+            fix = "Check the key in" if self._key else "Name the variable that holds a key with"
+            raise JobError(f"{url} refuses this client ({detail}). {fix} optimization.api_key_env.")
+        if status and 300 <= status < 400:
+            raise JobError(
+                f"{url} redirects, and is not followed. Give the final optimization.url."
+            )
 
     async def fetch(self, url: str, body: Any = None) -> Response:
         """A GET, or with a body a POST, outside any timing."""
@@ -96,18 +103,20 @@ class Client:
 
     async def stream(
         self,
-        request: Request,
+        url: str,
+        body: dict[str, Any],
+        new_tokens: int,
         on_first_token: Callable[[], None] | None = None,
         find_end: EndFinder | None = None,
     ) -> Reply:
-        url, reply = request.url, Reply(time.perf_counter())
+        reply = Reply(time.perf_counter())
         events = EventStream(reply, on_first_token, find_end)
         try:
-            response = await self._session.post(url, json=request.body, allow_redirects=False)
+            response = await self._session.post(url, json=body, allow_redirects=False)
             try:
                 reply.status = response.status
                 if response.status == 200:
-                    await _read_answer(response, events, reply, request.new_tokens)
+                    await _read_answer(response, events, reply, new_tokens)
                 else:
                     reply.retry_after_s = _retry_after_s(response.headers.get("Retry-After", ""))
                     reply.error = (await _whole(response)).error

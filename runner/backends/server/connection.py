@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 import uvloop
 
 from runner.backends.decoding import Decoding
-from runner.backends.served import UNKNOWN, Connection, EndFinder, Prompt, Reply
-from runner.backends.server import Server, dialect, gguf_file, identity, llama_probes, stop_strings
-from runner.backends.server.client import Client, Request, Response
-from runner.backends.server.dialect import Dialect
-from runner.backends.server.fields import LLAMA_CPP, VLLM, Engine
+from runner.backends.served import UNKNOWN, EndFinder, Prompt, Reply
+from runner.backends.server import HOST, Server, gguf_file, identity, stop_strings
+from runner.backends.server.client import Client, Response
+from runner.backends.server.fields import LIMIT_NAMES, LLAMA_CPP, VLLM, Dialect, Engine
+from runner.backends.server.process import ServerProcess, free_port
 from runner.backends.server.quoting import quoted
-from runner.backends.server.started import StartedServer
-from runner.backends.server.tally import Tally, context_error, count_tokens
+from runner.backends.server.tally import Tally, context_error
 from runner.channel import Alone
 from runner.errors import JobError, UnsupportedError
 from runner.job import Job
@@ -28,13 +27,13 @@ from runner.system.redact import redact
 
 T = TypeVar("T")
 # A strict server refuses a request that has a field which it does not know.
-_REFUSED = (400, 422)
-_GREEDY = Decoding(1, True, 1, False, None, None, None)
+_REFUSED, _NOT_SERVED = (400, 422), (404, 405)
 _TEXT, _CHAT = "/completions", "/chat/completions"
 _PROBES: dict[str, Prompt] = {
     _TEXT: "Hello",
     _CHAT: {"messages": [{"role": "user", "content": "Hello"}]},
 }
+_LOGS = {"": "server.log", "candidate": "server.log", "baseline": "baseline-server.log"}
 
 
 class _RefusedFirstError(Exception):
@@ -44,118 +43,141 @@ class _RefusedFirstError(Exception):
         self.prompt, self.decoding = prompt, decoding
 
 
-class ServerConnection(Connection):
+class Connection:
+    """To a server that is ready. One that was started for it ends with it."""
+
     def __init__(self, backend: Server, job: Job, channel: Alone) -> None:
         gc.collect()  # ends any earlier connection and its server, while no event loop runs
         self._backend, self._job, self._channel = backend, job, channel
-        self._key, self._gguf, self._tally = backend.api_key(), gguf_file.of(job), Tally()
+        key, self._gguf, self._tally = backend.api_key(), gguf_file.of(job), Tally()
         if version := job.model.gguf_version:
-            key = "baseline_model_gguf" if channel.name == "baseline" else "model_gguf"
-            channel.send(environment={key: version})
+            name = "baseline_model_gguf" if channel.name == "baseline" else "model_gguf"
+            channel.send(environment={name: version})
         self._tokenizer: Any = None
-        self._engine = Engine(None, job.seed, backend.prefix_cache)
+        self._config: Any = None
+        self._engine = Engine(job.seed, backend.prefix_cache)
         self._dialects: dict[str, Dialect] = {}  # of the routes that have answered
         self._left_out: set[str] = set()  # the wanted fields that a route has refused
-        self._server: StartedServer | None = None
+        self._server: ServerProcess | None = None
+        self._started = Measurement()  # what a server that was started has logged of itself
+
         # It takes a fifth less CPU than asyncio's own loop, so the client bears more load.
-        self._loop, self._stack = uvloop.new_event_loop(), contextlib.ExitStack()
-        self._stack.callback(self._loop.close)
+        loop = self._loop = uvloop.new_event_loop()
+        client = self._client = Client(loop, key, backend.request_timeout_s)
+        self._stack = contextlib.ExitStack()
+        self._stack.callback(loop.close)
+        self._stack.callback(lambda: loop.run_until_complete(client.close()))
         self.close = weakref.finalize(self, self._stack.close)
         try:
-            self._client = self._open(keeps_alive=False)
             self._reach(backend)
-            # llama-server drops a connection after a stream, though it has offered to keep it.
-            if not self.is_llama_cpp:
-                self._client = self._open(keeps_alive=True)
         except BaseException:
             self.close()
             raise
 
     @property
     def is_llama_cpp(self) -> bool:
-        return self._identity.engine == LLAMA_CPP
+        return self._engine.name == LLAMA_CPP
 
     @property
     def refuses_greedy(self) -> bool:
         return "temperature" in self._left_out
 
-    def _open(self, keeps_alive: bool) -> Client:
-        async def make() -> Client:
-            return Client(self._key, self._backend.request_timeout_s, keeps_alive)
-
-        client, loop = self.run(make), self._loop
-        self._stack.callback(lambda: loop.run_until_complete(client.close()))
-        return client
-
     def _reach(self, backend: Server) -> None:
         """Starts the server if the job is to, waits until it is ready, and asks what it is."""
-        job, client = self._job, self._client
+        client = self._client
         if backend.url:
             self.url = backend.base_url
             self.run(lambda: identity.await_loading(client, self.url, backend.ready_timeout_s))
         else:
-            server = StartedServer(backend, job, self._channel, self._gguf and self._gguf.path)
-            self._stack.callback(server.process.stop)
-            self._server, self.url = server, server.url
-            server.wait_until(lambda: self.run(lambda: identity.is_ready(client, self.url)))
-        named, has_key = backend.served_name, bool(self._key)
-        self._identity = self.run(
-            lambda: identity.ask(client, self.url, has_key, named, job.model.name)
+            self._start(backend)
+        self.identity = self.run(
+            lambda: identity.ask(client, self.url, backend.served_name, self._job.model.name)
         )
-        self._engine.name, self._engine.context = self._identity.engine, self._identity.context
+        self._engine.name, self._engine.context = self.identity.engine, self.identity.context
+        if self.is_llama_cpp:  # it drops a connection after a stream, though it offers to keep it
+            client.stop_reusing_connections()
         # llama-server tells the size of the tensors that it has loaded.
-        size, gguf = self._identity.facts.get("size"), self._gguf
+        size, gguf = self.identity.weights_bytes, self._gguf
         if gguf and (size != gguf.weights_bytes if size else not self._server):
             fault = "has loaded other weights than" if size else "does not tell whether it runs"
             raise UnsupportedError(f"The server {fault} {gguf.path.name}. Unset model.file.")
 
+    def _start(self, backend: Server) -> None:
+        job, channel, port = self._job, self._channel, free_port()
+        self.url = f"http://{HOST}:{port}/v1"
+        line = backend.command_line(job, port, self._gguf and self._gguf.path)
+        log = channel.folder / _LOGS.get(channel.name, f"side{channel.side}-server.log")
+        channel.stage("starting the server")
+        server = self._server = ServerProcess(line, backend.variables(job), log, port)
+        channel.at_exit(server.stop)
+        self._stack.callback(server.stop)
+
+        def is_ready() -> bool:
+            return self.run(lambda: identity.is_ready(self._client, self.url))
+
+        server.wait_until(is_ready, backend.ready_timeout_s, channel.progress)
+        channel.stage("the server is ready")
+        self._started = backend.observe(job, server.log_start())
+
     def use_checkpoint(self, checkpoint: Any) -> None:
-        self._tokenizer = checkpoint.tokenizer
-        self._engine.end_ids = tuple(checkpoint.special_tokens.end_ids)
+        """Gives it the end tokens, and a tokenizer for a server that does not count."""
+        self._tokenizer, self._config = checkpoint.tokenizer, checkpoint.config.get_text_config()
+        self._engine.end_ids = checkpoint.special_tokens.end_ids
 
     def check_decoding(self, decoding: Decoding) -> None:
+        """Raises UnsupportedError, with the name of what this server would not apply."""
         self._engine.check(decoding)
         if decoding.fixed_length or self._tokenizer is None:
             return
-        tokenizer, end_ids = self._tokenizer, list(self._engine.end_ids)
+        tokenizer, end_ids = self._tokenizer, self._engine.end_ids
         stop_strings.check(decoding.settings.get("stop_strings", []), tokenizer, end_ids)
-
-        async def check_end_tokens() -> None:
-            for token in set(end_ids) - {tokenizer.eos_token_id}:
-                name = self._identity.name
-                await llama_probes.check_end_token(self._client, self.url, name, token)
-
         if self.is_llama_cpp:
-            self.run(check_end_tokens)
+            for token in set(end_ids) - {tokenizer.eos_token_id}:
+                self._check_end_token(token)
+
+    def _check_end_token(self, token: int) -> None:
+        """llama-server takes its end tokens from the GGUF file, and a request can add none."""
+        body = {"prompt": "a", "max_tokens": 2, "logit_bias": [[token, 1000]]}
+        body |= {"ignore_eos": False, "temperature": 0}
+        choices = self.run(lambda: self.complete(body)).mapping.get("choices") or [{}]
+        if choices[0].get("finish_reason") != "stop":
+            raise UnsupportedError(
+                f"llama.cpp does not end an answer at token {token}, which the generation config's "
+                "eos_token_id lists. Convert the model again, or set "
+                "model.generation_config.eos_token_id."
+            )
 
     def make_room(self, prompts: Iterable[Prompt], new_tokens: int) -> None:
+        """As `reserve`, for prompts whose tokens the server has to count."""
         if self._backend.sizes_context:
-            root = identity.root_of(self.url)
-            longest = self.run(lambda: llama_probes.longest_prompt(self._client, root, prompts))
+            longest = self.run(lambda: identity.longest_prompt(self._client, self.url, prompts))
             self.reserve(longest, new_tokens)
 
     def reserve(self, prompt_tokens: int, new_tokens: int) -> None:
         """Starts the server again with more context, where the job sizes that and it is short."""
-        context = self._identity.context
+        context = self.identity.context
         if not (self._server and self._backend.sizes_context and context):
             return
         needed = prompt_tokens + prompt_tokens // 8 + new_tokens + 1  # counts may differ a little
-        needed = min(needed, self._identity.facts.get("n_ctx_train", needed))
+        needed = min(needed, self.identity.positions or needed)
         if needed > context:
-            self._server.process.stop()
+            self._server.stop()
             self._reach(self._backend.with_context(needed))
 
     def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Runs `work()`, which may call `send`. It starts over if the server refuses its first
+        request for an extension to OpenAI's API, which later requests then leave out."""
         try:
             return self._loop.run_until_complete(work())
         except _RefusedFirstError as refused:
             self._cancel()
-            self.negotiate([refused.prompt], refused.decoding)
+            if reason := self._negotiate(refused.prompt, refused.decoding):
+                raise self._unserved(_route(refused.prompt), reason) from None
             return self.run(work)
         except JobError:
             self._cancel()
             if self._server:
-                self._server.process.check(wait_s=0.5)
+                self._server.check(wait_s=0.5)
             raise
 
     def _cancel(self) -> None:
@@ -164,32 +186,48 @@ class ServerConnection(Connection):
                 task.cancel()
             self._loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
 
-    def negotiate(
-        self, prompts: Iterable[Prompt] = _PROBES.values(), decoding: Decoding = _GREEDY
-    ) -> None:
-        """Finds the fields that are refused with the first prompt whose route answers at all."""
-        probe = dataclasses.replace(decoding, new_tokens=1, fixed_length=True)
-        for prompt in prompts:
-            route = _route(prompt)
-
-            def refusal(fields: dict[str, Any], route: str = route) -> str | None:
-                request = self._request(_PROBES[route], fields, 1)
-                reply = self.run(lambda: self._client.stream(request))
-                self._check_access(reply)
-                return reply.error if reply.status in (*_REFUSED, 404, 405) else None
-
-            found = dialect.negotiate(refusal, self._engine.fields(probe, _extras(prompt)))
-            if isinstance(found, Dialect):
-                self._dialects[route] = found
+    def check_routes(self) -> None:
+        """Raises JobError unless one of the two routes serves the model."""
+        for prompt in _PROBES.values():
+            if not (reason := self._negotiate(prompt, Decoding(1, fixed_length=True))):
                 return
-        raise self._unserved(route, str(found))
+        raise self._unserved(_CHAT, reason)
 
-    def _request(self, prompt: Prompt, fields: dict[str, Any], new_tokens: int) -> Request:
+    def _negotiate(self, prompt: Prompt, decoding: Decoding) -> str | None:
+        """Finds the fields that the prompt's route refuses, or returns why it takes no request."""
+        route = _route(prompt)
+        reasons = []
+        for limit_name in LIMIT_NAMES:
+            if not (reason := self._refusal(route, {limit_name: 1})):
+                break
+            reasons.append(reason)
+        else:
+            return reasons[0]
+        probe = dataclasses.replace(decoding, new_tokens=1, fixed_length=True)
+        plain, values = {limit_name: 1}, self._engine.fields(probe, prompt).all()
+        refused = set()
+        if self._refusal(route, plain | values):
+            refused = {key for key in values if self._refusal(route, plain | {key: values[key]})}
+        self._dialects[route] = Dialect(limit_name, frozenset(refused))
+        return None
+
+    def _refusal(self, route: str, fields: dict[str, Any]) -> str | None:
+        """Sends a short prompt with these fields, and returns why it was refused."""
+        body = self._streamed(_PROBES[route], fields)
+        reply = self.run(lambda: self._client.stream(self.url + route, body, 1))
+        self._client.check_access(self.url, reply.status, reply.error)
+        return reply.error if reply.status in (*_REFUSED, *_NOT_SERVED) else None
+
+    def _named(self, body: dict[str, Any]) -> dict[str, Any]:
+        return body | {"model": self.identity.name} if self.identity.name else body
+
+    def _streamed(self, prompt: Prompt, fields: dict[str, Any]) -> dict[str, Any]:
         body = {"messages": prompt["messages"]} if isinstance(prompt, dict) else {"prompt": prompt}
-        body |= fields | {"stream": True}
-        if self._identity.name:
-            body["model"] = self._identity.name
-        return Request(self.url + _route(prompt), body, new_tokens)
+        return self._named(body | fields | {"stream": True})
+
+    async def complete(self, body: dict[str, Any]) -> Response:
+        """An untimed request to the completions route, with no streaming."""
+        return await self._client.fetch(self.url + _TEXT, self._named(body))
 
     async def send(
         self,
@@ -198,79 +236,71 @@ class ServerConnection(Connection):
         on_first_token: Callable[[], None] | None = None,
         find_end: EndFinder | None = None,
     ) -> Reply:
-        route = _route(prompt)
-        spoken = self._dialects.get(route, Dialect())
-        fields = self._engine.fields(decoding, _extras(prompt))
+        """A request that fails gives a reply with an `error`. Raises JobError if all would."""
+        route, limit = _route(prompt), decoding.new_tokens
+        dialect = self._dialects.get(route, Dialect())
+        fields = self._engine.fields(decoding, prompt)
         if find_end:
             del fields.needed["stop"]
-        self._left_out |= spoken.refused & fields.wanted.keys()
-        request = self._request(
-            prompt, spoken.body(fields, decoding.new_tokens), decoding.new_tokens
-        )
-        reply = await self._client.stream(request, on_first_token, find_end)
-        reply.error = reply.error or context_error(reply, decoding, self._identity.context)
+        self._left_out |= dialect.refused & fields.wanted.keys()
+        body = self._streamed(prompt, dialect.body(fields, limit))
+        reply = await self._client.stream(self.url + route, body, limit, on_first_token, find_end)
+        reply.error = reply.error or context_error(reply, decoding, self.identity.context)
         if reply.error:
             self._check_failure(reply, prompt, decoding)
             return reply
-        self._dialects[route] = spoken
-        has_usage = bool(reply.output_tokens)
-        count_tokens(reply, self._tokenizer)
-        self._tally.add(reply, decoding, has_usage)
+        self._dialects[route] = dialect
+        self._tally.add(reply, decoding, self._tokenizer)
         return reply
 
     def _check_failure(self, reply: Reply, prompt: Prompt, decoding: Decoding) -> None:
         """Raises where this request's failure is that of all."""
         if self._server:
-            self._server.process.check()
+            self._server.check()
         if (route := _route(prompt)) in self._dialects:
             return
         if reply.status in _REFUSED:
             raise _RefusedFirstError(prompt, decoding)
-        self._check_access(reply)
-        if reply.status in (404, 405):
-            raise self._unserved(route, reply.error or "")
+        self._client.check_access(self.url, reply.status, reply.error)
+        if reply.status in _NOT_SERVED:
+            raise self._unserved(route, reply.error)
 
-    def _check_access(self, reply: Reply) -> None:
-        if error := identity.refusal(reply.status, reply.error or "", self.url, bool(self._key)):
-            raise error
-
-    def _unserved(self, route: str, reason: str) -> JobError:
+    def _unserved(self, route: str, reason: str | None) -> JobError:
         for_chat = ", and for a chat server set task.chat=true" if route == _TEXT else ""
         return JobError(
-            f"{self.url}{route} does not serve '{quoted(self._identity.name)}' ({reason}). Check "
+            f"{self.url}{route} does not serve '{quoted(self.identity.name)}' ({reason}). Check "
             f"optimization.url and optimization.served_name{for_chat}."
         )
 
-    async def complete(self, body: dict[str, Any]) -> Response:
-        """An untimed request to the completions route, with no streaming."""
-        named = {"model": self._identity.name} if self._identity.name else {}
-        return await self._client.fetch(self.url + _TEXT, named | body)
-
     def begin_timing(self) -> None:
+        """Makes `report` leave out the replies up to now."""
         self._tally = Tally()
 
     def report(self, has_new_prompts: bool = False) -> Measurement:
-        engine, allows_cache = self._identity.engine, self._backend.prefix_cache
+        """What the server says of itself, what its replies have shown, and the memory peaks.
+
+        `has_new_prompts` tells that no prompt can have been in a prefix cache.
+        """
+        engine, allows_cache = self._engine.name, self._backend.prefix_cache
+        report = Measurement(metrics={"client_peak_rss_bytes": machine.peak_rss_bytes() or 0})
+        report.observed["engine"] = engine or "server"
+        report.observed["served_model"] = quoted(self.identity.name or UNKNOWN)
+        report.observed |= dict.fromkeys(("device", "dtype", "quantization", "threads"), UNKNOWN)
         is_defeated = engine in (LLAMA_CPP, VLLM) and not allows_cache and not self._left_out
-        report = self._tally.report(allows_cache, not (is_defeated or has_new_prompts))
-        observed: dict[str, Any] = {"engine": engine or "server"}
-        observed["served_model"] = quoted(self._identity.name or UNKNOWN)
-        observed |= dict.fromkeys(("device", "dtype", "quantization", "threads"), UNKNOWN)
-        parts = [self._gguf.measurement()] if self._gguf else []
-        parts += [self._server.report()] if self._server else []
-        for part in parts:
-            observed |= part.observed
-            report.metrics |= part.metrics
-            report.warn(*part.warnings)
-        client = report.metrics["client_peak_rss_bytes"] = machine.peak_rss_bytes() or 0
-        if server := report.metrics.get("server_peak_rss_bytes"):
-            report.metrics["peak_rss_bytes"] = client + server
-        observed |= report.observed | {"server": self._identity.facts}
+        self._tally.record(report, allows_cache, not (is_defeated or has_new_prompts))
+        if self._gguf:
+            self._gguf.record(report)
+        if self._server:
+            report.observed |= self._started.observed
+            report.warn(*self._started.warnings)
+            self._server.record(report)
+        self.identity.warn_of_other_model(report, self._config)
+        report.observed["server"] = self.identity.facts
         if self._left_out:
-            observed["refused_fields"] = ", ".join(sorted(self._left_out))
+            report.observed["refused_fields"] = ", ".join(sorted(self._left_out))
         if self.refuses_greedy:
             report.warn("The server refuses temperature=0, so these are times of sampled texts.")
-        report.observed = redact(observed)
+        report.observed = redact(report.observed)
         self._check_hardware(report)
         return report
 
@@ -282,13 +312,6 @@ class ServerConnection(Connection):
             report.warn("It is not known whether the server runs on a GPU.")
         if hardware.threads and not self._server:
             report.warn("hardware.threads does not reach a server that runs already.")
-
-
-def _extras(prompt: Prompt) -> dict[str, Any]:
-    """A chat's tools and template variables."""
-    if not isinstance(prompt, dict):
-        return {}
-    return {key: value for key, value in prompt.items() if key != "messages"}
 
 
 def _route(prompt: Prompt) -> str:

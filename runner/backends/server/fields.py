@@ -2,13 +2,15 @@
 
 import json
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from runner.backends.decoding import Decoding
+from runner.backends.served import Prompt
 from runner.errors import UnsupportedError
 
 LLAMA_CPP, VLLM, SGLANG = "llama.cpp", "vLLM", "SGLang"
+LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
 
 # What each engine applies as transformers does. Stop strings need nothing of the engine.
 # SGLang's penalty leaves out the prompt's tokens, and vLLM applies min_p before top_k and top_p.
@@ -40,13 +42,30 @@ class Fields(NamedTuple):
         return self.neutral | self.wanted | self.needed
 
 
+class Dialect(NamedTuple):
+    """Which fields one route of a strict server takes."""
+
+    limit_name: str = LIMIT_NAMES[0]
+    refused: frozenset[str] = frozenset()
+
+    def body(self, fields: Fields, new_tokens: int) -> dict[str, Any]:
+        """Raises UnsupportedError where the decoding needs a field that the server refuses."""
+        if missing := self.refused & fields.needed.keys():
+            raise UnsupportedError(
+                f"The server refuses {' and '.join(sorted(missing))}, which this job needs. Use "
+                "another server, or take that out of the chats or the decoding settings."
+            )
+        body = {name: value for name, value in fields.all().items() if name not in self.refused}
+        return body | {self.limit_name: new_tokens}
+
+
 @dataclass
 class Engine:
-    name: str | None
     seed: int
     allows_cache: bool
+    name: str | None = None
     context: int | None = None  # llama-server's, for each request
-    end_ids: tuple[int, ...] = ()  # of the generation config
+    end_ids: list[int] = field(default_factory=list)  # of the generation config
 
     def check(self, decoding: Decoding) -> None:
         """Raises UnsupportedError, with the name of what it would not apply."""
@@ -64,9 +83,10 @@ class Engine:
                 f"transformers does. To go without, set {' '.join(fixes)}."
             )
 
-    def fields(self, decoding: Decoding, extras: dict[str, Any]) -> Fields:
-        """`extras` are what a chat has beside its messages."""
-        fields = Fields({"frequency_penalty": 0, "presence_penalty": 0}, {}, dict(extras))
+    def fields(self, decoding: Decoding, prompt: Prompt) -> Fields:
+        fields = Fields({"frequency_penalty": 0, "presence_penalty": 0}, {}, {})
+        if isinstance(prompt, dict):  # its tools and template variables
+            fields.needed.update({key: prompt[key] for key in prompt if key != "messages"})
         fields.wanted["stream_options"] = {"include_usage": True}
         if decoding.fixed_length:
             fields.wanted.update(ignore_eos=True, min_tokens=decoding.new_tokens)
@@ -80,7 +100,7 @@ class Engine:
         if stops := decoding.settings.get("stop_strings"):
             fields.needed["stop"] = stops
         # These two still give the tools to the template, and then neither constrain nor parse.
-        if "tools" in extras and self.name in (LLAMA_CPP, VLLM):
+        if "tools" in fields.needed and self.name in (LLAMA_CPP, VLLM):
             fields.wanted["tool_choice"] = "none"
         if self.name == LLAMA_CPP:
             self._add_for_llama_cpp(fields, decoding)
@@ -121,4 +141,4 @@ class Engine:
         if "min_new_tokens" in settings:
             fields.needed["min_tokens"] = min(settings["min_new_tokens"], decoding.new_tokens)
         if self.end_ids and not decoding.fixed_length:
-            fields.needed["stop_token_ids"] = list(self.end_ids)
+            fields.needed["stop_token_ids"] = self.end_ids

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.backends.server.connection import ServerConnection
+from runner.backends.server.connection import Connection
 from runner.errors import JobError, UnsupportedError
 from runner.models.protocols import TOP_TOKENS, TopTokens
 
@@ -18,7 +18,7 @@ _PROBE = "Once upon a time, there was"
 
 
 class Forcing:
-    def __init__(self, connection: ServerConnection, tokenizer: Any) -> None:
+    def __init__(self, connection: Connection, tokenizer: Any) -> None:
         """Raises UnsupportedError, with the reason, where the server does not allow it."""
         self._connection, self._tokenizer = connection, tokenizer
         self._plain_id = tokenizer("a", add_special_tokens=False)["input_ids"][-1]
@@ -55,7 +55,7 @@ class Forcing:
             try:
                 listed = choice["logprobs"]["content"][0]["top_logprobs"]
                 steps.append({t["id"]: (float(t["logprob"]), t.get("token")) for t in listed})
-            except (LookupError, TypeError):
+            except (LookupError, TypeError, ValueError):
                 raise _NotOfferedError("gives no log-probabilities with token ids") from None
         return steps
 
@@ -68,7 +68,7 @@ class Forcing:
                 {int(i): (float(t["logprob"]), t.get("decoded_token")) for i, t in listed.items()}
                 for listed in positions[len(row) :]
             ]
-        except (LookupError, TypeError, AttributeError):
+        except (LookupError, TypeError, ValueError, AttributeError):
             raise _NotOfferedError("gives no prompt_logprobs") from None
 
     async def _choice(self, ids: list[int], fields: dict[str, Any]) -> dict[str, Any]:

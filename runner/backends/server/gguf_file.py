@@ -25,16 +25,17 @@ class Gguf(NamedTuple):
     def main_type(self) -> str:
         return next(iter(self.parameters))
 
-    def measurement(self) -> Measurement:
+    def record(self, report: Measurement) -> None:
         total = sum(self.parameters.values())
         quantized = sum(count for kind, count in self.parameters.items() if kind not in _FLOATS)
         shares = (f"{kind} {count / total:.2%}" for kind, count in self.parameters.items())
-        observed = {"dtype": self.main_type, "tensor_types": ", ".join(shares)}
-        observed |= {"gguf_file_type": self.file_type} if self.file_type else {}
-        observed |= {"quantization": self.main_type if quantized else "none"}
-        metrics: dict[str, float] = {"weights_bytes": self.weights_bytes}
-        metrics |= {"quantized_share": quantized / total} if quantized else {}
-        return Measurement(observed=observed, metrics=metrics)
+        report.observed |= {"dtype": self.main_type, "tensor_types": ", ".join(shares)}
+        report.observed["quantization"] = self.main_type if quantized else "none"
+        if self.file_type:
+            report.observed["gguf_file_type"] = self.file_type
+        report.metrics["weights_bytes"] = self.weights_bytes
+        if quantized:
+            report.metrics["quantized_share"] = quantized / total
 
 
 def of(job: Job) -> Gguf | None:

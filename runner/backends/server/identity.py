@@ -2,34 +2,48 @@
 
 import asyncio
 import contextlib
+import heapq
+import json
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from typing import Any
 
+from runner.backends.served import Prompt
 from runner.backends.server.client import Client, NoServerError, Response
 from runner.backends.server.fields import LLAMA_CPP, SGLANG, VLLM
 from runner.backends.server.quoting import quoted
 from runner.errors import JobError, suggest
+from runner.result import Measurement
 
 _OWNERS = {"llamacpp": LLAMA_CPP, "vllm": VLLM, "sglang": SGLANG, "library": "Ollama"}
 _MAX_LISTED = 12
 _SIZES = ("n_vocab", "n_embd", "n_params", "n_ctx_train", "vocab_type", "size")  # llama-server's
 _LOADING_S = 60.0  # how long a server at a `url` is waited for, with no `ready_timeout_s`
+_COUNTED = 64  # of the prompts with the most bytes
 
 
-@dataclass
 class Identity:
-    name: str | None  # of the model, in requests
-    engine: str | None = None
-    facts: dict[str, Any] = field(default_factory=dict)
+    def __init__(self, name: str | None, engine: str | None, facts: dict[str, Any]) -> None:
+        self.name, self.engine, self.facts = name, engine, facts  # `name` is the model's
+        # Only llama-server tells these.
+        self.slots: int | None = facts.get("slots")
+        self.context: int | None = facts.get("context")  # the most tokens of one request
+        self.positions: int | None = facts.get("n_ctx_train")
+        self.weights_bytes: int | None = facts.get("size")
 
-    @property
-    def context(self) -> int | None:
-        """The most tokens that llama-server holds for one request."""
-        return self.facts.get("context")
+    def warn_of_other_model(self, report: Measurement, config: Any) -> None:
+        """`config` is None where the job names no model."""
+        for key, name in (("n_vocab", "vocab_size"), ("n_embd", "hidden_size")):
+            told, expected = self.facts.get(key), getattr(config, name, None)
+            if told and expected and told != expected:
+                report.warn(
+                    f"The server holds another model than model.name: its {name} is {told}, and "
+                    f"not {expected}."
+                )
+                return
 
 
-def root_of(url: str) -> str:
+def _root_of(url: str) -> str:
     return url.removesuffix("/v1")
 
 
@@ -37,7 +51,7 @@ async def is_ready(client: Client, url: str) -> bool:
     """An older llama-server lists its model while it loads. A server may have no /health."""
     with contextlib.suppress(NoServerError):
         if (await client.fetch(f"{url}/models")).status < 500:
-            return (await client.fetch(f"{root_of(url)}/health")).status != 503
+            return (await client.fetch(f"{_root_of(url)}/health")).status != 503
     return False
 
 
@@ -46,7 +60,7 @@ async def await_loading(client: Client, url: str, timeout_s: float | None) -> No
     await client.fetch(f"{url}/models")
     timeout_s, start = timeout_s or _LOADING_S, time.monotonic()
     with contextlib.suppress(NoServerError):
-        while (health := await client.fetch(f"{root_of(url)}/health")).status == 503:
+        while (health := await client.fetch(f"{_root_of(url)}/health")).status == 503:
             if time.monotonic() - start > timeout_s:
                 raise JobError(
                     f"The server was not ready after {timeout_s:g} s ({health.error}). Wait, or "
@@ -55,47 +69,50 @@ async def await_loading(client: Client, url: str, timeout_s: float | None) -> No
             await asyncio.sleep(0.2)
 
 
-def refusal(status: int | None, detail: str, url: str, has_key: bool) -> JobError | None:
-    """For a status that no later request would change."""
-    if status in (401, 403):
-        fix = "Check the key in" if has_key else "Name the variable that holds a key with"
-        return JobError(f"{url} refuses this client ({detail}). {fix} optimization.api_key_env.")
-    if status and 300 <= status < 400:
-        return JobError(f"{url} redirects, and is not followed. Give the final optimization.url.")
-    return None
+async def longest_prompt(client: Client, url: str, prompts: Iterable[Prompt]) -> int:
+    """In llama-server's tokens, with its template. A prompt that it refuses fails when sent."""
+
+    def size(prompt: Prompt) -> int:
+        return len(json.dumps(prompt, ensure_ascii=False).encode(errors="replace"))
+
+    root, longest = _root_of(url), 0
+    for prompt in heapq.nlargest(_COUNTED, prompts, key=size):
+        text: object = prompt
+        if isinstance(prompt, dict):
+            text = (await client.fetch(f"{root}/apply-template", prompt)).mapping.get("prompt", "")
+        counted = await client.fetch(f"{root}/tokenize", {"content": text, "add_special": True})
+        longest = max(longest, len(counted.mapping.get("tokens", ())))
+    return longest
 
 
-async def ask(
-    client: Client, url: str, has_key: bool, named: str | None, model: str | None
-) -> Identity:
+async def ask(client: Client, url: str, named: str | None, model: str | None) -> Identity:
     """`named` is the user's `served_name`, and `model` the job's."""
 
     async def get(address: str) -> Response:
         response = await client.fetch(address)
-        if error := refusal(response.status, response.error, address, has_key):
-            raise error
+        client.check_access(address, response.status, response.error)
         return response
 
     listing = await get(f"{url}/models")
     cards = listing.mapping.get("data")
     cards = [c for c in cards if isinstance(c, dict)] if isinstance(cards, list) else []
     card = _chosen([card for card in cards if card.get("id")], named, model)
-    identity = Identity(named or card.get("id") or model, _OWNERS.get(str(card.get("owned_by"))))
+    engine = _OWNERS.get(str(card.get("owned_by")))
     texts = {"http_server": listing.server} | {key: card.get(key) for key in ("owned_by", "root")}
     counts = {key: _part(card, "meta").get(key) for key in _SIZES}
     counts["max_model_len"] = card.get("max_model_len")
     # These two have routes of their own beside /v1.
-    root = root_of(url)
-    if identity.engine == LLAMA_CPP and root != url:
+    root = _root_of(url)
+    if engine == LLAMA_CPP and root != url:
         props = (await get(f"{root}/props")).mapping
         texts |= {"version": props.get("build_info"), "model_path": props.get("model_path")}
         counts["slots"] = props.get("total_slots")
         counts["context"] = _part(props, "default_generation_settings").get("n_ctx")
-    elif identity.engine == VLLM and root != url:
+    elif engine == VLLM and root != url:
         texts["version"] = (await get(f"{root}/version")).mapping.get("version")
-    identity.facts = {key: quoted(text, 500) for key, text in texts.items() if text}
-    identity.facts |= {key: count for key, count in counts.items() if isinstance(count, int)}
-    return identity
+    facts: dict[str, Any] = {key: quoted(text, 500) for key, text in texts.items() if text}
+    facts |= {key: count for key, count in counts.items() if isinstance(count, int)}
+    return Identity(named or card.get("id") or model, engine, facts)
 
 
 def _part(mapping: dict[str, Any], key: str) -> dict[str, Any]:

@@ -6,12 +6,13 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from runner.backends.server import KnownServer, words
 from runner.backends.server.fields import HONOURED, LLAMA_CPP
 from runner.errors import RefusedError
 from runner.job import SERVED, Job
+from runner.result import Measurement
 from runner.schema import Count
 from runner.system import machine
 
@@ -31,10 +32,7 @@ class LlamaCpp(KnownServer):
     context: Count | None = None
 
     precisions = (SERVED, "fp32", "fp16", "bf16", "int8", "int4")  # which the file must hold
-
-    @property
-    def decoding_settings(self) -> tuple[str, ...]:
-        return HONOURED[LLAMA_CPP]
+    decoding_settings = HONOURED[LLAMA_CPP]
 
     @property
     def sizes_context(self) -> bool:
@@ -53,8 +51,11 @@ class LlamaCpp(KnownServer):
         return job.model.is_gguf
 
     def flags(self, job: Job, file: Path | None) -> list[str]:
+        import psutil
+
         # Left alone, it counts the machine's cores, whatever a container may use.
-        threads = job.hardware.threads or min(machine.usable_cores(), _physical_cores())
+        usable = machine.usable_cores()
+        threads = job.hardware.threads or min(usable, psutil.cpu_count(logical=False) or usable)
         flags = ["--model", str(file), "--threads", str(threads)]
         flags += self._sizes(job)
         flags += ["--device", "none"] if job.hardware.device == "cpu" else []
@@ -88,24 +89,19 @@ class LlamaCpp(KnownServer):
         key = self.api_key()
         return super().variables(job) | ({"LLAMA_API_KEY": key} if key else {})
 
-    def observe(self, job: Job, log: str) -> dict[str, Any]:
-        observed: dict[str, Any] = {}
+    def observe(self, job: Job, log: str) -> Measurement:
+        report, features = Measurement(), features_in(log)
         if threads := re.search(r"system_info: n_threads = (\d+)", log):
-            observed = {"threads": int(threads[1]), "server_features": " ".join(features_in(log))}
-        if self._is_on_cpu(job):
-            observed["device"] = "cpu"
-        return observed
-
-    def warnings_for(self, observed: dict[str, Any]) -> list[str]:
-        if observed.get("device") != "cpu" or "server_features" not in observed:
-            return []
-        missing = missing_features(observed["server_features"].split(), machine.instruction_sets())
-        if not missing:
-            return []
-        return [
-            f"This llama-server was built without {', '.join(missing)}, and so is slow. Build "
-            "llama.cpp on this machine, and name its llama-server with optimization.command."
-        ]
+            report.observed = {"threads": int(threads[1]), "server_features": " ".join(features)}
+        if not self._is_on_cpu(job):
+            return report
+        report.observed["device"] = "cpu"
+        if threads and (missing := missing_features(features, machine.instruction_sets())):
+            report.warn(
+                f"This llama-server was built without {', '.join(missing)}, and so is slow. Build "
+                "llama.cpp on this machine, and name its llama-server with optimization.command."
+            )
+        return report
 
     def _is_on_cpu(self, job: Job) -> bool:
         if job.hardware.device == "cpu":
@@ -126,9 +122,3 @@ def missing_features(features: list[str], cpu_flags: list[str]) -> list[str]:
     if "AVX512_VNNI" in features:  # its kernels then have no use for the narrower kind
         needed = [name for name in needed if name != "AVX_VNNI"]
     return [name for name in needed if name not in features]
-
-
-def _physical_cores() -> int:
-    import psutil
-
-    return psutil.cpu_count(logical=False) or machine.usable_cores()

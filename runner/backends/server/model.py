@@ -8,8 +8,8 @@ from typing import Any
 from runner.backends.decoding import Decoding, DecodingKeys
 from runner.backends.harness import Harness
 from runner.backends.loaded import LoadedModel
-from runner.backends.served import Prompt, Reply, has_images, mismatches, with_image_urls
-from runner.backends.server.connection import ServerConnection
+from runner.backends.served import Prompt, Reply, with_image_urls
+from runner.backends.server.connection import Connection
 from runner.backends.server.forcing import Forcing
 from runner.backends.server.stop_strings import StopFinder
 from runner.errors import JobError, UnsupportedError
@@ -24,7 +24,7 @@ Placed = list[tuple[Prompt, list[int]]]  # what is sent, and its ids by the loca
 class ServedModel(LoadedModel):
     """A batch is so many requests at once. The server tokenizes, and applies its own template."""
 
-    def __init__(self, harness: Harness, connection: ServerConnection) -> None:
+    def __init__(self, harness: Harness, connection: Connection) -> None:
         super().__init__(harness)
         self._connection, self._tokenizer = connection, harness.tokenizer
         keys = harness.job.workload
@@ -43,8 +43,8 @@ class ServedModel(LoadedModel):
     def observe(self) -> dict[str, Any]:
         report = self._connection.report()
         self.harness.measurement.include(report)
-        self.harness.warn(*report.warnings, *mismatches(report.observed, self.checkpoint.config))
-        return dict(report.observed)
+        self.harness.warn(*report.warnings)
+        return report.observed
 
     def place_prompts(self, rows: list[list[int]]) -> Placed:
         self._connection.reserve(max(map(len, rows)), self._measured_tokens)
@@ -71,9 +71,8 @@ class ServedModel(LoadedModel):
 
     @functools.cached_property
     def _takes_ids(self) -> bool:
-        ids = self._tokenizer.encode("Hello")
-        request = functools.partial(self._connection.complete, {"prompt": ids, "max_tokens": 1})
-        return self._connection.run(request).status == 200
+        body = {"prompt": self._tokenizer.encode("Hello"), "max_tokens": 1}
+        return self._connection.run(lambda: self._connection.complete(body)).status == 200
 
     def generate(
         self, prompts: Placed, decoding: Decoding, on_step: OnStep, keep_logits: bool
@@ -130,7 +129,7 @@ class ServedModel(LoadedModel):
             if not (reply.is_parsed and isinstance(prompt, dict)):
                 texts.append(reply.text)
                 continue
-            if has_images(prompt):
+            if _has_images(prompt):
                 raise UnsupportedError(
                     "The server takes reasoning or tool calls out of a chat's answer, and no "
                     "other route takes images. Switch its parser off."
@@ -147,7 +146,7 @@ class ServedModel(LoadedModel):
 
     def _note_other_length(self, prompt: Prompt, length: int) -> None:
         """For a prompt of which the server has made another number of tokens than we have."""
-        if has_images(prompt):
+        if _has_images(prompt):
             self.harness.warn(
                 "The server makes another number of tokens of a prompt with images than "
                 "model.name does: it scales or splits them otherwise, or it ignores them."
@@ -170,17 +169,19 @@ class ServedModel(LoadedModel):
         )
 
     def top_tokens(self, prompts: Placed, targets: list[list[int]]) -> list[TopTokens]:
-        if any(has_images(prompt) for prompt, _ in prompts):
+        if any(_has_images(prompt) for prompt, _ in prompts):
             raise UnsupportedError("A server takes no token ids together with images")
-        if isinstance(self._forcing, UnsupportedError):
-            raise self._forcing
+        if not self.checkpoint.is_causal:
+            raise UnsupportedError("A server takes no tokens for an encoder-decoder's decoder")
         return self._forcing.top_tokens([row for _, row in prompts], targets)
 
     @functools.cached_property
-    def _forcing(self) -> Forcing | UnsupportedError:
-        if not self.checkpoint.is_causal:
-            return UnsupportedError("A server takes no tokens for an encoder-decoder's decoder")
-        try:
-            return Forcing(self._connection, self._tokenizer)
-        except UnsupportedError as error:
-            return error
+    def _forcing(self) -> Forcing:
+        return Forcing(self._connection, self._tokenizer)
+
+
+def _has_images(prompt: Prompt) -> bool:
+    """Takes a prompt as it is sent."""
+    turns = prompt["messages"] if isinstance(prompt, dict) else ()
+    contents = (turn["content"] for turn in turns if isinstance(turn["content"], list))
+    return any(part["type"] == "image_url" for content in contents for part in content)

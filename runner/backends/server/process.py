@@ -22,7 +22,8 @@ import psutil
 from runner.backends.server import HOST
 from runner.backends.server.quoting import quoted
 from runner.errors import JobError, is_out_of_memory
-from runner.system import machine
+from runner.result import Measurement
+from runner.system import gpus, machine
 from runner.system.redact import scrub
 
 GRACE_S = 5.0
@@ -42,9 +43,7 @@ def free_port() -> int:
 
 
 class ServerProcess:
-    def __init__(
-        self, line: list[str], variables: dict[str, str], log: Path, port: int | None = None
-    ) -> None:
+    def __init__(self, line: list[str], variables: dict[str, str], log: Path, port: int) -> None:
         """`log` gets its output when it has ended, with any secret taken out."""
         self.log, self._port, self._lock = log, port, threading.Lock()
         self._output = tempfile.TemporaryFile(dir=log.parent)  # noqa: SIM115
@@ -69,7 +68,7 @@ class ServerProcess:
             if latest[0] - work[0] > _BUSY_CPU_S or latest[1] - work[1] > _BUSY_BYTES:
                 busy_at, work = now, latest
             is_idle = not timeout_s and now - busy_at > _IDLE_S
-            if is_idle and (self.is_launcher or self._takes_connections()):
+            if is_idle and (self._is_launcher() or self._takes_connections()):
                 busy_at, is_idle = now, False
             if is_idle or now - self.started_at > (timeout_s or _LOADING_S):
                 state = ", and is idle" if is_idle else ""
@@ -81,6 +80,7 @@ class ServerProcess:
             tail = self._tail(1, 80)
             show("waiting for the server" + (tail and f", whose log ends: {tail}"))
             time.sleep(0.05)
+        self._load_s = time.perf_counter() - self.started_at
 
     def check(self, wait_s: float = 0) -> None:
         """Raises JobError if it has ended, or does within `wait_s`."""
@@ -97,14 +97,25 @@ class ServerProcess:
     def log_start(self) -> str:
         return os.pread(self._output.fileno(), _BLOCK, 0).decode(errors="replace")
 
-    def pids(self) -> list[int]:
-        return [process.pid for process in self._family()]
+    def record(self, report: Measurement) -> None:
+        """Has no memory where the command only asks another process to run the server."""
+        self.check()
+        report.metrics["load_s"] = self._load_s
+        addresses = self._addresses()
+        if addresses & {"0.0.0.0", "::"}:
+            report.warn("The server listens on every interface. Add --host 127.0.0.1.")
+        if not addresses or self._is_launcher():
+            return
+        pids = [process.pid for process in self._family()]
+        peak = sum(machine.peak_rss_bytes(pid) or 0 for pid in pids)
+        report.metrics["server_peak_rss_bytes"] = peak
+        if peak:
+            report.metrics["peak_rss_bytes"] = peak + report.metrics["client_peak_rss_bytes"]
+        if on_gpu := gpus.bytes_used_by(pids):
+            report.metrics["server_gpu_bytes"] = on_gpu
+            report.observed["device"] = "cuda"
 
-    def peak_rss_bytes(self) -> int:
-        return sum(machine.peak_rss_bytes(pid) or 0 for pid in self.pids())
-
-    @property
-    def is_launcher(self) -> bool:
+    def _is_launcher(self) -> bool:
         """Whether one of its processes is a program such as `docker`."""
         for process in self._family():
             with contextlib.suppress(psutil.Error):
@@ -113,7 +124,7 @@ class ServerProcess:
                     return True
         return False
 
-    def addresses(self) -> set[str]:
+    def _addresses(self) -> set[str]:
         """Those on which its own processes listen at the port."""
         found = set()
         for process in self._family():
@@ -123,8 +134,6 @@ class ServerProcess:
         return found
 
     def _takes_connections(self) -> bool:
-        if not self._port:
-            return False
         with contextlib.suppress(OSError), socket.create_connection((HOST, self._port), 1):
             return True
         return False

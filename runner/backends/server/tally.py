@@ -17,7 +17,10 @@ class Tally:
     told_tokens: int = 0  # of the prompts for which the server told what it had cached
     cached_tokens: int = 0
 
-    def add(self, reply: Reply, decoding: Decoding, has_usage: bool) -> None:
+    def add(self, reply: Reply, decoding: Decoding, tokenizer: Any) -> None:
+        """Also completes the reply's counts. `tokenizer` is None where the job names no model."""
+        has_usage = bool(reply.output_tokens)
+        _count_tokens(reply, tokenizer)
         self.replies += 1
         self.counted_here += not has_usage
         # A text may tokenize to a few more or fewer tokens than made it.
@@ -28,10 +31,9 @@ class Tally:
             self.told_tokens += reply.input_tokens
             self.cached_tokens += reply.cached_tokens
 
-    def report(self, allows_cache: bool, may_be_cached: bool) -> Measurement:
-        report = Measurement()
+    def record(self, report: Measurement, allows_cache: bool, may_be_cached: bool) -> None:
         if not self.replies:
-            return report
+            return
         report.observed["token_counts"] = "tokenizer" if self.counted_here else "usage"
         if self.off_length:
             report.warn(
@@ -51,10 +53,9 @@ class Tally:
                 "would shorten the time to the first token. To be sure, run a load test with "
                 "workload.input_tokens, whose prompts never repeat."
             )
-        return report
 
 
-def count_tokens(reply: Reply, tokenizer: Any) -> None:
+def _count_tokens(reply: Reply, tokenizer: Any) -> None:
     """Counts the text where the server has not, or has counted more than its events hold."""
     shown = (reply.output_tokens or 0) - reply.hidden_tokens
     if reply.output_tokens and (shown <= reply.token_events + 1 or tokenizer is None):

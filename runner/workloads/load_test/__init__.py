@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
+from runner.backends import served
 from runner.backends.interface import backend_of
 from runner.errors import RefusedError, UnsupportedError
 from runner.inputs import chats
@@ -68,10 +69,11 @@ class LoadTest(LoadKeys, Workload):
         _check_task(job)
 
     def plan(self, job: Job, session: Session) -> Measurement:
-        return session.rehearse(_prepared(job, session), client.measure)
+        _prepare(job, session)
+        return session.rehearse(job, client.measure)
 
     def run(self, job: Job, session: Session) -> Measurement:
-        job = _prepared(job, session)
+        _prepare(job, session)
         columns = session.result.layout["columns"]
         if self.has_objectives:
             columns[:0] = ["goodput_per_s", "attainment"]
@@ -99,23 +101,21 @@ def _reject_cached(job: Job, measurement: Measurement) -> None:
         )
 
 
-def _prepared(job: Job, session: Session) -> Job:
-    backend = backend_of(job)
-    if not backend.is_served:
+def _prepare(job: Job, session: Session) -> None:
+    if not backend_of(job).is_served:
         raise UnsupportedError(
             "A load test needs a server. Use optimization=server with optimization.url, or "
             "optimization=llama_cpp or vllm."
         )
     if not (job.has_images or job.task["name"] == _IMAGE_TASK):
-        return job
+        return
     if job.get("workload.input_tokens"):
         raise UnsupportedError("Synthetic prompts hold no images. Unset workload.input_tokens.")
     session.read_inputs(job, ("image_chat", "chat", "text"))
-    if getattr(backend, "sizes_context", False):
+    if served.backend_of(job).sizes_context:
         raise UnsupportedError(
             "llama-server does not tell how many tokens an image takes. Set optimization.context."
         )
-    return dataclasses.replace(job, has_images=True)
 
 
 def _check_task(job: Job) -> None:

@@ -24,13 +24,13 @@ class Client:
         self.job, self.channel, self.keys = job, channel, keys.of(job)
         backend = served.backend_of(job)
         self.connection = backend.connect(job, channel)
-        self._checkpoint = self._open_checkpoint()
-        self._decoding = self.keys.decoding(self._checkpoint)
+        checkpoint = self._open_checkpoint()
+        self._decoding = self.keys.decoding(checkpoint)
         backend.check_decoding(self._decoding)
         self.connection.check_decoding(self._decoding)
-        every_prompt = prompts.one_pass(job, channel.scratch, self._checkpoint)
+        every_prompt = prompts.one_pass(job, channel.scratch, checkpoint)
         self.connection.make_room(every_prompt, self._decoding.new_tokens)
-        self._prompts = prompts.endless(job, channel.scratch, self._checkpoint)
+        self._prompts = prompts.endless(job, channel.scratch, checkpoint)
 
     def _open_checkpoint(self) -> Any:
         if not self.job.model.name:
@@ -77,11 +77,7 @@ class Client:
         if strain := _strain(traffic, lags):
             measurement.observed["client_overloaded"] = True
             measurement.warn(strain)
-        if self._checkpoint:
-            measurement.warn(*served.mismatches(measurement.observed, self._checkpoint.config))
-        measurement.warn(
-            *self._warnings(load, traffic, measurement.observed["server"].get("slots"))
-        )
+        measurement.warn(*self._warnings(load, traffic))
         return measurement
 
     def _send(self, load: Load, stage: str) -> Traffic:
@@ -96,8 +92,8 @@ class Client:
 
         return self.connection.run(send)
 
-    def _warnings(self, load: Load, traffic: Traffic, slots: int | None) -> list[str]:
-        warnings = []
+    def _warnings(self, load: Load, traffic: Traffic) -> list[str]:
+        warnings, slots = [], self.connection.identity.slots
         if slots and traffic.max_in_flight > slots:
             warnings.append(
                 f"The server has {slots:,} slots, so some requests waited in its queue for one."

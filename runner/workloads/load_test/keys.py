@@ -30,7 +30,7 @@ class LoadKeys:
         """Greedy, under the generation config of the checkpoint, where the job names one."""
         length = self.new_tokens
         if not checkpoint:
-            return Decoding(length, self.fixed_length, 1, False, None, None, None)
+            return Decoding(length, self.fixed_length)
         keys = DecodingKeys(length, length, self.fixed_length, None, False, None, None, None)
         return resolve(keys, checkpoint.generation_config)
 

@@ -1,5 +1,6 @@
 """What a load test sends: the user's prompts over and over, or synthetic ones that never repeat."""
 
+import hashlib
 import itertools
 import json
 import random
@@ -23,9 +24,14 @@ def endless(job: Job, scratch: Path, checkpoint: Any) -> Iterator[Prompt]:
     """
     if length := keys.of(job).input_tokens:
         return _routed(job, checkpoint, _synthetic(checkpoint, length))
-    if job.has_images:
-        return _with_images(job, scratch, checkpoint)
-    return _routed(job, checkpoint, _from_file(scratch))
+    path = _write_requests(job, scratch, checkpoint)
+
+    def over_and_over() -> Iterator[Prompt]:
+        while True:
+            with path.open() as file:
+                yield from map(json.loads, file)
+
+    return over_and_over()
 
 
 def shown(prompt: Prompt) -> str:
@@ -58,33 +64,23 @@ def _routed(job: Job, checkpoint: Any, inputs: Iterator[Any]) -> Iterator[Prompt
             return prompt
         if job.task.get("chat") is False:
             raise UnsupportedError("Messages need the chat route. Unset task.chat.")
-        return chats.request(prompt, system, variables)
+        return served.with_image_urls(chats.request(prompt, system, variables))
 
     return map(routed, inputs)
 
 
-def _from_file(scratch: Path) -> Iterator[Any]:
-    while True:
-        for record in spool.read(scratch):
-            yield record.input
-
-
-def _with_images(job: Job, scratch: Path, checkpoint: Any) -> Iterator[Prompt]:
+def _write_requests(job: Job, scratch: Path, checkpoint: Any) -> Path:
     """Encoding an image takes tens of milliseconds, so all the requests wait ready on disk."""
-    path = scratch / "requests.jsonl"
+    # The jobs of a confirmation share this folder.
+    digest = hashlib.sha256(repr((job.data, job.task, job.model)).encode()).hexdigest()
+    path = scratch / f"requests-{digest}.jsonl"
     if not path.exists():
         inputs = (record.input for record in spool.read(scratch))
-        with path.open("w") as file:
+        with (partial := path.with_suffix(".partial")).open("w") as file:
             for prompt in _routed(job, checkpoint, inputs):
-                request = served.with_image_urls(prompt) if isinstance(prompt, dict) else prompt
-                print(json.dumps(request), file=file)
-
-    def over_and_over() -> Iterator[Prompt]:
-        while True:
-            with path.open() as file:
-                yield from map(json.loads, file)
-
-    return over_and_over()
+                print(json.dumps(prompt), file=file)
+        partial.replace(path)
+    return path
 
 
 def _synthetic(checkpoint: Any, length: int) -> Iterator[str]:

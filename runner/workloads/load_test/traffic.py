@@ -10,10 +10,14 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from runner.backends.decoding import Decoding
-from runner.backends.served import Connection, Prompt, Reply
+from runner.backends.served import Prompt, Reply
 from runner.workloads.load_test.keys import MAX_REQUESTS, LoadKeys
+
+if TYPE_CHECKING:
+    from runner.backends.server.connection import Connection
 
 _KEPT_OUTPUTS, _KEPT_REASONS = 32, 20
 _STEPS_TO_SEND = 4  # of the event loop, from a request's start until it is written
@@ -50,7 +54,7 @@ class Traffic:
 
     def __init__(
         self,
-        connection: Connection,
+        connection: "Connection",
         prompts: Iterator[Prompt],
         keys: LoadKeys,
         decoding: Decoding,
@@ -67,7 +71,9 @@ class Traffic:
         self._is_over = asyncio.Event()  # set once no more are to be sent
 
     async def run(self, load: Load, seed: int) -> "Traffic":
-        due = load.rate and schedule(self._keys.arrivals, load.rate, load.count or 1, seed)
+        due = None
+        if load.rate:
+            due = schedule(self._keys.arrivals, load.rate, load.count or 1, seed)
         self._load, self._start, cpu_s = load, time.perf_counter(), time.process_time()
         try:
             async with asyncio.TaskGroup() as group:
