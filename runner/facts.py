@@ -1,7 +1,7 @@
-"""The one place that reads `observed`.
+"""Reads `observed`, a record with open keys that back ends and plug-ins write and results store.
 
-`observed` is a record with open keys: back ends and plug-ins write to it, and results store it.
-Code that needs one of those facts takes it from `Facts`, where it has a type.
+Reports, exports and `confirm` have only stored results to go by. A running job is steered by the
+typed fields of `Measurement`, and takes from here only what a back end has read back.
 """
 
 import types
@@ -81,8 +81,7 @@ class Facts(NamedTuple):
 
     @classmethod
     def of(cls, observed: Mapping[str, Any]) -> "Facts":
-        known = [key for key in observed.keys() & _TYPES.keys() if _has_type(key, observed[key])]
-        return cls(**{key: observed[key] for key in known})
+        return cls(**{k: v for k, v in observed.items() if isinstance(v, _TYPES.get(k, ()))})
 
     @property
     def is_cuda(self) -> bool:
@@ -90,7 +89,3 @@ class Facts(NamedTuple):
 
 
 _TYPES = typing.get_type_hints(Facts) | {"decoding": Mapping}
-
-
-def _has_type(key: str, value: object) -> bool:
-    return isinstance(value, _TYPES[key])

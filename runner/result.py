@@ -35,6 +35,7 @@ class Measurement:
     # These steer a running job, and are not stored.
     workers: int = 1  # that shared each run
     took_turns: bool = False  # with another side of a comparison
+    new_tokens: int | None = None  # the length that was set for each answer, where one can be
 
     @property
     def facts(self) -> Facts:
@@ -96,7 +97,7 @@ class Result(Measurement):
     def to_json(self) -> str:
         first = ("schema", "id", "status", "error", "warnings", "started_at", "duration_s")
         ordered = dict.fromkeys((*first, "config", "environment")) | vars(self)
-        del ordered["workers"], ordered["took_turns"]
+        del ordered["workers"], ordered["took_turns"], ordered["new_tokens"]
         return json.dumps(ordered, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
     def save(self, path: Path) -> None:

@@ -30,7 +30,7 @@ from runner.tasks import scoring
 from runner.tasks.base import Side
 from runner.tasks.feature_extraction import FeatureExtraction
 from runner.tasks.text_ranking import TextRanking
-from runner.workloads.tune import samples
+from runner.workloads.tune.inputs import split
 
 pytestmark = pytest.mark.usefixtures("exports_here")
 
@@ -124,7 +124,7 @@ def test_queries_of_one_passage_do_not_agree_for_nothing():
 
 def test_a_tune_keeps_each_querys_passages_on_one_side():
     records = [Record((f"query {q}", f"passage {p}")) for p in range(7) for q in range(9)]
-    seen, held_out = samples.split(records, 0, "comments.csv")
+    seen, held_out = split(records, 0, "comments.csv")
     assert (len(seen), len(held_out)) == (14, 49)
     assert not {item[2].text for item in seen} & {item[2].text for item in held_out}
 

@@ -112,7 +112,7 @@ class Problem(Space, Objective):
 
     def answer(self, budget_s=600):
         (search := self.search(budget_s)).run()
-        return search.standings.answer and search.standings.answer.name
+        return search.answer and search.answer.name
 
     def validated(self):
         return list(dict.fromkeys(name for name, stage, _ in self.calls if stage == "validation"))
@@ -144,7 +144,7 @@ def drawn(seed, **given):
 
 def check_answer(problem, search):
     """The oracle is the problem's own list of the validations that have ended."""
-    answer, baseline = search.standings.answer, search.standings.baseline.setting
+    answer, baseline = search.answer, search.baseline.setting
     passed = {
         setting: figures.score
         for setting, figures in problem.shown.items()
@@ -169,7 +169,7 @@ def test_for_any_budget_and_faults_it_gives_the_best_that_it_has_shown(monkeypat
         (search := problem.search(budget_s)).run()
         check_answer(problem, search)
         assert problem.now <= OVERRUN * budget_s + 1e-6
-        assert all(one.trials or one.exit for one in search.standings.candidates)
+        assert all(one.trials or one.exit for one in search.candidates)
 
 
 def test_wherever_it_is_interrupted_it_has_that_answer_and_goes_on_as_if_it_were_not(without_fsync):
@@ -184,7 +184,7 @@ def test_wherever_it_is_interrupted_it_has_that_answer_and_goes_on_as_if_it_were
         check_answer(first, search)
         (search := second.search(budget_s, resume=FILE.exists())).run()
         assert first.calls + second.calls == whole.calls
-        assert (search.standings.answer and search.standings.answer.name) == expected
+        assert (search.answer and search.answer.name) == expected
 
 
 def test_with_time_and_no_noise_it_finds_the_best_of_an_exhaustive_sweep(monkeypatch):
@@ -202,7 +202,7 @@ def test_with_time_and_no_noise_it_finds_the_best_of_an_exhaustive_sweep(monkeyp
         problem = Problem(engines)
         (search := problem.search(1000)).run()
         best = max([1, *(one.speed for one in engines.values() if not one.errs_in)])
-        assert problem.speed(search.standings.answer.setting) > 0.9 * best
+        assert problem.speed(search.answer.setting) > 0.9 * best
 
 
 def test_the_likeliest_winner_is_validated_before_any_other_is_prepared():

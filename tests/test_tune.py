@@ -38,12 +38,13 @@ from runner.result import Measurement
 from runner.schema import build
 from runner.session import Session
 from runner.system import cache
+from runner.system import machine as real_machine
 from runner.tasks import selection
 from runner.tasks.task import Task
 from runner.workloads import agreement, inference
 from runner.workloads.predictions import Entry, Predictions
-from runner.workloads.tune import best_config, samples, space, trial_worker
-from runner.workloads.tune.inputs import Inputs
+from runner.workloads.tune import best_config, space, trial_worker
+from runner.workloads.tune.inputs import Inputs, split
 from runner.workloads.tune.objective import Speed
 from runner.workloads.tune.workspace import Workspace
 
@@ -55,7 +56,7 @@ def test_the_proof_sees_no_text_that_the_search_or_a_calibration_saw(texts, seed
     texts += list("abcdefgh")
     seen, unseen = (
         [one.record.text for one in part]
-        for part in samples.split([Record((text,)) for text in texts], seed, "comments.csv")
+        for part in split([Record((text,)) for text in texts], seed, "comments.csv")
     )
     assert len(set(seen + unseen)) == len(seen + unseen)
     assert not set(unseen) & set(PROMPTS)
@@ -64,7 +65,7 @@ def test_the_proof_sees_no_text_that_the_search_or_a_calibration_saw(texts, seed
 
 def test_one_text_many_times_is_too_few():
     with pytest.raises(UnsupportedError, match="different texts"):
-        samples.split([Record(("same",))] * 100, 0, "prompts.txt")
+        split([Record(("same",))] * 100, 0, "prompts.txt")
 
 
 def test_a_value_that_is_given_is_held_even_where_it_is_the_default():
@@ -117,6 +118,8 @@ class Machine(Session):
         speed, *flips = self.engines[name]
         speed *= {None: 1.5, 1: 1.0, 2: 1.1}.get(workload.batch_size, 0.7)
         speed *= {256: 1.1, 512: 1.0}.get(workload.token_budget, 0.8) ** (not workload.batch_size)
+        if self.threads > 1:  # each thread helps, and a worker a little more
+            speed *= min(threads_in_all(job), CORES) * 1.1 ** min(workload.workers - 1, CORES)
         texts = [record.text for record in spool.read(self.scratch)][:max_items]
         ms = 50 * len(texts) / speed
         converts = "eager" not in name and name not in engines_in_order(self.calls)
@@ -138,6 +141,11 @@ class Machine(Session):
         )
 
 
+def threads_in_all(job):
+    return job.hardware.threads * job.workload.workers if job.hardware.threads else CORES
+
+
+CORES = 4
 composed = functools.cache(one_job)
 Call = collections.namedtuple("Call", "part is_fresh job texts side")
 ENGINES = {
@@ -266,17 +274,33 @@ def test_a_given_precision_that_is_slower_is_not_called_a_gain():
     assert (found.facts.winner[:9], found.metrics["speedup"]) == ("onnx int8", pytest.approx(0.6))
 
 
-@pytest.mark.parametrize(("busy_percent", "threads"), [(50, 2), (0, None)])
-def test_where_cores_stay_busy_a_tune_starts_with_fewer_threads(monkeypatch, busy_percent, threads):
-    monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 4)
+@pytest.mark.parametrize(
+    ("busy_percent", "given", "threads"),
+    [
+        (50, (), 2),
+        (0, (), 4),
+        (0, ("hardware.threads=1",), 4),
+        (0, ("hardware.threads=1", "workload.workers=2"), 2),
+        (0, ("hardware.threads=8",), 8),
+    ],
+)
+def test_no_speedup_is_from_more_threads_than_the_baseline_had(
+    monkeypatch, busy_percent, given, threads
+):
+    """The load that was seen at first has ended: each further thread would help."""
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: CORES)
+    monkeypatch.setattr(real_machine, "usable_cores", lambda: CORES)
     monkeypatch.setattr(psutil, "cpu_percent", lambda seconds: busy_percent)
-    job, machine = machine_for(ENGINES)
-    machine.threads, machine.result.environment["cpu_busy_share"] = 4, 0.5
+    job = composed("workload=tune", *given)
+    machine = Machine(job, {"eager fp32": (1, 0, 0), "onnx fp32": (2, 0, 0)})
+    machine.threads, machine.result.environment["cpu_busy_share"] = CORES, 0.5
     found = job.workload.run(job, machine)
-    assert one_job("+experiment=job/best.yaml").hardware.threads == threads
-    assert machine.calls[0].job.hardware.threads == threads
-    assert any("kept cores busy" in text for text in found.warnings) == bool(threads)
-    assert None in {call.job.hardware.threads for call in machine.calls}
+    validated_jobs = [call.job for call in machine.calls if call.part == "held-out"]
+    assert set(map(threads_in_all, validated_jobs)) == {threads}
+    best = one_job("+experiment=job/best.yaml")
+    assert (best.optimization.name, threads_in_all(best)) == ("onnx", threads)
+    assert (best.workload.workers > 1) == (threads <= CORES)
+    assert any("kept cores busy" in text for text in found.warnings) == bool(busy_percent)
 
 
 def interrupted(stop_at):
@@ -386,9 +410,7 @@ def planned(task_name, *overrides):
     """Returns the session and the inputs of a tune, before any trial."""
     job, machine = machine_for({}, *overrides)
     task = build(Task, options.load("task", task_name))
-    plain = job.workload.narrow(job, task, machine)
-    parts = samples.split(spool.read(machine.scratch), job.seed, plain.workload.builtin_texts)
-    return machine, Inputs(job.workload, plain, task, *parts)
+    return machine, Inputs(job.workload, job, task, machine)
 
 
 def test_a_trial_is_not_blamed_for_the_padding_of_a_small_sample():

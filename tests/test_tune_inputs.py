@@ -7,23 +7,21 @@ import pytest
 from conftest import make_gpt, make_tokenizer, one_job, run_here, save
 
 from runner.config import options
-from runner.inputs import spool, synthetic
+from runner.inputs import synthetic
 from runner.inputs.reader import Reader
 from runner.job import Data
 from runner.schema import build
 from runner.session import Session
 from runner.tasks.base import Task
 from runner.workloads import gate
-from runner.workloads.tune import samples
+from runner.workloads.tune.inputs import Inputs
 
 
 def opened(task_name, *overrides):
     """Returns the session and the held-out inputs of a tune, before any trial."""
     job, task = one_job("workload=tune", *overrides), build(Task, options.load("task", task_name))
     session = Session(job, Path("job"), Path.cwd())
-    plain = job.workload.narrow(job, task, session)
-    held_out = samples.split(spool.read(session.scratch), job.seed, plain.workload.builtin_texts)[1]
-    return session, held_out
+    return session, Inputs(job.workload, job, task, session).held_out
 
 
 @pytest.mark.parametrize("task", sorted(set(options.files("task")) - {"auto"}))

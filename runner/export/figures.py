@@ -10,7 +10,7 @@ from runner.job import Job
 from runner.reporting import stored
 from runner.result import Result
 from runner.system.progress import say
-from runner.workloads.tune import SEARCHED
+from runner.workloads.tune.keys import SEARCHED
 from runner.workloads.tune.space import describe
 
 # Labels, and places that may have moved. The weights are compared by `of_weights`.

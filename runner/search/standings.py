@@ -1,10 +1,20 @@
 """Runs candidates' trials, and keeps what they have shown: the ranking and the answer."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Generic
 
-from runner.search.candidate import Candidate, Exit, Family
-from runner.search.problem import Constraint, Figures, Miss, Objective, S, Space
+from runner.search.problem import (
+    Candidate,
+    Constraint,
+    Exit,
+    Family,
+    Figures,
+    Miss,
+    Objective,
+    S,
+    Space,
+)
 from runner.search.trials import Trial, Trials
 
 
@@ -16,8 +26,9 @@ class Standings(Generic[S]):
         constraints: Sequence[Constraint],
         trials: Trials,
     ) -> None:
-        self._space, self._objective, self._constraints = space, objective, constraints
-        self._trials = trials
+        self.space, self.objective, self.trials = space, objective, trials
+        self._constraints = constraints
+        self.with_doubted = False  # whether families that are unlikely to pass have their turn
         self._families: dict[str, Family] = {}
         self.candidates: list[Candidate[S]] = []
         self.baseline = self.candidate(space.baseline(), is_baseline=True)
@@ -29,8 +40,8 @@ class Standings(Generic[S]):
                 return known
         family = Family()
         if not is_baseline:
-            family = self._families.setdefault(self._space.family(setting), family)
-        self.candidates.append(Candidate(setting, self._space.name(setting), family, is_baseline))
+            family = self._families.setdefault(self.space.family(setting), family)
+        self.candidates.append(Candidate(setting, self.space.name(setting), family, is_baseline))
         return self.candidates[-1]
 
     @property
@@ -58,7 +69,7 @@ class Standings(Generic[S]):
         if not baseline.trials and self._misses(Figures(score=0)):
             return False
         has_failed = baseline.exit is not None and baseline.exit.status != "timeout"
-        return self._space.allows(baseline.setting) and not (baseline.misses or has_failed)
+        return self.space.allows(baseline.setting) and not (baseline.misses or has_failed)
 
     def ranked(self, with_doubted: bool) -> list[Candidate[S]]:
         """Those that are still running, by their figures in the search, the best first."""
@@ -67,10 +78,10 @@ class Standings(Generic[S]):
             running = [one for one in running if one.is_validated or not one.doubt]
         return sorted(running, key=Candidate.rank, reverse=True)
 
-    def challenger(self, with_doubted: bool) -> Candidate[S] | None:
+    def challenger(self) -> Candidate[S] | None:
         """The best one that awaits a validation, and in the search has beaten the answer."""
         answer = self.answer
-        for candidate in self.ranked(with_doubted):
+        for candidate in self.ranked(self.with_doubted):
             if candidate.rounds or candidate.misses:
                 continue
             to_beat = [one for one in self.validated if one.family is candidate.family]
@@ -81,11 +92,8 @@ class Standings(Generic[S]):
         return None
 
     def measure(self, candidate: Candidate[S], limit_s: float) -> None:
-        trial = self._trials.run(
-            candidate.key,
-            "search",
-            lambda: self._objective.measure(candidate, self.baseline, limit_s),
-        )
+        work = partial(self.objective.measure, candidate, self.baseline, limit_s)
+        trial = self.trials.run(candidate.key, "search", work)
         if trial.figures:
             candidate.first_trial_s = candidate.first_trial_s or trial.seconds
             candidate.family.first = candidate.family.first or trial.figures
@@ -98,11 +106,8 @@ class Standings(Generic[S]):
 
     def validate(self, candidate: Candidate[S], limit_s: float) -> bool:
         """Runs one round. False where it did not end."""
-        trial = self._trials.run(
-            candidate.key,
-            "validation",
-            lambda: self._objective.validate(candidate, self.baseline, limit_s),
-        )
+        work = partial(self.objective.validate, candidate, self.baseline, limit_s)
+        trial = self.trials.run(candidate.key, "validation", work)
         if trial.figures:
             candidate.rounds.append(trial.figures)
             candidate.misses = self._misses(trial.figures)
@@ -111,9 +116,9 @@ class Standings(Generic[S]):
         self._update(candidate, trial)
         return trial.figures is not None
 
-    def settle_baseline(self, best: Candidate[S]) -> None:
-        self.baseline = best
-        self._update_ratios()
+    def ratio(self, candidate: Candidate[S]) -> float:
+        """Its score in the search over the baseline's, or 0 where it has none."""
+        return candidate.score / self.baseline.score if candidate.trials else 0.0
 
     def _misses(self, figures: Figures) -> list[Miss]:
         """A trial may stop at a miss that spoils its family, and then lacks the other figures."""
@@ -122,23 +127,13 @@ class Standings(Generic[S]):
 
     def _update(self, candidate: Candidate[S], trial: Trial) -> None:
         candidate.seconds += trial.seconds
-        self._update_ratios()
-        if _spoils_family(candidate) and not candidate.family.exit:
+        if candidate.spoils_family and not candidate.family.exit:
             candidate.family.exit = Exit(f"It gives the answers of {candidate.name}, which missed.")
         for missed in self.candidates:
-            if missed.rounds and _spoils_family(missed):
+            if missed.rounds and missed.spoils_family:
                 self._rule_out_like(missed)
 
     def _rule_out_like(self, missed: Candidate[S]) -> None:
         for other in self.ranked(with_doubted=True):
-            if not other.rounds and (reason := self._objective.rules_out(missed, other)):
+            if not other.rounds and (reason := self.objective.rules_out(missed, other)):
                 other.exit = Exit(reason)
-
-    def _update_ratios(self) -> None:
-        for candidate in self.candidates:
-            if candidate.trials and self.baseline.trials:
-                candidate.ratio = candidate.score / self.baseline.score
-
-
-def _spoils_family(candidate: Candidate[S]) -> bool:
-    return any(miss.spoils_family for miss in candidate.misses)

@@ -63,8 +63,8 @@ class Trials:
         later = [one for one in self.ended if one.stage == "validation" and one.number > 1]
         return max((one.seconds for one in later), default=0)
 
-    def load(self) -> int:
-        """Returns how many trials the file holds. Raises ValueError where they cannot be used."""
+    def load(self) -> None:
+        """Reads the stored trials. Raises ValueError where they cannot be used."""
         values = migrations.upgraded("trials", json.loads(self._path.read_bytes()))
         try:
             then, trials = dict(values["identity"]), list(map(_trial_of, values["trials"]))
@@ -74,17 +74,16 @@ class Trials:
         if changed := [key for key in now | then if now.get(key) != then.get(key)]:
             raise ValueError(f"they were measured with another {', '.join(changed)}")
         self._stored = {(trial.candidate, trial.stage, trial.number): trial for trial in trials}
-        return len(self._stored)
 
     def run(self, candidate: str, stage: Stage, work: Callable[[], Figures]) -> Trial:
         """Returns the candidate's next trial of this stage: the stored one, if there is one."""
         number = 1 + sum((one.candidate, one.stage) == (candidate, stage) for one in self.ended)
         key = (candidate, stage, number)
-        if key not in self._stored:
+        if key in self._stored:
+            self._counted_until = self._clock()  # its time was counted when it ran
+        else:
             self._stored[key] = self._timed(*key, work)
             self._save()
-        else:
-            self._counted_until = self._clock()
         trial = self._stored[key]
         self.ended.append(trial)
         self.spent_s = trial.ended_at_s

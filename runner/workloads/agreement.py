@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from runner.errors import IncomparableError, UnsupportedError
-from runner.inputs import spool
+from runner.inputs import builtin, spool
 from runner.job import Job, Workload
 from runner.result import Measurement
 from runner.runtime.encoder import EncoderKeys
@@ -34,6 +34,7 @@ class ComparisonKeys(GenerationKeys, EncoderKeys, Workload):
     timed_tokens: Count | None
 
     uses_baseline = takes_media = takes_server = True
+    has_large_builtin: ClassVar[bool] = False  # with no file, enough inputs for any gate
     tuning_keys: ClassVar[tuple[str, ...]] = (
         *Encoder.tuning_keys,
         *Generation.tuning_keys,
@@ -57,16 +58,13 @@ class ComparisonKeys(GenerationKeys, EncoderKeys, Workload):
         else:
             job = job.narrowed(Encoder)
         inference.check_servers(job, session)
-        self.read_inputs(job, task, session)
+        session.read_inputs(job, task.takes, task.builtin_texts, self.has_large_builtin)
         inference.of(job).check_workers(session)
         return job
 
-    def read_inputs(self, job: Job, task: Task, session: Session) -> None:
-        inference.read_inputs(job, task, session)
-
     def plan(self, job: Job, session: Session) -> Measurement:
         job = self.narrow(job, inference.task_of(job, session), session)
-        for side in sides_of(job).values():
+        for side in (job.as_baseline(), job):
             session.rehearse(side, inference.measure)
         return Measurement()
 
@@ -88,7 +86,7 @@ class Agreement(ComparisonKeys):
     def run(self, job: Job, session: Session) -> Measurement:
         task = inference.task_of(job, session)
         job = self.narrow(job, task, session)
-        jobs = sides_of(job)
+        jobs = {"baseline": job.as_baseline(), "candidate": job}
         alone = {side: answer(session, side, jobs[side], "fidelity") for side in jobs}
         comparison = compare(task, job, session.scratch, alone["baseline"], alone["candidate"])
         if self.min_agreement is not None:
@@ -99,10 +97,6 @@ class Agreement(ComparisonKeys):
         return join(speed.compare(session, jobs, rounds), comparison, alone)
 
 
-def sides_of(job: Job) -> dict[str, Job]:
-    return {"baseline": job.as_baseline(), "candidate": job}
-
-
 def answer(session: Session, side: str, job: Job, stage: str) -> Measurement:
     return session.call_sides({side: job}, inference.answer, stage, side=side)[side]
 
@@ -111,7 +105,12 @@ def compare(
     task: Task, job: Job, scratch: Path, baseline: Measurement, candidate: Measurement
 ) -> Comparison:
     """The workload's comparison, with all that a gate goes by."""
-    comparison = inference.of(job).comparison(task, job, scratch, baseline, candidate)
+    comparison = inference.of(job).compare(task, scratch, baseline, candidate)
+    if builtin.made_kind(task.takes) and not job.data.path:
+        comparison.warn(
+            f"The built-in {task.noun}s are made by code, and serve for speed. "
+            "Agreement on them says little of real ones: set data.path."
+        )
     if job.workload.builtin_texts and (share := _distinct_share(scratch)) < 1:
         comparison.metrics["distinct_share"] = share
     comparison.observed["compared"] = comparison.inputs
@@ -170,11 +169,8 @@ def join(timed: Measurement, comparison: Comparison, alone: dict[str, Measuremen
         timed.definitions |= whole_pass.definitions
         timed.warn(*(f"{side.capitalize()}: {warning}" for warning in whole_pass.warnings))
         # The timed calls had a fixed length, and scored no references.
-        record, facts = timed.side(side).observed, whole_pass.facts
-        if facts.decoding:
-            record["decoding"] = facts.decoding
-        if facts.vocabulary:
-            record["vocabulary"] = facts.vocabulary
+        record = {k: v for k, v in whole_pass.observed.items() if k in ("decoding", "vocabulary")}
+        timed.side(side).observed.update(record)
         for name, value in whole_pass.metrics.items():
             stem = name.removesuffix("_low").removesuffix("_high")
             if stem in _OF_WHOLE_PASS or whole_pass.metric(stem).section == "quality":

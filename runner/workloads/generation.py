@@ -83,6 +83,7 @@ class Generation(Generating, inference.Inference):
         self, task: GenerativeTask, scratch: Path, baseline: Measurement, candidate: Measurement
     ) -> Comparison:
         comparison = task.compare(candidate.outputs)
+        comparison.inputs = comparison.inputs or _plural_noun(task)
         comparison.metrics.setdefault("compared_items", len(candidate.outputs))
         if self.do_sample:
             comparison.warn("Sampled texts diverge by chance; judge by top-1 agreement and KL.")
@@ -137,6 +138,7 @@ class Generation(Generating, inference.Inference):
         prompts = [question.prompt for question in questions]
         if not _answers_whole(harness):
             task.check_fit(prompts, decoding.new_tokens)
+            harness.measurement.new_tokens = self.new_tokens
         if self.batch_size > 1 and not harness.backend.is_served:
             lengths = list(map(len, prompts)) * 2  # a single prompt is repeated
             if len(padding.prompt_groups(harness.config, lengths, decoding.new_tokens)) > 1:
@@ -156,8 +158,7 @@ class Generation(Generating, inference.Inference):
         return questions, decoding
 
     def _groups(self, harness: Harness, questions: list[Question]) -> list[list[Prompt]]:
-        size, task = self.batch_size, harness.task
-        name = f"{task.noun}s" if task.takes_files else "prompts"
+        size, name = self.batch_size, _plural_noun(task_of(harness))
         if len(questions) < size:
             harness.warn(f"The {len(questions)} {name} were repeated to fill one batch of {size}.")
             questions = _repeated(questions, size)
@@ -230,6 +231,10 @@ def _answers_whole(harness: Harness) -> bool:
     return task_of(harness).answers_whole and bool(harness.job.data.path)
 
 
+def _plural_noun(task: GenerativeTask) -> str:
+    return f"{task.noun}s" if task.takes_files else "prompts"
+
+
 def _repeated(questions: list[Question], count: int) -> list[Question]:
     return list(itertools.islice(itertools.cycle(questions), count))
 
@@ -241,6 +246,7 @@ def _one_of_each_shape(groups: list[list[Prompt]], are_all_distinct: bool) -> li
         width = max(map(len, group))
         is_padded = min(map(len, group)) < width
         shapes[-width, len(group), is_padded, index if are_all_distinct else 0] = index
+    return [shapes[shape] for shape in sorted(shapes)]
     return [shapes[shape] for shape in sorted(shapes)]
 
 

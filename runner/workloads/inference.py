@@ -10,7 +10,6 @@ from runner.backends.harness import Harness, open_backend
 from runner.backends.interface import backend_of
 from runner.channel import Channel
 from runner.errors import UnsupportedError
-from runner.inputs import builtin
 from runner.job import Job
 from runner.result import Measurement
 from runner.runtime.predicting import Predicting
@@ -57,21 +56,7 @@ class Inference(TimedWorkload, Predicting):
     def compare(
         self, task: Any, scratch: Path, baseline: Measurement, candidate: Measurement
     ) -> Comparison:
-        """Compares what the two sides' `answer` or `trial` returned."""
-
-    def comparison(
-        self, task: Task, job: Job, scratch: Path, baseline: Measurement, candidate: Measurement
-    ) -> Comparison:
-        """`compare`, with what it should be known to count."""
-        comparison = self.compare(task, scratch, baseline, candidate)
-        if not comparison.inputs:
-            comparison.inputs = f"{task.noun}s" if task.takes_files else "prompts"
-        if builtin.made_kind(task.takes) and not job.data.path:
-            comparison.warn(
-                f"The built-in {task.noun}s are made by code, and serve for speed. "
-                "Agreement on them says little of real ones: set data.path."
-            )
-        return comparison
+        """Compares what the two sides' `answer` or `trial` returned. `task` is a `task_type`."""
 
     @abstractmethod
     def for_timing(
@@ -105,17 +90,12 @@ def _preflight(job: Job, channel: Channel) -> Measurement:
     return Measurement()
 
 
-def read_inputs(job: Job, task: Task, session: Session) -> None:
-    """Reads the task's own built-in inputs, or the user's as the task takes them."""
-    session.read_inputs(job, task.takes, task.builtin_texts)
-
-
 def settle_inputs(job: Job, session: Session) -> Task | None:
     """Reads the inputs again where they depend on the task, and then returns that."""
     if job.data.path and not session.reading.needs_task:
         return None
     task = task_of(job, session)
-    read_inputs(job, task, session)
+    session.read_inputs(job, task.takes, task.builtin_texts)
     return task
 
 

@@ -38,9 +38,9 @@ def compare(session: Session, jobs: dict[str, Job], rounds: Sequence[Round]) -> 
         "baseline": baseline.observed,
     }
 
-    tokens, unit = jobs["candidate"].get("workload.new_tokens"), "items"
-    if tokens and not candidate.facts.whole_transcripts:
-        both.observed["timed_tokens"] = tokens
+    unit = "items"
+    if candidate.new_tokens:
+        both.observed["timed_tokens"] = candidate.new_tokens
         unit = _unit_of_generation(both, rounds)
     old = [speedup.costs(measured["baseline"].samples, unit) for measured in rounds]
     new = [speedup.costs(measured["candidate"].samples, unit) for measured in rounds]

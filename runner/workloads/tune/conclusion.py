@@ -7,26 +7,23 @@ from runner.errors import JobError
 from runner.job import Job
 from runner.metric import figure, number
 from runner.result import Measurement
-from runner.search.candidate import Candidate, Exit
 from runner.search.halving import Search
-from runner.search.problem import Space
-from runner.search.standings import Standings
+from runner.search.problem import Candidate, Exit
 from runner.workloads import agreement, gate
-from runner.workloads.tune import bounds
+from runner.workloads.tune.keys import verdict_of
 
 _SHOWN = ("speedup", "top1_agreement", "items_per_s", "output_tokens_per_s", "latency_p50_ms")
 _RAISE_BUDGET = "Raise workload.budget_s"
 
 
-def add_to(measurement: Measurement, search: Search[Job], space: Space[Job]) -> None:
+def add_to(measurement: Measurement, search: Search[Job]) -> None:
     """`measurement` holds the winner's figures. Raises JobError where no setting can run."""
-    standings, observed = search.standings, measurement.observed
-    winner, baseline = standings.answer, standings.baseline
+    winner, baseline, observed = search.answer, search.baseline, measurement.observed
     if not baseline.trials and baseline.exit and baseline.exit.status != "timeout":
         raise JobError(f"The baseline cannot run. {baseline.exit.reason}", baseline.exit.status)
-    exits = [candidate.exit for candidate in standings.candidates if candidate.exit]
+    exits = [candidate.exit for candidate in search.candidates if candidate.exit]
     is_short = search.is_cut_short or any(one.status == "timeout" for one in exits)
-    measurement.trials = rows(standings)
+    measurement.trials = rows(search)
     measurement.metrics["gate_passed"] = int(winner is not None)
     observed["baseline_setting"] = baseline.name
     if is_short:
@@ -34,16 +31,13 @@ def add_to(measurement: Measurement, search: Search[Job], space: Space[Job]) -> 
             f"The budget ran out before the search had ended, so a better setting may exist. "
             f"{_RAISE_BUDGET}."
         )
-    if lacking := _lacked_evidence(standings):
+    if lacking := _lacked_evidence(search):
         measurement.warn(lacking)
     if winner is None:
-        observed |= _without_winner(standings, space, is_short)
-        return
-    observed["winner"] = winner.name
-    if winner is baseline:
-        observed["conclusion"] = _of_baseline(baseline, is_short)
+        observed |= _without_winner(search, is_short)
     else:
-        observed["conclusion"] = _of_winner(winner)
+        text = _of_baseline(baseline, is_short) if winner is baseline else _of_winner(winner)
+        observed |= {"winner": winner.name, "conclusion": text}
 
 
 def _of_baseline(baseline: Candidate[Job], is_short: bool) -> str:
@@ -80,8 +74,8 @@ def _of_winner(winner: Candidate[Job]) -> str:
     return text
 
 
-def _without_winner(standings: Standings[Job], space: Space[Job], is_short: bool) -> dict[str, str]:
-    allowed = [one for one in standings.candidates if space.allows(one.setting)]
+def _without_winner(search: Search[Job], is_short: bool) -> dict[str, str]:
+    allowed = [one for one in search.candidates if search.space.allows(one.setting)]
     if missing := [candidate for candidate in allowed if candidate.misses]:
         nearest = min(missing, key=lambda candidate: candidate.excess)
         lead = "Nothing that the budget had time for" if is_short else "Nothing"
@@ -93,19 +87,20 @@ def _without_winner(standings: Standings[Job], space: Space[Job], is_short: bool
         )
         if measured := [candidate for candidate in allowed if candidate.trials]:
             best = max(measured, key=Candidate.rank)
-            text += f" In the search, {best.name} had {best.ratio:.2f} times the baseline's speed."
+            ratio = search.ratio(best)
+            text += f" In the search, {best.name} had {ratio:.2f} times the baseline's speed."
         return {"conclusion": f"{text} {_RAISE_BUDGET}."}
     errors = [one.exit for one in allowed if one.exit and one.exit.status != "ok"]
     reason, status = errors[0] if errors else Exit("No setting is left.", "failed")
     raise JobError(f"No setting with the values that you gave can run. {reason}", status)
 
 
-def _lacked_evidence(standings: Standings[Job]) -> str | None:
+def _lacked_evidence(search: Search[Job]) -> str | None:
     """Names the fastest that met the bound, and lost only for want of held-out inputs."""
-    to_beat = standings.answer.ratio if standings.answer else 0
-    for candidate in sorted(standings.candidates, key=lambda one: -one.ratio):
-        verdict = bounds.verdict_of(candidate.figures) if candidate.rounds else None
-        if verdict and verdict.needed and candidate.ratio > to_beat:
+    to_beat = search.ratio(search.answer) if search.answer else 0
+    for candidate in sorted(search.candidates, key=search.ratio, reverse=True):
+        verdict = verdict_of(candidate.figures) if candidate.rounds else None
+        if verdict and verdict.needed and search.ratio(candidate) > to_beat:
             fix = agreement.how_to_get_evidence(candidate.setting, verdict)
             if candidate.figures.notes["is_cut_short"] and math.isfinite(verdict.needed):
                 fix = _RAISE_BUDGET
@@ -113,27 +108,27 @@ def _lacked_evidence(standings: Standings[Job]) -> str | None:
     return None
 
 
-def rows(standings: Standings[Job]) -> list[dict[str, Any]]:
-    winner = standings.answer
-    ranked = sorted(standings.candidates, key=lambda one: (one is not winner, -one.ratio))
-    return [_row(candidate, standings) for candidate in ranked]
+def rows(search: Search[Job]) -> list[dict[str, Any]]:
+    winner = search.answer
+    ranked = sorted(search.candidates, key=lambda one: (one is not winner, -search.ratio(one)))
+    return [_row(candidate, search) for candidate in ranked]
 
 
-def _row(candidate: Candidate[Job], standings: Standings[Job]) -> dict[str, Any]:
+def _row(candidate: Candidate[Job], search: Search[Job]) -> dict[str, Any]:
     stage, metrics = "not run", {}
     if candidate.trials and candidate.family.first:
         stage = "proof" if candidate.rounds else "search"  # results store a validation as "proof"
         of_family = candidate.family.first.metrics
         metrics = {name: of_family[name] for name in of_family if name.startswith("top1_agreement")}
-        metrics |= {"speedup": candidate.ratio} | candidate.figures.metrics
+        metrics |= {"speedup": search.ratio(candidate)} | candidate.figures.metrics
     names = [*(name + end for name in _SHOWN for end in ("", "_low", "_high")), "memory_bytes"]
-    row = {"candidate": candidate.name, "stage": stage, "outcome": _outcome(candidate, standings)}
+    row = {"candidate": candidate.name, "stage": stage, "outcome": _outcome(candidate, search)}
     figures = {name: metrics[name] for name in names if name in metrics}
     return row | figures | {"seconds": round(candidate.seconds, 1)}
 
 
-def _outcome(candidate: Candidate[Job], standings: Standings[Job]) -> str:
-    winner = standings.answer
+def _outcome(candidate: Candidate[Job], search: Search[Job]) -> str:
+    winner = search.answer
     if candidate is winner:
         return "Won."
     if candidate.exit:
@@ -141,21 +136,20 @@ def _outcome(candidate: Candidate[Job], standings: Standings[Job]) -> str:
         return reason if status == "ok" else f"{status}: {reason}"
     if candidate.misses:
         return f"{'In the validation,' if candidate.rounds else 'Its'} {_missed(candidate)}."
-    if candidate is standings.baseline:
+    if candidate is search.baseline:
         return "The baseline."
     if candidate.is_baseline:
-        return "Another batch size served the baseline better."
+        return "Another setting served the baseline better."
     if candidate.rounds:
         speedup = figure(candidate.figures.metrics, "speedup")
-        rival = "baseline" if winner is standings.baseline else "winner"
+        rival = "baseline" if winner is search.baseline else "winner"
         return f"No faster than the {rival} when validated: {speedup}."
     if candidate.family.exit:
         return candidate.family.exit.reason
     if winner and not candidate.beats(winner):
-        return f"No faster than the winner in the search, where that had {number(winner.ratio)}."
-    if any(
-        candidate.family is one.family and not candidate.beats(one) for one in standings.validated
-    ):
+        ratio = number(search.ratio(winner))
+        return f"No faster than the winner in the search, where that had {ratio}."
+    if any(candidate.family is one.family and not candidate.beats(one) for one in search.validated):
         return "No faster than a setting of its engine that was validated."
     return f"Not validated: too little time was left. {candidate.doubt or ''}".strip()
 

@@ -1,25 +1,32 @@
-"""How many inputs each part of a tune gets, and how long their answers are.
+"""Which inputs each part of a tune gets, and how long their answers are.
 
-The budget caps every part, by what the baseline has been measured to take.
+Some are for the search, and the rest are held out for the validation. The budget caps every part,
+by what the baseline has been measured to take.
 """
 
-from __future__ import annotations
-
 import functools
+import hashlib
+import heapq
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from runner.job import Job
-from runner.search.candidate import Candidate
+from runner.errors import UnsupportedError
+from runner.inputs import spool
+from runner.inputs.builtin import CALIBRATION_PAIRS, CALIBRATION_TEXTS
+from runner.inputs.reader import Reader
+from runner.inputs.records import Record
+from runner.job import Data, Job
+from runner.search.problem import Candidate
+from runner.session import Session
 from runner.tasks.generative import GenerativeTask
 from runner.tasks.task import Task
 from runner.workloads import gate
-from runner.workloads.tune.samples import Drawn
+from runner.workloads.tune.keys import TuneKeys
 
-if TYPE_CHECKING:
-    from runner.workloads.tune import Tune
-
+_MIN_TEXTS, _MIN_FOR_SEARCH = 4, 3
+_MAX_TEXTS, _MAX_FOR_SEARCH, _SHARE_FOR_SEARCH = 20_000, 512, 0.2
 # Shares of the budget, for the baseline: one call, a pass over the search's inputs, and its
 # answers to the held-out ones, which may take twice that where the gate needs the inputs.
 _CALL_SHARE, _SEARCH_SHARE, _ANSWERS_SHARE = 0.01, 0.015, 0.15
@@ -42,6 +49,12 @@ class _Amounts(NamedTuple):
 _AMOUNTS = {"forward": _Amounts(8, 16, 0.025), "generate": _Amounts(2, 2, 0.007)}
 
 
+class Drawn(NamedTuple):
+    rank: bytes  # in a seeded shuffle
+    place: int  # in the file
+    record: Record
+
+
 @dataclass(frozen=True)
 class Plan:
     """What the validations compare."""
@@ -51,13 +64,14 @@ class Plan:
 
 
 class Inputs:
-    def __init__(
-        self, tune: Tune, job: Job, task: Task, searched: list[Drawn], held_out: list[Drawn]
-    ) -> None:
-        """`job` holds the user's settings, with the workload that runs the task."""
-        self.tune, self.job, self.task = tune, job, task
-        self.searched, self.held_out = searched, held_out
-        self._amounts = _AMOUNTS[job.workload.mode]
+    def __init__(self, tune: TuneKeys, job: Job, task: Task, session: Session) -> None:
+        self.tune, self.task = tune, task
+        self.job = tune.narrow(job, task, session)  # with the workload that runs the task
+        self.searched: list[Drawn] = []
+        self.held_out: list[Drawn] = []
+        if builtin := self.job.workload.builtin_texts:
+            self.searched, self.held_out = split(spool.read(session.scratch), job.seed, builtin)
+        self._amounts = _AMOUNTS[self.job.workload.mode]
         # With no miss, a lower precision needs so many inputs.
         self.least_for_gate = gate.count_to_pass(1, tune.min_agreement or 0)
         # Whether the work for an input is a number of new tokens.
@@ -67,12 +81,9 @@ class Inputs:
     def most_held_out(self) -> Plan:
         return Plan(len(self.held_out), {})
 
-    def for_first_look(self) -> list[Drawn]:
-        return self.searched[: self._amounts.least_searched]
-
     def for_search(self, items_per_s: float) -> list[Drawn]:
         affordable = int(_SEARCH_SHARE * self.tune.budget_s * items_per_s)
-        return self.searched[: max(self._amounts.least_searched, affordable)]
+        return self.searched[: max(self._amounts.least_searched, self.tune.workers, affordable)]
 
     def shortened(self, job: Job) -> Job:
         """A trial generates fewer tokens, unless there is a bound on the whole call's latency."""
@@ -143,3 +154,38 @@ class Inputs:
 
     def is_lossy(self, job: Job) -> bool:
         return job.precision.format != self.job.as_baseline().precision.format
+
+
+def split(records: Iterable[Record], seed: int, builtin: str) -> tuple[list[Drawn], list[Drawn]]:
+    """Both parts are shuffled, so that any prefix is a fair sample. A repeat counts once.
+
+    `builtin` names the workload's built-in texts.
+    """
+    drawn: dict[bytes, Drawn] = {}
+    for place, record in enumerate(records):
+        # Pairs with one first text, such as a query's, stay together.
+        texts = filter(None, (record.text, record.pair))
+        rank = b"".join(
+            hashlib.blake2b(f"{seed} {t}".encode(), digest_size=12).digest() for t in texts
+        )
+        drawn.setdefault(rank, Drawn(rank, place, record))
+        if len(drawn) >= 2 * _MAX_TEXTS:
+            drawn = {item.rank: item for item in heapq.nsmallest(_MAX_TEXTS, drawn.values())}
+    shuffled = sorted(drawn.values())[:_MAX_TEXTS]
+    count = min(_MAX_FOR_SEARCH, max(_MIN_FOR_SEARCH, round(len(shuffled) * _SHARE_FOR_SEARCH)))
+    while count < len(shuffled) and shuffled[count].record.text == shuffled[count - 1].record.text:
+        count += 1
+    # Quantization is calibrated on these, except in the workload whose inputs they are.
+    calibration = list(Reader(Data(), CALIBRATION_PAIRS, ["pair"]))
+    if builtin != CALIBRATION_TEXTS:
+        calibration += Reader(Data(), CALIBRATION_TEXTS)
+    seen = {(record.text, record.pair) for record in calibration}
+    held_out = [
+        item for item in shuffled[count:] if (item.record.text, item.record.pair) not in seen
+    ]
+    if not held_out or count + len(held_out) < _MIN_TEXTS:
+        raise UnsupportedError(
+            f"A tune needs {_MIN_TEXTS} different texts or queries, to hold some out for the "
+            "validation. Give data.path a larger file."
+        )
+    return shuffled[:count], held_out

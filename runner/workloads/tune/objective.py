@@ -6,13 +6,12 @@ from runner.errors import JobError
 from runner.execution import summary
 from runner.job import Job, Timing
 from runner.result import Measurement
-from runner.search.candidate import Candidate
-from runner.search.problem import Figures, Objective
+from runner.search.problem import Candidate, Figures, Objective
 from runner.search.trials import Trials
 from runner.workloads import agreement, gate
-from runner.workloads.tune import bounds, samples, trial_worker
-from runner.workloads.tune.inputs import Inputs, Plan
-from runner.workloads.tune.space import SORTED
+from runner.workloads.tune import trial_worker
+from runner.workloads.tune.inputs import Drawn, Inputs, Plan
+from runner.workloads.tune.keys import SORTED, bounded_metrics
 from runner.workloads.tune.validation import Validation
 from runner.workloads.tune.workspace import Workspace
 
@@ -53,8 +52,7 @@ class Speed(Objective[Job]):
                 raise
         trial.outputs = []
         self._session.save_inner(name, job, trial)
-        metrics = trial.metrics | bounds.memory(trial)
-        return Figures(self._rate(job, metrics), metrics, doubt=doubt)
+        return Figures(self._rate(job, trial.metrics), bounded_metrics(trial), doubt=doubt)
 
     def validate(
         self, candidate: Candidate[Job], baseline: Candidate[Job], limit_s: float
@@ -79,7 +77,7 @@ class Speed(Objective[Job]):
         timing = Timing(warmup=job.timing.warmup, runs=job.timing.runs, max_seconds=seconds)
         return self._inputs.shortened(dataclasses.replace(job, timing=timing, profile=False))
 
-    def _searched(self, job: Job) -> list[samples.Drawn]:
+    def _searched(self, job: Job) -> list[Drawn]:
         """The first trial, which is the baseline's, finds how many inputs there is time for."""
 
         def look() -> Measurement:
@@ -87,7 +85,7 @@ class Speed(Objective[Job]):
                 timed = self._session.call(job, trial_worker.run, "a first look", side=None)
             return Measurement(metrics=summary.pool([timed]).metrics)
 
-        first = self._inputs.for_first_look()
+        first = self._inputs.for_search(items_per_s=0)
         if len(first) == len(self._inputs.searched):
             return first
         items_per_s = self._workspace.kept("look", Measurement, look).metrics["items_per_s"]

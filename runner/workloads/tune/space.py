@@ -1,7 +1,5 @@
 """The settings that a tune may try. Each is a plain encoder or generation job."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from pathlib import PurePath
@@ -11,16 +9,22 @@ from runner.backends.candidates import Setting, Target, Tried
 from runner.backends.interface import Backend, backend_of
 from runner.job import Job, Optimization
 from runner.schema import hints
-from runner.search.candidate import Candidate
-from runner.search.problem import Space, Start
+from runner.search.problem import Candidate, Space, Start
 from runner.system import machine
 from runner.workloads.tune.inputs import Inputs
+from runner.workloads.tune.keys import BATCH_SIZE, SORTED, THREADS, TOKEN_BUDGET, WORKERS
 
-BATCH_SIZE, TOKEN_BUDGET = "workload.batch_size", "workload.token_budget"
-SORTED, WORKERS, THREADS = "workload.sort_by_length", "workload.workers", "hardware.threads"
 _SIZES = [2**power for power in range(11)]
 _TOKEN_BUDGETS = [2**power for power in range(6, 18)]
 _GPU_TOKEN_BUDGET, _GPU_WORKERS = 8192, 4
+
+
+@dataclasses.dataclass
+class Cores:
+    """The baseline's threads. No candidate gets more in all, or its speedup would be from those."""
+
+    count: int
+    others_are_busy: bool = False  # so that each setting must name its threads
 
 
 def engine_of(job: Job) -> str:
@@ -54,11 +58,9 @@ class Settings(Space[Job]):
     """A family is an engine: a back end in one arithmetic."""
 
     def __init__(
-        self, inputs: Inputs, target: Target, backends: list[Backend], first_values: dict[str, int]
+        self, inputs: Inputs, target: Target, backends: list[Backend], cores: Cores
     ) -> None:
-        """`first_values` are what the baseline and the starts have, in place of the defaults."""
-        self._first_values = first_values
-        self._inputs, self._target, self._backends = inputs, target, backends
+        self._inputs, self._target, self._backends, self._cores = inputs, target, backends, cores
         self._tune, self._given = inputs.tune, inputs.job
         self._generates = target.mode == "generate"
         # Whether inputs of many lengths share a batch, so that their tokens and order matter.
@@ -73,19 +75,24 @@ class Settings(Space[Job]):
         return engine_of(setting)
 
     def baseline(self) -> Job:
-        """A batch size that the user gives binds it too."""
+        """A batch size that the user gives binds it too. Given threads come with the workers."""
         job = self._given.as_baseline().updated({BATCH_SIZE: self._tune.batch_size or 1})
-        job = self._with_first_values(job)
-        return job if self._generates else job.updated({SORTED: False, WORKERS: 1})
+        if not self._generates:
+            workers = self._tune.workers if job.hardware.threads else 1
+            job = job.updated({SORTED: False, WORKERS: workers})
+        return self._on_free_cores(job)
 
     def baseline_neighbors(self, baseline: Candidate[Job]) -> Sequence[Job]:
-        """Two steps up, so that one noisy trial does not leave it at too small a batch."""
-        if self._tune.batch_size or (self._generates and self._holds(BATCH_SIZE)):
-            return []
-        size, limit = baseline.setting.get(BATCH_SIZE), self._inputs.max_rows(baseline)
-        return [
-            baseline.setting.updated({BATCH_SIZE: n}) for n in (2 * size, 4 * size) if n <= limit
-        ]
+        """Where the user gives the threads, it takes the other cores as a candidate would."""
+        job, self._max_rows = baseline.setting, self._inputs.max_rows(baseline)
+        neighbors = []
+        if self._given.hardware.threads and not self._holds(WORKERS):
+            neighbors += [job.updated({WORKERS: count}) for count in self._worker_steps(job)]
+        if not (self._tune.batch_size or (self._generates and self._holds(BATCH_SIZE))):
+            # Two steps up, so that one noisy trial does not leave it at too small a batch.
+            sizes = [factor * job.get(BATCH_SIZE) for factor in (2, 4)]
+            neighbors += [job.updated({BATCH_SIZE: n}) for n in sizes if n <= self._max_rows]
+        return neighbors
 
     def allows(self, baseline: Job) -> bool:
         """Whether it has every value that the user gave."""
@@ -94,10 +101,10 @@ class Settings(Space[Job]):
 
     def starts(self, baseline: Candidate[Job]) -> list[Start[Job]]:
         self._baseline, self._max_rows = baseline.setting, self._inputs.max_rows(baseline)
-        first = self._first_batching()
+        first = self._on_free_cores(self._first_batching())
         starts: dict[str, Start[Job]] = {}
         for backend in self._backends_to_try():
-            job = self._with_first_values(dataclasses.replace(first, optimization=backend))
+            job = dataclasses.replace(first, optimization=backend)
             if job.model.is_gguf and not (backend.is_served or self._holds("optimization")):
                 job = job.updated({"model.file": None})
             for setting in self._precisions(backend, job):
@@ -111,14 +118,14 @@ class Settings(Space[Job]):
 
     def adapted(self, setting: Job, leader: Job) -> Job:
         keys = [BATCH_SIZE] if self._generates else [BATCH_SIZE, TOKEN_BUDGET, SORTED, WORKERS]
-        return self._canonical(setting.updated({key: leader.get(key) for key in keys}))
+        job = setting.updated({key: leader.get(key) for key in keys})
+        return self._canonical(self._on_free_cores(job))
 
     def outclassed(
-        self, setting: Job, tried: list[Candidate[Job]], leader: Candidate[Job]
+        self, setting: Job, tried: list[tuple[Job, float]], leader: tuple[Job, float]
     ) -> str | None:
-        others = [Tried(candidate.setting, candidate.ratio) for candidate in tried]
-        best = Tried(leader.setting, leader.ratio)
-        return backend_of(setting).outclassed(setting, self._target, others, best)
+        others = [Tried(*one) for one in tried]
+        return backend_of(setting).outclassed(setting, self._target, others, Tried(*leader))
 
     def neighbors(self, setting: Job) -> Sequence[Job]:
         return [
@@ -131,8 +138,10 @@ class Settings(Space[Job]):
     def _holds(self, key: str) -> bool:
         return key in self._tune.hold
 
-    def _with_first_values(self, job: Job) -> Job:
-        return job.updated(self._first_values) if backend_of(job).takes_threads else job
+    def _on_free_cores(self, job: Job) -> Job:
+        if not self._cores.others_are_busy:
+            return job
+        return job.updated({THREADS: self._cores.count // job.workload.worker_count})
 
     def _order_matters(self, job: Job) -> bool:
         return self._pads and job.get(BATCH_SIZE) != 1
@@ -176,12 +185,8 @@ class Settings(Space[Job]):
 
     def _steps(self, job: Job) -> dict[str, Sequence[object]]:
         """For each key, the values that lie next to the job's."""
-        cores, backend = machine.usable_cores(), backend_of(job)
-        steps: dict[str, Sequence[object]] = {}
-        if not self._generates:
-            most = min(cores // (job.hardware.threads or 1), self._max_rows)
-            most = _GPU_WORKERS if self._target.is_cuda else most
-            steps[WORKERS] = _beside(job.get(WORKERS), [*(n for n in _SIZES if n < most), most])
+        cores, backend = self._cores, backend_of(job)
+        steps: dict[str, Sequence[object]] = {WORKERS: self._worker_steps(job)}
         if not self._pads:
             if size := job.get(BATCH_SIZE):
                 steps[BATCH_SIZE] = _beside(size, [n for n in _SIZES if n <= self._max_rows])
@@ -191,18 +196,31 @@ class Settings(Space[Job]):
             steps[TOKEN_BUDGET] = _beside(job.get(TOKEN_BUDGET), _TOKEN_BUDGETS)
             steps[BATCH_SIZE] = [1]
         if backend.takes_threads and not self._target.is_cuda and job.workload.worker_count == 1:
-            fewer = [n for n in _SIZES if 1 < n < (job.hardware.threads or cores)]
+            fewer = [n for n in _SIZES if 1 < n < (job.hardware.threads or cores.count)]
             steps[THREADS] = fewer[-1:]
             if job.hardware.threads:
-                steps[THREADS] = [*fewer[-1:], None]  # None is all of them
+                steps[THREADS] = [*fewer[-1:], cores.count if cores.others_are_busy else None]
         for key, values in backend.tuning_axes(self._target).items():
             steps[f"optimization.{key}"] = values
         return steps
 
+    def _worker_steps(self, job: Job) -> list[int]:
+        if self._generates:
+            return []
+        most = self._cores.count
+        if threads := self._given.hardware.threads:
+            most = max(1, machine.usable_cores() // threads)
+        elif not self._cores.others_are_busy:
+            most //= job.hardware.threads or 1
+        most = _GPU_WORKERS if self._target.is_cuda else min(most, self._max_rows)
+        return _beside(job.get(WORKERS), [*(n for n in _SIZES if n < most), most])
+
     def _step(self, job: Job, key: str, value: object) -> Job:
         """More workers have fewer threads each, and so they start with smaller batches."""
-        moved = job.updated({key: value})
-        if key != WORKERS or self._holds(TOKEN_BUDGET) or self._target.is_cuda:
+        if key != WORKERS:
+            return job.updated({key: value})
+        moved = self._on_free_cores(job.updated({key: value}))
+        if self._holds(TOKEN_BUDGET) or self._target.is_cuda:
             return moved
         tokens = job.get(TOKEN_BUDGET) * job.workload.worker_count // moved.workload.worker_count
         return moved.updated({TOKEN_BUDGET: max(_TOKEN_BUDGETS[0], tokens)})

@@ -12,14 +12,13 @@ from typing import Any
 from runner.execution import summary
 from runner.job import Job
 from runner.result import Measurement
-from runner.search.candidate import Candidate
-from runner.search.problem import Figures
+from runner.search.problem import Candidate, Figures
 from runner.search.trials import Trials
 from runner.tasks.task import Comparison
 from runner.workloads import agreement, gate, inference, speed
 from runner.workloads.rounds import Round
-from runner.workloads.tune import bounds
 from runner.workloads.tune.inputs import Inputs, Plan
+from runner.workloads.tune.keys import bounded_metrics, verdict_of
 from runner.workloads.tune.workspace import Workspace
 
 # A speedup whose interval still holds 1 is a gain only from this size on.
@@ -43,12 +42,12 @@ class Validation:
             comparison = self._comparison(candidate, job, alone)
             notes = candidate.rounds[0].notes if candidate.rounds else self._judge(comparison, plan)
             judged = Figures(0, comparison.metrics, notes, shared_s=shared_s)
-            if (verdict := bounds.verdict_of(judged)) and not verdict.passed:
+            if (verdict := verdict_of(judged)) and not verdict.passed:
                 return judged
             self._time(candidate, baseline, alone, plan)
         both = self._joined(candidate, baseline, len(candidate.rounds) + 1)
-        own, speedup = both.side("candidate"), both.metrics["speedup"]
-        metrics = own.metrics | bounds.memory(own) | both.metrics
+        speedup = both.metrics["speedup"]
+        metrics = bounded_metrics(both.side("candidate")) | both.metrics
         is_gain = both.metrics.get("speedup_low", 0) > 1 or speedup > CLEAR_GAIN
         return dataclasses.replace(judged, score=speedup, metrics=metrics, is_gain=is_gain)
 
@@ -57,7 +56,7 @@ class Validation:
         with self._workspace.on("alone", self._inputs.held_out):
             self._time(baseline, baseline, {}, self._inputs.most_held_out)
         timed = self._pooled_baseline(baseline, len(baseline.rounds) + 1)
-        return Figures(1, timed.metrics | bounds.memory(timed) | {"speedup": 1.0})
+        return Figures(1, bounded_metrics(timed) | {"speedup": 1.0})
 
     def result(self, winner: Candidate[Job], baseline: Candidate[Job]) -> Measurement:
         """Returns the figures of all the winner's rounds."""
@@ -84,12 +83,10 @@ class Validation:
         if self._tune.input_tokens:
             seed = (seed + 1) % 2**32
         profile = self._inputs.job.profile and not candidate.rounds
-        sides = {"baseline": baseline.setting}
+        jobs = {"baseline": dataclasses.replace(baseline.setting, seed=seed, profile=profile)}
         if not candidate.is_baseline:
-            sides["candidate"] = candidate.setting
-        return {
-            side: dataclasses.replace(sides[side], seed=seed, profile=profile) for side in sides
-        }
+            jobs["candidate"] = dataclasses.replace(candidate.setting, seed=seed, profile=profile)
+        return jobs
 
     def _answers(self, candidate: Candidate[Job], job: Job) -> Measurement:
         side = "baseline" if candidate.is_baseline else "candidate"
@@ -119,7 +116,7 @@ class Validation:
         if not (bound := self._tune.min_agreement):
             return {}
         ended = [trial.figures for trial in self._trials.ended if trial.figures]
-        misses = sum(not verdict.passed for verdict in filter(None, map(bounds.verdict_of, ended)))
+        misses = sum(not verdict.passed for verdict in filter(None, map(verdict_of, ended)))
         inputs = f"held-out {comparison.inputs}"
         verdict = gate.judge(comparison.metrics, bound, inputs, gate.RISK / 2**misses)
         is_cut_short = plan.count < len(self._inputs.held_out)

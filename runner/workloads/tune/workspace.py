@@ -15,7 +15,8 @@ from runner.search.problem import TrialError
 from runner.search.trials import Trials
 from runner.session import Session
 from runner.system.redact import scrub
-from runner.workloads.tune import best_config, samples
+from runner.workloads.tune import best_config
+from runner.workloads.tune.inputs import Drawn
 
 T = TypeVar("T")
 _FOLDER, _TRIALS = "unfinished", "trials.json"
@@ -31,6 +32,7 @@ class Workspace:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.folder = (session.folder / _FOLDER).absolute()
+        self.best = session.folder / best_config.NAME
         self.warnings: list[str] = []
 
     @property
@@ -57,7 +59,7 @@ class Workspace:
                 self.warnings.append(f"The stored trials were not used: {error}.")
         self.remove()
         shutil.rmtree(session.folder / "inner", ignore_errors=True)
-        (session.folder / best_config.NAME).unlink(missing_ok=True)
+        self.best.unlink(missing_ok=True)
         self.folder.mkdir(parents=True)
         return trials
 
@@ -76,12 +78,13 @@ class Workspace:
         return hashlib.sha256(name.encode()).hexdigest()[:16]
 
     @contextlib.contextmanager
-    def on(self, part: str, inputs: list[samples.Drawn]) -> Iterator[None]:
+    def on(self, part: str, inputs: list[Drawn]) -> Iterator[None]:
         """Gives workers these inputs. Each part has a folder, with the baseline's answers."""
         scratch, self.session.scratch = self.session.scratch, self.folder / part
         try:
             self.session.scratch.mkdir(exist_ok=True)
-            spool.write_records(samples.in_file_order(inputs), self.session.scratch)
+            in_file_order = sorted(inputs, key=lambda drawn: drawn.place)
+            spool.write_records([drawn.record for drawn in in_file_order], self.session.scratch)
             yield
         finally:
             self.session.scratch = scratch
