@@ -175,6 +175,5 @@ class Bench:
 def is_steady(run_ms: list[float]) -> bool:
     if len(run_ms) < MIN_STEADY_RUNS or sum(run_ms) < MIN_STEADY_S * 1000:
         return False
-    blocks = [fmean(run_ms[block.start : block.stop]) for block in stats.split(len(run_ms))]
-    factor = stats.error_factor(blocks)
+    factor = stats.error_factor(list(map(fmean, stats.split(run_ms))))
     return factor is not None and factor <= STEADY_FACTOR

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean, pvariance, stdev, variance
+from typing import TypeVar
 
 _Z, _EACH_END = 1.959964, 0.025
 _TINY = 1e-15
@@ -17,6 +18,7 @@ _MIN_BEYOND, _ROOM = 100, 1.2  # of a quantile
 _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)
 
 Blocks = Sequence[Sequence[float]]
+Values = TypeVar("Values", list[float], range)
 
 
 def t_quantile(degrees: int) -> float:
@@ -212,15 +214,14 @@ def stretch_length(blocks: Blocks, unseen: int = _BURST) -> int:
     correlated, spread = 1.0, pvariance(values)
     if spread and len(values) >= 40:
         for count in (10, 40):
-            means = [fmean(values[part.start : part.stop]) for part in split(len(values), count)]
+            means = list(map(fmean, split(values, count)))
             correlated = max(correlated, len(values) / count * variance(means) / spread)
     return max(round(2 * correlated - 1), min(unseen, len(values) // _MIN_STRETCHES))
 
 
 def _stretches(blocks: Blocks, length: int) -> Blocks:
     values = list(itertools.chain(*blocks))
-    parts = split(len(values), max(1, len(values) // length))
-    return [values[part.start : part.stop] for part in parts]
+    return split(values, max(1, len(values) // length))
 
 
 def _share_in_time(blocks: Blocks, length: int) -> tuple[float, float]:
@@ -234,17 +235,11 @@ def _share_in_time(blocks: Blocks, length: int) -> tuple[float, float]:
 
 def _effective_count(share: float, hits: Sequence[float], sizes: Sequence[int]) -> float:
     """How many independent trials would leave a share as uncertain as these blocks do."""
-    if not (variance := _variance_of_ratio(hits, sizes)):
+    squares = sum((hit - share * size) ** 2 for hit, size in zip(hits, sizes, strict=True))
+    if len(sizes) < 2 or not squares:
         return sum(sizes)
+    variance = squares / (len(sizes) * (len(sizes) - 1) * fmean(sizes) ** 2)
     return min(sum(sizes), share * (1 - share) / variance * (_Z / t_quantile(len(sizes) - 1)) ** 2)
-
-
-def _variance_of_ratio(sums: Sequence[float], sizes: Sequence[int]) -> float:
-    if len(sizes) < 2:
-        return 0.0
-    ratio = sum(sums) / sum(sizes)
-    squares = sum((total - ratio * size) ** 2 for total, size in zip(sums, sizes, strict=True))
-    return squares / (len(sizes) * (len(sizes) - 1) * fmean(sizes) ** 2)
 
 
 def _beta_quantile(probability: float, a: float, b: float) -> float:
@@ -281,7 +276,7 @@ def _beta_fraction(x: float, a: float, b: float) -> float:
     return math.exp(a * math.log(x) + b * math.log1p(-x) - log_beta) / (a * fraction)
 
 
-def split(count: int, max_blocks: int = 10) -> list[range]:
-    """Splits a range into nearly equal blocks, which are less correlated than single timings."""
-    blocks = min(count, max_blocks)
-    return [range(i * count // blocks, (i + 1) * count // blocks) for i in range(blocks)]
+def split(values: Values, max_blocks: int = 10) -> list[Values]:
+    """Splits them into nearly equal blocks, which are less correlated than single timings."""
+    count, blocks = len(values), min(len(values), max_blocks)
+    return [values[i * count // blocks : (i + 1) * count // blocks] for i in range(blocks)]

@@ -1,20 +1,22 @@
 """A confirmation: rounds of fresh processes, until every verdict is settled or time is up."""
 
 import dataclasses
+import itertools
 import uuid
 from dataclasses import dataclass
 
 from runner import stats
-from runner.confirm import samples, sequential, sides
+from runner.confirm import sequential, sides
 from runner.confirm.sides import Side
 from runner.errors import JobError
 from runner.execution import speedup
+from runner.inputs.batches import chunks
 from runner.job import Job, Workload
 from runner.metric import Metric
 from runner.reporting import confirmation, stored
-from runner.reporting.confirmation import Standing
+from runner.reporting.confirmation import Key, Standing
 from runner.reporting.difference import Verdict
-from runner.result import Measurement, Result
+from runner.result import Measurement, Result, Samples
 from runner.session import Session
 from runner.workloads.rounds import Round, turns_of
 
@@ -59,23 +61,30 @@ class _Confirmation:
             observed={"confirms": contest.title, "metric": contest.metric.name}
         )
         self.spent_budgets = contest.earlier.facts.attempt if contest.earlier else 0
-        earlier = self._earlier()
-        self.costs = {side.key: samples.stored(earlier, side.key) for side in contest.sides}
+        self.costs: dict[Key, list[speedup.Costs]] = {side.key: [] for side in contest.sides}
         self.round_s = 0.0
+        if contest.earlier:
+            self._go_on_from(contest.earlier)
 
-    def _earlier(self) -> Result | None:
-        """The confirmation to go on from. It, too, checked each side against its stored job."""
-        earlier = self.contest.earlier
-        if not earlier:
-            return None
+    def _go_on_from(self, earlier: Result) -> None:
+        """That confirmation, too, checked each side against its stored job."""
         if earlier.environment.get("host") != self.session.result.environment.get("host"):
             self.record.warn("The earlier rounds ran on another machine, and are left out.")
-            return None
-        if earlier.facts.metric != self.contest.metric.name:
+        elif earlier.facts.metric != self.contest.metric.name:
             self.record.warn("The earlier rounds measured another figure, and are left out.")
-            return None
-        self.record.observed["continues"] = earlier.id
-        return earlier
+        else:
+            self.record.observed["continues"] = earlier.id
+            for key in self.costs:
+                rounds = zip(earlier.samples[_name(key)], earlier.samples["turns"], strict=True)
+                self.costs[key] = [chunks(values, int(turns)) for values, (turns,) in rounds]
+
+    def _samples(self) -> Samples:
+        """A flat list for each side and round, and in `turns` how many of its values make a run."""
+        samples: Samples = {}
+        for key, rounds in self.costs.items():
+            samples[_name(key)] = [list(itertools.chain(*runs)) for runs in rounds]
+        samples["turns"] = [[len(runs[0])] for runs in next(iter(self.costs.values()))]
+        return samples
 
     @property
     def count(self) -> int:
@@ -92,9 +101,7 @@ class _Confirmation:
                 error.found = self.record
             raise
         attempt = self.spent_budgets + 1
-        if self._is_settled():
-            return self._measurement(self._standings(), attempt)
-        ranked = self._standings(attempt)
+        ranked = self._standings(None if self._is_settled() else attempt)
         measurement = self._measurement(ranked, attempt)
         if confirmation.deciding(ranked).verdict is Verdict.UNCLEAR:
             measurement.warn(
@@ -106,10 +113,10 @@ class _Confirmation:
     def _run_rounds(self) -> None:
         if self.contest.refusal:
             raise JobError(self.contest.refusal, "unsupported")
-        before, jobs = self.count, sides.jobs_of(self.sides, self.session)
+        before = self.count
         try:
             with self.session.until(self.budget_s):
-                driver = sides.driver(self.sides, jobs, self.session)
+                driver = sides.driver(self.sides, self.session)
                 for measured in driver.each(before, ends_at=self.budget_s):
                     self.round_s = driver.last_s
                     self._add(measured)
@@ -128,7 +135,7 @@ class _Confirmation:
         costs = []
         for name, side in self.sides.items():
             side.check(measured[name])
-            costs.append(samples.costs(measured[name], self.contest.metric, side.label))
+            costs.append(side.costs(measured[name], self.contest.metric))
         for rounds, latest in zip(self.costs.values(), speedup.paired(costs), strict=True):
             rounds.append(latest)
         self.record.observed["turns"] = turns_of(measured)
@@ -157,11 +164,8 @@ class _Confirmation:
 
     def _measurement(self, ranked: list[Standing], attempt: int) -> Measurement:
         rival = confirmation.deciding(ranked)
-        measurement = Measurement(
-            warnings=self.record.warnings,
-            trials=[side.row() for side in ranked],
-            samples=samples.to_store(self.costs),
-        )
+        measurement = Measurement(warnings=self.record.warnings, samples=self._samples())
+        measurement.trials = [side.row() for side in ranked]
         lead = rival.metrics
         measurement.record(LEAD, lead["speedup"], stats.interval_of(lead, "speedup"))
         measurement.record(ROUNDS, self.count)
@@ -173,3 +177,8 @@ class _Confirmation:
             "conclusion": confirmation.in_words(ranked),
         }
         return measurement
+
+
+def _name(key: Key) -> str:
+    side = ".baseline" if key.is_baseline else ""
+    return f"{key.result_id}{side}.cost_ms"

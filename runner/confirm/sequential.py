@@ -34,9 +34,8 @@ def standings(
     best, *rivals = sorted(costs, key=lambda key: speedup.of_rounds(costs[key], first)["speedup"])
     ranked = [Standing(best, labels[best], {})]
     for key in rivals:
-        ranked.append(
-            Standing(key, labels[key], speedup.of_rounds(costs[key], costs[best], margin))
-        )
+        lead = speedup.of_rounds(costs[key], costs[best], margin)
+        ranked.append(Standing(key, labels[key], lead))
     return ranked
 
 

@@ -14,8 +14,10 @@ from runner.config import trust
 from runner.config.compose import command_of
 from runner.config.composer import Composer
 from runner.config.options import job_yaml
-from runner.errors import RefusedError, UnsupportedError
+from runner.errors import JobError, RefusedError, UnsupportedError
+from runner.execution import speedup, summary
 from runner.job import Job, Timing
+from runner.metric import Metric
 from runner.reporting.confirmation import Key
 from runner.result import Measurement, Result
 from runner.session import Session
@@ -102,14 +104,21 @@ class Side:
                     "Run the jobs again here."
                 )
 
+    def costs(self, measurement: Measurement, metric: Metric) -> speedup.Costs:
+        """In milliseconds for a unit of the metric's work: of each turn, or else of the whole."""
+        if by_turn := speedup.costs(measurement.samples, metric.name.removesuffix("_per_s")):
+            return by_turn
+        if metric.name not in measurement.metrics and "run_ms" in measurement.samples:
+            measurement = summary.pool([measurement])
+        if not (value := measurement.metrics.get(metric.name)):
+            raise JobError(f"{self.label} gave no {metric.label} this time. Run the job again.")
+        return [[1000 / value if metric.unit == "per_s" else value]]
 
-def jobs_of(sides: dict[str, Side], session: Session) -> dict[str, Job]:
-    matcher = session.memo.setdefault("matcher", Matcher())
-    return {name: side.job(matcher) for name, side in sides.items()}
 
-
-def driver(sides: dict[str, Side], jobs: dict[str, Job], session: Session) -> rounds.Rounds:
+def driver(sides: dict[str, Side], session: Session) -> rounds.Rounds:
     """Lets each side's workload get ready, and paces the rounds by the stored runs."""
+    matcher = session.memo.setdefault("matcher", Matcher())
+    jobs = {name: side.job(matcher) for name, side in sides.items()}
     calls: dict[str, TimedCall | Job] = {}
     options = {}
     if isinstance(next(iter(jobs.values())).workload, Agreement):

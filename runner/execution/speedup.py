@@ -22,15 +22,11 @@ def costs(samples: Samples, unit: str, process: int = 0) -> Costs:
     if len(samples.get("run_ms", ())) <= process or len(samples.get(unit, ())) <= process:
         return []
     runs = len(samples["run_ms"][process])
-    times = _by_run(samples.get("turn_ms", samples["run_ms"])[process], runs)
-    work = [sum(counts) for counts in _by_run(samples[unit][process], runs)]
+    times = stats.split(samples.get("turn_ms", samples["run_ms"])[process], runs)
+    work = [sum(counts) for counts in stats.split(samples[unit][process], runs)]
     if len(work) < runs or not all(work):
         return []
     return [[ms / units for ms in turns] for turns, units in zip(times, work, strict=True)]
-
-
-def _by_run(values: list[float], runs: int) -> list[list[float]]:
-    return [values[part.start : part.stop] for part in stats.split(len(values), runs)]
 
 
 def paired(sides: Sequence[Costs]) -> list[Costs]:

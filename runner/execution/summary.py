@@ -8,7 +8,6 @@ from statistics import fmean, median, quantiles
 
 from runner import stats
 from runner.errors import JobError
-from runner.inputs.batches import chunks
 from runner.result import Measurement, Samples
 
 UNSTEADY_FACTOR = 1.10
@@ -31,8 +30,7 @@ def merge_workers(measurements: Sequence[Measurement]) -> Measurement:
         return merged
     for name in merged.samples.keys() - {"run_ms"}:  # all the workers give the same `run_ms`
         runs = len(merged.samples["run_ms"][0])
-        lists = [m.samples[name][0] for m in measurements]
-        by_worker = [chunks(values, len(values) // runs) for values in lists]
+        by_worker = [stats.split(m.samples[name][0], runs) for m in measurements]
         by_run = zip(*by_worker, strict=True)
         merged.samples[name] = [[value for run in by_run for calls in run for value in calls]]
     return merged
@@ -130,7 +128,7 @@ def _blocks(samples: Samples) -> list[Block]:
     return [
         {name: values[block.start * size : block.stop * size] for name, values in calls.items()}
         | {"run_ms": run_ms[block.start : block.stop]}
-        for block in stats.split(len(run_ms))
+        for block in stats.split(range(len(run_ms)))
     ]
 
 

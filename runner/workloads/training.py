@@ -51,18 +51,14 @@ class Training(TimedWorkload):
         suitability.check(job)
 
     def plan(self, job: Job, session: Session) -> Measurement:
-        return session.rehearse(_trainable(job), measure)
+        return session.rehearse(*self.timed_call(job, session))
 
     def timed_call(self, job: Job, session: Session) -> TimedCall:
+        if job.precision.quantized:
+            raise UnsupportedError(f"{job.precision.name} weights cannot be trained. Use bf16.")
         if self.writes and any(self.writes.glob("*")):  # only a resumed command gets this far
             raise JobError(f"'{self.writes}' is not empty. Remove it, or name another folder.")
-        return TimedCall(_trainable(job), measure)
-
-
-def _trainable(job: Job) -> Job:
-    if job.precision.quantized:
-        raise UnsupportedError(f"{job.precision.name} weights cannot be trained. Use bf16.")
-    return job
+        return TimedCall(job, measure)
 
 
 def measure(job: Job, channel: Channel) -> Measurement:

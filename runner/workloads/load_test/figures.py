@@ -89,7 +89,7 @@ def _blocks(lists: Lists) -> Lists:
     lists = list(filter(None, lists))
     if len(lists) > 1:
         return lists
-    return [lists[0][block.start : block.stop] for block in stats.split(len(lists[0]))]
+    return stats.split(lists[0])
 
 
 def _times(samples: dict[str, Lists]) -> dict[str, float]:

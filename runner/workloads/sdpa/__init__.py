@@ -42,22 +42,18 @@ class Sdpa(TimedWorkload):
             raise RefusedError("Padding would fill each row. Lower workload.padding_share.")
 
     def plan(self, job: Job, session: Session) -> Measurement:
-        return session.rehearse(_runnable(job), measure)
+        return session.rehearse(*self.timed_call(job, session))
 
     def timed_call(self, job: Job, session: Session) -> TimedCall:
-        return TimedCall(_runnable(job), measure)
-
-
-def _runnable(job: Job) -> Job:
-    if job.precision.quantized or job.precision.autocast:
-        raise UnsupportedError("Attention kernels take plain floats. Use fp32, fp16 or bf16.")
-    if not job.optimization.is_default:
-        raise UnsupportedError("A kernel runs by itself here. Unset optimization.")
-    return job
+        if job.precision.quantized or job.precision.autocast:
+            raise UnsupportedError("Attention kernels take plain floats. Use fp32, fp16 or bf16.")
+        if not job.optimization.is_default:
+            raise UnsupportedError("A kernel runs by itself here. Unset optimization.")
+        return TimedCall(job, measure)
 
 
 def measure(job: Job, channel: Channel) -> Measurement:
-    from runner.workloads.sdpa.kernel import Kernel
+    from runner.workloads.sdpa import kernel  # imports torch
 
     assert isinstance(job.workload, Sdpa)
-    return Kernel(job, channel).time(job.workload)
+    return kernel.measure(job, channel, job.workload)

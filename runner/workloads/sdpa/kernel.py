@@ -6,7 +6,9 @@ import torch
 
 from runner.backends.harness import DeviceHarness
 from runner.backends.pytorch import attention
+from runner.channel import Channel
 from runner.errors import JobError
+from runner.job import Job
 from runner.result import Measurement
 from runner.system.device import DTYPES, dtype_name
 
@@ -17,57 +19,47 @@ if TYPE_CHECKING:
 _MAX_SCORES = 2**26
 
 
-class Kernel(DeviceHarness):
-    def time(self, shape: "Sdpa") -> Measurement:
-        self._name, self._seen = self.job.optimization.attention, set[str]()
-        dtype, real = DTYPES[self.job.precision.format], shape.real_tokens
-        attention.check(self._name, self.device.name, dtype)
-        self.warn_if_emulated(dtype)
-        self.stop_if_dry_run()
-        # Drawn on the CPU, so that a seed gives the same inputs on any device.
-        sizes = (3, shape.batch_size, shape.heads, shape.input_tokens, shape.head_dim)
-        drawn = torch.randn(sizes, generator=torch.Generator().manual_seed(self.job.seed))
-        inputs: Any = drawn.to(self.device.name, dtype).unbind()
-        options = self._masking(shape)
-        del drawn
-        counts = {"items": shape.batch_size, "input_tokens": shape.batch_size * real}
+def measure(job: Job, channel: Channel, shape: "Sdpa") -> Measurement:
+    harness, name = DeviceHarness(job, channel), job.optimization.attention
+    device, dtype, real = harness.device, DTYPES[job.precision.format], shape.real_tokens
+    attention.check(name, device.name, dtype)
+    harness.warn_if_emulated(dtype)
+    harness.stop_if_dry_run()
+    # Drawn on the CPU, so that a seed gives the same inputs on any device.
+    sizes = (3, shape.batch_size, shape.heads, shape.input_tokens, shape.head_dim)
+    generator = torch.Generator().manual_seed(job.seed)
+    inputs: Any = torch.randn(sizes, generator=generator).to(device.name, dtype).unbind()
+    options = _masking(shape, name, device.name)
+    counts = {"items": shape.batch_size, "input_tokens": shape.batch_size * real}
 
-        def call(_: None) -> torch.Tensor:
-            if self._name == "eager":
-                return _eager_attention(*inputs, **options)
-            return torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
+    def call(_: None) -> torch.Tensor:
+        if name == "eager":
+            return _eager_attention(*inputs, **options)
+        return torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
 
-        def count(*_: Any) -> dict[str, float]:
-            return {**counts, "flops": shape.flops}
+    bench = harness.bench(call, lambda *_: counts | {"flops": shape.flops})
+    seen: set[str] = set()
+    with attention.only(name):
+        with attention.watch(seen):
+            output = call(None).cpu()
+        measurement = harness.measure(bench, [None])
+    bench.within = lambda: attention.only(name)
+    device.lift_limit()
+    measurement.metrics["max_abs_error"] = _max_abs_error(output, inputs, options, real)
+    measurement.metrics["padding_share"] = 1 - real / shape.input_tokens
+    measurement.observed |= {"device": device.name, "dtype": dtype_name(output.dtype)}
+    measurement.observed |= {"threads": device.threads, "attention": attention.describe(name, seen)}
+    return measurement
 
-        bench = self.bench(call, count)
-        with attention.only(self._name):
-            with attention.watch(self._seen):
-                self._output = call(None).cpu()
-            measurement = self.measure(bench, [None])
-        bench.within = lambda: attention.only(self._name)
-        self.device.lift_limit()
-        measurement.metrics["max_abs_error"] = _max_abs_error(self._output, inputs, options, real)
-        measurement.metrics["padding_share"] = 1 - real / shape.input_tokens
-        measurement.observed |= self._observe()
-        return measurement
 
-    def _masking(self, shape: "Sdpa") -> dict[str, Any]:
-        """A kernel takes either a mask or the causal flag."""
-        if shape.real_tokens == shape.input_tokens and self._name != "eager":
-            return {"is_causal": shape.causal}
-        positions = torch.arange(shape.input_tokens, device=self.device.name)
-        mask = (positions < shape.real_tokens)[None]
-        mask = mask & (positions <= positions[:, None]) if shape.causal else mask
-        return {} if mask.all() else {"attn_mask": mask[None, None]}
-
-    def _observe(self) -> dict[str, Any]:
-        return {
-            "device": self.device.name,
-            "dtype": dtype_name(self._output.dtype),
-            "threads": self.device.threads,
-            "attention": attention.describe(self._name, self._seen),
-        }
+def _masking(shape: "Sdpa", kernel: str, device: str) -> dict[str, Any]:
+    """A kernel takes either a mask or the causal flag."""
+    if shape.real_tokens == shape.input_tokens and kernel != "eager":
+        return {"is_causal": shape.causal}
+    positions = torch.arange(shape.input_tokens, device=device)
+    mask = (positions < shape.real_tokens)[None]
+    mask = mask & (positions <= positions[:, None]) if shape.causal else mask
+    return {} if mask.all() else {"attn_mask": mask[None, None]}
 
 
 def _eager_attention(query: Any, key: Any, value: Any, attn_mask: Any = None) -> torch.Tensor:

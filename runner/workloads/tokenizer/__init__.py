@@ -1,14 +1,12 @@
 """How fast Hugging Face tokenizers and tiktoken turn texts into ids."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from runner.bench import Bench
 from runner.channel import Channel
-from runner.errors import JobError, Planned, RefusedError, UnsupportedError
+from runner.errors import Planned, RefusedError, UnsupportedError
 from runner.inputs import batches, spool
 from runner.job import Job
 from runner.result import Measurement
@@ -16,9 +14,6 @@ from runner.schema import Count, Text
 from runner.session import Session
 from runner.system import machine
 from runner.workloads.timed import TimedCall, TimedWorkload
-
-if TYPE_CHECKING:
-    from runner.workloads.tokenizer.libraries import HuggingFace, Tiktoken
 
 
 @dataclass(frozen=True)
@@ -48,21 +43,17 @@ class Tokenizer(TimedWorkload):
             raise RefusedError("Set workload.encoding or a model, not both.")
 
     def plan(self, job: Job, session: Session) -> Measurement:
-        return session.rehearse(_on_the_cpu(job), measure)
+        return session.rehearse(*self.timed_call(job, session))
 
     def timed_call(self, job: Job, session: Session) -> TimedCall:
-        return TimedCall(_on_the_cpu(job), measure)
-
-
-def _on_the_cpu(job: Job) -> Job:
-    """Also fixes the thread count, since `tokenizers` sizes its pool at process start."""
-    hardware, backend = job.hardware, job.optimization
-    if hardware.device == "cuda" or hardware.device_index is not None:
-        raise UnsupportedError("Tokenizers run on the CPU. Use hardware=cpu.")
-    if job.precision.format != "fp32" or not (backend.is_default and backend.attention == "auto"):
-        raise UnsupportedError("A tokenizer has no precision or optimization. Unset them.")
-    threads = hardware.threads or machine.usable_cores()
-    return job.updated({"hardware.threads": threads})
+        hardware, backend = job.hardware, job.optimization
+        if hardware.device == "cuda" or hardware.device_index is not None:
+            raise UnsupportedError("Tokenizers run on the CPU. Use hardware=cpu.")
+        if job.precision.format != "fp32" or not backend.is_default or backend.attention != "auto":
+            raise UnsupportedError("A tokenizer has no precision or optimization. Unset them.")
+        # `tokenizers` sizes its pool when the process starts.
+        threads = hardware.threads or machine.usable_cores()
+        return TimedCall(job.updated({"hardware.threads": threads}), measure)
 
 
 def measure(job: Job, channel: Channel) -> Measurement:
@@ -80,7 +71,7 @@ def measure(job: Job, channel: Channel) -> Measurement:
         if source.files.commit:
             measurement.observed["revision"] = source.files.commit
     start = time.perf_counter()
-    encoder: HuggingFace | Tiktoken
+    encoder: libraries.HuggingFace | libraries.Tiktoken
     if source is None:
         encoder = libraries.Tiktoken.named(str(workload.encoding), threads)
     elif workload.library == "tiktoken":
@@ -107,18 +98,6 @@ def measure(job: Job, channel: Channel) -> Measurement:
         measurement.warnings.append(f"There are fewer cores than the {threads} threads.")
     if source and isinstance(encoder, libraries.Tiktoken):
         machine.limit_data(None)
-        _check_ids(encoder, libraries.HuggingFace(source), groups)
+        encoder.check_ids(libraries.HuggingFace(source), groups)
         measurement.observed["same_ids_as_huggingface"] = True
     return measurement
-
-
-def _check_ids(encoder: Tiktoken, reference: HuggingFace, groups: list[list[str]]) -> None:
-    for batch in groups:
-        rows = zip(batch, encoder.encode(batch), reference.encode(batch), strict=True)
-        for text, actual, expected in rows:
-            if actual != expected:
-                raise JobError(
-                    f"tiktoken gives other ids than this model's tokenizer for {text[:60]!r}, so "
-                    "it would not do the same work. Use workload.library=huggingface.",
-                    "unsupported",
-                )

@@ -105,6 +105,16 @@ class Tiktoken:
         shards = chunks(texts, -(-len(texts) // self._threads))
         return list(itertools.chain.from_iterable(self._pool.map(encode_chunk, shards)))
 
+    def check_ids(self, reference: HuggingFace, groups: list[list[str]]) -> None:
+        for batch in groups:
+            rows = zip(batch, self.encode(batch), reference.encode(batch), strict=True)
+            for text, actual, expected in rows:
+                if actual != expected:
+                    raise UnsupportedError(
+                        f"tiktoken gives other ids than this model's tokenizer for {text[:60]!r}, "
+                        "so it would not do the same work. Use workload.library=huggingface."
+                    )
+
     def observe(self) -> dict[str, Any]:
         return {"library": "tiktoken", "vocabulary": self._encoding.n_vocab}
 
