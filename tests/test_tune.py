@@ -442,6 +442,15 @@ def test_both_sides_of_a_proof_generate_for_as_many_prompts_whatever_their_batch
         )
 
 
+@pytest.mark.parametrize("sizes", [(2, 4), (4, 1)])
+def test_a_candidate_answers_the_baselines_synthetic_prompts_whatever_their_batches(gpt, sizes):
+    given = (f"model.name={gpt}", "workload.input_tokens=3", *QUICK)
+    for side, size in zip(("baseline", "candidate"), sizes, strict=True):
+        found = call(inference.answer, one_job(*given, f"workload.batch_size={size}"), side=side)
+    assert len({pair["prompt"] for pair in found.outputs}) == sizes[0]
+    assert all(pair["candidate"] == pair["baseline"] for pair in found.outputs)
+
+
 def loaded(model, *overrides):
     job = one_job(f"model.name={model}", "hardware=cpu", *overrides)
     best_config.write(

@@ -42,7 +42,11 @@ def answer(
     if side == "baseline":
         pairs, texts = [], _answer_as_baseline(harness, questions, decoding, batch_size)
     else:
-        pairs = _answer_as_candidate(harness, questions, decoding, batch_size)
+        baseline = _Baseline(**json.loads((harness.channel.scratch / _BASELINE).read_text()))
+        if length := harness.job.get("workload.input_tokens"):
+            # There is one batch of these, and in a tune the baseline's may have another size.
+            questions = task_of(harness).synthetic(len(baseline.ids), length, harness.job.seed)
+        pairs = _answer_as_candidate(harness, questions, baseline, decoding, batch_size)
         texts = [pair["candidate"] for pair in pairs]
     references.review(harness, questions, texts, decoding)
     return pairs
@@ -75,9 +79,8 @@ def _answer_as_baseline(
 
 
 def _answer_as_candidate(
-    harness: Harness, questions: list[Question], decoding: Decoding, batch_size: int
+    harness: Harness, questions: list[Question], baseline: _Baseline, decoding: Decoding, size: int
 ) -> list[dict[str, Any]]:
-    baseline = _Baseline(**json.loads((harness.channel.scratch / _BASELINE).read_text()))
     prompts, unforced = [question.prompt for question in questions], baseline.unforced
     if baseline.vocabulary == references.vocabulary_id(harness):
         prompts = list(map(Prompt, baseline.ids, baseline.sources))
@@ -88,7 +91,7 @@ def _answer_as_candidate(
     texts: list[str] = []
     figures: list[dict[str, Any]] = [{} for _ in prompts]
     kind = TopTokens if baseline.is_served else sketch.Sketch
-    for indices, batch, generated in _generate(harness, prompts, decoding, batch_size):
+    for indices, batch, generated in _generate(harness, prompts, decoding, size):
         texts += task_of(harness).texts(generated)
         if unforced:
             continue
