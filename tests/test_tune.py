@@ -415,7 +415,7 @@ def planned(task_name, *overrides):
 
 def test_a_trial_is_not_blamed_for_the_padding_of_a_small_sample():
     machine, inputs = planned("text-classification")
-    speed = Speed(Workspace(machine), inputs, None)
+    speed = Speed(Workspace(machine, inputs), None)
     metrics = {"items": 253, "items_per_s": 80, "padding_share": 0.2}
     assert speed._rate(inputs.job, metrics) == pytest.approx(90)
     assert speed._rate(inputs.job.updated({space.SORTED: False}), metrics) == 80

@@ -1,6 +1,7 @@
 """Finds the fastest setting that keeps the answers, validates it, and writes best.yaml."""
 
 import math
+import shutil
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,16 +35,15 @@ class Tune(TuneKeys):
 
     def run(self, job: Job, session: Session) -> Measurement:
         """An interrupt and `timing.timeout` leave the workspace for `resume=true`."""
-        workspace = Workspace(session)
-        inputs = Inputs(self, job, inference.task_of(job, session), session)
+        workspace = Workspace(session, Inputs(self, job, inference.task_of(job, session), session))
         with workers.Pool() as pool:
             # A kept worker's peak holds what earlier trials have left in it.
             session.pool = None if self.max_memory else pool
-            device = _probe(inputs, workspace)
+            device = _probe(workspace)
             # A trial of the baseline would report its model as the job's.
             versions = {k: v for k, v in session.result.environment.items() if "model_" in k}
             try:
-                measurement = _search(inputs, device, workspace)
+                measurement = _search(workspace, device)
             except JobError:
                 if not session.is_overdue:
                     workspace.remove()
@@ -55,9 +55,9 @@ class Tune(TuneKeys):
         return measurement
 
 
-def _probe(inputs: Inputs, workspace: Workspace) -> Device:
+def _probe(workspace: Workspace) -> Device:
     """Where the budget ends before a worker has answered, no trial will need the device."""
-    session = workspace.session
+    session, inputs = workspace.session, workspace.inputs
     try:
         with session.until(math.inf if workspace.has_trials else inputs.tune.budget_s):
             return session.call(inputs.job, trial_worker.probe, "looking at the device")
@@ -88,11 +88,10 @@ def _cores(inputs: Inputs, device: Device, session: Session) -> Cores:
     return Cores(min(free, device.threads), others_are_busy=free < device.threads)
 
 
-def _search(inputs: Inputs, device: Device, workspace: Workspace) -> Measurement:
+def _search(workspace: Workspace, device: Device) -> Measurement:
     from runner.config import options  # imports Hydra, which a worker must not
 
-    session, tune = workspace.session, inputs.tune
-    trials = workspace.open_trials(inputs.job, tune.budget_s)
+    session, inputs, trials = workspace.session, workspace.inputs, workspace.open_trials()
     cores = workspace.kept("cores", Cores, lambda: _cores(inputs, device, session))
     if cores.others_are_busy:
         workspace.warnings.append(
@@ -102,21 +101,23 @@ def _search(inputs: Inputs, device: Device, workspace: Workspace) -> Measurement
     mode, task = inputs.job.workload.mode, inputs.task
     target = Target(mode, device.is_cuda, device.emulated, layers=device.layers, task=task)
     backends: list[Any] = [build(Optimization, own) for own in options.installed("optimization")]
-    space, speed = Settings(inputs, target, backends, cores), Speed(workspace, inputs, trials)
+    space, speed = Settings(inputs, target, backends, cores), Speed(workspace, trials)
 
     def hand_over() -> Measurement:
         """best.yaml holds the answer so far, whenever the tune ends."""
         if not (winner := search.answer):
             workspace.best.unlink(missing_ok=True)
             return Measurement()
-        measurement, job = speed.validation.result(winner, search.baseline), winner.setting
+        measurement, job = Measurement(), winner.setting
+        if winner.rounds:
+            measurement = speed.validation(winner, search.baseline).result(len(winner.rounds))
         if job.data.path and job.data.pair_column is None:
             # So that `runner.load` knows of the pairs, and quantizes as the tune did.
             job = job.updated({"data.pair_column": session.reading.pair_column})
         best_config.write(job, task, measurement.observed, session.folder)
         return measurement
 
-    search: Search[Job] = Search(space, speed, tune.constraints, trials, on_round=hand_over)
+    search: Search[Job] = Search(space, speed, inputs.tune.constraints, trials, on_round=hand_over)
     try:
         search.run()
         measurement = hand_over()
@@ -125,7 +126,9 @@ def _search(inputs: Inputs, device: Device, workspace: Workspace) -> Measurement
         found = Measurement(trials=conclusion.rows(search))
         raise JobError(str(error), error.status, found) from None
     if search.answer:
-        speed.validation.restore_profile(search.answer)
+        profile = speed.validation(search.answer, search.baseline).profile
+        if profile.exists():
+            shutil.move(profile, session.folder / "profile")
     measurement.metrics["trials"] = speed.count
     measurement.warn(*workspace.warnings)
     return measurement

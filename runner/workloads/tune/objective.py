@@ -10,8 +10,8 @@ from runner.search.problem import Candidate, Figures, Objective
 from runner.search.trials import Trials
 from runner.workloads import agreement, gate
 from runner.workloads.tune import trial_worker
-from runner.workloads.tune.inputs import Drawn, Inputs, Plan
-from runner.workloads.tune.keys import SORTED, bounded_metrics
+from runner.workloads.tune.inputs import Drawn, Plan
+from runner.workloads.tune.keys import SORTED, bounded_metrics, verdict_of
 from runner.workloads.tune.validation import Validation
 from runner.workloads.tune.workspace import Workspace
 
@@ -20,11 +20,10 @@ _TOO_FEW = "The held-out inputs are too few to pass a lower precision."
 
 
 class Speed(Objective[Job]):
-    def __init__(self, workspace: Workspace, inputs: Inputs, trials: Trials) -> None:
-        self._workspace, self._inputs, self._trials = workspace, inputs, trials
-        self._session, self._tune = workspace.session, inputs.tune
-        self.validation = Validation(workspace, inputs, trials)
-        self.rounds = inputs.job.timing.processes
+    def __init__(self, workspace: Workspace, trials: Trials) -> None:
+        self._workspace, self._inputs, self._trials = workspace, workspace.inputs, trials
+        self._session, self._tune = workspace.session, workspace.inputs.tune
+        self.rounds = workspace.inputs.job.timing.processes
 
     @property
     def count(self) -> int:
@@ -57,11 +56,16 @@ class Speed(Objective[Job]):
     def validate(
         self, candidate: Candidate[Job], baseline: Candidate[Job], limit_s: float
     ) -> Figures:
+        verdicts = [verdict_of(trial.figures) for trial in self._trials.ended if trial.figures]
+        earlier_misses = sum(not verdict.passed for verdict in verdicts if verdict)
         with self._workspace.trial(limit_s), self._workspace.fresh_workers():
-            if candidate.is_baseline:
-                return self.validation.time_baseline(baseline)
+            return self.validation(candidate, baseline).run_round(earlier_misses)
+
+    def validation(self, candidate: Candidate[Job], baseline: Candidate[Job]) -> Validation:
+        plan = self._inputs.most_held_out
+        if not candidate.is_baseline:
             plan = self._workspace.kept("plan", Plan, lambda: self._plan(self._reference(baseline)))
-            return self.validation.run_round(candidate, baseline, plan)
+        return Validation(self._workspace, candidate, baseline, plan)
 
     def rules_out(self, missed: Candidate[Job], other: Candidate[Job]) -> str | None:
         """On a small sample, the KL tells two engines apart far better than the agreement does."""

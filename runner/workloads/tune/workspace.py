@@ -5,18 +5,18 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TypeVar
 
 from runner.errors import IncomparableError, JobError
 from runner.inputs import spool
-from runner.job import Job
 from runner.result import flatten, write_whole
 from runner.search.problem import TrialError
 from runner.search.trials import Trials
 from runner.session import Session
 from runner.system.redact import scrub
 from runner.workloads.tune import best_config
-from runner.workloads.tune.inputs import Drawn
+from runner.workloads.tune.inputs import Drawn, Inputs
 
 T = TypeVar("T")
 _FOLDER, _TRIALS = "unfinished", "trials.json"
@@ -29,8 +29,8 @@ _MACHINE_KEYS = (
 
 
 class Workspace:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, inputs: Inputs) -> None:
+        self.session, self.inputs = session, inputs
         self.folder = (session.folder / _FOLDER).absolute()
         self.best = session.folder / best_config.NAME
         self.warnings: list[str] = []
@@ -39,9 +39,9 @@ class Workspace:
     def has_trials(self) -> bool:
         return (self.folder / _TRIALS).exists()
 
-    def open_trials(self, job: Job, budget_s: float) -> Trials:
+    def open_trials(self) -> Trials:
         """With `resume`, goes on from the stored ones. A worker must have told its versions."""
-        session = self.session
+        session, job, budget_s = self.session, self.inputs.job, self.inputs.tune.budget_s
         config = flatten(session.result.config)
         config = {key: config[key] for key in config if not key.startswith(_IGNORED_KEYS)}
         known = session.result.environment
@@ -66,16 +66,14 @@ class Workspace:
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def kept(self, name: str, kind: Callable[..., T], make: Callable[[], T] | None = None) -> T:
+    def kept(self, name: str, kind: Callable[..., T], make: Callable[[], T]) -> T:
         """Returns the dict or dataclass that is stored as `name`, which `make` gives at first."""
-        path = self.folder / "steps" / f"{self.file_name(name)}.json"
-        if make and not path.exists():
+        if not (path := self.path(name).with_suffix(".json")).exists():
             write_whole(path, json.dumps(make(), default=vars))
         return kind(**json.loads(path.read_bytes()))
 
-    @staticmethod
-    def file_name(name: str) -> str:
-        return hashlib.sha256(name.encode()).hexdigest()[:16]
+    def path(self, name: str) -> Path:
+        return self.folder / "steps" / hashlib.sha256(name.encode()).hexdigest()[:16]
 
     @contextlib.contextmanager
     def on(self, part: str, inputs: list[Drawn]) -> Iterator[None]:
