@@ -247,7 +247,6 @@ def _one_of_each_shape(groups: list[list[Prompt]], are_all_distinct: bool) -> li
         is_padded = min(map(len, group)) < width
         shapes[-width, len(group), is_padded, index if are_all_distinct else 0] = index
     return [shapes[shape] for shape in sorted(shapes)]
-    return [shapes[shape] for shape in sorted(shapes)]
 
 
 def with_bandwidth_share(measurement: Measurement) -> Measurement:
