@@ -81,7 +81,8 @@ class Facts(NamedTuple):
 
     @classmethod
     def of(cls, observed: Mapping[str, Any]) -> "Facts":
-        return cls(**{k: v for k, v in observed.items() if isinstance(v, _TYPES.get(k, ()))})
+        known = [key for key, value in observed.items() if isinstance(value, _TYPES.get(key, ()))]
+        return cls(**{key: observed[key] for key in known})
 
     @property
     def is_cuda(self) -> bool:
