@@ -72,8 +72,9 @@ class Model:
     @property
     def folder(self) -> Path | None:
         """The model's local folder, or None for a Hub id."""
-        path = Path(self.name or "").expanduser()
-        return path if self.name and path.is_dir() else None
+        # Path raises for "~name" with no such user, and for a name that is too long.
+        path = os.path.expanduser(self.name or "")  # noqa: PTH111
+        return Path(path) if os.path.isdir(path) else None  # noqa: PTH112
 
     @property
     def is_gguf(self) -> bool:
@@ -82,7 +83,7 @@ class Model:
     @property
     def local_file(self) -> Path | None:
         """A GGUF file may lie anywhere. Any other `file` is among the model's own."""
-        path = Path(self.file or "").expanduser()
+        path = Path(os.path.expanduser(self.file or ""))  # noqa: PTH111
         return path.absolute() if self.is_gguf and os.path.isfile(path) else None  # noqa: PTH113
 
     @property

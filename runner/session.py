@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import errno
 import functools
 import time
 import traceback
@@ -10,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from runner.errors import JobError, RefusedError, one_line
+from runner.errors import JobError, RefusedError, is_disk_full, one_line
 from runner.execution import locks, scratch, summary, workers
 from runner.inputs import spool
 from runner.inputs.records import TEXTS
@@ -179,7 +178,7 @@ def _run(job: Job, session: Session) -> Result:
     except RefusedError as error:  # of a file that has changed, or that waited for the task
         result.status, result.error = "failed", str(error)
     except Exception as error:
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             raise  # a full disk would fail the later jobs too
         with (session.folder / "worker.log").open("a", encoding="utf-8") as log:
             log.write(scrub(traceback.format_exc()))

@@ -13,9 +13,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from runner.errors import RefusedError
-from runner.inputs import source
+from runner.inputs import json_rows, source
 from runner.inputs.reader import Reader
-from runner.job import Data
+from runner.job import Data, Model
 
 ROWS = [("Café, “très” bon; really", "1"), ('He said "no"\nand left', "0"), ("NA", "1")]
 OBJECTS = [{"text": text, "label": int(label)} for text, label in ROWS]
@@ -76,6 +76,7 @@ def refusal(records):
         "joined.csv": table([("text", "label"), ROWS[0], ("text", "label"), *ROWS[1:]]),
         "a.jsonl": "\n".join(map(json.dumps, OBJECTS)),
         "lines.json": "\n".join(map(json.dumps, OBJECTS)),
+        "jq.json": "\n".join(json.dumps(row, indent=2) for row in OBJECTS),
         "array.json": json.dumps(OBJECTS, indent=2),
         "array.jsonl": json.dumps(OBJECTS),
         "arrays.json": json.dumps([("text", "label"), *ROWS]),
@@ -117,7 +118,7 @@ def test_what_a_text_says_of_its_encoding_or_type_does_not_count(texts, start):
 
 
 def test_an_array_reads_as_python_and_people_write_it(texts):
-    content = '[{"text": "Cut \\ud83d", "y": NaN}, {"text": "a\tb", "y": 1},]'
+    content = '[{"text": "Cut \\ud83d", "y": NaN}, {"text": "a\tb", "y": 1}]'
     assert labelled(texts("a.json", content, label_column="y")) == [
         ("Cut \ufffd", None),
         ("a\tb", "1"),
@@ -187,17 +188,25 @@ def test_the_limit_counts_kept_texts_and_each_pass_counts_afresh(texts):
 
 @pytest.mark.parametrize(
     ("name", "start", "row"),
-    [("a.txt", "", "a\n"), ("a.csv", "text\n", "a\n"), ("a.json", "[", '"a",')],
+    [("a.txt", "", "a\n"), ("a.csv", "text\n", "a\n"), ("a.json", "", '{"text": "a"}\n')],
 )
-def test_the_limit_leaves_the_rest_of_the_file_unread(texts, name, start, row):
+def test_the_limit_leaves_the_rest_of_the_file_unread(texts, monkeypatch, name, start, row):
+    monkeypatch.setattr(source, "_SAMPLE_BYTES", 1000)
     cut = gzip.compress((start + row * 200_000).encode())[:-12]
     assert only_texts(texts(name + ".gz", cut, limit=2)) == ["a", "a"]
 
 
-def test_json_values_survive_the_edges_of_chunks(texts, monkeypatch):
-    monkeypatch.setattr(source, "_CHUNK", 1)
-    assert labelled(texts("a.json", json.dumps(OBJECTS), label_column=1)) == ROWS
+def test_a_documents_numbers_read_as_text(texts):
     assert only_texts(texts("a.json", "[1234.5, 1e3]")) == ["1234.5", "1000"]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_document_past_its_limit_is_refused_and_json_lines_are_not(texts, monkeypatch, pack):
+    monkeypatch.setattr(json_rows, "MAX_DOCUMENT_BYTES", 1000)
+    rows = [{"text": "a"}] * 100
+    message = refusal(texts("a.json", pack(json.dumps(rows).encode()), limit=1))
+    assert "limit of 1,000" in message and "JSON Lines" in message
+    assert len(list(texts("a.json", pack("\n".join(map(json.dumps, rows)).encode())))) == 100
 
 
 @pytest.mark.parametrize(
@@ -223,6 +232,7 @@ def test_json_values_survive_the_edges_of_chunks(texts, monkeypatch):
         ("nested.jsonl", '{"text": ["a"]}', "not a text"),
         ("cut.json", '["a",\n"b"', "line 2"),
         ("comma.json", '["a"\n"b"]', "line 2"),
+        ("last.json", '["a",\n"b",]', "line 2"),
         ("deep.json", "[" * 5000, "nested"),
         ("cut.parquet", b"PAR1\x15", "Parquet"),
     ],
@@ -237,6 +247,14 @@ def test_a_path_must_name_a_file(tmp_path):
     assert "data.path" in refusal(Reader(Data(path=str(tmp_path / "gone.csv")), "prompts.txt"))
 
 
+@pytest.mark.parametrize("name", ["x" * 5000, "~nobody-here/a"], ids=["long", "no user"])
+def test_a_name_that_cannot_be_a_path_gives_no_stack_trace(name):
+    reader = Reader(Data(path=name))
+    assert "data.path" in refusal(reader) and not reader.has_files
+    model = Model(name=name, file=name)
+    assert model.folder is model.local_file is None
+
+
 @pytest.mark.parametrize("limit", [None, 5])
 @pytest.mark.parametrize("constant", ["MAX_FILE_BYTES", "MAX_LINES"])
 def test_the_file_limits_hold_after_decompression(texts, monkeypatch, constant, limit):
@@ -244,7 +262,7 @@ def test_the_file_limits_hold_after_decompression(texts, monkeypatch, constant, 
     assert "limit" in refusal(texts("a.txt.gz", gzip.compress(b"\n" * 200_000), limit=limit))
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.json"])
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
 def test_an_endless_line_is_refused(texts, monkeypatch, name):
     monkeypatch.setattr(source, "MAX_ROW_CHARS", 1000)
     assert "limit of 1,000" in refusal(texts(name, '["' + "a" * 200_000))

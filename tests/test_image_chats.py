@@ -18,9 +18,9 @@ from conftest import one_job
 from PIL import Image, ImageFile
 
 from runner.errors import JobError, RefusedError
-from runner.inputs import chats, frames, media, spool
+from runner.inputs import frames, media, spool
 from runner.inputs.reader import Reader
-from runner.inputs.records import messages_of
+from runner.inputs.records import image_parts, messages_of
 from runner.inputs.requests import Limits, to_inputs
 from runner.job import Data
 from runner.session import Session
@@ -133,7 +133,7 @@ LAYOUTS = {
 def test_the_layout_makes_no_difference(name):
     (record,), reading = spooled(write([LAYOUTS[name]], name))
     assert (seen(record.input), record.answers) == (EXPECTED, ["Red."])
-    assert (record.kind, reading.kind, reading.warnings) == ("image_chat", "image_chat", [])
+    assert record.kind == reading.observed["data_kind"] == "image_chat" and not reading.warnings
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -162,7 +162,7 @@ def test_images_fill_their_places_in_order_and_rows_may_have_none():
     turns.append({"from": "human", "value": "this?\n<image>"})
     late = {"conversations": turns, "images": ["in/blue.png", "in/red.png"], "system": "Be brief."}
     records, reading = spooled(write([{"conversations": PLAIN}] * 120 + [late]))
-    assert (reading.kind, records[0].input) == ("image_chat", PLAIN[:1])
+    assert (reading.observed["data_kind"], records[0].input) == ("image_chat", PLAIN[:1])
     assert seen(records[-1].input) == [
         ("system", "Be brief."),
         ("user", ["A ", BLUE, " or"]),
@@ -221,9 +221,9 @@ def test_the_files_inside_a_table_are_read():
 
 def test_the_built_in_chats_each_have_an_image_of_their_own():
     records, reading = spooled(None)
-    paths = {part["path"] for record in records for part in chats.images(record.input)}
+    paths = {part["path"] for record in records for part in image_parts(record.input)}
     assert len(paths) == len(records) == 16
-    assert reading.observed["data_builtin"] == reading.kind == "image_chat"
+    assert reading.observed["data_builtin"] == reading.observed["data_kind"] == "image_chat"
 
 
 def test_a_server_is_sent_the_pixels_that_a_model_here_sees():
@@ -231,7 +231,6 @@ def test_a_server_is_sent_the_pixels_that_a_model_here_sees():
     sent = media.data_url({"type": "image", "path": "clear.png"})
     image = Image.open(io.BytesIO(base64.b64decode(sent.removeprefix("data:image/png;base64,"))))
     assert (image.mode, image.getpixel((0, 0))) == ("RGB", (255, 255, 255))
-    assert media.open_part({"type": "image", "url": url(PNG)}).getpixel((0, 0)) == RED
 
 
 def taken(values, takes=TAKES, **options):

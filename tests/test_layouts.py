@@ -109,6 +109,11 @@ def test_a_chats_last_answer_is_its_reference(name, row):
     assert (record.input, record.answers) == (ASKED, ["Because."])
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_each_line_may_be_a_bare_list_of_messages(name):
+    assert inputs(read([ASKED, ASKED[1:]], name)) == [ASKED, ASKED[1:]]
+
+
 def test_a_chat_that_is_not_text_is_refused_by_its_row():
     picture = {"role": "user", "content": [{"type": "image_url", "image_url": {}}]}
     assert "row 2" in refusal(read([{"messages": ASKED}, {"messages": [picture]}]))
@@ -198,10 +203,10 @@ def test_a_guessed_encoding_is_recorded():
     assert (inputs(texts), texts.observe()["encoding"]) == (["teşekkürler"], "cp1254")
 
 
-@given(st.text(st.characters(categories=["L", "S", "P", "Nd"]), min_size=1), st.integers(1, 9))
-def test_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, text, blocks):
+@given(st.text(st.characters(categories=["L", "S", "P", "Nd"]), min_size=1), st.integers(1, 36))
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, text, sample_bytes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(source, "_CHUNK", 4 * blocks)
+        patch.setattr(source, "_SAMPLE_BYTES", sample_bytes)
         name = str(tmp_path_factory.getbasetemp() / "any.txt")
         assert inputs(read(f"a\n{text}\n", name)) == ["a", text]
 

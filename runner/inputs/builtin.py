@@ -6,8 +6,6 @@ from pathlib import Path
 
 from runner.inputs import synthetic, values
 from runner.inputs.records import File, Kind, Record, file_kind
-from runner.inputs.source import FileError
-from runner.job import Data
 
 CALIBRATION_TEXTS, CALIBRATION_PAIRS = "prompts.txt", "calibration_pairs.tsv"
 # A tune's gate needs hundreds of inputs.
@@ -36,12 +34,10 @@ def made_kind(takes: Collection[str]) -> Kind | None:
     return "image_chat" if "image_chat" in takes else file_kind(takes)
 
 
-def made(kind: Kind, data: Data, large: bool = False) -> Iterator[Record]:
-    if data.column is not None or data.label_column is not None:
-        raise FileError("it is no table. Unset data.column and data.label_column.")
+def made(kind: Kind, limit: int | None, large: bool) -> Iterator[Record]:
     medium = file_kind([kind]) or "image"
     if large:
-        files = synthetic.for_tuning(medium, min(data.limit or _LARGE_COUNT, _LARGE_COUNT))
+        files = synthetic.for_tuning(medium, min(limit or _LARGE_COUNT, _LARGE_COUNT))
     else:
         files = synthetic.files(medium, _IMAGE_CHATS if kind == "image_chat" else None)
     for path, prompt in zip(files, itertools.cycle(_IMAGE_PROMPTS)):

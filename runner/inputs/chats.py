@@ -67,9 +67,9 @@ def parse(value: Any, locate: Locate = _no_images) -> dict[str, Any]:
         raise ValueError("messages is no list of messages")
     turns = [_message(turn, number) for number, turn in enumerate(row["messages"], 1)]
     content.place_images(turns, _images_beside(row))
-    if image_parts(turns):
-        turns = map_images(turns, lambda part: image_part(locate(part["location"])))
-    else:
+    for part in image_parts(turns):
+        part["path"] = locate(part["path"])
+    if not image_parts(turns):
         turns = [turn | {"content": content.joined(turn["content"])} for turn in turns]
     for key in _SYSTEM_KEYS:
         turns = _with_own_system(turns, row.get(key), key)
@@ -85,18 +85,6 @@ def parse(value: Any, locate: Locate = _no_images) -> dict[str, Any]:
     except (TypeError, RecursionError) as error:
         raise ValueError(f"the chat is not plain JSON ({error})") from None
     return chat
-
-
-def image_part(location: str) -> dict[str, str]:
-    return {"type": "image", "url" if locations.is_data_url(location) else "path": location}
-
-
-def location_of(part: dict[str, str]) -> str:
-    return part.get("path") or part["url"]
-
-
-def images(chat: Chat) -> list[dict[str, Any]]:
-    return image_parts(chat)
 
 
 def map_images(turns: list[Message], replace: Callable[[Any], dict[str, Any]]) -> list[Message]:
@@ -126,9 +114,11 @@ def request(
     A text becomes the user's message. A chat's own system message and variables win.
     """
     chat: dict[str, Any] = asked if isinstance(asked, dict) else {"messages": asked}
-    turns = tools.with_text_arguments(with_system(chat["messages"], system))
+    turns = [{"role": "user", "content": asked}] if isinstance(asked, str) else chat["messages"]
+    if system and not any(turn["role"] in ("system", "developer") for turn in turns):
+        turns = [{"role": "system", "content": system}, *turns]
     body = {
-        "messages": turns,
+        "messages": tools.with_text_arguments(turns),
         "tools": chat.get("tools"),
         "chat_template_kwargs": (variables or {}) | chat.get("chat_template_kwargs", {}),
     }
@@ -144,14 +134,6 @@ def split(chat: list[Message]) -> tuple[list[Message], str | None]:
     return chat[:end], answer or None
 
 
-def with_system(asked: str | list[Message], system: str | None) -> list[Message]:
-    """A text becomes the user's message. A chat keeps a system message of its own."""
-    chat = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
-    if system and not any(turn["role"] in ("system", "developer") for turn in chat):
-        return [{"role": "system", "content": system}, *chat]
-    return chat
-
-
 def transcript(chat: Chat, names: Mapping[str, str] | None = None) -> str:
     """The messages as a text to show. Empty where there is nothing to answer.
 
@@ -159,7 +141,7 @@ def transcript(chat: Chat, names: Mapping[str, str] | None = None) -> str:
     """
 
     def named(part: dict[str, str]) -> dict[str, str]:
-        name = (names or {}).get(location_of(part))
+        name = (names or {}).get(part["path"])
         return {"type": "text", "text": f"[image: {name}]" if name else "[image]"}
 
     turns = map_images(messages_of(chat), named)

@@ -15,10 +15,15 @@ from runner.job import Data
 Role = Literal["text", "input", "pair", "images", "label", "references", "beside"]
 Fields = dict[Role, Any]  # a row's values. A blank row has none
 _DATA_KEYS: dict[Role, str] = {"text": "column", "pair": "pair_column", "label": "label_column"}
+DEFAULT_PROMPT = "Describe this image."
+NO_PROMPTS = (
+    f"The images have no prompts, so each was asked {DEFAULT_PROMPT!r} For prompts of your own, "
+    "set data.path to a table with the columns image and prompt."
+)
 
 
 class Columns:
-    """For a task that `takes` these kinds. A reader calls `choose` once, and `pick` on each row."""
+    """For a task that `takes` these kinds. Call `choose` for each file, and `pick` on each row."""
 
     def __init__(self, data: Data, takes: Collection[str]) -> None:
         self.data, self.takes = data, takes
@@ -32,8 +37,12 @@ class Columns:
     def input_name(self) -> str:
         return self.chosen["text"].name if "text" in self.chosen else ""
 
+    @property
+    def positions(self) -> list[int]:
+        return sorted({column.position for column in (*self.chosen.values(), *self.neighbors)})
+
     def pick(self, cells: Any) -> Fields:
-        """`cells` gives a value for the position of each chosen column, and of each neighbor."""
+        """`cells` gives a value for each of `positions`."""
         fields = {role: column.of(cells) for role, column in self.chosen.items()}
         if self.neighbors:
             row = {column.name: column.of(cells) for column in self.neighbors}
@@ -73,11 +82,23 @@ class Columns:
         is_named: bool = True,
         gaps: Container[int] = (),
     ) -> None:
-        """Takes what a `Header` does."""
+        """Takes what a `Header` does. A later file must have the columns of the earlier ones."""
         if not first_row:
             raise FileError("its first row is empty. Put a text in each row.")
-        header = Header(first_row, sample, is_named, gaps)
-        self.has_files = any(map(header.holds_files, header.columns))
+        earlier, self.chosen, self.neighbors = self._names, {}, []
+        self._choose(Header(first_row, sample, is_named, gaps))
+        if earlier and earlier.casefold() != self._names.casefold():
+            raise FileError(
+                f"its texts are in {self._names}, and the earlier files' in {earlier}. Set "
+                "data.path to files with the same columns."
+            )
+
+    @property
+    def _names(self) -> str:
+        return ", ".join(column.name for _, column in sorted(self.chosen.items()))
+
+    def _choose(self, header: Header) -> None:
+        self.has_files |= any(map(header.holds_files, header.columns))
         for role, key in _DATA_KEYS.items():
             if (given := getattr(self.data, key)) is not None and given is not False:
                 self.chosen[role] = header.take(given, key)
@@ -85,13 +106,14 @@ class Columns:
             self._choose_files(header, medium)
             return
         if "image_chat" in self.takes and self._choose_images(header):
+            self.warnings.append(NO_PROMPTS)
             return
         self._choose_texts(header)
         if self._refuses_images and (images := _file_columns(header, "image")):
             self.chosen["images"] = images[0]
         text = self.chosen["text"]
         self.neighbors = [header.columns[text.position]] if text.path else []
-        self.neighbors += [c for c in header.free() if is_named and fold(c.name) in beside.KEYS]
+        self.neighbors += [column for column in header.free() if fold(column.name) in beside.KEYS]
 
     def _choose_files(self, header: Header, medium: str) -> None:
         if "text" not in self.chosen:

@@ -1,6 +1,6 @@
 """Reads a message's content into texts and images, and puts a row's images in their places.
 
-An image is `{"type": "image", "location": ...}` here, with whatever the user gave for it.
+An image is `{"type": "image", "path": ...}`. Here its path is still whatever the user gave for it.
 """
 
 import re
@@ -43,8 +43,8 @@ def place_images(turns: list[Message], images: list[Any]) -> None:
     if images and first and not image_parts(turns):
         first["content"] = [*(_image() for _ in images), *_as_parts(first["content"])]
     parts = image_parts(turns)
-    empty = [part for part in parts if part["location"] is None]
-    if not empty and [part["location"] for part in parts] == images:  # a row may list them twice
+    empty = [part for part in parts if part["path"] is None]
+    if not empty and [part["path"] for part in parts] == images:  # a row may list them twice
         return
     if len(empty) != len(images):
         raise ValueError(
@@ -52,7 +52,7 @@ def place_images(turns: list[Message], images: list[Any]) -> None:
             "beside them, under images"
         )
     for part, image in zip(empty, images, strict=True):
-        part["location"] = image
+        part["path"] = image
 
 
 def _part(part: Any, where: str) -> dict[str, Any]:
@@ -103,4 +103,4 @@ def _text(text: str) -> dict[str, Any]:
 
 
 def _image(location: Any = None) -> dict[str, Any]:
-    return {"type": "image", "location": location}
+    return {"type": "image", "path": location}

@@ -1,12 +1,11 @@
 """For each kind of input: built-in examples as a caller would pass them, and what reads them."""
 
-import base64
 import io
 import wave
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from runner.inputs import synthetic
+from runner.inputs import locations, synthetic
 from runner.inputs.builtin import CALIBRATION_PAIRS
 from runner.inputs.reader import Reader
 from runner.inputs.records import Kind
@@ -110,7 +109,7 @@ def _read(kind: Kind, texts_file: str, count: int) -> list[Any]:
 def _image_url(number: int) -> str:
     data = io.BytesIO()
     synthetic.image(number).resize((32, 32)).save(data, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
+    return locations.data_url(data.getvalue(), "image/png")
 
 
 def _sound_url(path: str) -> str:
@@ -119,4 +118,4 @@ def _sound_url(path: str) -> str:
     with wave.open(path) as source, wave.open(data, "wb") as part:
         part.setparams(source.getparams())
         part.writeframes(source.readframes(source.getframerate() // 2))
-    return f"data:audio/wav;base64,{base64.b64encode(data.getvalue()).decode()}"
+    return locations.data_url(data.getvalue(), "audio/wav")

@@ -49,7 +49,7 @@ class Header:
         """The free column with the first of these names that just one has."""
         for name in names:
             matches = [column for column in self.free() if fold(column.name) == name]
-            if self.is_named and len(matches) == 1:
+            if len(matches) == 1:
                 return matches[0]
         return None
 

@@ -1,28 +1,50 @@
-"""Streams rows from JSON and JSON Lines."""
+"""Reads the chosen columns of JSON Lines, which stream, and of JSON documents, which do not."""
 
 import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
-from runner.inputs import chats, names, source
+from runner.inputs import chats, source
+from runner.inputs.columns import Columns, Fields
+from runner.inputs.names import ALL_TEXTS, fold, is_known_header
 from runner.inputs.source import FileError
 
-# An object is parsed whole, which takes several times its size in memory.
-MAX_OBJECT_CHARS = 400_000_000
+# A document takes several times its size in memory. The streaming libraries read less: ijson
+# refuses the NaN that Python writes, and json-stream refuses half an emoji.
+MAX_DOCUMENT_BYTES = 2**30
+_SAMPLE_ROWS, _START_CHARS = 100, 2**16
 _DECODER = json.JSONDecoder(strict=False)
-_SPACE = re.compile(r"\s*")
-_ARRAY = re.compile(r"\s*\[ *[\n{]")
+_FILLED = re.compile(r"[^\s\ufeff\x1a]")
+_ARRAY = re.compile(r"\ufeff?\s*\[ *[\n{]")
+_ROW_ABOVE_ROW = re.compile(r"\ufeff?\s*(\{.*\}|\[.*\]) *\n\s*[{\[]")
 
 
-def from_lines(chunks: Iterator[str]) -> Iterator[Any]:
-    head = next(chunks, "")
-    chunks = itertools.chain([head], chunks)
-    if _ARRAY.match(head):
-        yield from from_document(chunks)
-        return
-    for number, line in enumerate(source.lines(chunks), 1):
+def read(path: Path, encoding: str, columns: Columns, is_named_lines: bool) -> Iterator[Fields]:
+    """Either kind is often saved under the other's name, so its start counts first."""
+    with source.opened(path, encoding) as file:
+        start = file.read(_START_CHARS)
+    if _ROW_ABOVE_ROW.match(start) or (is_named_lines and not _ARRAY.match(start)):
+        rows = _of_lines(source.lines(path, encoding))
+    else:
+        rows = iter(_of_document(path, encoding))
+    for first in rows:  # the first that is not blank decides how all the rest are read
+        if first is None:
+            yield {}
+        elif isinstance(first, dict):
+            yield from _objects(itertools.chain([first], rows), columns)
+        elif chats.is_chat(first):
+            listed = itertools.chain([first], rows)
+            objects = (None if row is None else {"messages": row} for row in listed)
+            yield from _objects(objects, columns)
+        else:
+            yield from _arrays(first, rows, columns)
+
+
+def _of_lines(lines: Iterator[str]) -> Iterator[Any]:
+    for number, line in enumerate(lines, 1):
         try:
             yield _DECODER.decode(line) if line.strip() else None
         except (ValueError, RecursionError) as error:
@@ -32,32 +54,43 @@ def from_lines(chunks: Iterator[str]) -> Iterator[Any]:
             ) from None
 
 
-def from_document(chunks: Iterator[str]) -> Iterator[Any]:
-    """The rows of an array, of an object that holds them, or of JSON Lines named .json."""
-    stream = _Stream(chunks)
-    if stream.take("["):
-        while not stream.take("]"):
-            yield stream.value(source.MAX_ROW_CHARS)
-            if not stream.take(",") and stream.peek() != "]":
-                raise stream.syntax_error("',' or ']' is missing")
-        if stream.peek():
-            raise stream.syntax_error("more follows the array")
-    elif stream.peek():
-        first = stream.value(MAX_OBJECT_CHARS)
-        yield from [first] if stream.peek() else _unwrapped(first)
-        while stream.peek():
-            yield stream.value(source.MAX_ROW_CHARS)
+def _of_document(path: Path, encoding: str) -> Iterable[Any]:
+    """Where several values follow each other, as jq writes them, each is a row."""
+    with source.unpacked(path) as data:
+        data.seek(MAX_DOCUMENT_BYTES)
+        if data.read(1):
+            raise FileError(
+                "a JSON document is read whole, and it is over the limit of "
+                f"{MAX_DOCUMENT_BYTES:,} bytes. Save it as JSON Lines (.jsonl), one row a line."
+            )
+    with source.opened(path, encoding) as file:
+        text = file.read()
+    values, offset = [], 0
+    while filled := _FILLED.search(text, offset):
+        try:
+            value, offset = _DECODER.raw_decode(text, filled.start())
+        except (ValueError, RecursionError) as error:
+            where = f"line {error.lineno}" if isinstance(error, json.JSONDecodeError) else "it"
+            raise FileError(
+                f"{where} is not JSON ({_cause(error)}). Repair it, or export the file again."
+            ) from None
+        values.append(value)
+    return _unwrapped(values[0]) if len(values) == 1 else values
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "msg", "a value is too long or too deeply nested")
 
 
 def _unwrapped(value: Any) -> Iterable[Any]:
-    """Returns the rows of a top-level object: {"data": [rows]}, or a list or mapping per column."""
+    """The rows of a document: [rows], {"data": [rows]}, or a list or mapping per column."""
     if not isinstance(value, dict):
-        return [value]
+        return _cells(value)
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         header = list(map(str, value["columns"]))
-        return (dict(zip(header, cells(row), strict=False)) for row in value["data"])
-    texts = {names.fold(key) for key, cell in value.items() if isinstance(cell, str)}
-    if texts & {*names.ALL_TEXTS, "instruction"} or any(map(chats.is_chat, value.values())):
+        return (dict(zip(header, _cells(row), strict=False)) for row in value["data"])
+    texts = {fold(key) for key, cell in value.items() if isinstance(cell, str)}
+    if texts & {*ALL_TEXTS, "instruction"} or any(map(chats.is_chat, value.values())):
         return [value]
     lists = {key: rows for key, rows in value.items() if isinstance(rows, list)}
     tables = [key for key, rows in lists.items() if _is_table(rows)]
@@ -103,70 +136,61 @@ def _squad(articles: list[Any]) -> Iterator[Any]:
         ) from None
 
 
-def cells(row: Any) -> list[Any]:
+def _arrays(first: Any, rest: Iterator[Any], columns: Columns) -> Iterator[Fields]:
+    """Rows that are arrays, the first of which may be a header, or single values."""
+    names, is_header = [str(cell) for cell in _cells(first)], columns.data.header
+    if is_header is None:
+        is_header = isinstance(columns.data.column, str) or is_known_header(set(map(fold, names)))
+    if is_header and isinstance(first, list):
+        columns.choose(names, [])
+    else:
+        columns.choose(names, [_cells(first)], is_named=False)
+        yield columns.pick(_cells(first))
+    for number, row in enumerate(rest, 2):
+        if row is not None and len(_cells(row)) != len(names):
+            raise _shape_error(number)
+        yield {} if row is None else columns.pick(_cells(row))
+
+
+def _objects(rows: Iterator[Any], columns: Columns) -> Iterator[Fields]:
+    # Writers leave out keys whose value is null, so one row may not show them all.
+    sample = list(itertools.islice(rows, min(_SAMPLE_ROWS, columns.data.limit or _SAMPLE_ROWS)))
+    objects, names = [row for row in sample if isinstance(row, dict)], list(sample[0])
+    seen = set(map(fold, names))
+    keys = {fold(key): key for row in objects for key in row}
+    names += [key for folded, key in keys.items() if folded not in seen]
+    everywhere = set.intersection(*(set(map(fold, row)) for row in objects))
+    gaps = {position for position, name in enumerate(names) if fold(name) not in everywhere}
+    cells = [[row.get(_key(row, name)) for name in names] for row in objects]
+    columns.choose(names, cells, gaps=gaps)
+    required = columns.chosen.get("text") or columns.chosen["images"]
+    text, known, positions = names[required.position], set(names), columns.positions
+    for number, row in enumerate(itertools.chain(sample, rows), 1):
+        if row is None:
+            yield {}
+            continue
+        if not isinstance(row, dict):
+            raise _shape_error(number)
+        if _key(row, text) is None:
+            raise FileError(
+                f"row {number} has no key {text!r}. Add it (null drops the row), "
+                "or set data.column."
+            )
+        fields = columns.pick({i: row.get(_key(row, names[i])) for i in positions})
+        if not row.keys() <= known:  # such as `tools`, which the first rows need not have
+            fields["beside"] = columns.beside(row)
+        yield fields
+
+
+def _cells(row: Any) -> list[Any]:
     return row if isinstance(row, list) else [row]
 
 
-def _cause(error: Exception) -> str:
-    return getattr(error, "msg", "a value is too long or too deeply nested")
+def _key(row: dict[str, Any], name: str) -> str | None:
+    if name in row:
+        return name
+    return next((key for key in row if fold(key) == fold(name)), None)
 
 
-class _Stream:
-    """Feeds `json` one value at a time, so that an array need not fit in memory.
-
-    The streaming libraries read less: ijson refuses the NaN that Python writes, and json-stream
-    refuses half an emoji and overlooks missing commas.
-    """
-
-    def __init__(self, chunks: Iterator[str]) -> None:
-        self.chunks, self.text, self.offset, self.line = chunks, "", 0, 1
-
-    def peek(self) -> str:
-        while True:
-            space = _SPACE.match(self.text, self.offset)
-            self.offset = space.end() if space else self.offset
-            if self.offset < len(self.text) or not self._grow():
-                return self.text[self.offset : self.offset + 1]
-
-    def take(self, char: str) -> bool:
-        matched = self.peek() == char
-        self.offset += matched
-        return matched
-
-    def value(self, limit: int) -> Any:
-        self.peek()
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self.text, self.offset)
-            except (ValueError, RecursionError) as error:
-                # A chunk boundary can cause an error only at the very end, or inside a string.
-                position, cause = getattr(error, "pos", self.offset), _cause(error)
-                cut = position > len(self.text) - 16 or cause.startswith("Unterminated")
-                if cut and len(self.text) - self.offset > limit:
-                    raise FileError(
-                        f"a value is over the limit of {limit:,} characters. "
-                        "Save the file as JSON Lines, one text a line."
-                    ) from None
-                if not (cut and self._grow()):
-                    self.offset = position
-                    raise self.syntax_error(cause) from None
-            else:
-                # A number may go on in the next chunk.
-                if end < len(self.text) - 2 or not self._grow():
-                    self.offset = end
-                    return value
-
-    def syntax_error(self, cause: str) -> FileError:
-        line = self.line + self.text.count("\n", 0, self.offset)
-        return FileError(f"line {line} is not JSON ({cause}). Repair it, or export the file again.")
-
-    def _grow(self) -> bool:
-        """Doubles the unread buffer, which keeps the retries on a long value linear in total."""
-        unread, new_chunks, size = len(self.text) - self.offset, [], 0
-        while size <= unread and (chunk := next(self.chunks, "")):
-            new_chunks.append(chunk)
-            size += len(chunk)
-        if new_chunks:
-            self.line += self.text.count("\n", 0, self.offset)
-            self.text, self.offset = "".join([self.text[self.offset :], *new_chunks]), 0
-        return bool(new_chunks)
+def _shape_error(number: int) -> FileError:
+    return FileError(f"row {number} has another shape than the first. Give all rows the same.")

@@ -50,11 +50,8 @@ def read_image(path: Path) -> Any:
 
 
 def open_part(part: dict[str, str]) -> Any:
-    """The image of a chat's part, as `read_image` gives it."""
-    if "path" in part:
-        return read_image(Path(part["path"]))
-    with _named("a data URL", "image"):
-        return upright_rgb(_header(io.BytesIO(locations.decoded(part["url"])), SAFE_FORMATS))
+    """The image of a chat's part."""
+    return read_image(Path(part["path"]))
 
 
 def data_url(part: dict[str, str]) -> str:
@@ -107,23 +104,19 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
 def _image(
     path: Path, formats: Sequence[str] | None = None, name: str | None = None
 ) -> Iterator[Any]:
-    with _named(name or f"'{path}'", "image"), _opened(path) as file:
-        yield _header(file, formats)
-
-
-def _header(file: IO[bytes], formats: Sequence[str] | None) -> Any:
     from PIL import Image, UnidentifiedImageError
 
     if formats:
         Image.init()
         formats = [name for name in formats if name in Image.OPEN]
-    try:
-        image = Image.open(file, formats=formats)
-    except UnidentifiedImageError:
-        raise ValueError("it is damaged, or in a format that is not read here") from None
-    if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
-        raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
-    return image
+    with _opened(path, "image", name) as file:
+        try:
+            image = Image.open(file, formats=formats)
+        except UnidentifiedImageError:
+            raise ValueError("it is damaged, or in a format that is not read here") from None
+        if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+            raise ValueError(f"one side is over {MAX_ASPECT_RATIO} times the other")
+        yield image
 
 
 @contextlib.contextmanager
@@ -131,8 +124,7 @@ def _audio(path: Path, name: str | None = None) -> Iterator[Any]:
     import soundfile
 
     with (
-        _named(name or f"'{path}'", "audio"),
-        _opened(path) as raw,
+        _opened(path, "audio", name) as raw,
         soundfile.SoundFile(raw.fileno(), closefd=False) as file,
     ):
         if not file.frames:
@@ -147,16 +139,15 @@ def _audio(path: Path, name: str | None = None) -> Iterator[Any]:
         yield file
 
 
-def _opened(path: Path) -> IO[bytes]:
+@contextlib.contextmanager
+def _opened(path: Path, medium: Medium, name: str | None) -> Iterator[IO[bytes]]:
+    """Turns whatever the block raises into a JobError that names the file."""
     if not path.is_file():
         raise JobError(f"There is no file '{path}'. Check its path.")
-    return path.open("rb")
-
-
-@contextlib.contextmanager
-def _named(name: str, medium: Medium) -> Iterator[None]:
+    name = name or f"'{path}'"
     try:
-        yield
+        with path.open("rb") as file:
+            yield file
     except (JobError, MemoryError):
         raise
     except Exception as error:  # each decoder raises its own kinds

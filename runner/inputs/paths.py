@@ -31,14 +31,11 @@ _NOT_DATA = re.compile(
 
 
 def expanded(path: str | Path) -> Path:
-    try:
-        return Path(path).expanduser()
-    except RuntimeError:  # "~draft.csv" names no user
-        return Path(path)
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path raises for "~draft.csv")
 
 
 def is_pattern(path: Path) -> bool:
-    return not path.exists() and glob.has_magic(str(path))
+    return glob.has_magic(str(path)) and not os.path.lexists(path)
 
 
 def format_of(path: Path) -> str | None:
@@ -109,9 +106,10 @@ def _in_folder(folder: Path) -> list[Path]:
 
 
 def _all(path: Path) -> Iterator[Path]:
-    if not (path.is_dir() or is_pattern(path)):
+    is_folder = os.path.isdir(path)  # noqa: PTH112 (Path raises for one that it may not look at)
+    if not (is_folder or is_pattern(path)):
         return iter([path])
-    found = _walk(path, (".", "__MACOSX"), links=True) if path.is_dir() else _matching(path)
+    found = _walk(path, (".", "__MACOSX"), links=True) if is_folder else _matching(path)
     return (file for file in found if not (_CLUTTER.match(file.name) or file.is_dir()))
 
 

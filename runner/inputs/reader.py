@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import RefusedError
-from runner.inputs import beside, builtin, formats, paths, source, values
+from runner.inputs import beside, builtin, folders, formats, paths, source, values
 from runner.inputs.columns import Columns, Fields, Role
-from runner.inputs.folders import Folder
 from runner.inputs.records import TEXTS, Kind, Record, file_kind
 from runner.inputs.source import FileError
 from runner.job import Data
@@ -41,11 +40,11 @@ class Reader:
     def _reset(self) -> None:
         self.count = self.blank = self.short = self.files = 0
         self.kind: Kind = "text"
-        self.columns = Columns(self.data, self.takes)  # of the latest file with any row
-        self._latest = self.columns  # of the latest file, which may have been refused
-        self._reading = self.path
-        self._folder: Folder | None = None
-        self._reads_paths, self._unapplied, self._guessed = False, set[str](), set[str]()
+        self.columns = Columns(self.data, self.takes)
+        self._reading = self.path  # the file that a refusal names
+        self._label_source: str | None = None  # of a folder with no table
+        self._unapplied: set[str] = set()
+        self._encodings: set[str] = set()
 
     def __iter__(self) -> Iterator[Record]:
         self._reset()
@@ -59,9 +58,10 @@ class Reader:
         except (EOFError, zlib.error, gzip.BadGzipFile):
             reason = "the gzip data is cut short or damaged. Copy or pack the file again."
         except UnicodeError:
+            expected = self.data.encoding or "the one encoding that its start suggests"
             reason = (
-                f"it is not all in {self.data.encoding or 'one encoding'}. Save it as UTF-8, or "
-                "set data.encoding to its codec, such as cp1251 or shift_jis."
+                f"it is not all in {expected}. Save it as UTF-8, or set data.encoding to its "
+                "codec, such as cp1252 or shift_jis."
             )
         except OSError as error:
             reason = f"{error.strerror or error}. Check data.path."
@@ -71,9 +71,7 @@ class Reader:
     @property
     def has_files(self) -> bool:
         """Whether `data.path` holds or names images or recordings, even if it was refused."""
-        if self.columns.has_files or self._latest.has_files:
-            return True
-        return bool(self.data.path and paths.first_medium(self.path))
+        return self.columns.has_files or bool(self.data.path and paths.first_medium(self.path))
 
     def observe(self) -> dict[str, Any]:
         chosen = self.columns.chosen
@@ -84,9 +82,9 @@ class Reader:
             "short": self.short,
             "kind": self.kind,
             "files": self.files or 1,
-            "encoding": ", ".join(sorted(self._guessed - {"utf-8"})),
+            "encoding": ", ".join(sorted(self._encodings - {"utf-8"})),
             "columns": ", ".join(chosen[role].name for role in _INPUT_ROLES if role in chosen),
-            "answers": answers.name if answers else self._folder and self._folder.answers,
+            "answers": answers.name if answers else self._label_source,
         }
         if not self.data.path:
             facts["builtin"] = builtin.made_kind(self.takes) or self.path.name
@@ -94,62 +92,58 @@ class Reader:
 
     @property
     def warnings(self) -> list[str]:
-        columns = self.columns
-        warnings = columns.warnings + (self._folder.warnings if self._folder else [])
-        if "images" in columns.chosen and "text" not in columns.chosen:
-            warnings.append(values.NO_PROMPTS)
-        if columns.unused:
+        warnings = list(dict.fromkeys(self.columns.warnings))  # each file may give the same
+        if self.columns.unused:
             warnings.append(
-                f"This job takes single texts, so the column {columns.unused!r} was not used. "
-                "To silence this, set data.pair_column=false and data.column."
+                f"This job takes single texts, so the column {self.columns.unused!r} was not "
+                "used. To silence this, set data.pair_column=false and data.column."
             )
         if self._unapplied:
             warnings.append(beside.warning(self._unapplied))
-        if self._reads_paths:
-            warnings.append(
-                "The texts look like the paths of images or recordings, and this job "
-                "read them as texts. Check data.path and model.name."
-            )
         rows = self.count + self.blank + self.short
         # Empty lines in a plain file only set its texts apart.
-        if columns.chosen and self.blank > _MANY_BLANK * rows:
+        if self.columns.chosen and self.blank > _MANY_BLANK * rows:
             warnings.append(f"{self.blank:,} of {rows:,} rows were blank. Check data.column.")
         return warnings
 
     def _records(self) -> Iterator[Record]:
+        data, warnings = self.data, self.columns.warnings
         if not (kind := builtin.made_kind(self.takes)):
             yield from self._from_tables(self.path)
             return
-        if file_kind(self.takes) and (self.data.min_chars or self.data.pair_column):
+        if file_kind(self.takes) and (data.min_chars or data.pair_column):
             raise FileError("data.min_chars and data.pair_column are for texts. Unset them.")
-        if not self.data.path:
-            self.kind = kind
-            yield from builtin.made(kind, self.data, self.large)
+        folder = folders.Folder(self.path, kind, warnings) if data.path else None
+        if folder and (table := folder.table()):
+            yield from self._from_tables(table)
+            if table != self.path and self.count < len(folder.files) and self.kind != "image_chat":
+                warnings.append(
+                    f"{table.name} lists {self.count:,} of the {len(folder.files):,} files."
+                )
             return
-        folder = self._folder = Folder(self.path, kind)
-        if not (table := folder.table()):
-            self.kind = kind
-            yield from folder.records(self.data)
-            return
-        yield from self._from_tables(table)
-        if table != self.path and self.count < len(folder.files) and self.kind != "image_chat":
-            folder.warnings.append(
-                f"{table.name} lists {self.count:,} of the {len(folder.files):,} files."
-            )
+        if data.column is not None or data.label_column is not None:
+            raise FileError("it is no table. Unset data.column and data.label_column.")
+        self.kind = kind
+        if folder:
+            records, self._label_source = folder.records(data.encoding)
+            yield from records
+        else:
+            yield from builtin.made(kind, data.limit, self.large)
 
     def _from_tables(self, path: Path) -> Iterator[Record]:
         files, min_chars = paths.files(path), self.data.min_chars or 0
-        if self.data.limit is None and len(files) > 1:
+        if self.data.limit is None:
             source.check_size(sum(file.stat().st_size for file in files))
-        for self._reading in files:
-            self._latest = Columns(self.data, self.takes)
-            rows = values.Rows(self._latest, self._reading.parent)
-            for fields in self._rows():
+        for file in files:
+            self._reading = file
+            self.files += 1
+            rows = values.Rows(self.columns, file.parent)
+            for fields in formats.read(file, self.columns, self._encodings):
                 if not (record := rows.record(fields)):
                     self.blank += 1
                     # data.limit skips the size check, yet would never stop a huge blank file.
                     if self.blank == _BLANKS_BEFORE_SIZE_CHECK and not self.count:
-                        source.check_whole(self._reading)
+                        source.check_whole(file)
                 elif min_chars and len(record.text) + len(record.pair or "") < min_chars:
                     self.short += 1
                 else:
@@ -162,36 +156,19 @@ class Reader:
         if not self.count:
             raise FileError("it holds no texts. Put one on each line, or check data.column.")
 
-    def _rows(self) -> Iterator[Fields]:
-        """The rows of the next file, which must have the columns of the first."""
-        self.files += 1
-        columns = self._latest
-        for fields in formats.read(self._reading, columns, self._guessed):
-            if fields and columns is not self.columns:
-                old, new = _names(self.columns), _names(columns)
-                if self.count and old.casefold() != new.casefold():
-                    raise FileError(
-                        f"its texts are in {new}, and the earlier files' in {old}. Set data.path "
-                        "to files with the same columns."
-                    )
-                columns.warnings = list(dict.fromkeys(self.columns.warnings + columns.warnings))
-                columns.has_files |= self.columns.has_files
-                self.columns = columns
-            yield fields
-
     def _note(self, record: Record, fields: Fields, number: int) -> None:
         """Keeps what `observe` and `warnings` tell of a record that is kept."""
         kind = record.kind
         if not self.count and kind in ("text", "pair") and paths.medium_of(record.text):
             self.columns.has_files = True
-            self._reads_paths = paths.is_file(self._reading.parent / record.text)
+            if paths.is_file(self._reading.parent / record.text):
+                self.columns.warnings.append(
+                    "The texts look like the paths of images or recordings, and this job "
+                    "read them as texts. Check data.path and model.name."
+                )
         if not self.count or kind == "image_chat":
             self.kind = kind
         elif self.kind not in (kind, "image_chat"):  # some of whose rows may have no image
             raise FileError(f"row {number} holds a {kind}, after a {self.kind}. Keep one kind.")
         if found := fields.get("beside"):
             self._unapplied |= beside.unapplied(found, self.columns.input_name, kind)
-
-
-def _names(columns: Columns) -> str:
-    return ", ".join(column.name for _, column in sorted(columns.chosen.items()))

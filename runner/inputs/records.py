@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 Message = dict[str, Any]  # `role` and `content`, which is a text or a list of texts and images
 # Messages, or a dict of `messages` with their `tools` or `chat_template_kwargs`.
@@ -10,7 +10,6 @@ Chat = list[Message] | dict[str, Any]
 Input = str | tuple[str, str] | Chat | Path  # what a task is handed
 Medium = Literal["image", "audio"]
 Kind = Literal["text", "pair", "chat", "image_chat", "image", "audio"]
-MEDIA: tuple[Medium, ...] = ("image", "audio")
 TEXTS: tuple[Kind, ...] = ("text", "chat")  # what a job takes until its task says otherwise
 
 ONE_MESSAGE_HINT = (
@@ -87,7 +86,7 @@ def noun(kind: str) -> str:
 
 def file_kind(takes: Collection[str]) -> Medium | None:
     """The medium of a task whose every input is one file."""
-    return next((medium for medium in MEDIA if medium in takes), None)
+    return next((medium for medium in get_args(Medium) if medium in takes), None)
 
 
 def kind_of(value: Any) -> Kind:

@@ -10,18 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import JobError, RefusedError, UnsupportedError
-from runner.inputs import chats, locations, media, paths
+from runner.inputs import chats, locations, media
 from runner.inputs.reader import Reader
 from runner.inputs.records import (
-    MEDIA,
     ONE_MESSAGE_HINT,
     TEXTS,
     File,
-    Kind,
     Medium,
     Messages,
     Part,
     Record,
+    image_parts,
     messages_of,
 )
 from runner.job import Data, Job
@@ -34,27 +33,19 @@ class Reading:
     """What was read for a job."""
 
     count: int = 0
-    kind: Kind = "text"
     observed: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     pair_column: str | None = None  # where they were read as pairs
-    # What the user's file holds, however it was read. `has_files` is for images and recordings.
-    has_pairs: bool = False
-    has_files: bool = False
-    needs_files: bool = False  # whether it cannot be read as texts, for those files
-
-    @property
-    def needs_task(self) -> bool:
-        """Whether the file reads otherwise for some tasks."""
-        return self.has_pairs or self.has_files
+    has_pairs: bool = False  # whether the user's file does, however it was read
+    needs_task: bool = False  # whether it reads otherwise for some tasks
+    needs_files: bool = False  # whether its images or recordings keep it from being read as texts
 
 
 def check(jobs: Iterable[Job]) -> None:
     """Reads each distinct file once, so that a bad one is refused before any job starts."""
     distinct = {(j.data, j.workload.builtin_texts, j.workload.takes_media): j for j in jobs}
-    for (data, builtin, takes_media), job in distinct.items():
-        is_media = takes_media and data.path and paths.first_medium(paths.expanded(data.path))
-        if builtin and not is_media:
+    for (data, builtin, _), job in distinct.items():
+        if builtin:
             with _unless_the_task_may_read(job, reader := Reader(data, builtin)):
                 for _record in reader:
                     pass
@@ -66,7 +57,7 @@ def write_before_task(job: Job, scratch: Path) -> Reading:
         return Reading()
     with _unless_the_task_may_read(job, reader := Reader(job.data, job.workload.builtin_texts)):
         return _write(reader, scratch)
-    return Reading(has_files=True, needs_files=True)
+    return Reading(needs_task=True, needs_files=True)
 
 
 @contextlib.contextmanager
@@ -102,63 +93,49 @@ def _write(reader: Reader, scratch: Path) -> Reading:
     sha256 = hashlib.sha256()
     with (scratch / _NAME).open("wb") as file:
         for record in reader:
-            digests: dict[str, str] = {}
-            if reader.kind in (*MEDIA, "image_chat"):
-                files = _Files(scratch, reader.count, is_builtin=not reader.data.path)
-                record = record._replace(parts=tuple(map(files.on_disk, record.parts)))
-                digests = files.digests
+            digests: dict[str, str] = {}  # of its files, by path
+            part = record.parts[0]
+            if isinstance(part, File):
+                path = _on_disk(part.location, part.medium, reader, scratch, digests)
+                record = record._replace(parts=(part._replace(location=path),))
+            elif isinstance(part, Messages):
+                for image in image_parts(part.chat):
+                    image["path"] = _on_disk(image["path"], "image", reader, scratch, digests)
             file.write(_line(record))
             sha256.update(json.dumps(_digested(record, digests)).encode() + b"\n")
     facts = {"sha256": sha256.hexdigest()} | reader.observe()
     pair = reader.columns.chosen.get("pair")
     return Reading(
-        reader.count,
-        reader.kind,
-        {f"data_{name}": value for name, value in facts.items() if value not in ("", None)},
-        reader.warnings,
-        pair.name if pair else None,
-        reader.columns.has_pairs,
-        reader.has_files,
+        count=reader.count,
+        observed={f"data_{key}": value for key, value in facts.items() if value not in ("", None)},
+        warnings=reader.warnings,
+        pair_column=pair.name if pair else None,
+        has_pairs=reader.columns.has_pairs,
+        needs_task=reader.columns.has_pairs or reader.has_files,
     )
 
 
-class _Files:
-    """Checks the images and recordings of input `number`, and unpacks those that are embedded."""
-
-    def __init__(self, scratch: Path, number: int, is_builtin: bool) -> None:
-        self.scratch, self.number, self.is_builtin = scratch, number, is_builtin
-        self.digests: dict[str, str] = {}  # by path
-
-    def on_disk(self, part: Part) -> Part:
-        if isinstance(part, File):
-            return part._replace(location=self._path(part.location, part.medium))
-        if isinstance(part, str):
-            return part
-        turns = chats.map_images(
-            messages_of(part.chat),
-            lambda image: chats.image_part(self._path(chats.location_of(image), "image")),
-        )
-        chat = part.chat | {"messages": turns} if isinstance(part.chat, dict) else turns
-        return part._replace(chat=chat)
-
-    def _path(self, location: str, medium: Medium) -> str:
-        if self.is_builtin:  # whose bytes depend on the encoder's version
-            self.digests[location] = Path(location).name
-            return location
-        if locations.is_data_url(location):
-            path = self.scratch.absolute() / "embedded" / f"{self.number}.{len(self.digests)}"
-            name = f"the file inside input {self.number}"
-            path.parent.mkdir(exist_ok=True)
-            try:
-                path.write_bytes(locations.decoded(location))
-            except ValueError as error:
-                raise JobError(f"In input {self.number}, {error}. Repair that row.") from None
-        else:
-            path, name = Path(location), None
-        media.check(path, medium, name)
-        with path.open("rb") as file:
-            self.digests[str(path)] = hashlib.file_digest(file, "sha256").hexdigest()
-        return str(path)
+def _on_disk(
+    location: str, medium: Medium, reader: Reader, scratch: Path, digests: dict[str, str]
+) -> str:
+    """Checks a file of the latest input, unpacks it if it is embedded, and adds its digest."""
+    if not reader.data.path:  # a built-in file's bytes depend on the encoder's version
+        digests[location] = Path(location).name
+        return location
+    if locations.is_data_url(location):
+        path = scratch.absolute() / "embedded" / f"{reader.count}.{len(digests)}"
+        name = f"the file inside input {reader.count}"
+        path.parent.mkdir(exist_ok=True)
+        try:
+            path.write_bytes(locations.decoded(location))
+        except ValueError as error:
+            raise JobError(f"In input {reader.count}, {error}. Repair that row.") from None
+    else:
+        path, name = Path(location), None
+    media.check(path, medium, name)
+    with path.open("rb") as file:
+        digests[str(path)] = hashlib.file_digest(file, "sha256").hexdigest()
+    return str(path)
 
 
 def _digested(record: Record, digests: dict[str, str]) -> list[Any]:

@@ -1,7 +1,6 @@
 """The built-in images and sounds. They are made by code, so they serve for speed alone."""
 
 import hashlib
-import wave
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +30,14 @@ def for_tuning(medium: Medium, count: int) -> list[Path]:
 
 def _cached(medium: Medium, seeds: range, seconds: int) -> list[Path]:
     def make(folder: Path) -> None:
+        import soundfile
+
         for seed in seeds:
             if medium == "image":
                 image(seed).save(folder / f"image-{seed:03}.jpg", quality=90)
             else:
-                _save(sound(seed, seconds), folder / f"sound-{seed}.wav")
+                samples = (sound(seed, seconds) * 32767).astype(np.int16)
+                soundfile.write(folder / f"sound-{seed}.wav", samples, _RATE)
 
     code = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
     folder = cache.entry("inputs", [medium, code, seeds.start, seeds.stop], make)
@@ -71,9 +73,3 @@ def sound(seed: int, seconds: int = _SECONDS) -> np.ndarray:
         loudness = random.choice([0, 0.2, 0.4, 0.6]) / np.abs(voice).max()
         syllables.append(voice * np.hanning(len(times)) * loudness)
     return np.concatenate(syllables) + random.normal(0, 0.002, _RATE * seconds)
-
-
-def _save(samples: np.ndarray, path: Path) -> None:
-    with wave.open(str(path), "wb") as file:
-        file.setparams((1, 2, _RATE, 0, "NONE", ""))
-        file.writeframes((samples * 32767).astype("<i2").tobytes())

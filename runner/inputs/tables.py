@@ -1,5 +1,6 @@
 """Reads the chosen columns of CSV, TSV and other delimited files."""
 
+import copy
 import csv
 import itertools
 import re
@@ -25,7 +26,7 @@ def read(lines: Iterator[str], columns: Columns) -> Iterator[Fields]:
     if sample := _sample(lines):
         shape = layout.detect(sample, columns.data)
         lines = itertools.islice(itertools.chain(sample, lines), shape.start, None)
-        yield from pick(_Rows(lines, shape), shape, columns)
+        yield from pick(_rows(lines, shape), shape, columns)
 
 
 def pick(rows: Iterable[layout.Row], shape: layout.Layout, columns: Columns) -> Iterator[Fields]:
@@ -74,64 +75,49 @@ def _cleaned(cell: str) -> str:
     return cell if stripped and "\n" in cell else stripped
 
 
-class _Rows:
-    """Iterates over a table's rows. `line` is the line where the latest one began."""
+def _rows(lines: Iterator[str], shape: layout.Layout) -> Iterator[layout.Row]:
+    (numbered,) = itertools.tee(enumerate(lines, shape.start), 1)  # a copy of it can look ahead
+    is_quoting = True
+    for number, line in numbered:
+        cells = line.removesuffix("\n").split(shape.separator)
+        if is_quoting and '"' in line:
+            is_whole_tsv_row = shape.separator == "\t" and len(cells) == shape.width
+            if is_whole_tsv_row and _has_stray_quote(cells, copy.copy(numbered)):
+                is_quoting = False
+            else:
+                cells = _unquoted(number, _continued(line, numbered), shape.separator)
+        yield layout.Row(number, cells)
 
-    def __init__(self, lines: Iterator[str], shape: layout.Layout) -> None:
-        self.lines, self.shape = enumerate(lines, shape.start + 1), shape
-        self.lookahead: list[tuple[int, str]] = []
-        self.line = 0
-        self.quoting = True
 
-    def __iter__(self) -> Iterator[layout.Row]:
-        while entry := self._next():
-            self.line, line = entry
-            cells = line.removesuffix("\n").split(self.shape.separator)
-            if self.quoting and '"' in line:
-                if self.shape.separator == "\t" and self._stray_quote(cells):
-                    self.quoting = False
-                else:
-                    cells = self._unquoted(line)
-            yield layout.Row(self.line - 1, cells)
+def _has_stray_quote(cells: list[str], later: Iterator[tuple[int, str]]) -> bool:
+    """Detects a TSV file that does not use quoting, where a quote is an ordinary character."""
+    malformed = [cell for cell in cells if cell.startswith('"') and not _QUOTED.fullmatch(cell)]
+    if not malformed:
+        return False
+    if not all(map(_OPEN.fullmatch, malformed)):
+        return True
+    # The quote stays open. It is stray if a whole row follows, not the rest of a text.
+    for _, line in itertools.islice(later, _SAMPLE_LINES):
+        if line.strip():
+            return line.count("\t") == len(cells) - 1
+    return True
 
-    def _next(self) -> tuple[int, str] | None:
-        return self.lookahead.pop() if self.lookahead else next(self.lines, None)
 
-    def _stray_quote(self, cells: list[str]) -> bool:
-        """Detects a TSV file that does not use quoting, where a quote is an ordinary character."""
-        malformed = [cell for cell in cells if cell.startswith('"') and not _QUOTED.fullmatch(cell)]
-        if not malformed or len(cells) != self.shape.width:
-            return False
-        if not all(map(_OPEN.fullmatch, malformed)):
-            return True
-        # The quote stays open. It is stray if a whole row follows, not the rest of a text.
-        peeked: list[tuple[int, str]] = []
-        while len(peeked) < _SAMPLE_LINES and (entry := self._next()):
-            peeked.append(entry)
-            if entry[1].strip():
-                break
-        self.lookahead += reversed(peeked)
-        following = peeked[-1][1] if peeked else ""
-        return not following.strip() or following.count("\t") == len(cells) - 1
+def _unquoted(number: int, lines: Iterator[str], separator: str) -> list[str]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=True)
+    try:
+        return next(reader)
+    except csv.Error:
+        raise FileError(
+            f"a quote in line {number + 1} is not closed at the end of its cell. Close it, and "
+            'write "" for a quote inside. For one text a line, use a .txt file.'
+        ) from None
 
-    def _unquoted(self, line: str) -> list[str]:
-        reader = csv.reader(
-            self._continued(line),
-            delimiter=self.shape.separator,
-            skipinitialspace=self.shape.separator != "\t",
-            strict=True,
-        )
-        try:
-            return next(reader)
-        except csv.Error:
-            raise FileError(
-                f"a quote in line {self.line} is not closed at the end of its cell. Close it, and "
-                'write "" for a quote inside. For one text a line, use a .txt file.'
-            ) from None
 
-    def _continued(self, line: str) -> Iterator[str]:
-        yield line
-        size = len(line)
-        while size <= source.MAX_ROW_CHARS and (entry := self._next()):
-            size += len(entry[1])
-            yield entry[1]
+def _continued(line: str, later: Iterator[tuple[int, str]]) -> Iterator[str]:
+    """The lines that a row may take, up to the limit."""
+    yield line
+    size = len(line)
+    while size <= source.MAX_ROW_CHARS and (entry := next(later, None)):
+        size += len(entry[1])
+        yield entry[1]

@@ -22,10 +22,7 @@ def decoded(value: Any, name: str) -> Any:
 
 def definitions(value: Any) -> list[dict[str, Any]]:
     """Takes tools, or the bare schemas of functions. Raises ValueError."""
-    listed = _objects(value, "tools")
-    return [
-        _as_function(tool) if "name" in tool and _is_function(tool) else tool for tool in listed
-    ]
+    return [_as_tool(given) for given in _objects(value, "tools")]
 
 
 def calls(value: Any, number: int) -> list[dict[str, Any]]:
@@ -94,10 +91,8 @@ def _objects(value: Any, name: str) -> list[dict[str, Any]]:
     return listed
 
 
-def _is_function(tool: dict[str, Any]) -> bool:
-    return "function" not in tool and tool.get("type", "function") == "function"
-
-
-def _as_function(schema: dict[str, Any]) -> dict[str, Any]:
-    function = {key: value for key, value in schema.items() if key != "type"}
+def _as_tool(given: dict[str, Any]) -> dict[str, Any]:
+    if "name" not in given or "function" in given or given.get("type", "function") != "function":
+        return given
+    function = {key: value for key, value in given.items() if key != "type"}
     return {"type": "function", "function": function}

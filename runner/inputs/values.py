@@ -8,15 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from runner.inputs import beside, chats, locations, source
-from runner.inputs.columns import Columns, Fields
+from runner.inputs.columns import DEFAULT_PROMPT, Columns, Fields
 from runner.inputs.records import File, Medium, Messages, Record, file_kind, noun
 from runner.inputs.source import FileError
 
-DEFAULT_PROMPT = "Describe this image."
-NO_PROMPTS = (
-    f"The images have no prompts, so each was asked {DEFAULT_PROMPT!r} For prompts of your own, "
-    "set data.path to a table with the columns image and prompt."
-)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -154,7 +149,7 @@ class Rows:
 
 
 def asking_about(image: File, prompt: str) -> Record:
-    content = [chats.image_part(image.location), {"type": "text", "text": prompt}]
+    content = [{"type": "image", "path": image.location}, {"type": "text", "text": prompt}]
     chat = [{"role": "user", "content": content}]
     return Record((Messages(chat, chats.transcript(chat, {image.location: image.name})),))
 

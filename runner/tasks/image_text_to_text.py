@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from runner.errors import UnsupportedError, one_line
-from runner.inputs import batches, chats, media
-from runner.inputs.records import Input, Record
+from runner.inputs import batches, media
+from runner.inputs.records import Input, Record, image_parts
 from runner.job import Data, Job
 from runner.models import tables
 from runner.models.files import Files
@@ -93,7 +93,7 @@ class ImageTextToText(TextGeneration):
     def arrays(self, prompts: list[Any]) -> dict[str, Any]:
         """The model's inputs for a batch, padded on the left."""
         texts = list(map(self.render, prompts))
-        images = [chats.images(self.chat_request(prompt)) for prompt in prompts]
+        images = [image_parts(self.chat_request(prompt)) for prompt in prompts]
         for text, own_images in zip(texts, images, strict=True):
             self._check_marks(text, len(own_images))
         opened = [list(map(media.open_part, own_images)) for own_images in images]
@@ -139,7 +139,7 @@ class ImageTextToText(TextGeneration):
         from runner.inputs.reader import Reader  # an export holds no built-in inputs
 
         (record,) = Reader(Data(limit=1), takes=self.takes)
-        (image,) = chats.images(self.chat_request(record.input))
+        (image,) = image_parts(self.chat_request(record.input))
         words, _ = batches.one_token_words(self.tokenizer, self.checkpoint.vocabulary)
         generator = random.Random(seed)
 
