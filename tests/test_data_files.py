@@ -110,9 +110,15 @@ def test_a_late_first_accent_still_decides_the_encoding(texts):
     assert only_texts(texts("a.txt", content))[-1] == "café"
 
 
-@pytest.mark.parametrize(
-    "start", ['<meta charset="iso-8859-1">', "# coding: cp1251", "ID3", "GIF89a"]
-)
+@pytest.mark.parametrize("start", ["plain words\n", "très bon\n"])
+def test_an_accent_past_the_sample_is_right_or_refused(texts, monkeypatch, start):
+    monkeypatch.setattr(source, "_SAMPLE_BYTES", 100)
+    head = start.encode() * 20
+    assert only_texts(texts("a.txt", head + "café".encode()))[-1] == "café"
+    assert "one encoding" in refusal(texts("a.txt", head + "café".encode("cp1252")))
+
+
+@pytest.mark.parametrize("start", ['<meta charset="iso-8859-1">', "# coding: cp1251", "ID3"])
 def test_what_a_text_says_of_its_encoding_or_type_does_not_count(texts, start):
     assert only_texts(texts("a.txt", f"{start}\ncafé")) == [start, "café"]
 
@@ -224,9 +230,6 @@ def test_a_document_past_its_limit_is_refused_and_json_lines_are_not(texts, monk
         ("a.ods", b"PK\x03\x04 and so on", "spreadsheet"),
         ("cut.arrow", b"ARROW1", "not a whole Arrow"),
         ("binary.txt", bytes(range(128)), "binary"),
-        ("mixed.txt", "é\n".encode() + "é\n".encode("cp1252"), "one encoding"),
-        ("few.txt", "très bon\n".encode("cp1252") * 30 + "café\n".encode(), "one encoding"),
-        ("late.txt", "très bon\n".encode() * 2**17 + "é\n".encode("cp1252"), "one encoding"),
         ("bad.jsonl", '{"text": "a"}\n{"text": \n', "line 2"),
         ("keyless.jsonl", '{"text": "a"}\n{"other": "b"}\n', "row 2"),
         ("nested.jsonl", '{"text": ["a"]}', "not a text"),

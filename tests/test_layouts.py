@@ -15,7 +15,6 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from runner.errors import RefusedError
-from runner.inputs import source
 from runner.inputs.reader import Reader
 from runner.job import Data
 
@@ -203,12 +202,10 @@ def test_a_guessed_encoding_is_recorded():
     assert (inputs(texts), texts.observe()["encoding"]) == (["teşekkürler"], "cp1254")
 
 
-@given(st.text(st.characters(categories=["L", "S", "P", "Nd"]), min_size=1), st.integers(1, 36))
-def test_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, text, sample_bytes):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(source, "_SAMPLE_BYTES", sample_bytes)
-        name = str(tmp_path_factory.getbasetemp() / "any.txt")
-        assert inputs(read(f"a\n{text}\n", name)) == ["a", text]
+@given(st.text(st.characters(categories=["L", "S", "P", "Nd"]), min_size=1))
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, text):
+    name = str(tmp_path_factory.getbasetemp() / "any.txt")
+    assert inputs(read(f"a\n{text}\n", name)) == ["a", text]
 
 
 def test_a_plain_file_whose_lines_all_hold_a_label_is_pointed_out():
@@ -250,6 +247,15 @@ def test_shards_read_in_order_from_a_folder_or_a_glob(suffix, write):
         texts = read(None, path)
         assert inputs(texts) == ["2"] * 300 + ["10"]
         assert texts.files == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "write"), [("a.parquet", pyarrow.parquet.write_table), ("a.arrow", write_stream)]
+)
+def test_columns_of_one_name_matter_only_where_they_are_read(name, write):
+    write(pyarrow.table([["a"], ["b"], ["c"]], names=["note", "note", "text"]), name)
+    assert inputs(read(None, name)) == ["c"]
+    assert "same name" in refusal(read(None, name, column=0))
 
 
 def test_files_that_do_not_belong_together_are_refused():

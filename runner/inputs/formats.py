@@ -44,7 +44,8 @@ def read(path: Path, columns: Columns, guessed: set[str]) -> Iterator[Fields]:
             raise FileError(f"it is {what}.")
     if data.limit is None:
         source.check_whole(path)
-    if not (encoding := data.encoding):
+    encoding = data.encoding if data.path else "utf-8"  # as the built-in files are
+    if not encoding:
         guessed.add(encoding := source.guess_encoding(path))
     if name in ("json", "jsonl"):
         return json_rows.read(path, encoding, columns, is_named_lines=name == "jsonl")

@@ -17,9 +17,6 @@ MAX_ROW_CHARS = 8_000_000
 MAX_TEXT_CHARS = 1_000_000
 
 _SAMPLE_BYTES = 16 * 2**20
-# Of the lines with more than ASCII. Few lines in any other encoding are valid UTF-8 by chance.
-_MIN_UTF8_SHARE = 0.02
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")  # what surrogateescape makes of such a byte
 _BINARY = re.compile("[\0-\x06]")
 _IS_BINARY = "it holds binary data. Save it as CSV, TXT or JSON Lines in UTF-8."
 
@@ -68,16 +65,11 @@ def seekable(path: Path) -> Iterator[IO[bytes]]:
 
 
 def guess_encoding(path: Path) -> str:
-    """A file that is UTF-8 in part is taken for UTF-8, so that its other lines are refused."""
     with unpacked(path) as file:
         # CR alone makes chardet lean to Mac Roman.
         sample = file.read(_SAMPLE_BYTES).replace(b"\r", b"\n")
-    # An incremental decoder holds back a character that the sample's end has cut.
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample)
-    others = [line for line in text.split("\n") if not line.isascii()]
-    valid = sum(not _NOT_UTF8.search(line) for line in others)
-    if b"\0" not in sample and valid >= _MIN_UTF8_SHARE * len(others):
-        return "utf-8"
+    if sample.isascii() and b"\0" not in sample:  # NUL is a sign of UTF-16
+        return "utf-8"  # so that a later accent is right, or refused
     import chardet
 
     # A superset has the curly quotes that may come later.
