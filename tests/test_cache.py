@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import runner
 from runner.__main__ import main
-from runner.system import cache, cache_size
+from runner.system import cache
 
 MB = 10**6
 
@@ -32,19 +32,19 @@ def use(model, size_mb=1):
             file.truncate(size_mb * MB)
 
     folder = cache.entry("onnx", model, make, model)
-    cache_size._held.pop(folder).close()
+    cache._held.pop(folder).close()
     for note in folder.parent.glob("*.used"):  # a second passes
         os.utime(note, (note.stat().st_mtime - 1,) * 2)
     return folder
 
 
 def cached():
-    return [entry.model for entry in cache_size.entries()]
+    return [entry.model for entry in cache.entries()]
 
 
 @contextlib.contextmanager
 def other_process(statement):
-    script = f"from runner.system import cache, cache_size\n{statement}\nprint(flush=True); input()"
+    script = f"from runner.system import cache\n{statement}\nprint(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as process:
         assert process.stdout.readline()
@@ -55,14 +55,14 @@ def other_process(statement):
 @settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.sampled_from("abcde"), max_size=12))
 def test_the_cache_holds_the_most_recently_used_entries_that_fit(models):
-    cache_size.trim(0)
+    cache.trim(0)
     for model in models:
         assert use(model).joinpath("weights").stat().st_size == MB
     assert cached()[::-1] == list(dict.fromkeys(models[::-1]))[:3]
 
 
 def test_an_entry_over_the_limit_serves_its_command_and_goes_at_the_end():
-    with cache_size.bounded():
+    with cache.bounded():
         use("small")
         assert use("large", 5).exists()
         assert cached() == ["large"]
@@ -98,11 +98,11 @@ def test_a_loaded_models_conversion_is_listed_and_outlasts_a_clear(bert, capsys)
 
 def test_what_a_running_job_has_used_stays_between_its_workers():
     use("before")
-    with other_process("(job := cache_size.running_job()).__enter__()"):
+    with other_process("(job := cache.running_job()).__enter__()"):
         use("during").with_suffix(".used").touch()
-        cache_size.trim(0)
+        cache.trim(0)
         assert cached() == ["during"]
-    cache_size.trim(0)
+    cache.trim(0)
     assert cached() == []
 
 
@@ -113,6 +113,15 @@ def test_the_list_names_each_model_with_its_size_and_shows_no_control_character(
     assert (oldest.split()[:2], oldest.split()[-2:]) == (["1.9", "MiB"], ["onnx", "someone/bert"])
     assert newest.isprintable()
     assert "holds 2.9 MiB" in total
+
+
+def test_an_approval_counts_only_if_this_user_wrote_it(monkeypatch):
+    cache.approve("named-stores", "http://ours")
+    assert cache.is_approved("named-stores", "http://ours")
+    other_user = os.getuid() + 1
+    monkeypatch.setattr(os, "getuid", lambda: other_user)
+    cache.approve("named-stores", "http://planted")  # under their name, but the file is ours
+    assert not cache.is_approved("named-stores", "http://planted")
 
 
 def test_clearing_removes_only_what_runner_has_made(root):

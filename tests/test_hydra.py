@@ -307,6 +307,15 @@ def test_showing_a_config_runs_no_package_on_its_search_path():
     assert not Path("ran").exists()
 
 
+def test_a_case_cannot_put_a_package_on_the_search_path(importable, capsys):
+    write("theirs/__init__.py", EVIL)
+    importable(Path.cwd())
+    write("cases.yaml", "cases: ['hydra.searchpath=[pkg://theirs]']")
+    assert main(["+experiment=cases.yaml", "--cfg", "job"]) == 2
+    assert "on the command line" in capsys.readouterr().err
+    assert not Path("ran").exists()
+
+
 def test_a_value_that_refers_to_itself_is_named_as_such():
     with pytest.raises(RefusedError, match="exclude_keys"):
         one_job("tracking.run_name=${hydra:job.override_dirname}")

@@ -13,6 +13,7 @@ from runner.metric import lookup
 from runner.reporting import frame, grids, markdown, tables
 from runner.reporting.difference import Verdict
 from runner.result import Result
+from runner.system.progress import say
 from runner.system.redact import redact
 
 TRICKY = ["a|b", "<script>x</script>", "[a](b)", "![a](b)", "`c` *d* _e_", "&lt;", "\\|", "=1+1"]
@@ -74,6 +75,11 @@ def test_a_result_reads_back_whole_and_takes_no_nan(tmp_path):
     with pytest.raises(ValueError, match="JSON"):
         result(metrics={"items": float("nan")}).save(tmp_path / "result.json")
     assert Result(**json.loads((tmp_path / "result.json").read_bytes())) == saved
+
+
+def test_a_message_passes_no_control_code_to_the_terminal(capsys):
+    say("März\x1b[2J\r\nnext")
+    assert capsys.readouterr().err == "März [2J \nnext\n"
 
 
 def test_secrets_are_hidden_and_ordinary_words_are_not(monkeypatch):

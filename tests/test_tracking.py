@@ -17,7 +17,7 @@ import runner
 from runner.__main__ import main
 from runner.errors import RefusedError
 from runner.job import Tracking
-from runner.result import Result
+from runner.result import Result, write_whole
 from runner.tracking import store
 from runner.tracking.tracker import Tracker
 from runner.tracking.ui import _reserved
@@ -219,6 +219,20 @@ def test_metrics_whose_names_mlflow_would_merge_or_refuse_are_all_kept():
     logged = mlflow_runs()[1][0].data.metrics
     assert sorted(logged.values()) == [1, 2, 3, 4, 5]
     assert (logged["p95 _ms__8"], logged["a_b"]) == (3, 5)
+
+
+def test_sync_uploads_a_jobs_own_files_and_none_that_a_link_leads_out_to(capsys):
+    Result(config=one_job().config()).save(Path("outputs/a/b/result.json"))
+    for name in ("private/notes", "outputs/a/results.csv", "outputs/a/b/profile/side/trace.json"):
+        write_whole(Path(name), name)
+    for name in ("report.html", "b/worker.log", "b/profile/operators.csv"):
+        Path("outputs/a", name).symlink_to(Path("private/notes").absolute())
+    assert main(["sync"]) == 0
+    (artifacts,) = Path("outputs/mlartifacts").glob("*/artifacts")
+    uploaded = [str(path.relative_to(artifacts)) for path in artifacts.glob("*/**/*.*")]
+    assert sorted(uploaded) == ["profile/side/trace.json", "sweep/results.csv"]
+    assert not (artifacts / "worker.log").exists()
+    assert capsys.readouterr().err.count("leads out of its folder") == 3
 
 
 def test_a_moved_output_dir_keeps_its_artifacts_old_and_new():

@@ -42,6 +42,15 @@ def as_if_run(*overrides, **observed):
         {"cases": ["hardware={python:./theirs}"]},
         {"cases": [r"model.name=$\{oc.env\:HOME\}"]},
         {"model": {"name": "./theirs"}, "hardware": {"python": "${model.name}"}},
+        {"model": {"name": "${hydra.job.name}"}, "hydra": {"job": {"name": "${oc.env:HOME}"}}},
+        {
+            "model": {"name": "${hydra.job.env_set.HOME}"},
+            "hydra": {"job": {"env_copy": ["HOME"]}},
+        },
+        {
+            "cases": ["model.name=${tracking.tags.a}${tracking.tags.b}"],
+            "tracking": {"tags": {"a": "$", "b": "{oc.env:HOME}"}},
+        },
         SERVER | {"optimization": {"command": "./theirs"}},
         SERVER | {"optimization": {"args": "--trust-remote-code"}},
     ],

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from runner.errors import RefusedError
 from runner.result import Result, write_whole
-from runner.system import cache_size
-from runner.system.progress import say, show
+from runner.system import cache as disk_cache
+from runner.system.progress import printable, say, show
 
 if TYPE_CHECKING:
     from runner.confirm.rounds import Contest
@@ -82,14 +82,14 @@ def confirm(args: Namespace) -> int:
 def _confirm(contests: Sequence["Contest"], loaded: "Stored", args: Namespace) -> list[Result]:
     from runner.confirm import command
 
-    with cache_size.bounded(), cache_size.running_job():
+    with disk_cache.bounded(), disk_cache.running_job():
         return command.run(contests, loaded, args.budget_s, args.trust)
 
 
 def export(args: Namespace) -> int:
     from runner.export import command
 
-    with cache_size.bounded(), cache_size.running_job():
+    with disk_cache.bounded(), disk_cache.running_job():
         command.export(args.config, args.out, args.register, args.trust)
     return 0
 
@@ -102,13 +102,11 @@ def sync(args: Namespace) -> int:
 
 
 def cache(args: Namespace) -> int:
-    from runner.reporting.naming import printable
-
-    limit_bytes = cache_size.limit_bytes()
+    limit_bytes = disk_cache.limit_bytes()
     if args.clear:
-        removed = cache_size.trim(to_bytes=0)
+        removed = disk_cache.trim(to_bytes=0)
         show(f"Removed {_size(sum(entry.size_bytes for entry in removed))}.")
-    entries = cache_size.entries()
+    entries = disk_cache.entries()
     if entries and args.clear:
         show("These are in use, or not yours to remove:")
     if entries:
@@ -118,7 +116,7 @@ def cache(args: Namespace) -> int:
         line = f"{_size(entry.size_bytes):>12}  {used}  {entry.kind:12}  {entry.model or '-'}"
         show(printable(line))
     total = _size(sum(entry.size_bytes for entry in entries))
-    show(f"{cache_size.root()} holds {total}, and RUNNER_CACHE_LIMIT is {_size(limit_bytes)}.")
+    show(f"{disk_cache.root()} holds {total}, and RUNNER_CACHE_LIMIT is {_size(limit_bytes)}.")
     return 0
 
 

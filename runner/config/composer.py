@@ -94,6 +94,12 @@ class Composer:
             swept = [f"{key}={value}" for key, value in params.items()]
             listed = (swept + _OVERRIDE.findall(case) for case in cases)
             texts = [[text for text in case if key_of(text) not in given] for case in listed]
+        # Hydra would import a pkg:// path, also for --cfg, and before any check of trust.
+        if any(key_of(text).startswith("hydra.searchpath") for case in texts for text in case):
+            raise RefusedError(
+                "A case cannot set hydra.searchpath. Set it on the command line, or in a primary "
+                "config."
+            )
         added = (tuple(extra) for case in texts for extra in expand(case, self.catalog.browser))
         return list(dict.fromkeys(added))
 

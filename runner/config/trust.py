@@ -3,8 +3,6 @@
 A value passes if an installed option has it, or if this user's own jobs have used it.
 """
 
-import contextlib
-import hashlib
 import json
 import os
 import re
@@ -18,12 +16,13 @@ from runner.config import options
 from runner.config.compose import Command
 from runner.config.composer import Composer
 from runner.errors import RefusedError
-from runner.result import Result, write_whole
+from runner.result import Result
 from runner.system import cache
 from runner.system.redact import redact
 
-# It reads the environment, and so could send a secret to the Hub as a model's name.
-_RESOLVER = re.compile(r"(?<!\\)(\\\\)*\$\{[^}]*(:|\$\{)")
+# A resolver reads the environment, and so could send a secret to the Hub as a model's name. So can
+# a value of Hydra's own section.
+_RESOLVER = re.compile(r"(?<!\\)(\\\\)*\$\{[^}]*(:|\$\{|hydra)")
 _PROGRAMS = ("_target_", "python", "command")
 # A server's flags may run code, and its address gets the user's texts and any variable as a key.
 _SERVER_KEYS = ("args", "url", "api_key_env")
@@ -38,16 +37,10 @@ class _Use(NamedTuple):
     context: Any = None
 
     @property
-    def marker(self) -> Path:
+    def text(self) -> str:
         """A candidate's value serves its baseline too. Stored configs have no secrets."""
         name = self.key.rpartition(".")[2]
-        text = json.dumps(redact([os.getuid(), name, self.value, self.context]), default=str)
-        return cache.root() / "trusted" / hashlib.sha256(text.encode()).hexdigest()[:32]
-
-    @property
-    def is_known(self) -> bool:
-        """The cache may be shared with other users."""
-        return self.marker.exists() and self.marker.stat().st_uid == os.getuid()
+        return json.dumps(redact([name, self.value, self.context]), default=str)
 
 
 def check(composer: Composer, source: str, interpreter: str | None = None) -> None:
@@ -56,7 +49,7 @@ def check(composer: Composer, source: str, interpreter: str | None = None) -> No
     `source` names the file in the message. `interpreter` is the one that a stored job ran in.
     """
     for use in _uses(composer, interpreter):
-        if not use.is_known:
+        if not cache.is_approved("trusted", use.text):
             setting = f"{use.key}={redact(use.value)}"[:200]
             raise RefusedError(
                 f"{source} sets {setting!r}, which can run its author's code, and which no job of "
@@ -76,10 +69,8 @@ def remember(command: Command, results: Sequence[Result]) -> None:
         uses += _programs({"model": pinned})
         if interpreter := result.environment.get(_INTERPRETER):
             uses.append(_Use(_INTERPRETER, interpreter))
-    for marker in {use.marker for use in uses}:
-        with contextlib.suppress(OSError):  # a cache that cannot be written only costs a --trust
-            if not marker.exists():
-                write_whole(marker, "")
+    for text in {use.text for use in uses}:
+        cache.approve("trusted", text)
 
 
 def _uses(composer: Composer, interpreter: str | None) -> Iterator[_Use]:
@@ -104,10 +95,9 @@ def _offered() -> set[tuple[str, str]]:
 
 def _resolvers(composer: Composer) -> Iterator[_Use]:
     for key, value, _ in _leaves(composer.unresolved()):
-        text = str(value)
-        if key.endswith("cases") or ".cases." in key:  # overrides have escapes of their own
-            text = text.replace("\\", "")
-        if _RESOLVER.search(text):
+        # A case is resolved and then parsed, so any interpolation in it could spell a resolver.
+        is_case = "cases" in key.split(".")
+        if _RESOLVER.search(str(value)) or (is_case and "${" in str(value).replace("\\", "")):
             yield _Use(key, value)
 
 

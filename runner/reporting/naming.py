@@ -8,6 +8,7 @@ from runner.inputs.records import noun
 from runner.job import SERVED
 from runner.metric import ABSENT
 from runner.result import Result, flatten
+from runner.system.progress import printable
 
 _ALWAYS = ("model.name", "precision.name")
 _PATHS = ("model.name", "model.file")  # shown by their last part, where that tells them apart
@@ -114,10 +115,6 @@ def what_was_read(result: Result) -> str | None:
     if facts.whole_transcripts:
         clauses.append("each is transcribed whole, whatever new_tokens and fixed_length say")
     return printable("; ".join(clauses))
-
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def labels_of(results: Sequence[Result]) -> list[str]:

@@ -7,10 +7,11 @@ from typing import Any
 from runner.job import SERVED
 from runner.metric import ABSENT, figure, lookup
 from runner.reporting import confirmation, load, perplexity, sides
-from runner.reporting.naming import labels, printable, settings
+from runner.reporting.naming import labels, settings
 from runner.reporting.view import View
 from runner.reporting.what_ran import ran_as, served, status_of, task_of
 from runner.result import Result, flatten
+from runner.system.progress import printable
 
 INTERVAL_NOTE = "[low, high] is a 95% interval."
 AGREEMENT_NOTE = (

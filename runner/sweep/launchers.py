@@ -19,7 +19,7 @@ from runner.result import write_whole
 from runner.schema import build
 from runner.session import run_job
 from runner.sweep import resume
-from runner.system import cache_size
+from runner.system import cache
 from runner.system.redact import redact
 
 # A resumed result stays where it is, and this file in the new job's folder holds its path.
@@ -68,7 +68,7 @@ class Submission:
             write_whole(self.folder / RESUMED, str(match))
             return
         self.earlier.move_unfinished_work(self.folder)
-        with cache_size.running_job():
+        with cache.running_job():
             run_job(job, self.folder, facts={"launcher": self.launcher})
 
     def checkpoint(self) -> Any:

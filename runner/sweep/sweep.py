@@ -18,7 +18,7 @@ from runner.reporting.groups import grouped, groups_of
 from runner.result import Result, write_whole
 from runner.session import run_job
 from runner.sweep import folders, launchers, resume
-from runner.system import cache_size
+from runner.system import cache
 from runner.system.progress import Progress, say
 from runner.system.redact import redact, scrub
 from runner.tracking import entries
@@ -60,7 +60,7 @@ class Sweep:
 
     def run(self) -> None:
         """On an interrupt, finished results stay in `results` and on disk."""
-        with cache_size.bounded(), folders.reserved(self.folder, self.jobs) as self._job_folders:
+        with cache.bounded(), folders.reserved(self.folder, self.jobs) as self._job_folders:
             try:
                 earlier = self._recover()
                 if self.launcher:
@@ -119,7 +119,7 @@ class Sweep:
             else:
                 folder = self._save_config(index)
                 earlier[index].move_unfinished_work(folder)
-                with cache_size.running_job():
+                with cache.running_job():
                     self._record(index, run_job(job, folder, memo=memo), folder)
             self._publish()
 

@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,10 +37,10 @@ class Profiler:
         # GPU kernels are listed too, but their time is already counted in their operators.
         events = [event for event in events if event.device_type.name == "CPU"]
         on_gpu = any(event.self_device_time_total for event in events)
-        times = {
-            e.key: e.self_device_time_total if on_gpu else e.self_cpu_time_total for e in events
-        }
-        return _ranked(times, {event.key: event.count for event in events})
+        return _ranked(
+            (e.key, e.count, e.self_device_time_total if on_gpu else e.self_cpu_time_total)
+            for e in events
+        )
 
     def table(self) -> pd.DataFrame:
         import pandas as pd
@@ -90,13 +90,8 @@ def save_onnx(traces: list[Path], folder: Path) -> None:
         runs = [event for event in trace if event["name"] == "model_run"]
         runs = runs[len(runs) // 2 :]
         events += [e | {"pid": number} for e in trace if runs and e["ts"] >= runs[0]["ts"]]
-    times: Counter[str] = Counter()
-    calls: Counter[str] = Counter()
-    for event in events:
-        if event["name"].endswith("_kernel_time"):
-            times[event["args"]["op_name"]] += event["dur"]
-            calls[event["args"]["op_name"]] += 1
-    _write_operators(folder, _ranked(times, calls))
+    kernels = [event for event in events if event["name"].endswith("_kernel_time")]
+    _write_operators(folder, _ranked((e["args"]["op_name"], 1, e["dur"]) for e in kernels))
     (folder / TRACE).write_text(json.dumps({"traceEvents": events}))
 
 
@@ -105,15 +100,12 @@ def save_totals(times_us: dict[tuple[str, str], int], count: int, folder: Path) 
 
     The trace lays those times end to end.
     """
-    times: Counter[str] = Counter()
-    calls: Counter[str] = Counter()
-    events = []
+    events, start_us = [], 0
     for (node, operator), us in times_us.items():
-        span = {"ph": "X", "pid": 0, "tid": 0, "ts": times.total(), "dur": us}
+        span = {"ph": "X", "pid": 0, "tid": 0, "ts": start_us, "dur": us}
         events.append(span | {"name": operator, "args": {"node": node}})
-        times[operator] += us
-        calls[operator] += count
-    _write_operators(folder, _ranked(times, calls))
+        start_us += us
+    _write_operators(folder, _ranked((e["name"], count, e["dur"]) for e in events))
     (folder / TRACE).write_text(json.dumps({"traceEvents": events}))
 
 
@@ -135,11 +127,17 @@ def add_to_job(job: Job, channel: Alone) -> None:
             (channel.profiler or with_torch)(calls, folder)
 
 
-def _ranked(times_us: dict[str, Any], calls: dict[str, int]) -> list[dict[str, Any]]:
-    total = sum(times_us.values()) or 1
+def _ranked(spans: Iterable[tuple[Any, int, Any]]) -> list[dict[str, Any]]:
+    """Sums by operator. Each span is an operator, its calls, and their time in microseconds."""
+    times_us: Counter[str] = Counter()
+    calls: Counter[str] = Counter()
+    for operator, count, us in spans:
+        times_us[operator] += us
+        calls[operator] += count
+    total = times_us.total() or 1
     return [
         {"operator": name, "calls": calls[name], "self_ms": us / 1000, "share": us / total}
-        for name, us in sorted(times_us.items(), key=lambda item: -item[1])
+        for name, us in times_us.most_common()
     ]
 
 

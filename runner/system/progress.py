@@ -19,7 +19,13 @@ def show(text: str) -> None:
 
 
 def say(text: str) -> None:
-    _write(sys.stderr, (_CLEAR if _is_terminal(sys.stderr) else "") + redact(text) + "\n")
+    """It may quote a model, a server or someone else's result, so it passes no control code."""
+    lines = "\n".join(map(printable, redact(text).split("\n")))
+    _write(sys.stderr, (_CLEAR if _is_terminal(sys.stderr) else "") + lines + "\n")
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _is_terminal(stream: TextIO | None) -> bool:
@@ -51,6 +57,7 @@ class Progress:
             return
         self._shown_at, line = now, f"  {now - self._start:.0f} s: {text}"
         if is_terminal:
-            _write(sys.stderr, _CLEAR + redact(line)[: shutil.get_terminal_size().columns - 1])
+            width = shutil.get_terminal_size().columns - 1
+            _write(sys.stderr, _CLEAR + printable(redact(line))[:width])
         else:
             say(line)

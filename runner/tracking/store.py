@@ -152,7 +152,7 @@ def _within_deadline(tracking: Tracking, artifacts: str | None) -> tuple[Any, st
 
     import_mlflow()
     seconds = CONNECT_S
-    if any(os.environ[name] != usual for name, usual in _PATIENCE.items()):
+    if any(os.environ[name] != default for name, default in _PATIENCE.items()):
         retries, timeout = (int(os.environ[name]) for name in _PATIENCE)
         seconds += (retries + 1) * timeout
     thread = threading.Thread(target=connect, daemon=True)

@@ -9,9 +9,12 @@ from runner.job import DEFAULT_EXPERIMENT, Tracking
 from runner.reporting import stored
 from runner.reporting.groups import grouped
 from runner.result import Result
-from runner.system.progress import say, show
-from runner.tracking import addresses, store
-from runner.tracking.tracker import Tracker, tracking_of
+from runner.system import cache
+from runner.system.progress import printable, say, show
+from runner.tracking import store
+from runner.tracking.tracker import NAMED_STORES, Tracker, tracking_of
+
+_CREDENTIALS = ("TOKEN", "USERNAME", "PASSWORD", "AUTH", "AWS_SIGV4", "CLIENT_CERT_PATH")
 
 
 def sync(local: stored.Stored, output_dir: Path, uri: str | None, experiment: str | None) -> bool:
@@ -25,14 +28,13 @@ def sync(local: stored.Stored, output_dir: Path, uri: str | None, experiment: st
             is_complete = False
             continue
         tracker = Tracker(tracking, output_dir, is_named=bool(named))
-        tracker.connect()
         logged = tracker.log_missing(results, local.folders)
         for folder, group in grouped(results, lambda r: local.folders[r.id].parent).items():
             tracker.attach_report(folder, group)
         is_complete &= not tracker.has_failed
         state = "the rest are missing" if tracker.has_failed else "none is missing"
         target = f"{tracker.location} ({tracking.experiment or tracking.experiment_id})"
-        show(f"{target}: logged {logged} of {len(results)}; {state}.")
+        show(printable(f"{target}: logged {logged} of {len(results)}; {state}."))
     return is_complete
 
 
@@ -50,12 +52,9 @@ def tracker_of(result: Result, folder: Path) -> Tracker:
 def log(result: Result, folder: Path) -> None:
     """Logs a result that was made from stored ones, to their store."""
     try:
-        tracker = tracker_of(result, folder)
+        tracker_of(result, folder).log(result, folder, "")
     except RefusedError as error:
         say(f"Warning: This result is not in MLflow. {error} 'python -m runner sync' logs it.")
-        return
-    tracker.connect()
-    tracker.log(result, folder, "")
 
 
 def _output_dir(result: Result, folder: Path) -> Path:
@@ -72,8 +71,14 @@ def _destination(result: Result, uri: str | None, experiment: str | None) -> Tra
 
 
 def _why_not(uri: str | None) -> str | None:
+    """Why a store that a result names may not be contacted. The result may be someone else's."""
     if uri and "***" in uri:
         return "its password was not stored."
-    if uri and not addresses.may_contact(uri):
+    if not uri or uri.startswith("sqlite:") or cache.is_approved(NAMED_STORES, uri.rstrip("/")):
+        return None
+    in_variables = any(os.environ.get(f"MLFLOW_TRACKING_{name}") for name in _CREDENTIALS)
+    in_files = any((Path.home() / name).exists() for name in (".mlflow/credentials", ".netrc"))
+    # Database drivers and Databricks find credentials in many more places.
+    if in_variables or in_files or not uri.startswith(("http://", "https://")):
         return "you have not used this store here, and it would get your credentials."
     return None

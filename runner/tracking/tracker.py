@@ -25,8 +25,9 @@ from runner.result import Result, flatten
 from runner.schema import build
 from runner.system import cache, redact
 from runner.system.progress import say
-from runner.tracking import addresses, entries, store
+from runner.tracking import entries, store
 
+NAMED_STORES = "named-stores"  # the kind under which the cache keeps their addresses
 _MAX_REPORT_COPIES = 50
 _STAMP = "%Y-%m-%d_%H-%M-%S"
 
@@ -59,7 +60,7 @@ class Tracker:
         if not self._tried:
             self._tried = True
             if self._is_named:
-                addresses.remember(str(self._uri))
+                cache.approve(NAMED_STORES, str(self._uri).rstrip("/"))
             with self._warn_on_error("is not available, so this command's results stay out of it"):
                 opened = store.open_experiment(self._tracking, self._output_dir)
                 self._client, self._experiment = opened
@@ -76,6 +77,7 @@ class Tracker:
 
     def log(self, result: Result, folder: Path, varied: str) -> bool:
         """Returns whether the result was missing and is now logged."""
+        self.connect()
         if self._client:
             with self._warn_on_error("did not take this result"), self._lock():
                 tracking = tracking_of(result)
@@ -92,6 +94,7 @@ class Tracker:
 
     def log_missing(self, results: Sequence[Result], folders: dict[str, Path]) -> int:
         complete: set[str] = set()
+        self.connect()
         if self._client and results:
             with self._warn_on_error("did not list its runs"):
                 complete = {r.data.tags.get("result_id") for r in self._runs("") if _is_complete(r)}
@@ -114,10 +117,14 @@ class Tracker:
         with self._warn_on_error("did not take the report"):
             for result in results if len(results) <= _MAX_REPORT_COPIES else results[-1:]:
                 run = self._run_of(result)
+                if not run or run.info.lifecycle_stage != "active":
+                    continue
                 # A run that several commands have resumed keeps the latest one's page.
-                is_open = run and run.info.lifecycle_stage == "active"
-                if is_open and run.data.tags.get("report", "")[:19] <= name[:19]:
-                    self._attach(run, files, name)
+                attached = run.data.tags.get("report", "")
+                if attached != name and attached[:19] <= name[:19]:
+                    self._check_artifacts(run)
+                    self._upload(run.info.run_id, folder, files, "sweep")
+                    self._client.set_tag(run.info.run_id, "report", name)
 
     @property
     def is_connected(self) -> bool:
@@ -141,12 +148,14 @@ class Tracker:
         source = f"{run.info.artifact_uri}/{path}"
         return str(self._client.create_model_version(name, source, run.info.run_id).version)
 
-    def _attach(self, run: Any, files: list[Path], name: str) -> None:
-        if run.data.tags.get("report") != name:
-            self._check_artifacts(run)
-            for file in files:
-                self._client.log_artifact(run.info.run_id, str(file), "sweep")
-            self._client.set_tag(run.info.run_id, "report", name)
+    def _upload(self, run_id: str, folder: Path, files: list[Path], under: str = "") -> None:
+        """The folder may be someone else's, and a link in it could lead to any file of ours."""
+        for file in filter(Path.is_file, files):
+            if file.resolve().is_relative_to(folder.resolve()):
+                place = Path(under, file.parent.relative_to(folder))
+                self._client.log_artifact(run_id, str(file), "/".join(place.parts) or None)
+            else:
+                say(f"Warning: Skipped {file}: it is a link that leads out of its folder.")
 
     def _check_artifacts(self, run: Any) -> None:
         """A SQLite store may be someone else's file, and an upload carries credentials too."""
@@ -259,11 +268,9 @@ class Tracker:
 
     def _log_files(self, run_id: str, result: Result, folder: Path) -> None:
         """Logs a job's own files, and its inner results as nested runs."""
-        for name in ("worker.log", "server.log", "baseline-server.log", "best.yaml"):
-            if (folder / name).is_file():
-                self._client.log_artifact(run_id, str(folder / name))
-        if (folder / "profile").is_dir():
-            self._client.log_artifacts(run_id, str(folder / "profile"), "profile")
+        names = ("worker.log", "server.log", "baseline-server.log", "best.yaml")
+        files = [folder / name for name in names]
+        self._upload(run_id, folder, [*files, *folder.glob("profile/**/*")])
         tags = entries.context_tags() | tracking_of(result).tags | {"mlflow.parentRunId": run_id}
         for path in sorted(folder.glob("inner/*.json")):
             try:
