@@ -11,10 +11,9 @@ from runner.inputs.examples import FORMS
 from runner.job import Job
 from runner.metric import figure
 from runner.reporting import markdown, tables
-from runner.reporting.naming import plural
+from runner.reporting.naming import plural, ran_as
 from runner.reporting.tables import Table
 from runner.reporting.view import View
-from runner.reporting.what_ran import ran_as
 from runner.result import Result
 from runner.runtime import config
 from runner.workloads import predictions

@@ -89,8 +89,8 @@ class Comparison:
             "OLD": [runs[-1] for key, runs in first.items() if key not in second],
             "NEW": [runs[-1] for key, runs in second.items() if key not in first],
         }
-        used = sum(len(pair.old) + len(pair.new) for pair in pairs)
-        if unused := sum(len(first[k]) + len(second[k]) for k in first if k in second) - used:
+        paired = sum(len(first[key]) + len(second[key]) for key in first if key in second)
+        if unused := paired - sum(len(pair.old) + len(pair.new) for pair in pairs):
             notes.append(
                 f"{unused} earlier results, of another environment or status, are left out."
             )

@@ -159,11 +159,8 @@ class Group:
         """What `confirm` measures again."""
         return [self.settings[0], *self.close_rivals[:MAX_RIVALS]]
 
-    def setting_of(self, key: Key) -> Setting | None:
-        return self._by_key.get(key)
-
     @cached_property
-    def _by_key(self) -> dict[Key, Setting]:
+    def by_key(self) -> dict[Key, Setting]:
         return {Key(r.id, s.is_baseline): s for s in self.settings for r in s.results}
 
     @cached_property
@@ -171,7 +168,7 @@ class Group:
         """From the newest confirmation that took in all the contenders, with today's labels."""
         for result in self.confirmations if self.is_timed else ():
             ranked = confirmation.stored_standings(result)
-            settings = [s for side in ranked if (s := self.setting_of(side.key))]
+            settings = [self.by_key[side.key] for side in ranked if side.key in self.by_key]
             keys = {setting.key for setting in settings}
             if len(keys) == len(ranked) and keys >= {s.key for s in self.contenders}:
                 pairs = zip(settings, ranked, strict=True)

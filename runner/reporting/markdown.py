@@ -1,5 +1,6 @@
 """Renders report.md, escaping whatever a user or a model wrote."""
 
+import html
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,17 +9,16 @@ from runner.metric import ABSENT
 from runner.reporting import grids, naming, tables
 from runner.reporting.tables import Table
 from runner.result import Result, flatten
+from runner.system.progress import printable
 
 _MAX_OUTPUTS = 32
-_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 # Markdown syntax, and what would become a link: a URL, or a bracket followed by a target.
 _SYNTAX = re.compile(r"[\\`*|~$#@]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])|:(?=//)|(?<=www)\.")
 
 
 def escape(text: str) -> str:
-    text = _SYNTAX.sub(r"\\\g<0>", re.sub("[&<>]", lambda match: _ENTITIES[match[0]], text))
-    lines = ("".join(c if c.isprintable() else " " for c in line) for line in text.splitlines())
-    return "<br>".join(lines)
+    text = _SYNTAX.sub(r"\\\g<0>", html.escape(text, quote=False))
+    return "<br>".join(map(printable, text.splitlines()))
 
 
 def render(table: Table) -> str:

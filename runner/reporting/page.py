@@ -15,9 +15,8 @@ from runner.result import Result
 
 @functools.cache
 def _template() -> jinja2.Template:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    options = {"trim_blocks": True, "lstrip_blocks": True, "autoescape": True}
-    return jinja2.Environment(loader=loader, **options).get_template("page.html")  # type: ignore[arg-type]
+    source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    return jinja2.Template(source, trim_blocks=True, lstrip_blocks=True, autoescape=True)
 
 
 def render(results: Sequence[Result], skipped: Sequence[str] = ()) -> str:
@@ -58,7 +57,6 @@ def render(results: Sequence[Result], skipped: Sequence[str] = ()) -> str:
         skipped=skipped,
         environment=tables.environment(results),
         frame=charts,
-        colours=plots.COLOURS,
     )
 
 

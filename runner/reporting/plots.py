@@ -10,7 +10,7 @@ from runner.reporting.groups import grouped
 from runner.reporting.view import View
 from runner.result import Result
 
-COLOURS, _MAX_BARS = charts.COLOURS, 16
+_MAX_BARS = 16
 
 
 def of_group(results: Sequence[Result]) -> list[Chart | Bars]:

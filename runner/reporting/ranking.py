@@ -97,11 +97,11 @@ def _of_tune(tune: Setting) -> tuple[Setting, str, str]:
     return tune, "Cannot tell", "it may be no faster than the baseline."
 
 
-def _confirmed(group: Group) -> tuple[Setting | None, str, str]:
+def _confirmed(group: Group) -> tuple[Setting, str, str]:
     fastest, rival = group.confirmed[0], confirmation.deciding(group.confirmed)
     results = {setting.key: setting.result for setting in group.settings}
     best, why = confirmation.choice(group.confirmed, results)
-    chosen = group.setting_of(best.key)
+    chosen = group.by_key[best.key]
     if best is not fastest:
         if best.verdict is Verdict.SAME and rival.verdict is Verdict.SAME:
             return chosen, "Confirmed", f"{Verdict.SAME} as {fastest.setting}.{why}"

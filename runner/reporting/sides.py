@@ -5,11 +5,9 @@ import textwrap
 from runner.inputs.records import noun
 from runner.job import SERVED, Optimization
 from runner.metric import figure, lookup
-from runner.reporting import perplexity
 from runner.reporting.difference import Verdict
-from runner.reporting.naming import model_label, plural
+from runner.reporting.naming import model_label, plural, ran_as, task_of
 from runner.reporting.view import View
-from runner.reporting.what_ran import ran_as, task_of
 from runner.result import Result
 
 
@@ -40,7 +38,7 @@ def side_rows(result: Result) -> list[list[str]]:
         before, after = old.metrics.get(metric.name), new.metrics.get(metric.name)
         if before is None and after is None:
             continue
-        if metric.name == "perplexity" and perplexity.sides_differ(result):
+        if metric.name == "perplexity" and has_unlike_perplexities(result):
             continue
         remark = ""
         if (metric.section == "memory" or metric.name == "load_s") and before and after is not None:
@@ -49,6 +47,12 @@ def side_rows(result: Result) -> list[list[str]]:
             remark = "unsteady"
         rows.append([metric.label, metric.show(old.metrics), metric.show(new.metrics), remark])
     return rows
+
+
+def has_unlike_perplexities(result: Result) -> bool:
+    """Whether both sides have a perplexity, each by another tokenizer."""
+    has_both = {"baseline.perplexity", "candidate.perplexity"} <= result.metrics.keys()
+    return has_both and result.side("baseline").facts.vocabulary != result.facts.vocabulary
 
 
 def comparison_rows(result: Result) -> list[list[str]]:

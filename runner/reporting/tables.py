@@ -6,10 +6,10 @@ from typing import Any
 
 from runner.job import SERVED
 from runner.metric import ABSENT, figure, lookup
-from runner.reporting import confirmation, load, perplexity, sides
-from runner.reporting.naming import labels, settings
+from runner.reporting import confirmation, load, sides
+from runner.reporting.groups import grouped
+from runner.reporting.naming import labels, ran_as, served, settings, status_of, task_of
 from runner.reporting.view import View
-from runner.reporting.what_ran import ran_as, served, status_of, task_of
 from runner.result import Result, flatten
 from runner.system.progress import printable
 
@@ -18,6 +18,9 @@ AGREEMENT_NOTE = (
     "Agreement is not accuracy: it shows that the answers match, not that they are right."
 )
 
+_PERPLEXITY_NOTE = (
+    "Perplexities of different tokenizers cannot be compared. Each is in results.csv."
+)
 _MAX_LISTED = 12
 _STAGES = {"proof": "validation"}  # results store the held-out validation as "proof"
 
@@ -96,7 +99,7 @@ def sweep(results: Sequence[Result], numbers: Sequence[int | str] = ()) -> Table
     notes = _interval_note(*(view.metrics for view in views))
     for name in dict.fromkeys([*(name for name in order if name in shown), *shown]):
         if name == "perplexity":
-            by_tokenizer, tokenizer_notes = perplexity.columns(results)
+            by_tokenizer, tokenizer_notes = _perplexity_columns(results)
             columns |= by_tokenizer
             notes += tokenizer_notes
             continue
@@ -111,6 +114,21 @@ def sweep(results: Sequence[Result], numbers: Sequence[int | str] = ()) -> Table
         notes.append(AGREEMENT_NOTE)
     notes += load.notes(results) + _numbered(list(map(_conclusion, results)), numbers)
     return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], notes)
+
+
+def _perplexity_columns(results: Sequence[Result]) -> tuple[dict[str, list[str]], list[str]]:
+    """Returns a column for each tokenizer that several jobs share, and notes. It is per token."""
+    cells = [figure(View(result).metrics, "perplexity") for result in results]
+    measured = [index for index, text in enumerate(cells) if text != ABSENT]
+    by_tokenizer = grouped(measured, lambda i: results[i].facts.vocabulary or results[i].id)
+    if len(by_tokenizer) < 2:
+        return {"perplexity": cells}, []
+    columns = {}
+    shared = [jobs for jobs in by_tokenizer.values() if len(jobs) > 1]
+    for number, jobs in enumerate(shared, 1):
+        column = [text if index in jobs else ABSENT for index, text in enumerate(cells)]
+        columns[f"perplexity, tokenizer {number}"] = column
+    return columns, [_PERPLEXITY_NOTE]
 
 
 def _job_columns(results: Sequence[Result]) -> dict[str, list[str]]:
@@ -232,8 +250,8 @@ def _interval_note(*metrics: dict[str, float]) -> list[str]:
 def _side_by_side(result: Result) -> Table:
     notes = [sides.speed_note(result), f"{sides.fidelity_note(result)} {INTERVAL_NOTE}"]
     notes.append(AGREEMENT_NOTE)
-    if perplexity.sides_differ(result):
-        notes.append(perplexity.NOTE)
+    if sides.has_unlike_perplexities(result):
+        notes.append(_PERPLEXITY_NOTE)
     rows = sides.side_rows(result) + sides.comparison_rows(result)
     return Table(sides.header(result), rows, notes + _conclusion(result))
 
