@@ -66,6 +66,12 @@ def test_a_resume_goes_on_from_the_stored_steps_as_the_message_says(run):
     assert (steps_taken(), best.read_text()) == ([1, 3], "seed: 1")
 
 
+def test_a_report_that_cannot_be_written_still_tells_what_is_kept(run, capsys):
+    Path("here/results.csv").mkdir(parents=True)
+    assert main(["workload=steps", "hydra.run.dir=here"]) == 1
+    assert "Finished results are kept: 1 of 1." in capsys.readouterr().err.splitlines()[-1]
+
+
 def test_work_goes_only_to_a_resume_of_the_same_job_once_its_own_has_ended(run):
     note = r"workload.note='\${a}'"
     run(note, stop="${a} 2")

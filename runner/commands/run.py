@@ -79,6 +79,5 @@ def _sum_up(sweep: "Sweep") -> None:
     if (sweep.folder / "report.html").exists():
         say(f"Report: {sweep.folder / 'report.html'} and report.md")
     if folders := sweep.unsure_folders():
-        say(
-            f"The fastest setting is not sure yet. To settle it: {command_line('confirm', folders)}"
-        )
+        confirm = command_line("confirm", folders)
+        say(f"The fastest setting is not sure yet. To settle it: {confirm}")

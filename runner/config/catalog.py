@@ -1,7 +1,9 @@
 """One command's search path and primary config, and what Hydra composes from them."""
 
+import contextlib
 import copy
 import functools
+import hashlib
 import importlib.util
 import itertools
 import re
@@ -20,7 +22,6 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from runner import migrations
 from runner.config import hydra_internals, options, schemes
 from runner.errors import RefusedError, one_line, suggest
 from runner.system.environment import CONFIG_ROOT
@@ -54,6 +55,7 @@ class Catalog:
         options.register_resolvers()
         self._store = ConfigStore.instance()
         self._options: dict[tuple[str, str], Any] = {}
+        self.installed = functools.cache(options.installed)  # once for all the command's jobs
         self._store.repo.pop("experiment", None)
         flags = {"--config-path": config_path, "--config-dir": config_dir}
         first = {flag: _folder(flag, path) for flag, path in flags.items() if path}
@@ -79,26 +81,14 @@ class Catalog:
         listed = self.browser.repository.get_group_options("", ObjectType.GROUP)
         return {*listed, "experiment"}
 
-    @functools.cached_property
-    def tasks(self) -> list[dict[str, Any]]:
-        return options.installed("task")
-
-    @functools.cached_property
-    def schemes(self) -> list[dict[str, Any]]:
-        return options.installed("scheme")
-
-    @functools.cached_property
-    def probes(self) -> list[dict[str, Any]]:
-        return options.installed("probe")
-
     def has(self, group: str, name: Any) -> bool:
         return isinstance(name, str) and self.browser.repository.config_exists(f"{group}/{name}")
 
     def check_option(self, group: str, name: str) -> None:
+        """Raises RefusedError if there is no such option, or its file cannot be read."""
         if path := options.files(group).get(name):
-            config = options.read(path, may_be_empty=group != "experiment")
-            if group == "experiment":
-                _upgraded(config, path)
+            read = options.read_experiment if group == "experiment" else options.read
+            read(path)
         if not self.has(group, name):
             hint = " For a Hub id or a folder, use model.name=." if group == "model" else ""
             raise RefusedError(
@@ -137,20 +127,19 @@ class Catalog:
             raise RefusedError(
                 f"There is no file '{path}'. Give its path, or an experiment's name."
             )
-        self._store_experiment(name := options.name_by_path(path), path)
+        name = options.BY_PATH + hashlib.sha256(bytes(path)).hexdigest()[:12]
+        self._store_experiment(name, path)
         return name
 
     def _register_experiments(self) -> None:
         """Makes experiments/ a config group. A broken file is refused only when it is asked for."""
         for name, path in options.files("experiment").items():
-            try:
-                if not self.has("experiment", name):  # as a file of Hydra's own experiment group
+            if not self.has("experiment", name):  # as a file of Hydra's own experiment group
+                with contextlib.suppress(RefusedError):
                     self._store_experiment(name, path)
-            except RefusedError:
-                continue
 
     def _store_experiment(self, name: str, path: Path) -> None:
-        values = self._with_options_chosen(_upgraded(options.read(path, may_be_empty=False), path))
+        values = self._with_options_chosen(options.read_experiment(path))
         self._store.store(name, values, group="experiment", package="_global_")
 
     def _with_options_chosen(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -186,7 +175,7 @@ class Catalog:
         stem = (name or "config").removesuffix(".yaml")
         sources = self.loader.get_sources() if name else self.loader.get_sources()[:1]
         if Path(stem).is_absolute() or (name and options.is_yaml(name) and Path(name).is_file()):
-            sources = [*sources, hydra_internals.file_source(".")]
+            sources = [*sources, hydra_internals.FileConfigSource("command-line", ".")]
         source = next((source for source in sources if source.is_config(stem)), None)
         if not source:
             raise RefusedError(
@@ -199,7 +188,7 @@ class Catalog:
             raise RefusedError(f"Cannot read {stem}.yaml: {one_line(error)}") from None
         if not (isinstance(config, DictConfig) and len(config)):
             raise RefusedError(f"{stem}.yaml holds no keys. Give it some, or leave it out.")
-        return _upgraded(config, f"{stem}.yaml")
+        return options.upgraded(options.plain(config), f"{stem}.yaml")
 
     def _register_primary(self, primary: dict[str, Any]) -> None:
         """The user's primary config gets our keys, and our option of each group that it omits."""
@@ -210,7 +199,8 @@ class Catalog:
         if not isinstance(listed := primary["defaults"], list):
             raise RefusedError("defaults must be a list, such as [{model: gpt2}].")
         listed = listed if "_self_" in listed else [*listed, "_self_"]
-        chosen = {key.split()[-1].lstrip("/") for key in _keys(listed) if "override" not in key}
+        keys = [str(key) for entry in listed if isinstance(entry, dict) for key in entry]
+        chosen = {key.split()[-1].lstrip("/") for key in keys if "override" not in key}
         if any(isinstance(entry, str) and entry != "_self_" for entry in listed):
             # The files that it includes may choose groups too.
             self._store.store(PRIMARY, primary | {"defaults": listed})
@@ -231,18 +221,6 @@ def _list_without_running(path: str) -> None:
             if not spec:
                 return
             sys.modules[name] = importlib.util.module_from_spec(spec)
-
-
-def _keys(defaults: list[Any]) -> list[str]:
-    return [str(key) for entry in defaults if isinstance(entry, dict) for key in entry]
-
-
-def _upgraded(config: DictConfig, source: Path | str) -> dict[str, Any]:
-    """A best.yaml or a job's config.yaml may be of another release."""
-    try:
-        return migrations.upgraded("config", options.plain(config))
-    except migrations.VersionError as error:
-        raise RefusedError(f"Cannot read {source}: {error}.") from None
 
 
 def _folder(flag: str, path: str) -> str:

@@ -10,7 +10,6 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from runner import migrations
 from runner.backends.interface import Backend, backend_of
 from runner.config import launcher, options, schemes
 from runner.config.catalog import Catalog
@@ -104,10 +103,7 @@ def _check_written_folders(command: Command) -> None:
 
 def to_job(composer: Composer, values: dict[str, Any], overrides: Sequence[str]) -> Job:
     catalog, choices = composer.catalog, composer.base(overrides).choices
-    try:  # a defaults list may have included a stored file, with its version
-        values = migrations.upgraded("config", values)
-    except migrations.VersionError as error:
-        raise RefusedError(f"Cannot read a file that the config includes: {error}.") from None
+    values = options.upgraded(values, "a file that the config includes")
     if "experiment" in values:
         raise RefusedError("A file in experiment/ needs the first line '# @package _global_'.")
     for key in values.keys() & DERIVED_KEYS:
@@ -120,11 +116,11 @@ def to_job(composer: Composer, values: dict[str, Any], overrides: Sequence[str])
             )
         if choice and isinstance(section, dict) and group != "model":
             _complete_section(catalog, group, choice, section, overrides)
-    job = dataclasses.replace(build(Job, values), probes=catalog.probes)
+    job = dataclasses.replace(build(Job, values), probes=catalog.installed("probe"))
     if not isinstance(job.optimization, Backend):
         raise RefusedError(f"optimization._target_={job.optimization._target_} is no Backend.")
     if "_target_" not in job.task:
-        job = dataclasses.replace(job, task_options=catalog.tasks)
+        job = dataclasses.replace(job, task_options=catalog.installed("task"))
     selection.check_keys(job)
     redact.remember_address(job.tracking.uri or "")
     given = set(map(key_of, overrides))
@@ -136,7 +132,7 @@ def to_job(composer: Composer, values: dict[str, Any], overrides: Sequence[str])
     reference = _reference(catalog, job)
     if job.workload.uses_baseline:
         job = dataclasses.replace(job, reference=reference)
-    job = schemes.with_schemes(job, catalog.schemes)
+    job = schemes.with_schemes(job, catalog.installed("scheme"))
     job = dataclasses.replace(job, workload=job.workload.given(job, given))
     job.check()
     return job

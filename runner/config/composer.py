@@ -20,13 +20,8 @@ from runner.system import redact
 
 _HYDRA_KEYS = (
     *("hydra.mode", "hydra.sweeper.params", "hydra/launcher", "hydra.launcher."),
-    *(
-        "hydra.searchpath",
-        "hydra.run.dir",
-        "hydra.sweep.dir",
-        "hydra.job.name",
-        "hydra.job.config.",
-    ),
+    *("hydra.searchpath", "hydra.run.dir", "hydra.sweep.dir"),
+    *("hydra.job.name", "hydra.job.config."),
 )
 # These ask for what is so already.
 _HYDRA_HABITS = ("hydra.job.chdir=false", "hydra.output_subdir=null")
@@ -107,17 +102,19 @@ class Composer:
         if (key := tuple(filter(self._shapes_composition, overrides))) not in self._bases:
             whole = self._compose(key)
             choices = options.plain(whole.hydra.runtime.choices)
-            text = str(values := unresolved(whole))
-            redact.remember_variables(text)
-            OmegaConf.set_struct(job := OmegaConf.create(values), True)
-            self._bases[key] = _Base(whole, job, values, choices, bool(_READS_HYDRA.search(text)))
+            values = _without_hydra(whole)
+            redact.remember_variables(str(values))
+            job = OmegaConf.create(values)
+            OmegaConf.set_struct(job, True)
+            reads_hydra = bool(_READS_HYDRA.search(str(values)))
+            self._bases[key] = _Base(whole, job, values, choices, reads_hydra)
         return self._bases[key]
 
     def unresolved(self) -> dict[str, Any]:
         """What the files hold, before any value is overridden. A sweep is listed with the cases."""
-        config = self.base(self._combinations[0]).whole
-        hydra = options.plain(config.hydra)
-        return unresolved(config) | {"hydra": {"cases": hydra["sweeper"].get("params")}}
+        base = self.base(self._combinations[0])
+        swept = options.plain(base.whole.hydra.sweeper).get("params")
+        return base.values | {"hydra": {"cases": swept}}
 
     def _shapes_composition(self, override: str) -> bool:
         key = key_of(override)
@@ -186,8 +183,6 @@ class Composer:
             is_option = not (text.startswith("~") or value.startswith("{"))
             if (key in options.GROUPS or is_named) and is_option:
                 self.catalog.check_option(key, value)
-            if key == "hydra/launcher":
-                launcher.check_installed(value)
             is_used = key.startswith(_HYDRA_KEYS) or text.lower().lstrip("+") in _HYDRA_HABITS
             if key.startswith("hydra") and not is_used:
                 hint = (
@@ -204,7 +199,7 @@ class Composer:
     def _explain(self, error: Exception, overrides: Sequence[str]) -> RefusedError:
         if match := re.match(r"Could not override '([^']+)'\.\nTo append", str(error)):
             config = self._compose([text for text in overrides if key_of(text) != match[1]])
-            known = [*flatten(unresolved(config)), *options.GROUPS]
+            known = [*flatten(_without_hydra(config)), *options.GROUPS]
             if match[1].startswith("hydra.launcher."):
                 known = [f"hydra.launcher.{key}" for key in config.hydra.launcher]
             group, _, name = match[1].partition(".")
@@ -219,7 +214,7 @@ class Composer:
         return RefusedError(f"Cannot compose the config: {one_line(error)}{cause}")
 
 
-def unresolved(config: DictConfig) -> dict[str, Any]:
+def _without_hydra(config: DictConfig) -> dict[str, Any]:
     return {key: value for key, value in options.plain(config).items() if key != "hydra"}
 
 

@@ -19,7 +19,9 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-__all__ = ["Hydra", "create_config_search_path", "get_args_parser"]
+__all__ = ["FileConfigSource", "Hydra", "create_config_search_path", "get_args_parser"]
+
+_PARSER = OverridesParser.create()
 
 
 class _Repository(ConfigRepository):
@@ -33,10 +35,6 @@ class Loader(ConfigLoaderImpl):
         self.config_search_path, self.repository = search_path, _Repository(search_path)
 
 
-def file_source(folder: str) -> FileConfigSource:
-    return FileConfigSource("command-line", folder)
-
-
 def chosen_groups(loader: Loader, config_name: str) -> set[str]:
     """Returns no group where the defaults list is not whole without ours."""
     try:
@@ -48,12 +46,7 @@ def chosen_groups(loader: Loader, config_name: str) -> set[str]:
 
 @functools.lru_cache(maxsize=2**14)
 def parse(override: str) -> Override:
-    return _parser().parse_overrides([override])[0]
-
-
-@functools.cache
-def _parser() -> OverridesParser:
-    return OverridesParser.create()
+    return _PARSER.parse_overrides([override])[0]
 
 
 def apply(overrides: Sequence[str], config: DictConfig) -> None:

@@ -3,7 +3,7 @@
 import importlib.util
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -24,12 +24,10 @@ class Launcher:
         sweep = options.escaped({"dir": str(folder)})
         hydra = {"launcher": self.unresolved, "job": {"name": "runner"}, "sweep": sweep}
         node = OmegaConf.create({"hydra": hydra}).hydra.launcher
-        return cast(dict[str, Any], OmegaConf.to_container(node, resolve=True))
+        return options.plain(node, resolve=True)
 
 
 def check_installed(name: str) -> None:
-    if name == "basic":
-        return
     if name not in _EXTRAS:
         raise RefusedError(f"Unknown launcher '{name}'. {suggest(name, ['basic', *_EXTRAS])}")
     if not importlib.util.find_spec(_EXTRAS[name]):
@@ -42,11 +40,12 @@ def chosen(config: DictConfig) -> Launcher | None:
     choices = config.hydra.runtime.choices
     if choices["hydra/sweeper"] != "basic":
         raise RefusedError("Sweeps here are grids. Remove the sweeper, or use workload=tune.")
-    check_installed(name := choices["hydra/launcher"])
+    name = choices["hydra/launcher"]
     if name == "basic":
         return None
+    check_installed(name)
     settings = options.plain(config.hydra.launcher)
-    usual = f".{name.rpartition('_')[2].title()}Launcher"  # such as .SlurmLauncher
-    if not settings.pop("_target_", usual).endswith(usual):
+    class_name = f".{name.rpartition('_')[2].title()}Launcher"  # such as .SlurmLauncher
+    if not settings.pop("_target_", class_name).endswith(class_name):
         raise RefusedError("hydra.launcher._target_ has no effect here. Remove it.")
     return Launcher(name, settings)

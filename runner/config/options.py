@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import hashlib
 import re
 import secrets
 from collections.abc import Sequence
@@ -76,10 +75,6 @@ def is_yaml(name: str) -> bool:
     return name.lower().endswith((".yaml", ".yml"))
 
 
-def name_by_path(path: Path) -> str:
-    return BY_PATH + hashlib.sha256(bytes(path)).hexdigest()[:12]
-
-
 def files(group: str, roots: list[Path] | None = None) -> dict[str, Path]:
     """Returns a group's option files by name. The user's take precedence over the package's."""
     pattern = "experiments/*" if group == "experiment" else f"conf/{group}/*.yaml"
@@ -95,9 +90,9 @@ def load(group: str, name: str, loader: Loader | None = None) -> dict[str, Any]:
     """Loads one option as its file defines it, without any overrides."""
     loader, path = loader or config_loader(), f"{group}/{name}"
     try:
-        own = loader.repository.load_config(path)
-        if own and not (own.defaults_list or own.header["package"]):  # nothing to compose
-            config = OmegaConf.create({group: own.config})
+        file = loader.repository.load_config(path)
+        if file and not (file.defaults_list or file.header["package"]):  # nothing to compose
+            config = OmegaConf.create({group: file.config})
         else:
             config = loader.load_configuration(path, [], RunMode.RUN)
         return dict(plain(config[group], resolve=True))
@@ -140,7 +135,7 @@ def job_yaml(config: dict[str, Any]) -> str:
 _parsed = functools.lru_cache(maxsize=256)(OmegaConf.create)
 
 
-def read(path: Path, may_be_empty: bool = True) -> DictConfig:
+def read(path: Path) -> DictConfig:
     """Files with the same text share what this returns, so do not change it."""
     try:
         node = _parsed(path.read_text(encoding="utf-8-sig"))
@@ -148,6 +143,18 @@ def read(path: Path, may_be_empty: bool = True) -> DictConfig:
         raise RefusedError(f"Cannot read {path} as UTF-8 YAML: {one_line(error)}") from None
     if not isinstance(node, DictConfig):
         raise RefusedError(f"{path} must hold keys and values, not a list.")
-    if not (may_be_empty or len(node)):
-        raise RefusedError(f"{path} is empty. Give it the keys that differ from the defaults.")
     return node
+
+
+def read_experiment(path: Path) -> dict[str, Any]:
+    if not (values := plain(read(path))):
+        raise RefusedError(f"{path} is empty. Give it the keys that differ from the defaults.")
+    return upgraded(values, path)
+
+
+def upgraded(values: dict[str, Any], source: Path | str) -> dict[str, Any]:
+    """A best.yaml or a job's config.yaml may be of another release."""
+    try:
+        return migrations.upgraded("config", values)
+    except migrations.VersionError as error:
+        raise RefusedError(f"Cannot read {source}: {error}.") from None

@@ -16,7 +16,7 @@ from runner.config import options
 from runner.config.compose import Command
 from runner.config.composer import Composer
 from runner.errors import RefusedError
-from runner.result import Result
+from runner.result import Result, flatten
 from runner.system import cache
 from runner.system.redact import redact
 
@@ -120,12 +120,8 @@ def _programs(config: dict[str, Any]) -> Iterator[_Use]:
             yield _Use(key, value)
         elif "config" in groups and re.search("implementation|auto_map", key):
             yield _Use(key, value)  # transformers takes a Hub repository of kernels for one
-        elif key == "baseline.model.name" and _has_remote_code(config):
+        elif key == "baseline.model.name" and flatten(config).get("model.trust_remote_code"):
             yield _Use(key, value, _code_sources(section))  # it inherits the permission
-
-
-def _has_remote_code(config: dict[str, Any]) -> bool:
-    return isinstance(config.get("model"), dict) and bool(config["model"].get("trust_remote_code"))
 
 
 def _code_sources(model: dict[str, Any]) -> list[Any]:

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runner import migrations
 from runner.channel import Channel
 from runner.config import options
 from runner.errors import JobError, RefusedError
@@ -84,9 +83,8 @@ def _unfinished_jobs(roots: Sequence[Path], finished: set[Path]) -> dict[str, li
     found = []
     for root in roots:
         for work in root.absolute().rglob(f"{UNFINISHED}/"):
-            with contextlib.suppress(OSError, RefusedError, migrations.VersionError):
-                saved = options.plain(options.read(work.with_name("config.yaml")))
-                key = _key(migrations.upgraded("config", saved))
+            with contextlib.suppress(OSError, RefusedError):
+                key = _key(options.read_experiment(work.with_name("config.yaml")))
                 found.append((work.stat().st_mtime, key, work.parent))
     by_config = defaultdict(list)
     for _, key, folder in sorted(found, reverse=True):

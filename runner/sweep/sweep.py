@@ -32,7 +32,8 @@ _POLL_S = 2.0
 class Sweep:
     def __init__(self, command: Command) -> None:
         self.jobs, self.launcher, self.folder = command.jobs, command.launcher, command.folder
-        self._roots, configs = _roots(command), [redact(job.config()) for job in self.jobs]
+        self._roots = _roots(command)
+        configs = [redact(job.config()) for job in self.jobs]
         self._varied = entries.varied_settings(configs)
         self._labels = naming.labels(configs)
         destinations = dict.fromkeys(job.tracking.destination for job in self.jobs)
@@ -62,19 +63,22 @@ class Sweep:
         """On an interrupt, finished results stay in `results` and on disk."""
         with cache.bounded(), folders.reserved(self.folder, self.jobs) as self._job_folders:
             try:
-                earlier = self._recover()
-                if self.launcher:
-                    self._run_with_launcher(self.launcher, earlier)
-                else:
-                    self._run_locally(earlier)
+                self._run_and_report()
             except (KeyboardInterrupt, OSError) as error:
                 error.add_note(self._what_is_kept())
                 raise
-            finally:
-                self._write_views(with_reports=True)
-                by_tracker = grouped(sorted(self._done), self._tracker)
-                for tracker, indices in by_tracker.items():
-                    tracker.attach_report(self.folder, [self._done[index] for index in indices])
+
+    def _run_and_report(self) -> None:
+        try:
+            earlier = self._recover()
+            if self.launcher:
+                self._run_with_launcher(self.launcher, earlier)
+            else:
+                self._run_locally(earlier)
+        finally:
+            self._write_views(with_reports=True)
+            for tracker, indices in grouped(sorted(self._done), self._tracker).items():
+                tracker.attach_report(self.folder, [self._done[index] for index in indices])
 
     def _what_is_kept(self) -> str:
         kept = []
@@ -98,7 +102,6 @@ class Sweep:
         earlier = stored.read_and_warn(self._roots)
         by_place = grouped(earlier.results, lambda result: tracking_of(result).destination)
         for place, tracker in self._trackers.items():
-            tracker.connect()
             results = by_place.get(Tracking(**redact(vars(place))), [])
             tracker.log_missing(results, earlier.folders)
         return resume.find(self.jobs, self._roots, earlier)
@@ -112,7 +115,7 @@ class Sweep:
     def _run_locally(self, earlier: list[resume.Earlier]) -> None:
         matcher, memo = resume.Matcher(), dict[str, Any]()
         for index, job in enumerate(self.jobs):
-            self._tracker(index).connect()
+            self._tracker(index).connect()  # so that a warning comes before the job's wait
             say(f"[{index + 1}/{len(self.jobs)}] {self._labels[index]}")
             if path := matcher.match(job, earlier[index].results):
                 self._record(index, stored.load(path), path.parent)

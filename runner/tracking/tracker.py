@@ -45,15 +45,13 @@ class Tracker:
     def __init__(self, tracking: Tracking, output_dir: Path, is_named: bool = True) -> None:
         """`is_named` tells that the address comes from the user, and not from a stored result."""
         self._uri = tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
-        self._tracking, self._output_dir = dataclasses.replace(tracking, uri=self._uri), output_dir
+        self._tracking = dataclasses.replace(tracking, uri=self._uri)
+        self._output_dir = output_dir
         self._client: Any = None
         self._tried = self.has_failed = False
         self._is_named = is_named and bool(self._uri)
         redact.remember_address(self._uri or "")
-
-    @property
-    def location(self) -> str:
-        return str(redact.redact(self._uri or str(store.database(self._output_dir))))
+        self.location: str = redact.redact(self._uri or str(store.database(output_dir)))
 
     def connect(self) -> None:
         """Tries only once, so that a sweep waits only once for a server that is down."""
