@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from conftest import results
+from conftest import one_job, results
 
 from runner.__main__ import main
 from runner.execution import scratch
 from runner.job import Workload
-from runner.result import Measurement, write_whole
+from runner.models.files import Files
+from runner.result import Measurement, Result, write_whole
+from runner.sweep.resume import Matcher
 from runner.system import environment
 
 
@@ -64,6 +66,18 @@ def test_a_resume_goes_on_from_the_stored_steps_as_the_message_says(run):
     run(notes, "resume=true", stop="b 2")
     run(notes, "resume=true")
     assert (steps_taken(), best.read_text()) == ([1, 3], "seed: 1")
+
+
+def test_an_adapter_with_a_tokenizer_beside_it_is_resumed_until_its_base_changes():
+    write_whole(Path("base/config.json"), "{}")
+    write_whole(Path("lora/tokenizer_config.json"), "{}")
+    write_whole(Path("lora/adapter_config.json"), '{"base_model_name_or_path": "base"}')
+    job = one_job("model.name=lora")
+    then = environment.of_machine() | environment.of_interpreter() | Files(job.model).version
+    result = Result(config=job.config(), environment=then)
+    assert Matcher().changes(job, result) == {}
+    write_whole(Path("base/config.json"), '{"n_layer": 2}')
+    assert list(Matcher().changes(job, result)) == ["model_files"]
 
 
 def test_a_report_that_cannot_be_written_still_tells_what_is_kept(run, capsys):

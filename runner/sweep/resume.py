@@ -21,6 +21,7 @@ from runner.reporting import stored
 from runner.result import Measurement, Result, flatten
 from runner.system import environment
 from runner.system.redact import redact
+from runner.workloads.tokenizer import Tokenizer
 
 _FINAL = ("ok", "unsupported", "oom")
 # A workload keeps in this subfolder what it needs to go on after an interruption.
@@ -149,7 +150,8 @@ class Matcher:
         return changes
 
     def _worker_environment(self, job: Job) -> dict[str, Any]:
-        key = repr((job.model, job.reference, job.hardware.python, job.optimization.interpreter))
+        interpreters = (job.hardware.python, job.optimization.interpreter)
+        key = repr((job.model, job.reference, interpreters, _first_file(job)))
         if key not in self._cache:
             with tempfile.TemporaryDirectory() as folder:
                 watch = workers.Watch(Path(folder, "worker.log"), lambda _: None)
@@ -183,13 +185,18 @@ def _libraries(env: dict[str, Any]) -> dict[str, str]:
     return {k: v for k, v in env.get("libraries", {}).items() if k not in _PARENT_ONLY_LIBRARIES}
 
 
+def _first_file(job: Job) -> str:
+    """As the job itself opens its model. A tokenizer needs no config, and no adapter's base."""
+    return "tokenizer_config.json" if isinstance(job.workload, Tokenizer) else "config.json"
+
+
 def _report_versions(job: Job, channel: Channel) -> Measurement:
     models = {"": job.model, "baseline_": job.reference and job.reference.model}
     for prefix, model in models.items():
         if model and model.name:
             from runner.models.files import Files
 
-            version = Files(model, first="tokenizer_config.json").version
+            version = Files(model, _first_file(job)).version
             channel.send(environment={prefix + key: value for key, value in version.items()})
         if model and model.local_file:
             channel.send(environment={f"{prefix}model_gguf": model.gguf_version})
