@@ -1,18 +1,24 @@
 """ONNX Runtime, Optimum and torch.compile."""
 
+import errno
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 import torch
-from conftest import QUICK, ROOT, call, channel_for, make_bert, one_job, save
+from conftest import QUICK, ROOT, call, channel_for, make_bert, one_job, run_here, save
 from test_encoder import failure, fidelity, job_for, measure
 
+from runner.backends import scheme_choice
 from runner.backends.base import open_backend
+from runner.backends.ort import graph as onnx_graph
+from runner.backends.ort.encoder import OnnxGpuEncoder
+from runner.backends.ort.runtime import Onnx
 from runner.errors import UnsupportedError
 from runner.session import run_job
 from runner.system import cache
@@ -61,6 +67,46 @@ def test_an_export_is_cached_until_the_model_changes(exports_here):
     assert "export_s" not in measure(model, ONNX).metrics
     save("model", make_bert(seed=1))
     assert measure(model, ONNX).outputs == measure(model).outputs
+
+
+def write_first(source, folder):
+    (folder / "name").write_text("first")
+
+
+def write_second(source, folder):
+    (folder / "name").write_text("second")
+
+
+def test_two_conversions_in_one_module_have_their_own_folders(bert, exports_here):
+    harness = open_backend(job := job_for(bert), channel_for(job))
+    folders = [harness.export(convert) for convert in (write_first, write_second)]
+    assert [(folder / "name").read_text() for folder in folders] == ["first", "second"]
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "reason"),
+    [
+        (RuntimeError("no such operator"), "unsupported", "The ONNX export failed"),
+        (RuntimeError("std::bad_alloc"), "oom", "Out of memory"),
+        (OSError(errno.ENOSPC, "No space left on device"), "failed", "The disk is full"),
+    ],
+)
+def test_a_lack_of_memory_or_disk_in_an_export_is_not_blamed_on_the_model(
+    error, status, reason, exports_here, monkeypatch
+):
+    def fail(*arguments, **options):
+        raise error
+
+    monkeypatch.setattr(torch.onnx, "export", fail)
+    result = run_here(job_for(save("model", make_bert()), ONNX))
+    assert (result.status, result.error.startswith(reason)) == (status, True), result.error
+
+
+def test_the_encoder_for_gpus_hands_torch_the_same_output(exports_here, monkeypatch):
+    model = save("model", make_bert().bert)
+    monkeypatch.setattr(Onnx, "load_encoder", lambda _, *given: OnnxGpuEncoder(*given))
+    found = fidelity(job_for(model), job_for(model, ONNX))
+    assert found.metrics["cosine_min"] == pytest.approx(1, abs=1e-5)
 
 
 def test_an_export_that_is_killed_leaves_no_broken_entry():
@@ -116,6 +162,32 @@ def test_a_ready_made_file_gets_zeros_for_token_types_and_must_match_its_label(b
         assert "holds fp32" in reason
     assert "Check model.file" in failure(ready_made, *given, "model.file=other.onnx")[1]
     assert "optimization=onnx" in failure(ready_made, *given[1:])[1]
+
+
+def test_a_ready_made_file_may_take_its_mask_as_booleans(bert, ready_made):
+    model = onnx.load("ready/model.onnx")
+    for node in model.graph.node:
+        node.input[:] = ["mask" if name == "attention_mask" else name for name in node.input]
+    cast = onnx.helper.make_node("Cast", ["attention_mask"], ["mask"], to=onnx.TensorProto.INT64)
+    model.graph.node.insert(0, cast)
+    model.graph.input[1].type.tensor_type.elem_type = onnx.TensorProto.BOOL
+    onnx.save(model, "ready/model.onnx")
+    given = (ONNX, "model.file=model.onnx", f"model.tokenizer={bert}")
+    assert measure(ready_made, *given).outputs == measure(bert).outputs
+
+
+def test_two_4_bit_weights_of_a_ready_made_file_take_one_byte():
+    weight = onnx.helper.make_tensor("weight", onnx.TensorProto.INT4, [8, 8], np.ones(64, int))
+    node = onnx.helper.make_node("DequantizeLinear", ["weight", "scale"], ["floats"])
+    onnx.save(onnx.helper.make_model(onnx.helper.make_graph([node], "g", [], [], [weight])), "m")
+    contents = onnx_graph.inspect([Path("m")])
+    assert (contents.format, contents.bytes_by_dtype) == ("int4", {"int4": 32})
+
+
+def test_a_compute_dtype_that_a_ready_made_file_ignores_is_named():
+    job = one_job(ONNX, "model.file=model.onnx", "precision=int8", "precision.compute_dtype=fp16")
+    warning = "precision.compute_dtype does not apply to int8 by optimization=onnx."
+    assert scheme_choice.unused_keys(job, []) == [warning]
 
 
 def test_one_thread_is_one_thread(bert, exports_here):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.channel import Channel
-from runner.errors import UnsupportedError
+from runner.errors import UnsupportedError, is_out_of_memory, one_line
 from runner.execution import workers
 from runner.job import Job, Model
 from runner.models.checkpoint import Checkpoint
@@ -35,11 +37,15 @@ def converted(
 ) -> Path:
     """See `Harness.export`. `worker` calls `convert` in the other process."""
     job, checkpoint = harness.job, harness.checkpoint
-    arguments = {"positions": checkpoint.positions, "settings": settings}
+    arguments = {
+        "convert": path_of(convert),
+        "positions": checkpoint.positions,
+        "settings": settings,
+    }
 
     def make(folder: Path) -> None:
-        where = {"convert": path_of(convert), "folder": str(folder)}
-        answer = workers.call_from_worker(job, harness.channel, worker, **where, **arguments)
+        channel = harness.channel
+        answer = workers.call_from_worker(job, channel, worker, folder=str(folder), **arguments)
         harness.measurement.metrics["export_s"] = answer["metrics"]["export_s"]
         (folder / WARNINGS).write_text(json.dumps(answer["warnings"]))
 
@@ -52,7 +58,7 @@ def converted(
         "model": checkpoint.identity,
         "changes": [checkpoint.config.to_dict(), job.model.tokenizer, seed, tokens],
         "libraries": environment.library_versions(),
-        "code": _code_digest(module, *sources),
+        "code": [_own_code(), _digest(module, *sources)],
     }
     folder = cache.entry(module.stem, key, make, model=job.model.name)
     harness.warn(*json.loads((folder / WARNINGS).read_text()))
@@ -61,8 +67,6 @@ def converted(
 
 def merged(harness: Harness) -> Files:
     """Returns the files of the model with its adapter merged into the weights."""
-    from runner.models import adapter  # imports torch
-
     job, checkpoint = harness.job, harness.checkpoint
     if checkpoint.saved_quantization:
         raise UnsupportedError("An adapter merges into float weights. Name such a base model.")
@@ -71,14 +75,27 @@ def merged(harness: Harness) -> Files:
         answer = workers.call_from_worker(job, harness.channel, _merge, folder=str(folder))
         harness.measurement.metrics |= answer["metrics"]
 
-    code, libraries = _code_digest(Path(adapter.__file__)), environment.library_versions()
-    key = [checkpoint.identity, checkpoint.head, job.model.config, code, libraries]
+    libraries = environment.library_versions()
+    key = [checkpoint.identity, checkpoint.head, job.model.config, _own_code(), libraries]
     folder = cache.entry("adapter", key, make, model=job.model.name)
     return Files(Model(str(folder), trust_remote_code=job.model.trust_remote_code))
 
 
+@contextlib.contextmanager
+def unsupported_on_error(message: str) -> Iterator[None]:
+    """Around a library that may fail on a model. A lack of memory or disk is not the model's."""
+    try:
+        yield
+    except (UnsupportedError, MemoryError, OSError):
+        raise
+    except Exception as error:
+        if is_out_of_memory(str(error)):
+            raise
+        raise UnsupportedError(f"{message} ({one_line(error)})") from error
+
+
 def _merge(job: Job, channel: Channel, folder: str) -> Measurement:
-    from runner.models import adapter
+    from runner.models import adapter  # imports torch
 
     checkpoint = Checkpoint(job.model)
     checkpoint.head = selection.task_for(job, checkpoint).head_for(checkpoint)
@@ -86,5 +103,11 @@ def _merge(job: Job, channel: Channel, folder: str) -> Measurement:
     return Measurement(metrics={"merge_s": adapter.merge(checkpoint, Path(folder))})
 
 
-def _code_digest(*files: Path) -> str:
+@functools.cache
+def _own_code() -> str:
+    """All of runner, since a conversion also runs a task, a model's loader and their checks."""
+    return _digest(*sorted(Path(__file__).parents[1].rglob("*.py")))
+
+
+def _digest(*files: Path) -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

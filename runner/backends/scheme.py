@@ -23,17 +23,16 @@ if TYPE_CHECKING:
     from runner.backends.decoder.parts import Decoder, Linear
     from runner.backends.harness import Harness
 
-# The engines, which are the parts of back ends that run a scheme's weights.
-EAGER, COMPILE = "eager", "compile"
-ONNX_ENCODER, ONNX_DECODER = "onnx encoder", "onnx decoder"
-OPENVINO_ENCODER, OPENVINO_DECODER = "openvino encoder", "openvino decoder"
+# The engines, which are the parts of back ends that run a scheme's weights, as messages name them.
+EAGER, COMPILE = "optimization=eager", "optimization=compile"
+ONNX_ENCODER = "a forward pass with optimization=onnx"
+ONNX_DECODER = "generation with optimization=onnx"
+OPENVINO_ENCODER = "a forward pass with optimization=openvino"
+OPENVINO_DECODER = "generation with optimization=openvino"
 DECODERS = (ONNX_DECODER, OPENVINO_DECODER)
 
 Formats = dict[str, tuple[str, ...]]  # the engines that a scheme serves, and what it makes for each
 INT8, INT8_OR_INT4 = ("int8",), ("int8", "int4")
-# Of a weight with its share of the scales, where no scheme tells: 4 bits have an FP32 scale for
-# each 32 weights.
-_BYTES_PER_WEIGHT = {"int4": 0.625}
 
 
 @dataclass(frozen=True)
@@ -59,18 +58,6 @@ class Scheme:
     def keys(self) -> list[str]:
         """Those of its keys that apply to this engine and format."""
         return self.all_keys
-
-    def describe(self) -> list[str]:
-        """The keys that are set, in words for a tune's table."""
-        values = {key: getattr(self, key) for key in self.all_keys}
-        return [self.in_words(key, value) for key, value in values.items() if value is not None]
-
-    def in_words(self, key: str, value: Any) -> str:
-        return f"{key}={value}"
-
-    def refusal_of(self, key: str) -> str | None:
-        """The error for a job that sets `key` where it does not apply. None is only a warning."""
-        return None
 
     def cannot_convert(self, harness: Harness) -> str | None:
         """Returns why it does not suit this model, with the fix, or None if it does."""
@@ -119,7 +106,8 @@ def restored(identity: dict[str, Any] | None) -> Any:
 
 
 def bytes_of_format(name: str) -> float:
-    return _BYTES_PER_WEIGHT.get(name, 1.0)
+    """Where no scheme tells, 4 bits are taken to have an FP32 scale for each 32 weights."""
+    return 0.625 if name == "int4" else 1.0
 
 
 @dataclass(frozen=True)
@@ -194,19 +182,6 @@ class DecoderScheme(Scheme):
         if self.engine in DECODERS:
             return self.all_keys
         return [key for key in self.all_keys if key not in hints(DecoderScheme)]
-
-    def in_words(self, key: str, value: Any) -> str:
-        if key == "block_size":
-            return f"in blocks of {value}"
-        return "with a float head" if key == "float_head" and value else f"{key}={value}"
-
-    def refusal_of(self, key: str) -> str | None:
-        if key not in hints(DecoderScheme):
-            return None
-        return (
-            f"precision.{key} is for generation with optimization=onnx or openvino, in int8 or "
-            "int4. Unset it."
-        )
 
     @property
     def weights_per_block(self) -> int:

@@ -4,35 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from runner.backends import scheme as engines
-from runner.backends.scheme import Scheme
+from runner.backends.scheme import ONNX_ENCODER, DecoderScheme, Scheme, bytes_of_format
 from runner.errors import RefusedError, UnsupportedError, suggest
 from runner.job import BUILT_IN_FORMATS, Job
-from runner.schema import build
+from runner.schema import build, hints
 
 if TYPE_CHECKING:
     from runner.backends.harness import Harness
 
-
-class _Engine(NamedTuple):
-    description: str
-    defaults: tuple[str, ...] = ()  # the first that suits the model and the device is taken
-
-
-_ENGINES = {
-    engines.EAGER: _Engine("optimization=eager", ("bitsandbytes",)),
-    engines.COMPILE: _Engine("optimization=compile", ("weight_only",)),
-    engines.ONNX_ENCODER: _Engine(
-        "a forward pass with optimization=onnx", ("smooth", "static", "weight_only")
-    ),
-    engines.ONNX_DECODER: _Engine("generation with optimization=onnx", ("smooth", "weight_only")),
-    engines.OPENVINO_ENCODER: _Engine("a forward pass with optimization=openvino", ("static",)),
-    engines.OPENVINO_DECODER: _Engine(
-        "generation with optimization=openvino", ("smooth", "weight_only")
-    ),
-}
+# With no recipe, a job takes the first that suits the engine, the model and the device.
+_DEFAULTS = ("bitsandbytes", "smooth", "static", "weight_only")
 
 
 def installed(job: Job, engine: str = "") -> list[Scheme]:
@@ -63,10 +46,13 @@ def describe(job: Job) -> list[str]:
     words = [precision.name]
     if not precision.quantized:
         return words
-    makers = _makers(job)
-    for scheme in makers:
-        if scheme.name == precision.recipe:
-            words += [scheme.name, *scheme.describe()] if len(makers) > 1 else scheme.describe()
+    makers = {scheme.name: scheme for scheme in _makers(job)}
+    if precision.recipe in makers:
+        scheme = makers[precision.recipe]
+        if len(makers) > 1:
+            words.append(scheme.name)
+        values = {key: getattr(scheme, key) for key in scheme.all_keys}
+        words += [_in_words(key, value) for key, value in values.items() if value is not None]
     if precision.compute_dtype:
         words.append(f"computed in {precision.compute_dtype}")
     return words
@@ -108,7 +94,7 @@ def possible(job: Job, engine: str) -> list[Scheme]:
         )
     named = _named(job)
     if not named:
-        defaults = [schemes[name] for name in _engine(engine).defaults if name in schemes]
+        defaults = [schemes[name] for name in _DEFAULTS if name in schemes]
         return defaults or list(schemes.values())
     if named.name in schemes:
         return [schemes[named.name]]
@@ -147,13 +133,16 @@ def unused_keys(job: Job, schemes: list[Scheme]) -> list[str]:
     unused = [key for key in precision.scheme_keys if not any(key in s.keys for s in schemes)]
     unused = [key for key in unused if precision.scheme_keys[key] is not False]
     for key in unused:
-        for owner in installed(job):
-            if key in owner.all_keys and (refusal := owner.refusal_of(key)):
-                raise UnsupportedError(refusal)
+        if key in hints(DecoderScheme):
+            raise UnsupportedError(
+                f"precision.{key} is for generation with optimization=onnx or openvino, in int8 or "
+                "int4. Unset it."
+            )
     if precision.recipe and precision.recipe not in [scheme.name for scheme in schemes]:
         unused.append("recipe")
-    engine = schemes[0].engine if schemes else None
-    if precision.compute_dtype and (not precision.quantized or engine == engines.ONNX_ENCODER):
+    # A ready-made or traced ONNX graph computes in the type that it holds.
+    has_own_dtype = job.model.file or any(scheme.engine == ONNX_ENCODER for scheme in schemes)
+    if precision.compute_dtype and (has_own_dtype or not precision.quantized):
         unused.append("compute_dtype")
     if precision.quantized:
         maker = schemes[0].name if schemes else f"optimization={job.optimization.name}"
@@ -188,7 +177,7 @@ def bytes_per_weight(job: Job, engine: str | None) -> float | None:
         return None
     if engine and able(job, engine):
         return possible(job, engine)[0].bytes_per_weight
-    return engines.bytes_of_format(job.precision.format)
+    return bytes_of_format(job.precision.format)
 
 
 def pinned(job: Job, scheme: Scheme | None) -> Job:
@@ -227,11 +216,13 @@ def _all_formats(scheme: Scheme) -> set[str]:
     return {name for names in scheme.formats.values() for name in names}
 
 
-def _engine(name: str) -> _Engine:
-    return _ENGINES.get(name, _Engine(name))
-
-
 def _places(schemes: list[Scheme]) -> str:
-    """Where these make their format, in words."""
+    """The engines for which these make their format, in words."""
     names = (name for s in schemes for name, formats in s.formats.items() if s.format in formats)
-    return " or ".join(_engine(name).description for name in dict.fromkeys(names))
+    return " or ".join(dict.fromkeys(names))
+
+
+def _in_words(key: str, value: Any) -> str:
+    if key == "block_size":
+        return f"in blocks of {value}"
+    return "with a float head" if key == "float_head" and value else f"{key}={value}"

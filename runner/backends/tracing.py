@@ -2,51 +2,46 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from runner.backends.conversions import unsupported_on_error
 from runner.backends.harness import Harness
+from runner.backends.scheme import restored
 from runner.backends.transformers_model import main_output
-from runner.errors import UnsupportedError, is_out_of_memory, one_line
-from runner.inputs import synthetic
-from runner.models import check_inputs, padding
-from runner.tasks import examples, file_tasks
+from runner.errors import UnsupportedError
+from runner.tasks import examples
 from runner.tasks.examples import Case
 from runner.tasks.forward import Arrays
 
-# A change to one makes a new export.
-SOURCES = (
-    Path(__file__),
-    *(Path(str(m.__file__)) for m in (examples, file_tasks, check_inputs, padding, synthetic)),
-)
 # As shares of the largest output. Between the two, a model must itself amplify rounding so much.
 _TOLERANCE, _MOST_ROUNDING = 5e-4, 2e-2
 _LAYER_ERROR = 5e-6  # relative, and several times that of a sum in FP32
 
 
-def settings(harness: Harness, head: str, calibrates: bool) -> dict[str, Any]:
+def settings(harness: Harness, head: str) -> dict[str, Any]:
     """What `Tracing` takes in the exporting process. They are part of the cache's key."""
-    task = harness.task
+    task, scheme = harness.task, harness.scheme
+    calibrates = bool(scheme and scheme.calibrates)
     identity = examples.examples_of(task, harness.checkpoint, harness.job).identity(calibrates)
     return {
         "head": head,
-        "calibrates": calibrates,
+        "scheme": scheme.identity if scheme else None,
         "loads_task": task.is_loaded,
         "identity": [task.output_name, identity],
     }
 
 
 class Tracing:
-    """`module` is traced on `inputs`, whose `axes` vary. `samples` are for calibration."""
+    """`module` is traced on `inputs`, whose `axes` vary. `samples` calibrate its `scheme`."""
 
     def __init__(
         self,
         source: Harness,
         head: str,
-        calibrates: bool,
+        scheme: dict[str, Any] | None,
         loads_task: bool,
         identity: Any,
         left_out: Collection[str] = (),
@@ -60,7 +55,8 @@ class Tracing:
         traced, self.axes = made_up.to_trace()
         self.inputs = {name: torch.tensor(x) for name, x in traced.items() if name not in left_out}
         self.module = _MainOutput(source.model, list(self.inputs), task.output_name).eval()
-        self.samples = made_up.to_calibrate() if calibrates else []
+        self.scheme = restored(scheme)
+        self.samples = made_up.to_calibrate() if self.scheme and self.scheme.calibrates else []
         self._expected: list[tuple[Case, list[np.ndarray]]] = []
         for case in made_up.to_check():
             try:
@@ -78,15 +74,8 @@ class Tracing:
             raise self._source.not_finite()
         fix = f"Try optimization={other_backend}, or use optimization=eager."
         for case, expected in self._expected:
-            try:
+            with unsupported_on_error(f"{graph} fails for {case.name}. {fix}"):
                 actual = run({name: case.batch[name] for name in self.inputs})
-            except Exception as error:
-                if isinstance(error, MemoryError) or is_out_of_memory(str(error)):
-                    raise
-                reason = one_line(error, 200)
-                raise UnsupportedError(
-                    f"{graph} fails for {case.name}. {fix} ({reason})"
-                ) from error
             difference = _difference(list(actual), expected)
             if difference <= _TOLERANCE * largest:
                 continue

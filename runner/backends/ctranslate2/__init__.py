@@ -55,7 +55,7 @@ class CTranslate2(Backend):
         import ctranslate2
 
         from runner.backends.ctranslate2.model import CTranslate2Model, location
-        from runner.backends.ctranslate2.whisper import CTranslate2Whisper, is_whisper
+        from runner.backends.ctranslate2.whisper import CTranslate2Whisper
 
         device, hardware, precision = harness.device, harness.job.hardware, harness.job.precision
         if device.is_cuda and (hardware.device_map or hardware.memory_limit):
@@ -75,8 +75,8 @@ class CTranslate2(Backend):
         if not (folder := harness.exported):
             from runner.backends.ctranslate2 import converter  # imports torch
 
-            folder = harness.export(converter.convert, *converter.SOURCES)
-        kind = CTranslate2Whisper if is_whisper(harness.config) else CTranslate2Model
+            folder = harness.export(converter.convert)
+        kind = CTranslate2Whisper if harness.config.model_type == "whisper" else CTranslate2Model
         harness.channel.stage("loading the model")
         with harness.timed("load_s"):
             model = kind(harness, folder, compute_type)

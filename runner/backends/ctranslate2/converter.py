@@ -12,18 +12,17 @@ import numpy as np
 import torch
 
 from runner.backends import logit_check, twin
+from runner.backends.conversions import unsupported_on_error
 from runner.backends.ctranslate2 import architectures, corrections, whisper
 from runner.backends.ctranslate2.model import CONTENTS, CTranslate2Model
 from runner.backends.harness import Harness
 from runner.backends.loaded import LoadedModel
-from runner.errors import JobError, UnsupportedError, is_out_of_memory, one_line, out_of_memory
-from runner.models.check_inputs import GENERATOR_SOURCES, Limit
+from runner.errors import UnsupportedError
+from runner.models.check_inputs import Limit
 from runner.models.protocols import SpeechModel
 
-_OWN_SOURCES = ("architectures.py", "corrections.py", "whisper.py")
-SOURCES = [*map(Path(__file__).with_name, _OWN_SOURCES), *GENERATOR_SOURCES]
 _NAME = "CTranslate2"
-_LIBRARY_ERRORS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+_CANNOT_CONVERT = "CTranslate2 cannot convert this model. Use optimization=eager."
 
 
 class _Vocabulary:
@@ -45,7 +44,7 @@ class _Vocabulary:
 
 def convert(source: Harness, folder: Path) -> None:
     architectures.check(source.checkpoint.config, source.checkpoint.is_causal)
-    if whisper.is_whisper(source.config):
+    if source.config.model_type == "whisper":
         _convert_whisper(source, folder)
     else:
         _convert_text_model(source, folder)
@@ -103,25 +102,17 @@ def _write(
     config = model.config
     vocabulary = _Vocabulary(source.checkpoint.tokenizer, config.get_text_config().vocab_size)
     corrections.before(config, start_id)
-    try:
-        with torch.no_grad():
-            spec = corrections.loader_for(config)(model, vocabulary)
-            if whisper.is_whisper(source.config):
-                whisper.configure(spec.config, source.checkpoint.whisper_tokens)
-            else:
-                start_token = None if start_id is None else vocabulary.tokens[start_id]
-                corrections.after(spec, config, start_token)
-            spec.validate()
-            spec.optimize(quantization="float32")
-            spec.save(str(folder))
-    except _LIBRARY_ERRORS as error:
-        raise _cannot_convert(error) from error
-    contents = {
-        "tokens": vocabulary.tokens,
-        "sizes": _sizes(spec.variables()),
-        "max_length": limit and limit.length,
-        "max_length_reason": limit and limit.reason,
-    }
+    with unsupported_on_error(_CANNOT_CONVERT), torch.no_grad():
+        spec = corrections.loader_for(config)(model, vocabulary)
+        if config.model_type == "whisper":
+            whisper.configure(spec.config, source.checkpoint.whisper_tokens)
+        else:
+            start_token = None if start_id is None else vocabulary.tokens[start_id]
+            corrections.after(spec, config, start_token)
+        spec.validate()
+        spec.optimize(quantization="float32")
+        spec.save(str(folder))
+    contents = {"tokens": vocabulary.tokens, "sizes": _sizes(spec.variables()), "limit": limit}
     (folder / CONTENTS).write_text(json.dumps(contents))
 
 
@@ -129,20 +120,10 @@ def _open(source: Harness, folder: Path) -> logit_check.Force:
     converted = CTranslate2Model(source, folder, "float32")
 
     def force(call: logit_check.Call) -> list[np.ndarray]:
-        try:
+        with unsupported_on_error(_CANNOT_CONVERT):  # such as shapes that the converter got wrong
             return converted.teacher_force(converted.place_prompts(call.prompts), call.targets)
-        except _LIBRARY_ERRORS as error:  # such as shapes that the converter got wrong
-            raise _cannot_convert(error) from error
 
     return force
-
-
-def _cannot_convert(error: Exception) -> JobError:
-    if is_out_of_memory(str(error)):
-        return out_of_memory(one_line(error))
-    return UnsupportedError(
-        f"CTranslate2 cannot convert this model. Use optimization=eager. ({one_line(error)})"
-    )
 
 
 def _transcript_logits(loaded: LoadedModel) -> list[np.ndarray]:

@@ -30,8 +30,7 @@ class CTranslate2Model(LoadedModel):
         super().__init__(harness)
         contents = json.loads((folder / CONTENTS).read_bytes())
         self._sizes, self._tokens = contents["sizes"], contents["tokens"]
-        self._max_length = contents.get("max_length")
-        self._max_length_reason = contents.get("max_length_reason")
+        self._limit: tuple[int, str] | None = contents["limit"]
         self._ids = {token: index for index, token in enumerate(self._tokens)}
         self._special = self.checkpoint.special_tokens
         device, index = location(harness)
@@ -124,11 +123,12 @@ class CTranslate2Model(LoadedModel):
         """The conversion says up to which length it gives the model's logits."""
         longest = max(map(len, prompts))
         length = longest + new_tokens if self.checkpoint.is_causal else max(longest, new_tokens)
-        if self._max_length and length > self._max_length:
+        if self._limit and length > self._limit[0]:
+            most, reason = self._limit
             raise UnsupportedError(
-                f"CTranslate2 does not reproduce {self._max_length_reason}, so it takes "
-                f"{self._max_length:,} tokens at most, and {longest:,} prompt tokens and "
-                f"{new_tokens:,} new ones pass that. Use fewer tokens, or optimization=eager."
+                f"CTranslate2 does not reproduce {reason}, so it takes {most:,} tokens at most, "
+                f"and {longest:,} prompt tokens and {new_tokens:,} new ones pass that. "
+                "Use fewer tokens, or optimization=eager."
             )
 
     def check_scores(self, results: list[Any]) -> None:

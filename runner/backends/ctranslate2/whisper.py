@@ -67,10 +67,6 @@ class CTranslate2Whisper(CTranslate2Model):
         return tables
 
 
-def is_whisper(config: Any) -> bool:
-    return bool(config.model_type == "whisper")
-
-
 def copy_end_token(model: Any, tokens: Any) -> None:
     """Gives a token that is never fed or chosen the end token's logit, for `force_transcript`."""
     weight = model.get_output_embeddings().weight.data

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -47,15 +46,6 @@ def checked_decoder(
     if not logit_check.agrees(partial(_force, open_graph(decoder)), calls):
         raise logit_check.differs(name)
     return decoder
-
-
-def quantizer(
-    decoder: parts.Decoder, scheme: DecoderScheme | None
-) -> Callable[[parts.Linear], Any]:
-    """Returns what a graph's builder asks for each matrix: its integers, or None for floats."""
-    if not scheme:
-        return lambda linear: None
-    return lambda linear: scheme.quantize(linear, is_head=linear is decoder.head)
 
 
 def _check_twin(source: Harness, name: str, open_graph: OpenGraph) -> Limit | None:

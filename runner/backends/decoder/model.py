@@ -1,6 +1,5 @@
 """A causal model that generates in a graph of our own."""
 
-import inspect
 import itertools
 import json
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from runner.backends.scheme import DecoderScheme
 from runner.backends.stepping import SteppedModel
 from runner.errors import UnsupportedError
 from runner.job import Data
+from runner.tasks.generative import GenerativeTask
 
 LIMIT = "limit.json"  # beside the graph: the most tokens that it takes and why, or null
 # Not the built-in prompts, on which an agreement is measured.
@@ -37,28 +37,22 @@ class DecoderModel(SteppedModel):
         self.engine = engine
         self._limit: tuple[int, str] | None = json.loads((folder / LIMIT).read_bytes())
 
-    def check_convertible(self) -> None:
+    def export(self, convert: Callable[..., None], **settings: Any) -> Path:
+        """Returns the graph's folder. `convert` also gets `scheme` and `calibration`."""
         from runner.backends.decoder import parts
 
         parts.check(self.harness.config, self.job.optimization.name)
-
-    def export(self, convert: Callable[..., None], /, *more: Path, **settings: Any) -> Path:
-        """Returns the graph's folder. `convert` also gets `scheme` and `calibration`."""
-        from runner.models import check_inputs
-
-        folders = (Path(__file__).parent, Path(inspect.getfile(convert)).parent)
-        sources = [path for folder in folders for path in sorted(folder.glob("*.py"))]
-        sources += check_inputs.GENERATOR_SOURCES
         scheme = self.scheme
         settings["scheme"] = scheme.identity if scheme else None
         settings["calibration"] = self._calibration() if scheme and scheme.calibrates else []
-        return self.harness.export(convert, *sources, *more, **settings)
+        return self.harness.export(convert, **settings)
 
     def _calibration(self) -> list[list[int]]:
         from runner.inputs.reader import Reader
         from runner.models import check_inputs
 
-        task: Any = self.harness.task
+        task = self.harness.task
+        assert isinstance(task, GenerativeTask)
         records = itertools.islice(Reader(Data(), _CALIBRATION_TEXTS), _CALIBRATION_COUNT)
         rows = task.tokenize([task.built_in(record.text) for record in records])
         # A longer row would pass the last position, or change the rotary frequencies.

@@ -2,19 +2,14 @@
 
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from runner.backends import scheme
 from runner.backends.converting import ConvertingBackend
-from runner.backends.decoder import check_model_type
 from runner.backends.harness import Harness
 from runner.backends.interface import Setting, Target
 from runner.backends.loaded import LoadedModel
 from runner.errors import UnsupportedError
 from runner.job import Job, Mode
-
-if TYPE_CHECKING:
-    from runner.models.files import Files
 
 
 @dataclass(frozen=True)
@@ -37,10 +32,6 @@ class OpenVino(ConvertingBackend):
         if not (find_spec("openvino") and find_spec("nncf")):
             raise UnsupportedError("OpenVINO is missing. Run pip install openvino nncf.")
 
-    def check_files(self, job: Job, files: "Files") -> None:
-        if job.workload.mode == "generate":
-            check_model_type(files.saved_config, self.name)
-
     def load_encoder(self, harness: Harness, head: str) -> LoadedModel:
         from runner.backends.openvino.encoder import OpenVinoEncoder
 
@@ -55,8 +46,6 @@ class OpenVino(ConvertingBackend):
         return ["openvino"]
 
     def candidates(self, target: Target) -> list[Setting]:
-        if target.is_cuda:
-            return []
         if "bf16" in target.emulated:
             return [Setting("fp32")]
         return [Setting("bf16"), Setting("fp32")]

@@ -6,34 +6,27 @@ from unittest import mock
 
 import torch
 
+from runner.backends.conversions import unsupported_on_error
 from runner.backends.harness import Harness
 from runner.backends.openvino import first_token, graph
 from runner.backends.openvino.library import Request, ov
-from runner.backends.scheme import restored
 from runner.backends.tracing import Tracing
-from runner.errors import UnsupportedError, one_line
 
 _MASKED = -1e9  # it stays finite in bf16, as FP32's lowest value does not
 _sdpa = torch.nn.functional.scaled_dot_product_attention
 
 
-def export(source: Harness, folder: Path, bf16: bool, scheme: Any, **given: Any) -> None:
-    tracing = Tracing(source, **given)
+def export(source: Harness, folder: Path, bf16: bool, **settings: Any) -> None:
+    tracing = Tracing(source, **settings)
     source.channel.stage("converting to OpenVINO")
-    try:
+    with unsupported_on_error("OpenVINO cannot convert this model. Try optimization=onnx."):
         model = _convert(tracing)
         # The file is what runs later, and it can differ from the graph in memory.
         graph.save(model, folder, bf16=False)
         request = Request(folder / graph.FILE)
-    except (MemoryError, OSError):
-        raise
-    except Exception as error:
-        raise UnsupportedError(
-            f"OpenVINO cannot convert this model. Try optimization=onnx. ({one_line(error, 200)})"
-        ) from error
     tracing.check(request, "OpenVINO's graph", "onnx")
     del request
-    if scheme := restored(scheme):
+    if scheme := tracing.scheme:
         source.channel.stage(f"quantizing to {scheme.format}")
         model = scheme.convert_openvino(model, tracing.samples, source.checkpoint.is_convolutional)
     if bf16 or scheme:

@@ -9,33 +9,34 @@ import onnx
 import onnxruntime
 import torch
 
+from runner.backends.conversions import unsupported_on_error
 from runner.backends.converting import output_name
 from runner.backends.harness import Harness
 from runner.backends.ort import first_token
 from runner.backends.ort.model import FILE
-from runner.backends.scheme import restored
 from runner.backends.tracing import Tracing
-from runner.errors import UnsupportedError, one_line
 from runner.tasks.forward import Arrays
 
+_FIX = "Try optimization=openvino, or use optimization=eager."
 _MASKED = -1e4  # within fp16's range
 _sdpa = torch.nn.functional.scaled_dot_product_attention
 
 
-def export(source: Harness, folder: Path, half: bool, scheme: Any, **given: Any) -> None:
+def export(source: Harness, folder: Path, half: bool, head: str, **settings: Any) -> None:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    tracing = Tracing(source, **given)
+    tracing = Tracing(source, head, **settings)
     source.channel.stage("exporting to ONNX")
     raw = folder / "raw" / FILE
     raw.parent.mkdir()
-    _trace(tracing, raw, output_name(source.task, given["head"]))
+    with unsupported_on_error(f"The ONNX export failed. {_FIX}"):
+        _trace(tracing, raw, output_name(source.task, head))
     if tracing.output_rank == 2:
         structure = onnx.load(raw, load_external_data=False)
         first_token.prune(structure.graph)
         onnx.save(structure, raw)
     _check(tracing, raw)
-    if scheme := restored(scheme):
+    if scheme := tracing.scheme:
         source.channel.stage(f"quantizing to {scheme.format}")
         model = scheme.convert_onnx(raw, tracing.samples)
     else:
@@ -85,34 +86,23 @@ def _have_same_heads(*tensors: torch.Tensor) -> bool:
 
 def _trace(tracing: Tracing, path: Path, output: str) -> None:
     output_axes = {0: "batch", 1: "positions"} if tracing.output_rank == 3 else {0: "batch"}
-    try:
-        with mock.patch("torch.nn.functional.scaled_dot_product_attention", _attention):
-            torch.onnx.export(
-                tracing.module,
-                tuple(tracing.inputs.values()),
-                str(path),
-                input_names=list(tracing.inputs),
-                output_names=[output],
-                dynamic_axes=tracing.axes | {output: output_axes},
-                opset_version=17,
-                custom_opsets={"com.microsoft": 1},
-                dynamo=False,
-            )
-    except Exception as error:
-        raise UnsupportedError(
-            "The ONNX export failed. Try optimization=openvino, or use optimization=eager. "
-            f"({one_line(error, 200)})"
-        ) from error
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", _attention):
+        torch.onnx.export(
+            tracing.module,
+            tuple(tracing.inputs.values()),
+            str(path),
+            input_names=list(tracing.inputs),
+            output_names=[output],
+            dynamic_axes=tracing.axes | {output: output_axes},
+            opset_version=17,
+            custom_opsets={"com.microsoft": 1},
+            dynamo=False,
+        )
 
 
 def _check(tracing: Tracing, path: Path) -> None:
-    try:
+    with unsupported_on_error(f"ONNX Runtime cannot open the export. {_FIX}"):
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    except Exception as error:
-        raise UnsupportedError(
-            "ONNX Runtime cannot open the export. Try optimization=openvino, or use "
-            f"optimization=eager. ({one_line(error, 200)})"
-        ) from error
     names = [node.name for node in session.get_inputs()]  # the trace drops one that is not read
 
     def run(feed: Arrays) -> Any:

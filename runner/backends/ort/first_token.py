@@ -36,11 +36,12 @@ def prune(graph: Any) -> None:
         if is_per_token and readers[node.output[0]] and readers[node.output[0]] <= heads | tail:
             tail.add(index)
 
+    if not tail:
+        return
     needs_no_slice = {*constants, *(graph.node[index].output[0] for index in tail)}
     zero, one = "first_token.zero", "first_token.one"
-    graph.initializer.extend(
-        numpy_helper.from_array(np.array([v]), n) for v, n in enumerate((zero, one)) if tail
-    )
+    graph.initializer.append(numpy_helper.from_array(np.array([0]), zero))
+    graph.initializer.append(numpy_helper.from_array(np.array([1]), one))
     for index in sorted(tail, reverse=True):
         inputs = graph.node[index].input
         unsliced = [(i, name) for i, name in enumerate(inputs) if name not in needs_no_slice]

@@ -14,6 +14,8 @@ from runner.job import DTYPE_NAMES
 
 _FORMATS = {dtype: name for name, dtype in DTYPE_NAMES.items()}
 _ATTENTION = ("Attention", "MultiHeadAttention", "GroupQueryAttention", "QAttention")
+# How many inputs after the weights are scales and zero points, which are no parameters.
+_SCALE_INPUTS = {"MatMulNBits": 2, "MatMulIntegerToFloat": 4}
 
 
 @dataclass
@@ -37,7 +39,8 @@ def inspect(paths: Sequence[Path]) -> Contents:
         nodes += graph.node
         for tensor in graph.initializer:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-            sizes[dtype.name] += math.prod(tensor.dims) * dtype.itemsize
+            bits = 4 if dtype.name in ("int4", "uint4") else 8 * dtype.itemsize
+            sizes[dtype.name] += math.prod(tensor.dims) * bits // 8
             counts[tensor.name] = math.prod(tensor.dims)
             data_files |= {item.value for item in tensor.external_data if item.key == "location"}
             if len(tensor.dims) > 1 and dtype.name in ("int8", "uint8", "int4", "uint4"):
@@ -45,29 +48,31 @@ def inspect(paths: Sequence[Path]) -> Contents:
     quantized = [
         n for n in nodes if n.op_type != "Gather" and integer_weights.intersection(n.input)
     ]
-    for node in (node for node in quantized if node.op_type == "MatMulNBits"):
-        # Its weights are padded and packed, and its scales and zero points are no parameters.
-        counts.subtract({name: counts[name] for name in node.input[2:4]})
-        counts[node.input[1]] = math.prod(a.i for a in node.attribute if a.name in ("K", "N"))
-    for node in (node for node in quantized if node.op_type == "MatMulIntegerToFloat"):
-        counts.subtract({name: counts[name] for name in node.input[2:6]})  # likewise
+    for node in quantized:
+        for name in node.input[2 : 2 + _SCALE_INPUTS.get(node.op_type, 0)]:
+            counts[name] = 0
+        if node.op_type == "MatMulNBits":  # whose weights are padded and packed
+            counts[node.input[1]] = math.prod(a.i for a in node.attribute if a.name in ("K", "N"))
     tables = {node.input[0] for node in nodes if node.op_type == "Gather"} - integer_weights
-    parameters = [sum(counts[name] for name in names) for names in (integer_weights, tables)]
+    in_integers = sum(counts[name] for name in integer_weights)
+    in_tables = sum(counts[name] for name in tables)
     dtype_name = max(_FORMATS, key=lambda name: sizes[name])
-    bits = [a.i for node in quantized for a in node.attribute if a.name == "bits"]
-    bits += [4 for node in quantized if "Bnb4" in node.op_type or sizes["int4"] or sizes["uint4"]]
+    has_4_bits = sizes["int4"] or sizes["uint4"] or any("Bnb4" in n.op_type for n in quantized)
+    fewest_bits = 4 if has_4_bits else min(_attributes(quantized, "bits"), default=8)
     return Contents(
-        format=f"int{min(bits, default=8)}" if quantized else _FORMATS[dtype_name],
+        format=f"int{fewest_bits}" if quantized else _FORMATS[dtype_name],
         dtype=dtype_name,
         bytes_by_dtype=dict(sizes),
         quantized_layers=len(quantized),
         fused_attention_layers=sum(node.op_type in _ATTENTION for node in nodes),
         data_files=data_files,
-        parameters=(parameters[0], counts.total(), parameters[1]),
-        block_size=next(
-            (a.i for n in quantized for a in n.attribute if a.name == "block_size"), None
-        ),
+        parameters=(in_integers, counts.total(), in_tables),
+        block_size=next(_attributes(quantized, "block_size"), None),
     )
+
+
+def _attributes(nodes: list[Any], name: str) -> Iterator[int]:
+    return (attribute.i for node in nodes for attribute in node.attribute if attribute.name == name)
 
 
 def _read(path: Path) -> Any:

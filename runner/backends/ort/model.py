@@ -1,10 +1,9 @@
 """What the two ONNX Runtime back ends share: the provider, its options and the checks."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import numpy as np
 import onnxruntime
 
 from runner.backends.harness import Harness
@@ -17,12 +16,13 @@ FILE = "model.onnx"
 
 class OrtModel(LoadedModel):
     sessions: list[Any]
-    input_names: Collection[str] = ()  # of the graph that `place` feeds
     spin_us = 0  # how long its threads stay awake for the next call
 
     def __init__(self, harness: Harness) -> None:
         super().__init__(harness)
         self.device, self.channel = harness.device, harness.channel
+        kind, _, index = self.device.name.partition(":")
+        self.location = kind, int(index or 0)
         self.channel.profiler = self._profile
         onnxruntime.disable_telemetry_events()
         if self.job.hardware.device_map and self.device.is_cuda:
@@ -58,7 +58,7 @@ class OrtModel(LoadedModel):
             return {}
         # TF32 is on unless it is switched off.
         tf32 = int(self.job.precision.format == "tf32")
-        options = {"device_id": int(self.device.name.partition(":")[2]), "use_tf32": tf32}
+        options = {"device_id": self.location[1], "use_tf32": tf32}
         return options | ({"gpu_mem_limit": self.device.limit} if self.device.limit else {})
 
     def check_provider(self, obtained: Sequence[str]) -> None:
@@ -81,23 +81,6 @@ class OrtModel(LoadedModel):
         for name in graph.inspect([path]).data_files:
             self.checkpoint.fetch(str(PurePosixPath(file).parent / name))
         return path
-
-    def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return super().place(self.completed(inputs))
-
-    def completed(self, inputs: dict[str, Any]) -> dict[str, np.ndarray]:
-        """Adds the inputs that a graph needs and a transformers model would make for itself."""
-        placed = {name: np.asarray(rows) for name, rows in inputs.items()}
-        if "token_type_ids" in placed and "token_type_ids" not in self.input_names:
-            raise UnsupportedError(
-                "The graph takes no token_type_ids, which this model needs for pairs. "
-                "Use optimization=eager, or another model.file."
-            )
-        if "token_type_ids" in self.input_names and "token_type_ids" not in placed:
-            placed["token_type_ids"] = np.zeros_like(placed["input_ids"])
-        if "position_ids" in self.input_names:
-            placed["position_ids"] = np.ones_like(placed["input_ids"]).cumsum(1) - 1
-        return placed
 
     def check_precision(self, paths: Sequence[Path]) -> None:
         if self.harness.exported:

@@ -7,10 +7,11 @@ from typing import Any
 import optimum.onnxruntime
 import torch
 
+from runner.backends import converting
 from runner.backends.harness import Harness
 from runner.backends.ort.model import OrtModel
 from runner.backends.transformers_model import TransformersModel, decoder_bytes
-from runner.errors import UnsupportedError, one_line
+from runner.errors import UnsupportedError
 
 
 class OptimumModel(OrtModel, TransformersModel):
@@ -48,6 +49,9 @@ class OptimumModel(OrtModel, TransformersModel):
         self.check_sessions()
         self.input_names = () if generates else self.model.input_names
 
+    def place(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return super().place(converting.completed(inputs, self.input_names))
+
     def decoder_bytes(self) -> tuple[int, int]:
         """The FP32 export holds the weights that a PyTorch model would."""
         with torch.device("meta"):
@@ -61,22 +65,21 @@ class OptimumModel(OrtModel, TransformersModel):
 
 
 def _exported(harness: Harness, head: str, generates: bool) -> Path:
-    from runner.backends import logit_check, tracing
-    from runner.backends.ort import optimum_check
+    from runner.backends import tracing
 
-    sources = (*tracing.SOURCES, Path(logit_check.__file__), Path(optimum_check.__file__))
-    encoder = None if generates else tracing.settings(harness, head, calibrates=False)
-    return harness.export(export, *sources, head=head, encoder=encoder)
+    encoder = None if generates else tracing.settings(harness, head)
+    return harness.export(export, head=head, encoder=encoder)
 
 
 def export(source: Harness, folder: Path, head: str, encoder: dict[str, Any] | None) -> None:
     """`encoder` holds the settings of an encoder's check."""
+    from runner.backends.conversions import unsupported_on_error
     from runner.backends.ort import optimum_check
 
     checkpoint = source.checkpoint.merged or source.checkpoint
     source.channel.stage("exporting to ONNX with Optimum")
     where = checkpoint.where | {"revision": checkpoint.commit or "main"}
-    try:
+    with unsupported_on_error("Optimum cannot run this model. Use optimization=eager."):
         _loader(head).from_pretrained(checkpoint.name, export=True, **where).save_pretrained(folder)
         source.load(head)  # first, since Optimum changes the config
         source.channel.stage("checking the conversion")
@@ -85,12 +88,6 @@ def export(source: Harness, folder: Path, head: str, encoder: dict[str, Any] | N
             optimum_check.check_encoder(source, exported, exported.input_names, encoder)
         else:
             optimum_check.check_generator(source, exported)
-    except (UnsupportedError, MemoryError, OSError):
-        raise
-    except Exception as error:
-        raise UnsupportedError(
-            f"Optimum cannot run this model. Use optimization=eager. ({one_line(error, 200)})"
-        ) from error
 
 
 def _loader(head: str) -> Any:

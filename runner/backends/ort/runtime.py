@@ -1,19 +1,14 @@
 """optimization=onnx: a forward pass, from a file or our export, and causal generation."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from runner.backends import scheme
 from runner.backends.converting import ConvertingBackend
-from runner.backends.decoder import check_model_type
 from runner.backends.harness import Harness
 from runner.backends.interface import Setting, Target
 from runner.backends.loaded import LoadedModel
 from runner.errors import UnsupportedError
 from runner.job import Job, Mode
-
-if TYPE_CHECKING:
-    from runner.models.files import Files
 
 
 @dataclass(frozen=True)
@@ -34,13 +29,11 @@ class Onnx(ConvertingBackend):
         if job.precision.format == "bf16" and not job.model.file:
             raise UnsupportedError("ONNX Runtime has no bf16 here. Use fp32, fp16 or int8.")
 
-    def check_files(self, job: Job, files: "Files") -> None:
-        if job.workload.mode == "generate":
-            check_model_type(files.saved_config, self.name)
-
     def load_encoder(self, harness: Harness, head: str) -> LoadedModel:
-        from runner.backends.ort.encoder import OnnxEncoder
+        from runner.backends.ort.encoder import OnnxEncoder, OnnxGpuEncoder
 
+        if harness.device.is_cuda and not harness.exported:  # an export has no torch
+            return OnnxGpuEncoder(harness, head)
         return OnnxEncoder(harness, head)
 
     def load_decoder(self, harness: Harness) -> LoadedModel:

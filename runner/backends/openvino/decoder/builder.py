@@ -4,29 +4,38 @@ Rows are padded on the left. The cache is the graph's state, and only the last t
 head.
 """
 
-from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from runner.backends.decoder import conversion
 from runner.backends.decoder.blocks import Blocks
 from runner.backends.decoder.parts import Decoder, Layer, Linear, Norm
-from runner.backends.openvino.graph import PADDING
-from runner.backends.openvino.library import ops, ov
+from runner.backends.harness import Harness
+from runner.backends.openvino.decoder.engine import Engine
+from runner.backends.openvino.graph import PADDING, save
+from runner.backends.openvino.library import Request, ops, ov
+from runner.backends.scheme import DecoderScheme, restored
 
 _MASKED = -3e38  # finite, in bf16 too, so that a row of padding gives no NaN
 
-Quantize = Callable[[Linear], Blocks | None]  # None keeps a layer in floats
 
+def export(
+    source: Harness, folder: Path, bf16: bool, scheme: Any, calibration: list[list[int]]
+) -> None:
+    def open_graph(decoder: Decoder) -> Engine:
+        return Engine(Request(_Builder(decoder, scheme=None).graph()))
 
-def build(decoder: Decoder, quantize: Quantize = lambda _: None) -> Any:
-    return _Builder(decoder, quantize).graph()
+    scheme, name = restored(scheme), "OpenVINO"
+    decoder = conversion.checked_decoder(source, folder, scheme, calibration, name, open_graph)
+    save(_Builder(decoder, scheme).graph(), folder, bf16)
 
 
 class _Builder:
-    def __init__(self, decoder: Decoder, quantize: Quantize) -> None:
-        self.decoder, self.quantize = decoder, quantize
+    def __init__(self, decoder: Decoder, scheme: DecoderScheme | None) -> None:
+        self.decoder, self.scheme = decoder, scheme
         self.ids = ops.parameter([-1, -1], np.int64, "input_ids")
         self.positions = ops.parameter([-1, -1], np.int64, "position_ids")
         # Each cached token's position, and -1 for padding.
@@ -122,7 +131,7 @@ class _Builder:
         return self.linear(layer.down, ops.multiply(active, parts[1]) if parts[1:] else active)
 
     def linear(self, linear: Linear, x: Any) -> Any:
-        if blocks := self.quantize(linear):
+        if self.scheme and (blocks := self.scheme.quantize(linear, linear is self.decoder.head)):
             weight = decompressed(blocks)
             if padding := -linear.weight.shape[1] % blocks.size:
                 x = ops.pad(x, _ints([0, 0, 0]), _ints([0, 0, padding]), "constant")

@@ -8,7 +8,6 @@ import numpy as np
 from runner.backends import scheme_choice
 from runner.backends.decoder.model import DecoderModel
 from runner.backends.harness import Harness
-from runner.backends.openvino import graph
 from runner.backends.openvino.decoder.engine import Engine
 from runner.backends.openvino.library import Request, ops, ov
 from runner.backends.openvino.model import OpenVinoModel
@@ -27,11 +26,9 @@ class OpenVinoDecoder(DecoderModel, OpenVinoModel):
         self.use(Engine(self.request), folder)
 
     def _export(self) -> Path:
-        from runner.backends.openvino.decoder import export
+        from runner.backends.openvino.decoder import builder
 
-        self.check_convertible()
-        bf16 = self.job.precision.format == "bf16"
-        return self.export(export.export, Path(graph.__file__), bf16=bf16)
+        return self.export(builder.export, bf16=self.job.precision.format == "bf16")
 
     def _cannot_run(self, scheme: DecoderScheme) -> str | None:
         if scheme.int8_activations and not self._quantizes_activations(scheme.weights_per_block):

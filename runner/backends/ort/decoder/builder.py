@@ -1,62 +1,66 @@
-"""Writes the graph of a decoder. One graph does the prefill and each step.
+"""Writes a decoder's graph, in a process of its own. One graph does the prefill and each step.
 
 Rows are padded on the right, and `lengths` holds each row's cached tokens after this call. The
 cache is written in place, and only each row's last token reaches the head.
 """
 
 import itertools
-from collections.abc import Callable
+import json
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import onnx
+import onnxruntime
 import torch
 from onnx import TensorProto, helper
 
+from runner.backends.decoder import conversion
 from runner.backends.decoder.blocks import Blocks
 from runner.backends.decoder.parts import Decoder, Layer, Linear, Norm
+from runner.backends.harness import Harness
+from runner.backends.ort.decoder.engine import NOTES, Engine
 from runner.backends.ort.decoder.rotation import Rotated, Rows
+from runner.backends.ort.model import FILE
+from runner.backends.scheme import DecoderScheme, restored
 
 _MICROSOFT = "com.microsoft"
 _ALIGNMENT = 4096  # so that ONNX Runtime can map a weight from the file
 
-Quantize = Callable[[Linear], Blocks | Rotated | None]  # None keeps a layer in floats
+
+def export(
+    source: Harness, folder: Path, half: bool, scheme: Any, calibration: list[list[int]]
+) -> None:
+    def open_graph(decoder: Decoder) -> Engine:
+        _write(decoder, folder, half=False, scheme=None)
+        options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.disable_prepacking", "1")  # a copy of each weight
+        session = onnxruntime.InferenceSession(folder / FILE, options, ["CPUExecutionProvider"])
+        return Engine(session, ("cpu", 0), folder)
+
+    scheme = restored(scheme)
+    decoder = conversion.checked_decoder(source, folder, scheme, calibration, "ONNX", open_graph)
+    if half or scheme:
+        _write(decoder, folder, half, scheme)
 
 
-def write(
-    decoder: Decoder,
-    path: Path,
-    half: bool,
-    quantize: Quantize = lambda _: None,
-    int8_activations: bool = False,
-) -> int:
-    """Returns the bytes of weights that a step reads."""
-    with path.with_name(f"{path.name}.data").open("wb") as data:
-        builder = _Builder(
-            decoder, data, np.dtype("f2" if half else "f4"), quantize, int8_activations
-        )
+def _write(decoder: Decoder, folder: Path, half: bool, scheme: DecoderScheme | None) -> None:
+    with (folder / f"{FILE}.data").open("wb") as data:
+        builder = _Builder(decoder, data, np.dtype("f2" if half else "f4"), scheme)
         graph = builder.graph()
     versions = [helper.make_opsetid("", 21), helper.make_opsetid(_MICROSOFT, 1)]
-    onnx.save(helper.make_model(graph, opset_imports=versions, ir_version=10), path)
-    return builder.step_bytes
-
-
-def cache_names(layers: int) -> list[str]:
-    return [f"{part}.{index}" for index in range(layers) for part in ("key", "value")]
+    onnx.save(helper.make_model(graph, opset_imports=versions, ir_version=10), folder / FILE)
+    notes = {"step_bytes": builder.step_bytes, "rotary_scale": decoder.rotary_scale}
+    if decoder.frequencies is not None:
+        notes["frequencies"] = decoder.frequencies.tolist()
+    (folder / NOTES).write_text(json.dumps(notes))
 
 
 class _Builder:
     def __init__(
-        self,
-        decoder: Decoder,
-        data: IO[bytes],
-        dtype: Any,
-        quantize: Quantize,
-        int8_activations: bool,
+        self, decoder: Decoder, data: IO[bytes], dtype: Any, scheme: DecoderScheme | None
     ) -> None:
-        self.decoder, self.data, self.dtype, self.quantize = decoder, data, dtype, quantize
-        self.int8_activations = int8_activations
+        self.decoder, self.data, self.dtype, self.scheme = decoder, data, dtype, scheme
         self.nodes: list[Any] = []
         self.tensors: list[Any] = []
         self.step_bytes, self._numbers = 0, itertools.count()
@@ -91,7 +95,7 @@ class _Builder:
         logits = self.head(self.norm(decoder.norm, residual, added)[0], table)
         self.nodes.append(helper.make_node("Cast", [logits], ["logits"], to=TensorProto.FLOAT))
 
-        names = cache_names(len(decoder.layers))
+        names = [f"{part}.{i}" for i in range(len(decoder.layers)) for part in ("key", "value")]
         cache = (kind, ["rows", decoder.kv_heads, "slots", decoder.head_size])
         inputs |= {f"past.{name}": cache for name in names}
         outputs = {"logits": (TensorProto.FLOAT, ["rows", len(decoder.head.weight)])}
@@ -144,13 +148,15 @@ class _Builder:
     def head(self, x: str, table: str) -> str:
         head, x = self.decoder.head, self.op("Flatten", x)
         is_tied = head.weight.data_ptr() == self.decoder.embeddings.data_ptr()
-        if (weights := self.quantize(head)) or not is_tied:
+        weights = self.scheme.quantize(head, is_head=True) if self.scheme else None
+        if weights or not is_tied:
             return self.product(head, weights, x)
         self.step_bytes += head.weight.numel() * self.dtype.itemsize
         return self.op("Gemm", x, table, transB=1)
 
     def linear(self, linear: Linear, x: str) -> str:
-        return self.product(linear, self.quantize(linear), x)
+        weights = self.scheme.quantize(linear, is_head=False) if self.scheme else None
+        return self.product(linear, weights, x)
 
     def product(self, linear: Linear, weights: Blocks | Rotated | None, x: str) -> str:
         integers = weights.integers if isinstance(weights, Rotated) else weights
@@ -162,7 +168,7 @@ class _Builder:
             stored = [self.weight(integers.packed), self.weight(integers.scales)]
             outputs, inputs = linear.weight.shape
             shape = {"N": outputs, "K": inputs, "bits": integers.bits, "block_size": integers.size}
-            level = {"accuracy_level": 4} if self.int8_activations else {}
+            level = {"accuracy_level": 4} if self.scheme and self.scheme.int8_activations else {}
             y = self.op("MatMulNBits", x, *stored, domain=_MICROSOFT, **shape, **level)
         else:
             y = self.op("MatMul", x, self.weight(linear.weight.T))

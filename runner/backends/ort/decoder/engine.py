@@ -1,25 +1,22 @@
 """Runs a decoder's graph over a cache that stays in place, on the device."""
 
+import json
 import math
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
 
 from runner.inputs import batches
 
-NOTES = "notes.json"  # beside the graph: its `Rotary`, and the bytes that a step reads
-
-
-class Rotary(NamedTuple):
-    frequencies: list[float]
-    scale: float
+NOTES = "notes.json"  # beside the graph: its rotary positions, and the bytes that a step reads
 
 
 class Engine:
-    def __init__(self, session: Any, device: str, rotary: Rotary | None) -> None:
-        kind, _, index = device.partition(":")
-        self.session, self._where, self._rotary = session, (kind, int(index or 0)), rotary
+    def __init__(self, session: Any, location: tuple[str, int], folder: Path) -> None:
+        self.session, self._where = session, location
+        self.notes = json.loads((folder / NOTES).read_bytes())
         self._cache: Any = None  # held here, since a binding keeps only its address
         inputs = {node.name: node for node in session.get_inputs()}
         self._cache_names = [n.removeprefix("past.") for n in inputs if n.startswith("past.")]
@@ -56,12 +53,13 @@ class Engine:
             placed = *self._where, self._dtype, shape, start + index * size * self._dtype.itemsize
             binding.bind_input(f"past.{name}", *placed)
             binding.bind_output(f"present.{name}", *placed)
-        if rotary := self._rotary:
-            frequencies = np.array(rotary.frequencies, np.float32)
+        if "frequencies" in self.notes:
+            frequencies = np.array(self.notes["frequencies"], np.float32)
             positions = first_position + np.arange(slots, dtype=np.float32)
             angles = positions[:, None] * frequencies
             tables = {"cos": np.cos(angles), "sin": np.sin(angles)}
-            self._tables = {name: self._upload(x * rotary.scale) for name, x in tables.items()}
+            scale = self.notes["rotary_scale"]
+            self._tables = {name: self._upload(x * scale) for name, x in tables.items()}
             for name, table in self._tables.items():
                 binding.bind_ortvalue_input(name, table)
 

@@ -1,6 +1,5 @@
 """A causal model that generates in ONNX Runtime."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,29 +8,27 @@ import numpy as np
 from runner.backends import layer_settings, scheme_choice
 from runner.backends.decoder.model import DecoderModel
 from runner.backends.harness import Harness
-from runner.backends.ort.decoder.engine import NOTES, Engine, Rotary
+from runner.backends.ort.decoder.engine import Engine
 from runner.backends.ort.model import FILE, OrtModel
 from runner.backends.scheme import ONNX_DECODER
 from runner.errors import UnsupportedError
 
 
 class OnnxDecoder(DecoderModel, OrtModel):
+    engine: Engine
     spin_us = 1000  # longer than choosing a token takes
 
     def __init__(self, harness: Harness) -> None:
         super().__init__(harness)
         self.scheme = scheme_choice.choose(harness, ONNX_DECODER)
         folder = harness.exported or self._export()
-        notes = json.loads((folder / NOTES).read_bytes())
-        self._step_bytes, rotary = notes["step_bytes"], notes["rotary"] and Rotary(*notes["rotary"])
-        self.use(Engine(self.open(folder / FILE), self.device.name, rotary), folder)
+        self.use(Engine(self.open(folder / FILE), self.location, folder), folder)
 
     def _export(self) -> Path:
-        from runner.backends.ort.decoder import export
+        from runner.backends.ort.decoder import builder
 
-        self.check_convertible()
         self._check_heads()
-        return self.export(export.export, half=self._is_half())
+        return self.export(builder.export, half=self._is_half())
 
     def _check_heads(self) -> None:
         config = self.harness.config
@@ -63,4 +60,4 @@ class OnnxDecoder(DecoderModel, OrtModel):
         return super().observe() | ({"block_size": size} if size else {})
 
     def decoder_bytes(self) -> tuple[int, int]:
-        return self._step_bytes, np.dtype(self.contents.dtype).itemsize
+        return self.engine.notes["step_bytes"], np.dtype(self.contents.dtype).itemsize
