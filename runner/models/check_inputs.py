@@ -1,17 +1,7 @@
 """The lengths at which a conversion can go wrong, by the model's config."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
-
-# The code that checks a generator. A change to it makes a new export.
-GENERATOR_SOURCES = [
-    Path(__file__),
-    *(
-        Path(__file__).parents[1] / "backends" / f"{name}.py"
-        for name in ("config_keys", "layer_settings", "logit_check", "twin")
-    ),
-]
 
 SHORT = 7  # tokens, which every check starts with
 # Enough for a token that is wrongly seen, or wrongly hidden, to show in the output.
