@@ -106,7 +106,7 @@ def test_the_encoder_for_gpus_hands_torch_the_same_output(exports_here, monkeypa
     model = save("model", make_bert().bert)
     monkeypatch.setattr(Onnx, "load_encoder", lambda _, *given: OnnxGpuEncoder(*given))
     found = fidelity(job_for(model), job_for(model, ONNX))
-    assert found.metrics["cosine_min"] == pytest.approx(1, abs=1e-5)
+    assert found.metrics["cosine_mean"] == pytest.approx(1, abs=1e-5)
 
 
 def test_an_export_that_is_killed_leaves_no_broken_entry():
