@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from conftest import QUICK, ROOT, call, channel_for, make_bert, one_job, run_here, save
+from conftest import QUICK, ROOT, call, channel_for, make_bert, one_job, save
 from test_encoder import failure, fidelity, job_for, measure
 
 from runner.backends import scheme_choice
@@ -84,22 +84,22 @@ def test_two_conversions_in_one_module_have_their_own_folders(bert, exports_here
 
 
 @pytest.mark.parametrize(
-    ("error", "status", "reason"),
+    ("error", "raised"),
     [
-        (RuntimeError("no such operator"), "unsupported", "The ONNX export failed"),
-        (RuntimeError("std::bad_alloc"), "oom", "Out of memory"),
-        (OSError(errno.ENOSPC, "No space left on device"), "failed", "The disk is full"),
+        (RuntimeError("no such operator"), UnsupportedError),
+        (RuntimeError("std::bad_alloc"), RuntimeError),
+        (OSError(errno.ENOSPC, "No space left on device"), OSError),
     ],
 )
 def test_a_lack_of_memory_or_disk_in_an_export_is_not_blamed_on_the_model(
-    error, status, reason, exports_here, monkeypatch
+    error, raised, exports_here, monkeypatch
 ):
     def fail(*arguments, **options):
         raise error
 
     monkeypatch.setattr(torch.onnx, "export", fail)
-    result = run_here(job_for(save("model", make_bert()), ONNX))
-    assert (result.status, result.error.startswith(reason)) == (status, True), result.error
+    with pytest.raises(raised, match=error.args[-1]):
+        measure(save("model", make_bert()), ONNX)
 
 
 def test_the_encoder_for_gpus_hands_torch_the_same_output(exports_here, monkeypatch):

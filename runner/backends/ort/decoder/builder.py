@@ -50,7 +50,7 @@ def _write(decoder: Decoder, folder: Path, half: bool, scheme: DecoderScheme | N
         graph = builder.graph()
     versions = [helper.make_opsetid("", 21), helper.make_opsetid(_MICROSOFT, 1)]
     onnx.save(helper.make_model(graph, opset_imports=versions, ir_version=10), folder / FILE)
-    notes = {"step_bytes": builder.step_bytes, "rotary_scale": decoder.rotary_scale}
+    notes: dict[str, Any] = {"step_bytes": builder.step_bytes, "rotary_scale": decoder.rotary_scale}
     if decoder.frequencies is not None:
         notes["frequencies"] = decoder.frequencies.tolist()
     (folder / NOTES).write_text(json.dumps(notes))
