@@ -262,6 +262,13 @@ def test_any_budget_ends_with_the_best_that_was_shown(given):
         assert budget_s < 90 or winner.startswith("onnx int8")
 
 
+def test_a_baseline_that_wins_for_lack_of_time_names_what_was_faster_in_the_search():
+    found, _ = tuned(ENGINES, "workload.budget_s=30")
+    assert found.facts.winner == found.facts.baseline_setting
+    assert found.facts.conclusion.startswith("The budget ended before anything was shown")
+    assert "onnx int8 smooth, 512 tokens a batch had 6.00 times" in found.facts.conclusion
+
+
 def test_a_conversion_that_takes_most_of_the_budget_is_not_thrown_away(monkeypatch):
     monkeypatch.setattr(Machine, "convert_s", 140)
     found, _ = tuned(ENGINES, "workload.budget_s=200")

@@ -36,16 +36,28 @@ def add_to(measurement: Measurement, search: Search[Job]) -> None:
     if winner is None:
         observed |= _without_winner(search, is_short)
     else:
-        text = _of_baseline(baseline, is_short) if winner is baseline else _of_winner(winner)
+        text = _of_baseline(search, is_short) if winner is baseline else _of_winner(winner)
         observed |= {"winner": winner.name, "conclusion": text}
 
 
-def _of_baseline(baseline: Candidate[Job], is_short: bool) -> str:
-    if not baseline.trials:
+def _of_baseline(search: Search[Job], is_short: bool) -> str:
+    if not search.baseline.trials:
         return "The budget ended before any trial did. The winner is the baseline, which never ran."
-    among = " among what the budget had time for" if is_short else ""
-    untimed = "" if baseline.rounds else " There was no time to measure it in a fresh process."
-    return f"Nothing beats the baseline{among}, so that is the winner.{untimed}"
+    text = "Nothing beats the baseline, so that is the winner."
+    if is_short:
+        text = "The budget ended before anything was shown to beat the baseline, so that wins."
+    if not search.baseline.rounds:
+        text += " There was no time to measure it in a fresh process."
+    untested = [one for one in search.candidates if not (one.rounds or one.misses)]
+    fastest = max(untested, key=search.ratio, default=search.baseline)
+    if is_short and search.ratio(fastest) > 1:
+        text += f" {_in_the_search(fastest, search)}"
+    return text
+
+
+def _in_the_search(candidate: Candidate[Job], search: Search[Job]) -> str:
+    ratio = search.ratio(candidate)
+    return f"In the search, {candidate.name} had {ratio:.2f} times the baseline's speed."
 
 
 def _of_winner(winner: Candidate[Job]) -> str:
@@ -86,9 +98,7 @@ def _without_winner(search: Search[Job], is_short: bool) -> dict[str, str]:
             "The budget ended before a setting within your bounds and given values was validated."
         )
         if measured := [candidate for candidate in allowed if candidate.trials]:
-            best = max(measured, key=Candidate.rank)
-            ratio = search.ratio(best)
-            text += f" In the search, {best.name} had {ratio:.2f} times the baseline's speed."
+            text += f" {_in_the_search(max(measured, key=Candidate.rank), search)}"
         return {"conclusion": f"{text} {_RAISE_BUDGET}."}
     errors = [one.exit for one in allowed if one.exit and one.exit.status != "ok"]
     reason, status = errors[0] if errors else Exit("No setting is left.", "failed")
