@@ -351,3 +351,9 @@ def test_load_without_trust_takes_a_tunes_winner(backend, monkeypatch):
     monkeypatch.setattr("runner.api.predictor.Predictor", lambda job: job)
     job = runner.load(ROOT / f"tests/released/0.2.0/best/{backend}.yaml")
     assert job.optimization.name == backend
+
+
+def test_copying_a_variable_that_is_not_set_is_refused():
+    write("mine.yaml", json.dumps({"hydra": {"job": {"env_copy": ["NO_SUCH_VARIABLE"]}}}))
+    with pytest.raises(RefusedError, match="set the variable 'NO_SUCH_VARIABLE'"):
+        runner.run("+experiment=mine.yaml")

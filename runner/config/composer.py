@@ -195,6 +195,8 @@ class Composer:
             raise RefusedError("A config includes itself. Check its defaults list.") from None
         except HYDRA_ERRORS as error:
             raise self._explain(error, overrides) from None
+        except KeyError as error:
+            raise RefusedError(f"hydra.job.env_copy: set the variable {error}.") from None
 
     def _explain(self, error: Exception, overrides: Sequence[str]) -> RefusedError:
         if match := re.match(r"Could not override '([^']+)'\.\nTo append", str(error)):
