@@ -158,6 +158,15 @@ def figures_of(path="job/config.yaml"):
     return result and figures.of_weights(result, prepared_here(job))
 
 
+def test_a_tune_that_had_no_time_to_measure_its_winner_gives_no_figures(capsys):
+    save("model", make_bert(), make_wordpiece())
+    result = measured("workload=encoder", "data.limit=4")
+    result.observed = {"winner": "eager fp32, batch 1, file order"}
+    result.save(Path("job/result.json"))
+    assert figures_of() is None
+    assert "The tune had no time to measure its winner" in capsys.readouterr().err
+
+
 def test_a_release_that_ignored_the_generation_config_gives_no_figures(capsys):
     save("model", make_gpt())
     result = measured("workload.new_tokens=2", "data.limit=1")

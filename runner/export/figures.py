@@ -26,6 +26,8 @@ def of_setting(config: Path, job: Job) -> Result | None:
     result = result_beside(config)
     if not result or result.status != "ok":
         _warn(f"No finished {stored.NAME} lies beside '{config}'")
+    elif result.facts.winner and not result.facts.device:
+        _warn("The tune had no time to measure its winner")
     elif key := _changed_key(result, job):
         _warn(f"The {stored.NAME} beside '{config}' measured another {key}")
     else:
