@@ -129,6 +129,12 @@ def test_a_users_experiments_are_found_and_a_broken_one_breaks_only_itself():
         one_job("+experiment=broken")
 
 
+def test_a_comma_in_a_tasks_sentence_makes_no_sweep():
+    (job,) = compose_jobs(["workload=encoder", "task.hypothesis=a photo of a {}, a type of pet."])
+    assert job.task["hypothesis"] == "a photo of a {}, a type of pet."
+    assert [job.task["language"] for job in compose_jobs(["task.language=de,fr"])] == ["de", "fr"]
+
+
 def test_an_experiment_may_sweep_and_the_command_line_wins():
     params = "      precision: fp32,bf16\n      seed: 1,2,3\n"
     write("experiments/grid.yaml", f"hydra:\n  sweeper:\n    params:\n{params}")

@@ -87,7 +87,9 @@ def _choices(text: str, loader: Loader) -> Iterable[str]:
     if equals and _takes_text(key):
         if not (is_list_of_words or _HYDRA_SYNTAX.search(value)):
             # Hydra's grammar refuses März.csv, and reads the revision 123e456 as infinity.
-            parts = [value] if is_command_line or _is_path(value) else value.split(",")
+            is_sentence = key.startswith("task.") and ", " in value
+            is_whole = is_command_line or is_sentence or _is_path(value)
+            parts = [value] if is_whole else value.split(",")
             return (f"{left}={_literal(key, part)}" for part in parts)
         if _is_plain_interpolation(value):  # such as ${now:%H-%M} run 1
             return [f"{left}={_literal(key, value)}"]
