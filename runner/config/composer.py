@@ -58,7 +58,8 @@ class Composer:
         self.multirun = multirun or (mode is not None and mode.name == "MULTIRUN")
         if len(self._combinations) > 1 and not self.multirun:
             raise RefusedError(
-                "Values with commas make a sweep. Add -m, or put the value in quotes."
+                "Values with commas make a sweep. Add -m, or put a text in quotes and a list in "
+                "[brackets]."
             )
 
     def __len__(self) -> int:

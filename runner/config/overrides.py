@@ -138,5 +138,5 @@ def _parse(text: str, loader: Loader) -> Override:
         return OverridesParser.create(loader).parse_overrides([text])[0]
     except HydraException:
         raise RefusedError(
-            f"Cannot read '{text}'. Write key=value, with quotes around an unusual value."
+            f"Cannot read '{text}'. Check the key, and write an unusual value as 'key=\"value\"'."
         ) from None

@@ -75,7 +75,7 @@ def comparison_rows(result: Result) -> list[list[str]]:
 def speed_note(result: Result) -> str:
     facts = result.facts
     rounds = len(result.samples.get("candidate.run_ms", ())) or result.config["timing"]["processes"]
-    inputs = f"{noun(facts.data_kind or 'text')}s"
+    inputs = plural(noun(facts.data_kind or "text"), facts.timed_items)
     if facts.timed_tokens:
         inputs = f"{_prompts(result, facts.timed_items)} at exactly {facts.timed_tokens} new tokens"
     return (
