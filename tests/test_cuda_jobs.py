@@ -131,8 +131,8 @@ def test_an_export_passes_its_check(backend, precision):
     Path("job.yaml").write_text(f"cases: [{given} optimization={backend} precision={precision}]")
     done = command("export", "job.yaml", "--out", "out")
     assert done.returncode == 0, done.stderr
-    facts = json.loads(Path("out/settings.json").read_text())["facts"]
-    assert facts["device"].partition(":")[0] == DEVICE
+    setup = json.loads(Path("out/settings.json").read_text())["setup"]
+    assert setup["device"].partition(":")[0] == DEVICE
 
 
 @pytest.mark.parametrize("backend", ["eager", "onnx"])
