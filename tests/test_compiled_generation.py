@@ -95,7 +95,7 @@ def test_the_step_traces_as_the_one_graph_that_a_cuda_graph_needs(kind, monkeypa
 
     Compilation(model, "auto")
     monkeypatch.setattr(torch, "compile", lambda f, options, **k: compile_(f, backend=backend, **k))
-    monkeypatch.setattr(Decoder, "_step", Decoder._graph)
+    monkeypatch.setattr(Decoder, "step_for", Decoder._graph)
     assert generate(model) == generate(model) == expected
     assert len(graphs) == 1
 
@@ -114,7 +114,7 @@ def test_on_the_way_to_a_cuda_graph_it_is_left_to_transformers_too(monkeypatch):
     monkeypatch.setattr(
         torch, "compile", lambda f, options, **k: compile_(f, backend="eager", **k) if k else f
     )
-    monkeypatch.setattr(Decoder, "_step", Decoder._graph)
+    monkeypatch.setattr(Decoder, "step_for", Decoder._graph)
     model = make_llama().eval()
     model.model.norm.register_forward_hook(lambda _, __, out: out if out.sum() > 0 else out + 0)
     expected = generate(model)

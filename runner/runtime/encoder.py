@@ -22,6 +22,11 @@ from runner.tasks.forward import ForwardTask
 RowOutputs = Iterator[tuple[int, np.ndarray]]
 
 
+def default_token_budget(is_cuda: bool) -> int:
+    """A CPU is fastest while a batch stays in its caches. A GPU needs far more to be busy."""
+    return 8192 if is_cuda else 512
+
+
 class Batch:
     """Some rows, which `place` puts on the device and `release` frees."""
 
@@ -81,7 +86,7 @@ class Batch:
 @dataclass(frozen=True)
 class EncoderKeys:
     batch_size: Count | None
-    token_budget: Count
+    token_budget: Count | None
     sort_by_length: bool
     max_length: Count | None
     pooling: Literal["mean", "cls", "lasttoken"] | None
@@ -98,7 +103,7 @@ class ForwardPass(EncoderKeys, Predicting[ForwardTask]):
         return self.workers
 
     def batches_of(self, harness: Harness, rows: Rows, inputs: Iterable[int]) -> list[Batch]:
-        found = []
+        found, budget = [], self.token_budget or default_token_budget(harness.device.is_cuda)
         for group in padding.grouped(rows.of_inputs(inputs), rows.batch_keys.__getitem__):
             if self.sort_by_length:
                 # Longest first, so that a lack of memory shows at once.
@@ -106,7 +111,7 @@ class ForwardPass(EncoderKeys, Predicting[ForwardTask]):
             if self.batch_size:
                 found += batches.chunks(group, self.batch_size)
             else:
-                found += batches.within_budget(group, rows.lengths, self.token_budget)
+                found += batches.within_budget(group, rows.lengths, budget)
         model = harness.loaded.as_a(ForwardModel)
         return [Batch(harness, model, rows, numbers) for numbers in found]
 

@@ -55,20 +55,20 @@ class Compilation:
         check_compiler()
         self.loop: str | None = None  # the decode loop that ran last: runner or transformers
         self._eager_calls = self._compiled_calls = 0  # in the last run of transformers' loop
-        self._graphs_at_start, self._eager = _traced_graphs(), model.forward
+        self._graphs_at_start, self.eager_forward = _traced_graphs(), model.forward
         # Inductor's pattern matcher would turn eager or math attention into a fused kernel.
         options: dict[str, Any] = {"pattern_matcher": attention not in ("eager", "math")}
-        self._step = torch.compile(self._eager, options=options)
+        self._step = torch.compile(self.eager_forward, options=options)
         self._route = self._step
         if not trains:
-            self._route = torch.compile(self._eager, dynamic=True, options=options)
+            self._route = torch.compile(self.eager_forward, dynamic=True, options=options)
         self.decoder = None
         if getattr(model, "can_generate", bool)():
             if not takes_static_cache(model):  # its cache grows at each step
                 self._step = self._route
             self.decoder, self._generate = Decoder(model, options, origin), model.generate
             model.generate = self.generate
-        model.forward = functools.wraps(self._eager)(lambda *a, **k: self._route(*a, **k))
+        model.forward = functools.wraps(self.eager_forward)(lambda *a, **k: self._route(*a, **k))
 
     @property
     def graphs(self) -> int:
@@ -80,7 +80,7 @@ class Compilation:
         previous = self._route
         try:
             if len(inputs) < 2 and self.decoder.supports(arguments):
-                self.loop, self._route = "runner", self._eager
+                self.loop, self._route = "runner", self.eager_forward
                 try:
                     return self._generate(*inputs, **arguments, custom_generate=self.decoder.loop)
                 except UntraceableError:
@@ -110,7 +110,7 @@ class Compilation:
             self._compiled_calls += 1
             return self._step(*args, **inputs)
         self._eager_calls += 1
-        return self._eager(*args, **inputs)
+        return self.eager_forward(*args, **inputs)
 
 
 def _compiles() -> tuple[int, int]:

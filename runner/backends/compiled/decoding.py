@@ -81,7 +81,7 @@ class Decoder:
         is_built = self._graphed is not None if ids.is_cuda else (len(ids) == 1) in self.libraries
         if not is_built and generation_config.max_length > ids.shape[1] + 1:
             # Compile before choosing a token, so that an untraceable model can still fall back.
-            self._step(self._state(cache, kwargs, generation_config.max_length))
+            self.step_for(self.state_after(cache, kwargs, generation_config.max_length))
         pad = generation_config._pad_token_tensor
         pads = len(ids) > 1 and any(hasattr(rule, "eos_token_id") for rule in stopping_criteria)
         done = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
@@ -98,8 +98,8 @@ class Decoder:
             if done.all():
                 return ids
             if state is None or step is None:
-                state, cache = self._state(cache, kwargs, generation_config.max_length), None
-                step = self._step(state)
+                state, cache = self.state_after(cache, kwargs, generation_config.max_length), None
+                step = self.step_for(state)
             state.token.copy_(tokens)
             state.slot.fill_(ids.shape[1] - 1)
             logits = step(*state.tensors())
@@ -115,7 +115,7 @@ class Decoder:
         output = self.model(**inputs, **{cache_argument(self.model): cache}, use_cache=True)
         return output[0][:, -1].to(torch.float32, copy=True), cache
 
-    def _state(self, cache: Any, kwargs: dict[str, Any], length: int) -> State:
+    def state_after(self, cache: Any, kwargs: dict[str, Any], length: int) -> State:
         state = State.after_prefill(
             cache, kwargs.get("attention_mask"), kwargs.get("encoder_outputs"), length
         )
@@ -128,7 +128,7 @@ class Decoder:
             torch._dynamo.mark_static_address(old.copy_(new))
         return static
 
-    def _step(self, state: State) -> Callable[..., torch.Tensor]:
+    def step_for(self, state: State) -> Callable[..., torch.Tensor]:
         if state.token.is_cuda:
             return self._graph(state)
         is_single = len(state.token) == 1
