@@ -20,7 +20,10 @@ from runner.backends.pytorch import attention
 from runner.system import cache, environment, machine
 
 _LIBRARY = "step.so"
-_SOURCES = ("compiled/aot.py", "compiled/step.py", "pytorch/attention.py", "pytorch/linear.py")
+_SOURCES = (
+    *("compiled/aot.py", "compiled/step.py"),
+    *("pytorch/attention.py", "pytorch/linear.py", "pytorch/packed.py"),
+)
 # The wrapper only passes pointers on, and optimizing it is slow.
 _OPTIONS = {
     "aot_inductor.compile_wrapper_opt_level": "O0",

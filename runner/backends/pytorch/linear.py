@@ -20,7 +20,7 @@ class Streamed(torch.nn.Module):
         self.weight, self.bias = _parameter(weight), bias
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not (torch.compiler.is_compiling() and x.is_cpu and _is_one_row(x)):
+        if not (torch.compiler.is_compiling() and x.is_cpu and is_one_row(x)):
             return self._product(x)
         sums = self._sums(x.reshape(-1).float())
         sums = sums if self.bias is None else sums + self.bias
@@ -36,7 +36,7 @@ class Streamed(torch.nn.Module):
 
 
 class Int8(Streamed):
-    """int8 weights and float arithmetic, with a scale for each row and each column."""
+    """int8 weights and float arithmetic, with a scale for each row and column, on the CPU."""
 
     rows: torch.Tensor
     columns: torch.Tensor
@@ -59,11 +59,10 @@ class Int8(Streamed):
     def _product(self, x: torch.Tensor) -> torch.Tensor:
         # In FP32, since the sums of unscaled weights would overflow fp16.
         scaled = x * self.columns
-        if x.is_cpu and not torch.compiler.is_compiling():
-            blocks = _in_floats(self.weight)
+        if torch.compiler.is_compiling():
+            blocks: Iterator[torch.Tensor] = (b.float() for b in self.weight.split(_BLOCK_ROWS))
         else:
-            size = _BLOCK_ROWS if x.is_cpu else self.out_features
-            blocks = (block.float() for block in self.weight.split(size))
+            blocks = _in_floats(self.weight)
         sums = torch.cat([scaled @ block.T for block in blocks], -1) * self.rows
         return (sums if self.bias is None else sums + self.bias).to(x.dtype)
 
@@ -119,7 +118,7 @@ def _parameter(weight: torch.Tensor) -> torch.nn.Parameter:
     return torch.nn.Parameter(weight.detach(), requires_grad=False)
 
 
-def _is_one_row(x: torch.Tensor) -> bool:
+def is_one_row(x: torch.Tensor) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return bool(statically_known_true(x.numel() == x.shape[-1]))

@@ -15,6 +15,7 @@ def count_parameters(model: torch.nn.Module) -> tuple[int, int, int]:
 
 
 def count_values(parameter: torch.Tensor) -> int:
-    """A 4-bit parameter of bitsandbytes packs two values in a byte."""
-    state = getattr(parameter, "quant_state", None)
-    return int(torch.Size(state.shape).numel()) if state else parameter.numel()
+    """A packed parameter, of bitsandbytes or of `packed`, knows how many it stands for."""
+    if state := getattr(parameter, "quant_state", None):
+        return int(torch.Size(state.shape).numel())
+    return getattr(parameter, "value_count", parameter.numel())

@@ -1,0 +1,2 @@
+_target_: runner.schemes.packed.ScaledMm
+name: scaled_mm

@@ -1,0 +1,3 @@
+_target_: runner.schemes.packed.TinyGemm
+name: tinygemm
+block_size: null
