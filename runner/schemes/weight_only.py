@@ -26,10 +26,17 @@ class WeightOnly(DecoderScheme, OnnxScheme, TorchScheme):
         scheme.OPENVINO_DECODER: INT8_OR_INT4,
     }
 
+    def cannot_convert(self, harness: Harness) -> str | None:
+        if self.engine not in (scheme.EAGER, scheme.COMPILE):
+            return super().cannot_convert(harness)
+        from runner.backends.pytorch import packed
+
+        return packed.cannot_run(harness)
+
     def candidates(self, target: Target) -> list[Setting]:
         generates_on_cpu = target.mode == "generate" and not target.is_cuda
-        if self.engine == scheme.COMPILE and generates_on_cpu:
-            return [self.setting("int8", 1)]
+        if self.engine == scheme.COMPILE and target.mode == "generate":
+            return [self.setting("int8", -1 if target.is_cuda else 1)]
         if self.engine == scheme.ONNX_ENCODER or (self.engine == scheme.EAGER and generates_on_cpu):
             return [self.setting("int8", -2, Setting.SAVES_MEMORY)]
         if self.engine == scheme.ONNX_DECODER and target.is_cuda:
@@ -42,9 +49,9 @@ class WeightOnly(DecoderScheme, OnnxScheme, TorchScheme):
         return settings
 
     def convert(self, model: Any, harness: Harness) -> None:
-        from runner.backends.pytorch import linear
+        from runner.backends.pytorch import packed
 
-        linear.replace(model, linear.Int8)
+        packed.convert(model, self.format)
 
     def convert_onnx(self, path: Path, samples: list[dict[str, Any]]) -> Any:
         import onnx

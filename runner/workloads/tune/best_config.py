@@ -7,7 +7,7 @@ from runner import migrations
 from runner.backends.served import UNKNOWN
 from runner.facts import Facts
 from runner.inputs import paths
-from runner.job import Job
+from runner.job import Job, Model
 from runner.result import write_whole
 from runner.tasks.task import Task
 
@@ -54,4 +54,7 @@ def write(job: Job, task: Task, observed: dict[str, Any], folder: Path) -> None:
         path = paths.expanded(config[group][key] or "")
         if config[group][key] and (path.exists() or paths.is_pattern(path)):
             config[group][key] = str(path.absolute())
+    draft = job.get("optimization.draft")
+    if draft not in (None, "lookup", "int8", "int4") and (draft_folder := Model(draft).folder):
+        config["optimization"]["draft"] = str(draft_folder.absolute())
     write_whole(folder / NAME, _HEADER + to_yaml(migrations.stamped("config", values)))

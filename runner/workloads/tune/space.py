@@ -7,7 +7,9 @@ from pathlib import PurePath
 from runner.backends import scheme_choice
 from runner.backends.candidates import Setting, Target, Tried
 from runner.backends.interface import Backend, backend_of
+from runner.errors import UnsupportedError
 from runner.job import Job, Optimization
+from runner.runtime.encoder import default_token_budget
 from runner.schema import hints
 from runner.search.problem import Candidate, Space, Start
 from runner.system import machine
@@ -16,7 +18,8 @@ from runner.workloads.tune.keys import BATCH_SIZE, SORTED, THREADS, TOKEN_BUDGET
 
 _SIZES = [2**power for power in range(11)]
 _TOKEN_BUDGETS = [2**power for power in range(6, 18)]
-_GPU_TOKEN_BUDGET, _GPU_WORKERS = 8192, 4
+_GPU_WORKERS = 4
+_SHARED_KEYS = ("attention", "draft", "draft_tokens", "prefix_cache")  # of `optimization`
 
 
 @dataclasses.dataclass
@@ -38,7 +41,10 @@ def describe(job: Job) -> str:
     if backend.attention != "auto":
         words.append(f"{backend.attention} attention")
     if not backend_of(job).is_served:
-        words += [f"{k}={v}" for k, v in vars(backend).items() if k not in hints(Optimization)]
+        for key, value in vars(backend).items():
+            if key not in hints(Optimization) and value is not None and value is not False:
+                # A best.yaml makes a draft's folder absolute, and must keep the winner's name.
+                words.append(f"{key}={PurePath(value).name if key == 'draft' else value}")
     elif job.model.file:
         words.append(PurePath(job.model.file).name)
     parts = [
@@ -63,6 +69,8 @@ class Settings(Space[Job]):
         self._inputs, self._target, self._backends, self._cores = inputs, target, backends, cores
         self._tune, self._given = inputs.tune, inputs.job
         self._generates = target.mode == "generate"
+        if not (self._generates or self._tune.token_budget):
+            self._given = self._given.updated({TOKEN_BUDGET: default_token_budget(target.is_cuda)})
         # Whether inputs of many lengths share a batch, so that their tokens and order matter.
         task = inputs.task
         self._pads = not (self._generates or task.has_fixed_shape or task.takes_files)
@@ -128,12 +136,15 @@ class Settings(Space[Job]):
         return backend_of(setting).outclassed(setting, self._target, others, Tried(*leader))
 
     def neighbors(self, setting: Job) -> Sequence[Job]:
-        return [
+        jobs = [
             self._canonical(self._step(setting, key, value))
             for key, values in self._steps(setting).items()
             if not self._holds(key)
             for value in values
         ]
+        if not _can_run(setting):  # as far as this interpreter can tell: it has run in another
+            return jobs
+        return [job for job in jobs if _can_run(job)]
 
     def _holds(self, key: str) -> bool:
         return key in self._tune.hold
@@ -152,7 +163,8 @@ class Settings(Space[Job]):
             return job
         alike = {BATCH_SIZE: self._baseline.get(BATCH_SIZE)}
         if not self._generates:
-            job = job.updated({TOKEN_BUDGET: self._tune.token_budget})  # a batch size overrules it
+            # A batch size overrules the budget.
+            job = job.updated({TOKEN_BUDGET: self._given.get(TOKEN_BUDGET)})
             if not self._order_matters(job):
                 alike[SORTED] = False
         return self._baseline if job.updated(alike) == self._baseline else job
@@ -162,8 +174,6 @@ class Settings(Space[Job]):
             return self._given
         if not self._pads:
             return self._given.updated({BATCH_SIZE: self._baseline.get(BATCH_SIZE)})
-        if self._target.is_cuda:
-            return self._given.updated({TOKEN_BUDGET: _GPU_TOKEN_BUDGET})
         return self._given
 
     def _backends_to_try(self) -> list[Backend]:
@@ -171,7 +181,10 @@ class Settings(Space[Job]):
             return [backend_of(self._given)]
         able = [b for b in self._backends if b.suits(self._target) and b.is_offered(self._given)]
         able.sort(key=lambda backend: backend.tuning_order)
-        return [dataclasses.replace(b, attention=self._given.optimization.attention) for b in able]
+        # A key that the user gave goes to each back end, and rules out those that lack it.
+        own = vars(self._given.optimization)
+        given = {key: own[key] for key in _SHARED_KEYS if own.get(key)}
+        return [dataclasses.replace(b, **given) for b in able if given.keys() <= vars(b).keys()]
 
     def _precisions(self, backend: Backend, job: Job) -> list[Setting]:
         settings = backend.settings(job, self._target)
@@ -224,6 +237,14 @@ class Settings(Space[Job]):
             return moved
         tokens = job.get(TOKEN_BUDGET) * job.workload.worker_count // moved.workload.worker_count
         return moved.updated({TOKEN_BUDGET: max(_TOKEN_BUDGETS[0], tokens)})
+
+
+def _can_run(job: Job) -> bool:
+    try:
+        backend_of(job).check(job)
+    except UnsupportedError:
+        return False
+    return True
 
 
 def _beside(value: int, values: list[int]) -> list[int]:
