@@ -25,6 +25,8 @@ class Facts(NamedTuple):
     quantized_layers: int = 0
     recipe: str | None = None
     compiled_graphs: int = 0
+    draft: str | None = None
+    prefix_cache: bool = False
     offloaded: bool = False  # part of the model lies on the CPU or the disk
     served_model: str | None = None
     gguf_file_type: str | None = None

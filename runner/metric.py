@@ -90,6 +90,8 @@ _BUILT_IN = [
     Metric("inter_token_p90_ms", "next token p90 (ms)", "ms", "lower", section="detail"),
     Metric("inter_token_p99_ms", "next token p99 (ms)", "ms", "lower", section="detail"),
     Metric("bandwidth_share", "of bandwidth", "share", "higher", section="detail"),
+    Metric("accepted_share", "draft accepted", "share", "higher", section="detail"),
+    Metric("tokens_per_step", "tokens a step", "", "higher", section="detail"),
     Metric("step_bytes", "read for a token", "bytes", "lower", section="detail"),
     Metric(
         "memory_bandwidth_bytes_per_s", "bandwidth (GB/s)", "per_s", None, "median", "detail", 1e9

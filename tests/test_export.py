@@ -262,6 +262,6 @@ def test_sampling_without_torch_has_the_probabilities_of_transformers(seed):
     scores = transformers.TemperatureLogitsWarper(temperature)(None, torch.tensor(logits))
     scores = transformers.TopKLogitsWarper(top_k or 200)(None, scores)
     scores = transformers.TopPLogitsWarper(top_p or 1.0)(None, scores)
-    chances = stepping._chances(logits, Decoding(1, False, 1, True, top_k, top_p, temperature))
+    chances = stepping.chances(logits, Decoding(1, False, 1, True, top_k, top_p, temperature))
     expected = scores.softmax(1).numpy()
     assert chances / chances.sum(1, keepdims=True) == pytest.approx(expected, abs=1e-6)

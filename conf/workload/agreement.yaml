@@ -10,6 +10,7 @@ workload:
   default_new_tokens: 64
   fixed_length: false
   min_agreement: null
+  min_exact_match: null
   timed_items: null
   timed_tokens: null
 

@@ -116,6 +116,8 @@ class Harness(DeviceHarness):
     pair_task: Task | None = None  # that serves the pairs given to `runner.load`, once one came
     # In an exported model: the folder of the back end's files, which it opens with no checks.
     exported: Path | None = None
+    draft: Harness | None = None  # of the model that drafts for this one
+    is_draft = False
 
     def __init__(self, job: Job, channel: Channel) -> None:
         self.backend = backend_of(job)
@@ -155,7 +157,23 @@ class Harness(DeviceHarness):
             self.warn(*scheme_choice.unused_keys(self.job, [self.scheme] if self.scheme else []))
 
     def unload(self) -> None:
-        self._loaded = None
+        self._loaded = self.draft = None
+
+    def open_draft(self, job: Job) -> Harness:
+        """It takes this task, so that any calibration has the prompts that this model gets."""
+        draft = self.draft = self._harness_of_draft(job)
+        draft.is_draft, draft.task = True, self.task
+        self.device.use_tf32(self.job.precision.format == "tf32")  # which the draft's has switched
+        return draft
+
+    def _harness_of_draft(self, job: Job) -> Harness:
+        draft = Harness(job, self.channel)
+        if job.model == self.job.model:  # with random weights, its positions may have grown
+            draft.checkpoint.need_positions(self.checkpoint.positions or 0, "The texts")
+        elif self.channel.name != "baseline":
+            version = draft.checkpoint.version
+            self.channel.send(environment={f"draft_{key}": version[key] for key in version})
+        return draft
 
     @property
     def loaded(self) -> LoadedModel:

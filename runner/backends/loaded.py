@@ -24,6 +24,7 @@ class LoadedModel(ABC):
 
     namespace = "numpy"  # of the arrays that `place` and `forward` return
     uses_torch_memory = False  # or else PyTorch's counters miss its GPU memory
+    records_shapes = False  # whether each shape of a batch costs a CUDA graph, so that few are best
 
     def __init__(self, harness: Harness) -> None:
         self.harness, self.job, self.checkpoint = harness, harness.job, harness.checkpoint
@@ -55,6 +56,9 @@ class LoadedModel(ABC):
 
     def seed(self, seed: int) -> None:  # noqa: B027
         """Runs before each call of `generate`, so that every run samples the same tokens."""
+
+    def forget_prefix(self, kept: int) -> None:  # noqa: B027
+        """Lets the next call reuse no more than so many tokens from a prefix cache."""
 
     def prime(self, calls: Iterable[Callable[[], Any]]) -> None:  # noqa: B027
         """Gets a call for each shape before any is timed. A back end that compiles makes them."""

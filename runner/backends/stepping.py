@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from runner.backends.loaded import LoadedModel
 from runner.backends.rules import Rules, stop_strings
 from runner.errors import UnsupportedError
 from runner.models.protocols import Generated, OnStep
+
+if TYPE_CHECKING:
+    from runner.backends.harness import Harness
 
 Choose = Callable[[np.ndarray], np.ndarray]
 
@@ -36,7 +39,7 @@ class SteppedModel(LoadedModel):
     ) -> Generated:
         check_no_beams(self.job.optimization.name, decoding)
         special = self.checkpoint.special_tokens
-        ends = [index for index in special.end_ids if index < self.checkpoint.vocabulary]
+        ends = end_ids(self.harness)
         choose = self._sampler(decoding) if decoding.do_sample else _greedy
         rules, stop = Rules(decoding, ends), stop_strings(decoding, self.harness.tokenizer)
         # Each row's tokens so far, where a setting reads them.
@@ -82,17 +85,24 @@ class SteppedModel(LoadedModel):
         def sample(logits: np.ndarray) -> np.ndarray:
             if not np.isfinite(logits.max(1)).all():
                 raise self.harness.not_finite()
-            return _greedy(_chances(logits, decoding) / self._exponential(logits.shape))
+            return _greedy(chances(logits, decoding) / exponential(self.harness, logits.shape))
 
         return sample
 
-    def _exponential(self, shape: tuple[int, ...]) -> np.ndarray:
-        """A job draws as `torch.multinomial` does, so that a seed gives eager's text on the CPU."""
-        if self.harness.exported:
-            return np.random.default_rng().standard_exponential(shape)
-        import torch
 
-        return torch.empty(shape).exponential_().numpy()
+def end_ids(harness: "Harness") -> list[int]:
+    """The end tokens that the model has a logit for."""
+    checkpoint = harness.checkpoint
+    return [index for index in checkpoint.special_tokens.end_ids if index < checkpoint.vocabulary]
+
+
+def exponential(harness: "Harness", shape: tuple[int, ...]) -> np.ndarray:
+    """A job draws as `torch.multinomial` does, so that a seed gives eager's text on the CPU."""
+    if harness.exported:
+        return np.random.default_rng().standard_exponential(shape)
+    import torch
+
+    return torch.empty(shape).exponential_().numpy()
 
 
 def check_no_beams(backend: str, decoding: Decoding) -> None:
@@ -103,20 +113,20 @@ def check_no_beams(backend: str, decoding: Decoding) -> None:
         )
 
 
-def _chances(logits: np.ndarray, decoding: Decoding) -> np.ndarray:
+def chances(logits: np.ndarray, decoding: Decoding) -> np.ndarray:
     """Each token's probability, unscaled, after transformers' temperature and its cut-offs."""
     scores = logits / np.float32(decoding.temperature or 1)
-    chances = np.exp(scores - scores.max(1, keepdims=True))
+    unscaled = np.exp(scores - scores.max(1, keepdims=True))
     if count := min(decoding.top_k or 0, scores.shape[1]):
-        chances[scores < np.partition(scores, -count)[:, -count, None]] = 0
+        unscaled[scores < np.partition(scores, -count)[:, -count, None]] = 0
     if decoding.top_p not in (None, 1):
-        rising = np.sort(chances)
+        rising = np.sort(unscaled)
         is_kept = rising.cumsum(1) > (1 - decoding.top_p) * rising.sum(1, keepdims=True)
         is_kept[:, -1] = True
-        chances[chances < np.take_along_axis(rising, is_kept.argmax(1)[:, None], 1)] = 0
+        unscaled[unscaled < np.take_along_axis(rising, is_kept.argmax(1)[:, None], 1)] = 0
     if least := decoding.settings.get("min_p"):  # the likeliest token has 1
-        chances[chances < least] = 0
-    return np.asarray(chances)
+        unscaled[unscaled < least] = 0
+    return np.asarray(unscaled)
 
 
 def _greedy(logits: np.ndarray) -> np.ndarray:

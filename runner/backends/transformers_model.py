@@ -82,7 +82,7 @@ class TransformersModel(LoadedModel):
         self.model.generation_config = settings
         return settings
 
-    def _arguments(self, decoding: Decoding) -> tuple[Any, list[Any]]:
+    def generation_arguments(self, decoding: Decoding) -> tuple[Any, list[Any]]:
         """The generation config and the stopping criteria, made once and not in each timed call."""
         if not self._settings or self._settings[0] != decoding:
             settings, arguments = copy.deepcopy(self._plain_settings), decoding.describe()
@@ -113,7 +113,7 @@ class TransformersModel(LoadedModel):
         keep_logits: bool = False,
     ) -> Generated:
         """`loop` holds the prompts, and takes the other arguments of transformers' `generate`."""
-        settings, criteria = self._arguments(decoding)
+        settings, criteria = self.generation_arguments(decoding)
         is_causal, special = self.checkpoint.is_causal, self.checkpoint.special_tokens
         processors = []
         if unpadded.is_needed(decoding, prompts, is_causal):

@@ -148,6 +148,10 @@ def _files(job: Job, prepared: Prepared) -> str:
         [f"model/{name}/", f"The files that optimization={job.optimization.name} runs"]
         for name in prepared.setup.conversions
     ]
+    if prepared.setup.draft and (
+        prepared.setup.draft["conversions"] or "source draft" in prepared.origin
+    ):
+        rows += [["model/draft/", "The draft, which only saves time"]]
     rows += [["settings.json", "The task's keys, the precision, the batching and the length limit"]]
     rows += [["examples.json", "Built-in inputs, whose answers it must give again as it loads"]]
     rows += [["code/", "The task's and the back end's code"]]

@@ -116,7 +116,7 @@ def write(folder: Path, measured: Job, prepared: worker.Prepared, work: Path) ->
     workload = _predicting_half(with_one_worker(measured).workload)  # which may sample
     job = dataclasses.replace(prepared.job, workload=workload)
     values = dataclasses.asdict(job)
-    code = Code(_targets(values), job.workload.mode)
+    code = Code(_targets(values, prepared.setup.draft), job.workload.mode)
     mlmodel.save(folder, job, prepared, code.write(work / "code"), code.loader_module)
     for name in (MODEL, EXAMPLES):
         (work / name).rename(folder / name)
@@ -146,8 +146,10 @@ def _predicting_half(workload: Workload) -> Workload:
     return kind(**values)
 
 
-def _targets(job: dict[str, Any]) -> list[str]:
-    """The paths of the classes that a job names."""
+def _targets(job: dict[str, Any], draft: dict[str, Any] | None) -> list[str]:
+    """The paths of the classes that a job and its draft name."""
     sections = [job["workload"], job["optimization"], job["task"]]
     sections += job["task_options"] + job["scheme_options"]
+    if draft:
+        sections += draft["scheme_options"]
     return [section["_target_"] for section in sections if "_target_" in section]

@@ -27,6 +27,7 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 def copy(harness: Harness, target: Path) -> list[str]:
     """Returns the names of the folders that hold the back end's conversions."""
     checkpoint, model = harness.checkpoint, harness.job.model
+    target.mkdir(parents=True, exist_ok=True)
     checkpoint.read_json("generation_config.json")  # so that it counts as used
     _copy_used_files(checkpoint, target)
     config = checkpoint.saved_config | (model.config or {})
@@ -42,6 +43,10 @@ def copy(harness: Harness, target: Path) -> list[str]:
     if model.trust_remote_code:
         for source in checkpoint.fetch("config.json").parent.glob("*.py"):
             shutil.copyfile(source, target / source.name)
+    return copy_conversions(harness, target)
+
+
+def copy_conversions(harness: Harness, target: Path) -> list[str]:
     names = []
     for number, source in enumerate(harness.conversions, 1):
         name = "onnx" if any(source.glob("*.onnx")) else harness.job.optimization.name
@@ -69,16 +74,25 @@ def _copy_used_files(checkpoint: Checkpoint, target: Path) -> None:
             shutil.copyfile(used[name], destination)
 
 
-def origin(checkpoint: Checkpoint, target: Path) -> dict[str, str]:
+def origin(harness: Harness, target: Path) -> dict[str, str]:
     """Says for the card where the weights come from, and copies their licence files."""
+    sources = {"model": harness.checkpoint, "adapter": harness.checkpoint.adapter}
+    if draft := other_draft(harness):
+        sources["draft"] = draft.checkpoint
     rows = {}
-    for role, files in {"model": checkpoint, "adapter": checkpoint.adapter}.items():
+    for role, files in sources.items():
         if files:
             commit = f"commit {files.commit}" if files.commit else "a folder, with no commit"
             rows[f"source {role}"] = f"{name_of(files)}, {commit}"
-            prefix = "ADAPTER-" if role == "adapter" else ""
+            prefix = "" if role == "model" else f"{role.upper()}-"
             rows[f"the {role}'s licence"] = _licence(files, target, prefix)
     return rows
+
+
+def other_draft(harness: Harness) -> Harness | None:
+    """The draft, where it is another model and no copy of this one."""
+    draft = harness.draft
+    return draft if draft and draft.job.model != harness.job.model else None
 
 
 def name_of(files: Files) -> str:

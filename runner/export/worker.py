@@ -17,7 +17,7 @@ from runner.inputs.records import Kind
 from runner.job import Baseline, Data, Job, Model
 from runner.runtime import answers, replay
 from runner.runtime.engine import Engine, Signature
-from runner.runtime.exported import EXAMPLES, MODEL, Setup
+from runner.runtime.exported import DRAFT, EXAMPLES, MODEL, Setup
 from runner.runtime.generation import Generating
 from runner.system import machine
 from runner.tasks.forward import ForwardTask
@@ -60,12 +60,13 @@ def prepare(job: Job, channel: Channel, folder: str) -> Prepared:
     (target / EXAMPLES).write_text(json.dumps(examples, default=answers.plain) + "\n")
     # Only now, since some files are read at the first prediction.
     conversions = model_files.copy(harness, target / MODEL)
+    draft = _copy_draft(harness, target / MODEL)
     packages = _packages(harness, list(chosen.by_kind), target / MODEL)
     decoding, generation_settings = _decoding(engine)
     max_length = getattr(harness.task, "max_length", None)
     return Prepared(
         job=_portable(harness),
-        setup=_setup(harness, conversions, "torch" in packages),
+        setup=_setup(harness, conversions, draft, "torch" in packages),
         signature=dataclasses.replace(engine.signature, takes=list(chosen.by_kind)),
         requirements=[_pinned(name) for name in packages],
         python=sys.executable,
@@ -77,7 +78,7 @@ def prepare(job: Job, channel: Channel, folder: str) -> Prepared:
         task=harness.task.name,
         task_keys=harness.task.observe() | {"max_length": max_length} | decoding,
         name=model_files.name_of(harness.checkpoint),
-        origin=model_files.origin(harness.checkpoint, target / MODEL),
+        origin=model_files.origin(harness, target / MODEL),
         version=harness.checkpoint.version,
         revision=harness.checkpoint.revision,
         model_digest=harness.measurement.facts.model_digest,
@@ -109,13 +110,30 @@ def _portable(harness: Harness) -> Job:
         output_dir="outputs",
         task_options=[option for option in job.task_options if option["name"] in tasks],
     )
+    if model_files.other_draft(harness):
+        job = job.updated({"optimization.draft": DRAFT})
     device = harness.device.name.partition(":")[0]
     return job.updated(
         {"hardware.device": device, "hardware.python": None, "optimization.python": None}
     )
 
 
-def _setup(harness: Harness, conversions: list[str], needs_torch: bool) -> Setup:
+def _copy_draft(harness: Harness, target: Path) -> dict[str, Any] | None:
+    """Returns `Setup.draft`. A copy of the model itself reads the files that are there."""
+    if not (draft := harness.draft):
+        return None
+    if model_files.other_draft(harness):
+        conversions = model_files.copy(draft, target / DRAFT)
+    else:
+        names = model_files.copy_conversions(draft, target / DRAFT)
+        conversions = [f"{DRAFT}/{name}" for name in names]
+    job = dataclasses.asdict(scheme_choice.pinned(draft.job, draft.scheme))
+    return {key: job[key] for key in ("precision", "scheme_options")} | {"conversions": conversions}
+
+
+def _setup(
+    harness: Harness, conversions: list[str], draft: dict[str, Any] | None, needs_torch: bool
+) -> Setup:
     device, task = harness.device, harness.task
     # Weights that were checked where sums overflow are right on any CPU.
     was_checked_with_vnni = not (machine.int8_overflows() or device.is_cuda)
@@ -130,6 +148,7 @@ def _setup(harness: Harness, conversions: list[str], needs_torch: bool) -> Setup
         needs_vnni=was_checked_with_vnni and harness.backend.needs_vnni(harness),
         conversions=conversions,
         frame_kinds=["pair"] if needs_pairs else list(task.takes),
+        draft=draft,
     )
 
 
@@ -151,8 +170,9 @@ def _decoding(engine: Engine) -> tuple[dict[str, Any], list[str]]:
 
 def _packages(harness: Harness, takes: list[Kind], model_folder: Path) -> list[str]:
     names = list(harness.backend.requirements(harness.job, harness.device.is_cuda))
-    if harness.scheme:
-        names += harness.scheme.packages
+    for own in (harness, harness.draft):
+        if own and own.scheme:
+            names += own.scheme.packages
     names += ["transformers", "numpy", *harness.task.packages()]
     for kind in takes:
         names += FORMS[kind].packages

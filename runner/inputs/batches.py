@@ -12,6 +12,14 @@ def chunks(items: Sequence[T], size: int) -> list[list[T]]:
     return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens both begin with."""
+    for index, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return index
+    return min(len(first), len(second))
+
+
 def spread(items: Iterable[T], total: int, count: int) -> Iterator[T]:
     """Up to `count` of `total` items, at even steps."""
     wanted = {index * total // count for index in range(count)}

@@ -30,12 +30,23 @@ class TopTokens(NamedTuple):
 
 
 @dataclass
+class Tally:
+    """What one answer took, with a draft or a prefix cache."""
+
+    cached_tokens: int = 0  # of the prompt
+    steps: int = 0  # the target's passes that chose tokens, the prefill among them
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+@dataclass
 class Generated:
     tokens: list[list[int]]  # each row's new ones, up to and with its first end token
     logits: list[np.ndarray] | None = None  # each row's, as steps x vocabulary
     # A server gives no tokens, but each row's text, and the batch's input and output tokens.
     texts: list[str] | None = None
     counts: dict[str, int] | None = None
+    tally: Tally | None = None
 
 
 class OnStep(Protocol):

@@ -12,8 +12,9 @@ from runner.result import Result, flatten
 from runner.system.progress import printable
 
 _ALWAYS = ("model.name", "precision.name")
-_PATHS = ("model.name", "model.file")  # shown by their last part, where that tells them apart
-_SHORT = {"optimization.attention": "attention"}
+# Shown by their last part, where that tells them apart.
+_PATHS = ("model.name", "model.file", "optimization.draft")
+_SHORT = {"optimization.attention": "attention", "optimization.draft": "draft"}
 # These follow from an option's name, or do not affect the measurement.
 _NEVER = (
     "task.name",  # tables show the task that ran
@@ -174,6 +175,10 @@ def ran_as(facts: Facts) -> str:
         parts.append(f"autocast to {facts.autocast}")
     if facts.compiled_graphs:
         parts.append(f"{facts.compiled_graphs} compiled {plural('graph', facts.compiled_graphs)}")
+    if facts.draft:
+        parts.append(f"drafted by {PurePath(facts.draft).name}")
+    if facts.prefix_cache:
+        parts.append("prefix cache")
     return ", ".join(parts)
 
 

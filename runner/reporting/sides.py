@@ -34,6 +34,7 @@ def side_rows(result: Result) -> list[list[str]]:
         rows.insert(0, ["task", task_of(old.facts), task_of(new.facts), ""])
     view.metrics = old.metrics | view.metrics  # only one side may have had to export or compile
     speeds = [lookup("latency_p50_ms"), view.rate]
+    speeds += map(lookup, ("accepted_share", "tokens_per_step"))
     for metric in (*view.shown("memory", "setup"), *speeds, *view.shown("quality", "own")):
         before, after = old.metrics.get(metric.name), new.metrics.get(metric.name)
         if before is None and after is None:
@@ -65,10 +66,15 @@ def comparison_rows(result: Result) -> list[list[str]]:
             lines = textwrap.wrap(facts.agreement_counts or "", 45)
             rows += [["" if i else "  the share of", "", text, ""] for i, text in enumerate(lines)]
     if "gate_passed" in metrics and not facts.winner:
-        bound = result.config["workload"]["min_agreement"]
+        keys = result.config["workload"]
+        gates = {
+            "top-1 agreement": keys["min_agreement"],
+            "exact match": keys.get("min_exact_match"),
+        }
+        bounds = [f"{name} >= {bound}" for name, bound in gates.items() if bound is not None]
         missed = "MISSED: too few" if "needed_items" in metrics else "MISSED"
         remark = "passed" if metrics["gate_passed"] else missed
-        rows.append(["gate", "", f"top-1 agreement >= {bound}", remark])
+        rows.append(["gate", "", ", ".join(bounds), remark])
     return rows
 
 
@@ -77,7 +83,10 @@ def speed_note(result: Result) -> str:
     rounds = len(result.samples.get("candidate.run_ms", ())) or result.config["timing"]["processes"]
     inputs = plural(noun(facts.data_kind or "text"), facts.timed_items)
     if facts.timed_tokens:
-        inputs = f"{_prompts(result, facts.timed_items)} at exactly {facts.timed_tokens} new tokens"
+        length = (
+            "with up to" if facts.draft or result.side("baseline").facts.draft else "at exactly"
+        )
+        inputs = f"{_prompts(result, facts.timed_items)} {length} {facts.timed_tokens} new tokens"
     return (
         f"Speed: {facts.timed_items:,} {inputs}, "
         f"in {rounds} {plural('round', rounds)} of fresh processes, interleaved."

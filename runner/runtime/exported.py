@@ -15,14 +15,16 @@ from runner.backends.harness import Harness
 from runner.channel import Alone
 from runner.errors import UnsupportedError
 from runner.inputs.records import Kind
-from runner.job import Job
+from runner.job import Job, Precision
 from runner.models.checkpoint import Checkpoint
 from runner.runtime import replay
 from runner.runtime.engine import Engine, Reply
+from runner.schema import build
 from runner.system import forks, machine
 from runner.tasks.generative import GenerativeTask
 
 MODEL, SETTINGS, EXAMPLES = "model", "settings.json", "examples.json"
+DRAFT = "draft"  # in MODEL
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Setup:
     needs_vnni: bool
     conversions: list[str]  # the folders of the back end's files
     frame_kinds: list[Kind]  # what a DataFrame's columns are chosen for
+    # Of a model that drafts: its job's `precision` and `scheme_options`, and its `conversions`.
+    draft: dict[str, Any] | None = None
 
 
 @dataclasses.dataclass
@@ -100,6 +104,16 @@ class ExportedHarness(Harness):
         checkpoint = _ExportedCheckpoint(self.job.model)
         checkpoint.takes_token_types = self._setup.takes_token_types
         return checkpoint
+
+    def _harness_of_draft(self, job: Job) -> Harness:
+        saved, folder = self._setup.draft, Path(str(self.job.model.name))
+        assert saved
+        if job.model != self.job.model:
+            folder /= DRAFT
+        precision = build(Precision, saved["precision"])
+        job = dataclasses.replace(job, precision=precision, scheme_options=saved["scheme_options"])
+        setup = dataclasses.replace(self._setup, conversions=saved["conversions"], draft=None)
+        return ExportedHarness(job, folder, setup, self.channel.scratch)
 
     def export(self, convert: Callable[..., None], *sources: Path, **settings: Any) -> Path:
         return next(self._folders)

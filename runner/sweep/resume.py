@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from runner.backends.speculation import draft_model
 from runner.channel import Channel
 from runner.config import options
 from runner.errors import JobError, RefusedError
@@ -31,7 +32,9 @@ _MACHINE_KEYS = ("cpu_model", "cpu_instruction_sets", "cpu_usable_cores", "gpus"
 _WORKER_KEYS = ("python", "use_hub_kernels")
 _PARENT_ONLY_LIBRARIES = ("hydra-core", "mlflow")
 _MODEL_VERSIONS = [
-    f"{side}model_{k}" for side in ("", "baseline_") for k in ("commit", "files", "adapter", "gguf")
+    f"{side}model_{k}"
+    for side in ("", "baseline_", "draft_")
+    for k in ("commit", "files", "adapter", "gguf")
 ]
 
 
@@ -151,7 +154,7 @@ class Matcher:
 
     def _worker_environment(self, job: Job) -> dict[str, Any]:
         interpreters = (job.hardware.python, job.optimization.interpreter)
-        key = repr((job.model, job.reference, interpreters, _first_file(job)))
+        key = repr((job.model, job.reference, draft_model(job), interpreters, _first_file(job)))
         if key not in self._cache:
             with tempfile.TemporaryDirectory() as folder:
                 watch = workers.Watch(Path(folder, "worker.log"), lambda _: None)
@@ -192,6 +195,7 @@ def _first_file(job: Job) -> str:
 
 def _report_versions(job: Job, channel: Channel) -> Measurement:
     models = {"": job.model, "baseline_": job.reference and job.reference.model}
+    models["draft_"] = draft_model(job)
     for prefix, model in models.items():
         if model and model.name:
             from runner.models.files import Files

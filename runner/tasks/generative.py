@@ -86,6 +86,7 @@ class TokenBatch(Batch):
             "input_tokens": sum(map(len, self.prompts)),
             "output_tokens": sum(map(len, generated.tokens)),
             **(generated.counts or {}),
+            **(vars(generated.tally) if generated.tally else {}),
         }
 
     def targets(self, generated: Generated, decoding: Decoding) -> list[Any]:

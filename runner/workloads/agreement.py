@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
@@ -15,13 +15,13 @@ from runner.runtime.generation import GenerationKeys
 from runner.schema import Count, Share
 from runner.session import Session
 from runner.tasks.task import Comparison, Task
-from runner.workloads import gate, inference, speed
+from runner.workloads import gate, inference, speculation, speed
 from runner.workloads.encoder import Encoder
 from runner.workloads.generation import Generation
 
 _CHECKED_FOR_REPEATS = 100_000
 # With the quality metrics, these come from the pass over all the inputs, which also exports.
-_OF_WHOLE_PASS = ("labelled_items", "truncated_items", "export_s", "merge_s")
+_OF_WHOLE_PASS = ("labelled_items", "truncated_items", "export_s", "merge_s", *speculation.METRICS)
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class ComparisonKeys(GenerationKeys, EncoderKeys, Workload):
     min_agreement: Share | None
     timed_items: Count | None
     timed_tokens: Count | None
+    min_exact_match: Share | None = field(default=None, kw_only=True)
 
     uses_baseline = takes_media = takes_server = True
     has_large_builtin: ClassVar[bool] = False  # with no file, enough inputs for any gate
@@ -39,6 +40,7 @@ class ComparisonKeys(GenerationKeys, EncoderKeys, Workload):
         *Encoder.tuning_keys,
         *Generation.tuning_keys,
         "min_agreement",
+        "min_exact_match",
         "timed_items",
     )
 
@@ -46,6 +48,12 @@ class ComparisonKeys(GenerationKeys, EncoderKeys, Workload):
     def builtin_texts(self) -> str | None:
         # Only the comments have labels, so only they pass the check of every data key.
         return None if self.input_tokens else "comments.csv"
+
+    @property
+    def bounds(self) -> dict[str, float]:
+        """The gates that are set, by their metric."""
+        bounds = {metric: getattr(self, own.key) for metric, own in gate.GATES.items()}
+        return {metric: bound for metric, bound in bounds.items() if bound is not None}
 
     def narrow(self, job: Job, task: Task, session: Session) -> Job:
         """Returns the job with the workload that runs its task, and reads that one's texts."""
@@ -55,6 +63,11 @@ class ComparisonKeys(GenerationKeys, EncoderKeys, Workload):
             job = job.narrowed(Generation, batch_size=self.batch_size or 1)
         elif self.input_tokens or self.resident:
             raise UnsupportedError("input_tokens and resident are for generation. Unset them.")
+        elif self.min_exact_match is not None:
+            raise UnsupportedError(
+                f"workload.min_exact_match is for generated texts, and {task.name} has none. "
+                "Use workload.min_agreement."
+            )
         else:
             job = job.narrowed(Encoder)
         inference.check_servers(job, session)
@@ -89,8 +102,8 @@ class Agreement(ComparisonKeys):
         jobs = {"baseline": job.as_baseline(), "candidate": job}
         alone = {side: answer(session, side, jobs[side], "fidelity") for side in jobs}
         comparison = compare(task, job, session.scratch, alone["baseline"], alone["candidate"])
-        if self.min_agreement is not None:
-            apply_gate(job, comparison, self.min_agreement)
+        if self.bounds:
+            apply_gate(job, comparison, self.bounds)
         jobs, items = inference.of(job).for_timing(jobs, self.timed_items, self.timed_tokens)
         driver = speed.driver(session, jobs, alone, max_items=items)
         rounds = list(driver.each(limit=job.timing.processes))
@@ -132,13 +145,13 @@ def check_comparable(comparison: Comparison, bound: float | None) -> None:
         raise IncomparableError(comparison.warnings[0] + fix)
 
 
-def apply_gate(job: Job, comparison: Comparison, bound: float) -> None:
+def apply_gate(job: Job, comparison: Comparison, bounds: dict[str, float]) -> None:
     if comparison.is_vacuous:
         comparison.metrics["gate_passed"] = 0
         comparison.observed["conclusion"] = "The gate is missed: there was nothing to compare."
         return
-    check_comparable(comparison, bound)
-    verdict = gate.judge(comparison.metrics, bound, comparison.inputs)
+    check_comparable(comparison, bounds.get("top1_agreement"))
+    verdict = gate.judge_all(comparison.metrics, bounds, comparison.inputs)
     comparison.metrics["gate_passed"] = int(verdict.passed)
     conclusion = f"The gate is {'passed' if verdict.passed else 'missed'}: {verdict.reason}."
     if verdict.needed:
@@ -150,7 +163,7 @@ def apply_gate(job: Job, comparison: Comparison, bound: float) -> None:
 
 def how_to_get_evidence(job: Job, verdict: gate.Verdict) -> str:
     if verdict.needed == math.inf:
-        return "Set workload.min_agreement below 1"
+        return f"Set workload.{gate.GATES[verdict.metric].key} below 1"
     if not job.workload.builtin_texts:
         return "Unset workload.input_tokens, which makes only one batch of prompts"
     return "Raise data.limit, or give data.path more" if job.data.limit else "Give data.path more"

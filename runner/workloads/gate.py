@@ -23,30 +23,62 @@ class Verdict(NamedTuple):
     reason: str  # a clause, such as "agreement is 97.0%, below 99%"
     # Where the estimate meets the bound and only evidence lacks: how many inputs would give it.
     needed: float | None = None
+    metric: str = "top1_agreement"
+
+
+class Gate(NamedTuple):
+    key: str  # of the workload, which holds its bound
+    noun: str
+
+
+GATES = {
+    "top1_agreement": Gate("min_agreement", "agreement"),
+    "exact_match_rate": Gate("min_exact_match", "exact match"),
+}
+
+
+def judge_all(
+    metrics: Mapping[str, float],
+    bounds: Mapping[str, float],
+    inputs: str = "texts",
+    risk: float = RISK,
+) -> Verdict:
+    """`bounds` are by metric. Of several misses, it returns the one that is hardest to mend."""
+    verdicts = [
+        judge(metrics, bound, inputs, risk, metric)._replace(metric=metric)
+        for metric, bound in bounds.items()
+    ]
+    if missed := [verdict for verdict in verdicts if not verdict.passed]:
+        return max(missed, key=lambda verdict: (verdict.needed is None, verdict.needed))
+    return Verdict(True, "; ".join(dict.fromkeys(verdict.reason for verdict in verdicts)))
 
 
 def judge(
-    metrics: Mapping[str, float], bound: float, inputs: str = "texts", risk: float = RISK
+    metrics: Mapping[str, float],
+    bound: float,
+    inputs: str = "texts",
+    risk: float = RISK,
+    metric: str = "top1_agreement",
 ) -> Verdict:
     """Takes a comparison's metrics. `inputs` is the name of what `compared_items` counts."""
-    share, count = metrics["top1_agreement"], metrics["compared_items"]
+    share, count, noun = metrics[metric], metrics["compared_items"], GATES[metric].noun
     if share < bound:
-        return Verdict(False, shortfall(metrics, bound))
+        return Verdict(False, shortfall(metrics, bound, metric))
     if is_rounding(metrics):
         return Verdict(True, "the candidate differs from the baseline only by rounding")
     if bound == 1:
         reason = (
-            f"no number of {inputs} can show 100% agreement, where the outputs differ by more "
+            f"no number of {inputs} can show 100% {noun}, where the outputs differ by more "
             "than rounding"
         )
         return Verdict(False, reason, math.inf)
-    effective, needed = _effective_count(metrics), count_to_pass(share, bound, risk)
+    effective, needed = _effective_count(metrics, metric), count_to_pass(share, bound, risk)
     if distinct := metrics.get("distinct_share"):  # a repeat is no more evidence
         effective *= distinct
         count, inputs = math.ceil(count * distinct), f"different {inputs}"
     if effective >= needed:
         floor = _percent(_floor(bound))
-        return Verdict(True, f"agreement meets {_percent(bound)}, and the data show over {floor}")
+        return Verdict(True, f"{noun} meets {_percent(bound)}, and the data show over {floor}")
     needed = max(count + 1, math.ceil(round(count * needed / effective, 3)))
     reason = (
         f"too few {inputs} ({count:,}) for a bound of {_percent(bound)}, where the data must show "
@@ -55,8 +87,8 @@ def judge(
     return Verdict(False, reason, needed)
 
 
-def shortfall(metrics: Mapping[str, float], bound: float) -> str:
-    return f"agreement is {figure(metrics, 'top1_agreement')}, below {_percent(bound)}"
+def shortfall(metrics: Mapping[str, float], bound: float, metric: str) -> str:
+    return f"{GATES[metric].noun} is {figure(metrics, metric)}, below {_percent(bound)}"
 
 
 def is_rounding(metrics: Mapping[str, float]) -> bool:
@@ -86,12 +118,12 @@ def _floor(bound: float) -> float:
     return max(0.0, 2 * bound - 1)
 
 
-def _effective_count(metrics: Mapping[str, float]) -> float:
+def _effective_count(metrics: Mapping[str, float], metric: str) -> float:
     """How many independent inputs would give the interval that the task has found.
 
     So the rule holds for any task's share: of texts, of a prompt's tokens, or of ordered pairs.
     """
-    share, low = metrics["top1_agreement"], metrics.get("top1_agreement_low")
+    share, low = metrics[metric], metrics.get(f"{metric}_low")
     if low is None or not 0 < low < share:
         return metrics["compared_items"]
     return _least_count(lambda count: stats.lowest_share(share, count) >= low)

@@ -5,11 +5,11 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from runner.backends import resident
 from runner.backends.decoding import Decoding
@@ -24,9 +24,10 @@ from runner.runtime.generation import Generating, task_of
 from runner.session import Session
 from runner.tasks.generative import Batch, GenerativeTask, Question
 from runner.tasks.task import Comparison
-from runner.workloads import inference, references, teacher_forcing
+from runner.workloads import inference, references, speculation, teacher_forcing
 
 TIMED_PROMPTS = 4
+_TIMED_WITH_DRAFT = 8  # whose gain differs from prompt to prompt
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,19 @@ class Generation(Generating, inference.Inference):
     takes_server: ClassVar[bool] = True
     columns: ClassVar[tuple[str, ...]] = (
         *("output_tokens_per_s", "ms_per_token", "latency_p50_ms", "ttft_ms", "inter_token_ms"),
-        *("bandwidth_share", "load_s"),
+        *("bandwidth_share", "accepted_share", "cached_share", "load_s"),
     )
     tuning_keys = ("batch_size", "resident")
 
     @property
     def builtin_texts(self) -> str | None:
         return None if self.input_tokens else "prompts.txt"
+
+    def given(self, job: Job, keys: Collection[str]) -> Self:
+        """A draft is timed on natural answers."""
+        if speculation.has_draft(job) and "workload.fixed_length" not in keys:
+            return dataclasses.replace(self, fixed_length=False)
+        return self
 
     def run(self, job: Job, session: Session) -> Measurement:
         return with_bandwidth_share(super().run(job, session))
@@ -67,13 +74,17 @@ class Generation(Generating, inference.Inference):
         return dataclasses.replace(harness.finish({}), outputs=pairs)
 
     def trial(self, harness: Harness, side: str | None) -> Measurement:
-        """Times one batch at a fixed length, or else all the inputs, whose costs then differ."""
+        """Times one batch at a fixed length, or else all the inputs, whose costs then differ.
+
+        Single prompts are timed a few in turn, since a draft or a prefix cache gains by the prompt.
+        """
         questions, decoding = self._load(harness)
         if task_of(harness).answers_whole:
             measurement = self._time(harness, questions, decoding)
         else:
-            fixed = harness.decoding(dataclasses.replace(self, fixed_length=True))
-            measurement = self._time(harness, questions[: self.batch_size], fixed)
+            keys = dataclasses.replace(self, fixed_length=not speculation.has_draft(harness.job))
+            count = TIMED_PROMPTS if self.batch_size == 1 else self.batch_size
+            measurement = self._time(harness, questions[:count], harness.decoding(keys))
         pairs = []
         if side:
             pairs = teacher_forcing.answer(harness, questions, decoding, self.batch_size, side)
@@ -92,12 +103,17 @@ class Generation(Generating, inference.Inference):
     def for_timing(
         self, jobs: dict[str, Job], items: int | None, tokens: int | None
     ) -> tuple[dict[str, Job], int]:
-        """Whole batches at one fixed length, since one side may generate more than the other."""
+        """Whole batches at one fixed length, since one side may generate more than the other.
+
+        Where a side has a draft, that length is only a limit, and the sides are compared by token.
+        """
         rows = math.lcm(*(job.get("workload.batch_size") for job in jobs.values()))
         length = min(tokens or self.measured_tokens, self.measured_tokens)
-        fixed = {"workload.new_tokens": length, "workload.fixed_length": True}
-        jobs = {side: job.updated(fixed) for side, job in jobs.items()}
-        return jobs, math.ceil((items or TIMED_PROMPTS) / rows) * rows
+        has_draft = any(map(speculation.has_draft, jobs.values()))
+        keys = {"workload.new_tokens": length, "workload.fixed_length": not has_draft}
+        jobs = {side: job.updated(keys) for side, job in jobs.items()}
+        items = items or (_TIMED_WITH_DRAFT if has_draft else TIMED_PROMPTS)
+        return jobs, math.ceil(items / rows) * rows
 
     def decoding(self, harness: Harness) -> Decoding:
         """What is measured. A text that is free to end keeps to a saved limit that is lower."""
@@ -180,6 +196,7 @@ class Generation(Generating, inference.Inference):
         held: dict[int, Batch] = {}  # one at a time, since its pixels or features may be large
         latest: dict[int, Generated] = {}
         preparing_s: Counter[str] = Counter()
+        repeats = speculation.Repeats(harness)
 
         def batch_at(index: int) -> Batch:
             if index not in held:
@@ -190,6 +207,7 @@ class Generation(Generating, inference.Inference):
         def prepare(index: int) -> None:
             batch_at(index)
             harness.loaded.seed(harness.job.seed)
+            repeats.before(groups[index][0])
 
         def call(index: int) -> Generated:
             return batch_at(index).generate(decoding, bench.on_step, keep_logits=False)
@@ -208,6 +226,9 @@ class Generation(Generating, inference.Inference):
         batch_at(shapes[0])  # a server makes room for the longest prompt now, and not amid a run
         measurement = harness.measure(bench, range(len(groups)), shapes)
         measurement.metrics |= preparing_s
+        answers = [(groups[index][0], generated) for index, generated in latest.items()]
+        speculation.add_figures(harness, answers)
+        speculation.add_cached_share(harness, answers)
         measurement.observed["batch_size"] = len(groups[0])
         texts = [text for index in range(len(groups)) for text in task.texts(latest[index])]
         measurement.outputs = [
@@ -216,7 +237,8 @@ class Generation(Generating, inference.Inference):
         ]
         # Not beside another side, whose own reading would take half of the bandwidth.
         is_alone = probes_bandwidth and harness.channel.sides == 1
-        if is_alone and not harness.backend.is_served and "inter_token_ms" in measurement.samples:
+        has_plain_steps = not (harness.backend.is_served or speculation.has_draft(harness.job))
+        if is_alone and has_plain_steps and "inter_token_ms" in measurement.samples:
             from runner.workloads import bandwidth  # imports torch
 
             prompt_tokens = fmean(max(map(len, group)) for group in groups)

@@ -14,6 +14,7 @@ from runner.models.protocols import Generated, OnStep, Prompt
 from runner.runtime.generation import task_of
 from runner.tasks.generative import Batch, GenerativeTask, Question, TokenBatch
 from runner.tasks.task import Task
+from runner.workloads import speculation
 from runner.workloads.generation import Generation
 
 
@@ -33,6 +34,11 @@ class Pipeline(Generation):
         """Synthetic ones are words of one token each, since random ids do not survive decoding."""
         if not harness.checkpoint.is_causal:
             raise UnsupportedError("The pipeline takes causal models. Use workload=generation.")
+        if speculation.has_draft(harness.job) or harness.job.get("optimization.prefix_cache"):
+            raise UnsupportedError(
+                "The pipeline runs transformers' own loop, with no draft and no prefix cache. "
+                "Use workload=generation."
+            )
         if not (length := self.input_tokens):
             return super().questions(harness, max_items)
         generator = random.Random(harness.job.seed)

@@ -17,7 +17,7 @@ from runner.inputs.batches import chunks
 from runner.models.protocols import Generated, Prompt, ServerModel, TopTokens, ignore_step
 from runner.runtime.generation import task_of
 from runner.tasks.generative import Batch, Question, Steps
-from runner.workloads import references, sketch
+from runner.workloads import references, sketch, speculation
 
 _BASELINE = "baseline.json"
 
@@ -118,12 +118,15 @@ def _generate(
     harness: Harness, prompts: list[Prompt], decoding: Decoding, batch_size: int
 ) -> Iterator[tuple[list[int], Batch, Generated]]:
     """Yields each batch with its free answers, and their logits where no setting has bent them."""
-    groups = chunks(range(len(prompts)), batch_size)
+    groups, answers = chunks(range(len(prompts)), batch_size), []
     for number, indices in enumerate(groups, 1):
         harness.channel.progress(f"comparing outputs, batch {number} of {len(groups)}")
         batch = task_of(harness).batch(harness.loaded, [prompts[index] for index in indices])
         harness.loaded.seed(harness.job.seed)
-        yield indices, batch, batch.generate(decoding, ignore_step, decoding.is_plain)
+        generated = batch.generate(decoding, ignore_step, decoding.is_plain)
+        answers.append((prompts[indices[0]], Generated(generated.tokens, tally=generated.tally)))
+        yield indices, batch, generated
+    speculation.add_figures(harness, answers)
 
 
 def _force(

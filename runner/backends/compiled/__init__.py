@@ -10,6 +10,7 @@ from runner.backends.harness import Harness
 from runner.backends.interface import Setting, Target, Tried
 from runner.backends.loaded import LoadedModel
 from runner.backends.pytorch import PyTorchBackend
+from runner.backends.speculation import LOOKUP
 from runner.errors import UnsupportedError
 from runner.job import Job, Mode
 from runner.tasks.generative import GenerativeTask
@@ -34,8 +35,9 @@ class Compiled(PyTorchBackend):
 
     def load(self, harness: Harness, head: str) -> LoadedModel:
         from runner.backends.compiled.model import CompiledModel
+        from runner.backends.compiled.row import CompiledRow
 
-        return CompiledModel(harness, head)
+        return (CompiledRow if self.decodes_one_row(harness) else CompiledModel)(harness, head)
 
     def candidates(self, target: Target) -> list[Setting]:
         if _decodes_on_cpu(target):  # that step sums in FP32, so no dtype is emulated
@@ -45,7 +47,8 @@ class Compiled(PyTorchBackend):
 
     def tuning_axes(self, target: Target) -> dict[str, list[Any]]:
         # Each kernel needs its own compile, which pays off only for the CPU's decode step.
-        return {"attention": ["math"]} if _decodes_on_cpu(target) else {}
+        kernels = {"attention": ["math"]} if _decodes_on_cpu(target) else {}
+        return kernels | self.draft_axis(target, LOOKUP)
 
     def outclassed(self, job: Job, target: Target, tried: list[Tried], leader: Tried) -> str | None:
         eager = [

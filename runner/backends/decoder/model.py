@@ -35,7 +35,7 @@ class DecoderModel(SteppedModel):
     def use(self, engine: Steps, folder: Path) -> None:
         """Takes the engine that runs the graph in `folder`."""
         self.engine = engine
-        self._limit: tuple[int, str] | None = json.loads((folder / LIMIT).read_bytes())
+        self.limit: tuple[int, str] | None = json.loads((folder / LIMIT).read_bytes())
 
     def export(self, convert: Callable[..., None], **settings: Any) -> Path:
         """Returns the graph's folder. `convert` also gets `scheme` and `calibration`."""
@@ -62,8 +62,8 @@ class DecoderModel(SteppedModel):
 
     def prefill(self, prompts: list[list[int]], new_tokens: int) -> np.ndarray:
         longest = max(map(len, prompts))
-        if self._limit and longest + new_tokens > self._limit[0]:
-            length, reason = self._limit
+        if self.limit and longest + new_tokens > self.limit[0]:
+            length, reason = self.limit
             raise UnsupportedError(
                 f"optimization={self.job.optimization.name} takes up to {length:,} tokens with "
                 f"this model, which has {reason}. The prompt has {longest:,}, and up to "

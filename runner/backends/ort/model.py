@@ -23,7 +23,8 @@ class OrtModel(LoadedModel):
         self.device, self.channel = harness.device, harness.channel
         kind, _, index = self.device.name.partition(":")
         self.location = kind, int(index or 0)
-        self.channel.profiler = self._profile
+        if not harness.is_draft:
+            self.channel.profiler = self._profile
         onnxruntime.disable_telemetry_events()
         if self.job.hardware.device_map and self.device.is_cuda:
             raise UnsupportedError("ONNX Runtime uses one GPU. Set hardware.device_index instead.")

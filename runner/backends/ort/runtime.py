@@ -1,18 +1,20 @@
 """optimization=onnx: a forward pass, from a file or our export, and causal generation."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from runner.backends import scheme
 from runner.backends.converting import ConvertingBackend
 from runner.backends.harness import Harness
 from runner.backends.interface import Setting, Target
 from runner.backends.loaded import LoadedModel
+from runner.backends.speculation import LOOKUP, OWN_COPIES, SpeculatingBackend
 from runner.errors import UnsupportedError
 from runner.job import Job, Mode
 
 
 @dataclass(frozen=True)
-class Onnx(ConvertingBackend):
+class Onnx(SpeculatingBackend, ConvertingBackend):
     precisions = ("fp32", "tf32", "fp16", "bf16", "int8", "int4")
     tuning_order = 10
 
@@ -38,8 +40,9 @@ class Onnx(ConvertingBackend):
 
     def load_decoder(self, harness: Harness) -> LoadedModel:
         from runner.backends.ort.decoder.model import OnnxDecoder
+        from runner.backends.ort.decoder.row import OnnxRow
 
-        return OnnxDecoder(harness)
+        return OnnxRow(harness) if self.decodes_one_row(harness) else OnnxDecoder(harness)
 
     def requirements(self, job: Job, is_cuda: bool) -> list[str]:
         return ["onnxruntime-gpu[cuda,cudnn]" if is_cuda else "onnxruntime"]
@@ -50,3 +53,6 @@ class Onnx(ConvertingBackend):
         if target.mode == "generate":  # its attention has no FP32 kernel on CUDA
             return [Setting("fp16")]
         return target.settings("fp16", "tf32", "fp32")
+
+    def tuning_axes(self, target: Target) -> dict[str, list[Any]]:
+        return self.draft_axis(target, LOOKUP, *OWN_COPIES)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from runner.backends import scheme, scheme_choice
-from runner.backends.interface import TRANSFORMERS_SETTINGS, Backend, Setting, Target
+from runner.backends.interface import TRANSFORMERS_SETTINGS, Setting, Target
 from runner.backends.loaded import LoadedModel
+from runner.backends.speculation import LOOKUP, SpeculatingBackend
 from runner.errors import UnsupportedError
 from runner.job import Job, Mode
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class PyTorchBackend(Backend):
+class PyTorchBackend(SpeculatingBackend):
     modes = ("forward", "generate", "train")
     is_pytorch = True
 
@@ -43,8 +44,11 @@ class Eager(PyTorchBackend):
 
     def load(self, harness: "Harness", head: str) -> LoadedModel:
         from runner.backends.pytorch.model import EagerModel
+        from runner.backends.pytorch.row import EagerRow
         from runner.backends.pytorch.whisper import EagerWhisper
 
+        if self.decodes_one_row(harness):
+            return EagerRow(harness, head)
         return (EagerWhisper if head == "SpeechSeq2Seq" else EagerModel)(harness, head)
 
     def candidates(self, target: Target) -> list[Setting]:
@@ -54,7 +58,7 @@ class Eager(PyTorchBackend):
 
     def tuning_axes(self, target: Target) -> dict[str, list[Any]]:
         kernels = ["flash", "efficient", "cudnn"] if target.is_cuda else []
-        return {"attention": [*kernels, "eager"]}
+        return {"attention": [*kernels, "eager"]} | self.draft_axis(target, LOOKUP)
 
     def setup_cost(self, target: Target) -> float:
         return 1

@@ -65,6 +65,8 @@ def _of_winner(winner: Candidate[Job]) -> str:
     speed = f"{figure(metrics, 'speedup')} times as fast as the baseline"
     if "top1_agreement" in metrics:
         speed += f", at {figure(metrics, 'top1_agreement')} agreement"
+        if "exact_match_rate" in metrics:
+            speed += f" and {figure(metrics, 'exact_match_rate')} exact matches"
     else:
         speed += f", at {figure(metrics, 'exact_match_rate')} exact matches"
     if not winner.figures.is_gain:

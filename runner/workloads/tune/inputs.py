@@ -73,7 +73,7 @@ class Inputs:
             self.searched, self.held_out = split(spool.read(session.scratch), job.seed, builtin)
         self._amounts = _AMOUNTS[self.job.workload.mode]
         # With no miss, a lower precision needs so many inputs.
-        self.least_for_gate = gate.count_to_pass(1, tune.min_agreement or 0)
+        self.least_for_gate = gate.count_to_pass(1, tune.strictest_bound)
         # Whether the work for an input is a number of new tokens.
         self.counts_tokens = isinstance(task, GenerativeTask) and not task.answers_whole
 
@@ -130,15 +130,16 @@ class Inputs:
         return Plan(min(count, len(self.held_out)), keys)
 
     def _may_shorten_to(self, tokens: int) -> bool:
-        """A length that the user gave stays, and a user's recordings are transcribed whole."""
-        if self.job.workload.mode != "generate" or self.tune.new_tokens:
+        """A given length stays. Exact matches and a user's recordings take whole answers."""
+        tune = self.tune
+        if self.job.workload.mode != "generate" or tune.new_tokens or tune.min_exact_match:
             return False
         return tokens < self.tune.measured_tokens and (self.counts_tokens or not self.job.data.path)
 
     @functools.cached_property
     def _wanted_for_gate(self) -> int:
-        bound = self.tune.min_agreement
-        if not (bound and bound < 1 and self.held_out):
+        bound = max((bound for bound in self.tune.bounds.values() if bound < 1), default=0)
+        if not (bound and self.held_out):
             return 0
         needed = gate.count_to_pass(1 - _LIKELY_MISSES * (1 - bound), bound)
         rows_per_input = len(self.held_out) / self.evidence(self.most_held_out)

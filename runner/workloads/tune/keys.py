@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from runner.backends import scheme_choice
+from runner.backends.speculation import SpeculatingBackend
 from runner.errors import RefusedError, suggest
 from runner.job import Job, Optimization
 from runner.metric import lookup, number
@@ -17,11 +18,13 @@ from runner.workloads.agreement import ComparisonKeys
 
 BATCH_SIZE, TOKEN_BUDGET = "workload.batch_size", "workload.token_budget"
 SORTED, WORKERS, THREADS = "workload.sort_by_length", "workload.workers", "hardware.threads"
+DRAFT = "optimization.draft"
 # What a tune varies besides the keys of schemes and back ends, with the value that is "not given".
 SEARCHED = {
     "precision": "fp32",
     "optimization": Optimization.name,
     "optimization.attention": "auto",
+    DRAFT: None,
     THREADS: None,
     BATCH_SIZE: None,
     TOKEN_BUDGET: 512,
@@ -42,7 +45,11 @@ class TuneKeys(ComparisonKeys):
         unset = SEARCHED | dict.fromkeys(scheme_choice.tuned_keys(job))
         changed = [key for key, value in unset.items() if job.get(key) != value]
         held = [key for key in _searched_keys(job) if key in (*keys, *changed)]
-        return dataclasses.replace(self, hold=list(dict.fromkeys([*held, *self.hold])))
+        tune = dataclasses.replace(self, hold=list(dict.fromkeys([*held, *self.hold])))
+        backend = job.optimization
+        if isinstance(backend, SpeculatingBackend) and backend.row_key and not self.batch_size:
+            return dataclasses.replace(tune, batch_size=1, hold=[*tune.hold, BATCH_SIZE])
+        return tune
 
     def check(self, job: Job) -> None:
         keys = _searched_keys(job)
@@ -53,18 +60,27 @@ class TuneKeys(ComparisonKeys):
                 )
 
     @property
+    def active_bounds(self) -> dict[str, float]:
+        """Without those of 0, which everything passes."""
+        return {metric: bound for metric, bound in self.bounds.items() if bound}
+
+    @property
+    def strictest_bound(self) -> float:
+        return max(self.bounds.values(), default=0)
+
+    @property
     def constraints(self) -> list[Constraint]:
         return [self._agreement_miss, self._latency_miss, self._memory_miss]
 
     def _agreement_miss(self, figures: Figures) -> Miss | None:
-        if not (bound := self.min_agreement):
-            return None
-        excess = max(0.0, 1 - figures.metrics.get("top1_agreement", 1) / bound)
+        metrics, bounds = figures.metrics, self.active_bounds
+        excess = sum(max(0.0, 1 - metrics.get(name, 1) / bound) for name, bound in bounds.items())
         if verdict := verdict_of(figures):
             return None if verdict.passed else Miss(verdict.reason, excess, spoils_family=True)
         # The search's inputs are so few that they can only show that the bound is out of reach.
-        if figures.metrics.get("top1_agreement_high", 1) < bound:
-            return Miss(gate.shortfall(figures.metrics, bound), excess, spoils_family=True)
+        for name, bound in bounds.items():
+            if metrics.get(f"{name}_high", 1) < bound:
+                return Miss(gate.shortfall(metrics, bound, name), excess, spoils_family=True)
         return None
 
     def _latency_miss(self, figures: Figures) -> Miss | None:
@@ -87,7 +103,8 @@ class TuneKeys(ComparisonKeys):
 
 def _searched_keys(job: Job) -> list[str]:
     own = [key for key in hints(type(job.optimization)) if key not in hints(Optimization)]
-    return [*SEARCHED, *scheme_choice.tuned_keys(job), *(f"optimization.{key}" for key in own)]
+    keys = [*SEARCHED, *scheme_choice.tuned_keys(job), *(f"optimization.{key}" for key in own)]
+    return list(dict.fromkeys(keys))
 
 
 def bounded_metrics(measurement: Measurement) -> dict[str, float]:

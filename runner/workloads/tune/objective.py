@@ -115,12 +115,15 @@ class Speed(Objective[Job]):
             return None
         agreement.check_comparable(comparison, bound)
         trial.include(comparison)
+        if not self._tune.active_bounds:
+            return None
+        plan, needs_evidence = self._plan(reference), inputs.is_lossy(job) and inputs.held_out
+        if needs_evidence and inputs.are_too_few(plan):
+            return _TOO_FEW
         if not bound:
             return None
-        allowed, plan = 1 - bound, self._plan(reference)
-        if inputs.is_lossy(job) and inputs.held_out:
-            if inputs.are_too_few(plan):
-                return _TOO_FEW
+        allowed = 1 - bound
+        if needs_evidence:
             allowed = gate.affordable_misses(bound, inputs.evidence(plan))
         # How far the logits moved at near ties tells this from far fewer tokens than a count does.
         expected = comparison.expected_agreement

@@ -13,7 +13,7 @@ from runner.job import Job
 from runner.result import Measurement
 from runner.search.problem import Candidate, Figures
 from runner.tasks.task import Comparison
-from runner.workloads import agreement, gate, inference, speed
+from runner.workloads import agreement, gate, inference, speculation, speed
 from runner.workloads.rounds import Round
 from runner.workloads.tune.inputs import Plan
 from runner.workloads.tune.keys import bounded_metrics, verdict_of
@@ -21,6 +21,7 @@ from runner.workloads.tune.workspace import Workspace
 
 # A speedup whose interval still holds 1 is a gain only from this size on.
 _CLEAR_GAIN = 1.1
+_MORE_WITH_DRAFT = 3  # times the timed prompts, since its gain differs from prompt to prompt
 
 
 class Validation:
@@ -106,10 +107,10 @@ class Validation:
 
         The risks of any number of turns then add up to less than twice that of one.
         """
-        if not (bound := self._tune.min_agreement):
+        if not (bounds := self._tune.active_bounds):
             return {}
         comparison, risk = self._comparison(), gate.RISK / 2**earlier_misses
-        verdict = gate.judge(comparison.metrics, bound, f"held-out {comparison.inputs}", risk)
+        verdict = gate.judge_all(comparison.metrics, bounds, f"held-out {comparison.inputs}", risk)
         is_cut_short = self._plan.count < len(self._inputs.held_out)
         return {"verdict": verdict, "earlier_misses": earlier_misses, "is_cut_short": is_cut_short}
 
@@ -124,6 +125,8 @@ class Validation:
     def _time(self, done: int) -> Round:
         """Runs the round that follows `done` others, in which all sides get the same inputs."""
         wanted = self._inputs.timed_items(self._sides["baseline"], self._plan)
+        if speculation.has_draft(self._candidate.setting) and not self._tune.timed_items:
+            wanted = min(_MORE_WITH_DRAFT * wanted, self._plan.count) or 1
         jobs, items = self._for_timing(wanted)
         if items > self._plan.count:  # round down to whole batches, where there is one
             unit = self._for_timing(1)[1]

@@ -1,7 +1,7 @@
 """Writes a decoder's graph, in a process of its own. One graph does the prefill and each step.
 
 Rows are padded on the right, and `lengths` holds each row's cached tokens after this call. The
-cache is written in place, and only each row's last token reaches the head.
+cache is written in place, and only the tokens in `scored` reach the head.
 """
 
 import itertools
@@ -73,7 +73,7 @@ class _Builder:
             residual = self.op("Mul", residual, self.constant(decoder.embedding_scale, self.dtype))
         inputs = {
             "input_ids": (TensorProto.INT64, ["rows", "tokens"]),
-            "last_token": (TensorProto.INT64, ["rows", 1]),  # its index in `input_ids`
+            "scored": (TensorProto.INT64, ["rows", "scored", 1]),  # indices in `input_ids`
             "lengths": (TensorProto.INT32, ["rows"]),  # less one, as GroupQueryAttention has it
             "longest": (TensorProto.INT32, []),
         }
@@ -89,7 +89,7 @@ class _Builder:
             normed, residual = self.norm(layer.attention_norm, residual, added)
             attended = self.attention(layer, index, normed)
             if layer is decoder.layers[-1]:  # no later layer reads the other tokens
-                attended, residual = map(self.last_token, (attended, residual))
+                attended, residual = map(self.scored_tokens, (attended, residual))
             normed, residual = self.norm(layer.mlp_norm, residual, self.linear(layer.out, attended))
             added = self.mlp(layer, normed)
         logits = self.head(self.norm(decoder.norm, residual, added)[0], table)
@@ -98,7 +98,7 @@ class _Builder:
         names = [f"{part}.{i}" for i in range(len(decoder.layers)) for part in ("key", "value")]
         cache = (kind, ["rows", decoder.kv_heads, "slots", decoder.head_size])
         inputs |= {f"past.{name}": cache for name in names}
-        outputs = {"logits": (TensorProto.FLOAT, ["rows", len(decoder.head.weight)])}
+        outputs = {"logits": (TensorProto.FLOAT, ["rows x scored", len(decoder.head.weight)])}
         outputs |= {f"present.{name}": cache for name in names}
         ends = (
             [helper.make_tensor_value_info(name, *typed) for name, typed in end.items()]
@@ -146,7 +146,7 @@ class _Builder:
         return self.linear(layer.down, self.op("Mul", active, parts[1]) if parts[1:] else active)
 
     def head(self, x: str, table: str) -> str:
-        head, x = self.decoder.head, self.op("Flatten", x)
+        head, x = self.decoder.head, self.op("Flatten", x, axis=2)
         is_tied = head.weight.data_ptr() == self.decoder.embeddings.data_ptr()
         weights = self.scheme.quantize(head, is_head=True) if self.scheme else None
         if weights or not is_tied:
@@ -200,9 +200,8 @@ class _Builder:
         self.nodes[-1].output[:] = [normed, "", "", total]
         return normed, total
 
-    def last_token(self, x: str) -> str:
-        picked = self.op("GatherND", x, "last_token", batch_dims=1)
-        return self.op("Unsqueeze", picked, self.constant([1]))
+    def scored_tokens(self, x: str) -> str:
+        return self.op("GatherND", x, "scored", batch_dims=1)
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
         return self.ops(kind, list(inputs), 1, **attributes)[0]

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from runner.backends import layer_settings, scheme_choice
 from runner.backends.decoder.model import DecoderModel
 from runner.backends.harness import Harness
@@ -60,4 +58,4 @@ class OnnxDecoder(DecoderModel, OrtModel):
         return super().observe() | ({"block_size": size} if size else {})
 
     def decoder_bytes(self) -> tuple[int, int]:
-        return self.engine.notes["step_bytes"], np.dtype(self.contents.dtype).itemsize
+        return self.engine.notes["step_bytes"], self.engine.dtype.itemsize

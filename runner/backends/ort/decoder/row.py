@@ -1,0 +1,33 @@
+"""One row in ONNX Runtime, for a draft or a prefix cache."""
+
+import numpy as np
+
+from runner.backends.decoding import Decoding
+from runner.backends.harness import Harness
+from runner.backends.ort.decoder.model import OnnxDecoder
+from runner.backends.speculation.length import Costs
+from runner.backends.speculation.row import RowModel
+from runner.backends.speculation.search import NumpySearch, Search
+
+
+class OnnxRow(RowModel, OnnxDecoder):
+    def __init__(self, harness: Harness) -> None:
+        super().__init__(harness)
+        if self.device.is_cuda:
+            self.costs = Costs(checking=0.1, token=0.01)
+        elif self.scheme:  # it reads fewer bytes for as much arithmetic
+            self.costs = Costs(checking=0.15, token=0.2)
+        else:
+            self.costs = Costs(checking=0.2, token=0.08)
+
+    def reserve(self, slots: int, kept: int) -> None:
+        if self.owner is self:
+            self.engine.reserve(slots, kept)
+        else:
+            self.engine.share(self.owner.engine)
+
+    def extend(self, tokens: list[int], start: int, count: int) -> np.ndarray:
+        return self.engine.extend(tokens, start, count)
+
+    def search(self, prompt: list[int], decoding: Decoding) -> Search:
+        return NumpySearch(self.harness, prompt, decoding)

@@ -1,0 +1,121 @@
+"""Speculative decoding and the prefix cache. Both work on one row, whose cache can be cut back."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from runner.backends.decoding import Decoding
+from runner.backends.interface import Backend, Target
+from runner.errors import JobError, UnsupportedError
+from runner.job import DTYPE_NAMES, Job, Model, Precision
+from runner.schema import Rule, Text
+
+if TYPE_CHECKING:
+    from runner.backends.harness import Harness
+
+LOOKUP = "lookup"
+OWN_COPIES = ("int8", "int4")
+_DraftTokens = Annotated[int, Rule("a whole number from 1 to 256", lambda n: 1 <= n <= 256)]
+
+
+@dataclass(frozen=True)
+class SpeculatingBackend(Backend):
+    """Where `decodes_one_row`, its `load` returns a `runner.backends.speculation.row.RowModel`."""
+
+    draft: Text | None = None
+    draft_tokens: _DraftTokens | None = None
+    prefix_cache: bool = False
+
+    @property
+    def row_key(self) -> str | None:
+        """The key that asks for one row at a time, if one is set."""
+        if self.draft:
+            return "optimization.draft"
+        return "optimization.prefix_cache" if self.prefix_cache else None
+
+    def decodes_one_row(self, harness: Harness) -> bool:
+        return bool(self.row_key) or harness.is_draft
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        if not (key := self.row_key):
+            return
+        if job.workload.mode != "generate":
+            raise UnsupportedError(
+                f"{key} is for text generation, and workload={job.workload.name} generates "
+                "nothing. Unset it."
+            )
+        if (rows := job.get("workload.batch_size") or 1) > 1:
+            raise UnsupportedError(
+                f"{key} takes one prompt at a time, and the batch has {rows}. "
+                "Unset it, or use workload.batch_size=1."
+            )
+        if self.draft and job.get("workload.input_tokens"):
+            raise UnsupportedError(
+                "A draft's speed depends on the text, and random ids have no natural answer. "
+                "Unset workload.input_tokens, or optimization.draft."
+            )
+        formats = job.precision.format, self.draft
+        is_smaller = not job.precision.quantized or formats == ("int8", "int4")
+        if self.draft in OWN_COPIES and not is_smaller:
+            raise UnsupportedError(
+                f"An {self.draft} copy is no smaller than the model in {job.precision.format}. "
+                "Use optimization.draft=lookup, or a smaller model."
+            )
+        if draft := self.draft_job(job):
+            with blaming_the_draft():
+                dataclasses.replace(self, draft=None).check(draft)
+
+    def check_decoding(self, decoding: Decoding) -> None:
+        super().check_decoding(decoding)
+        if self.row_key and decoding.num_beams > 1:
+            raise UnsupportedError(
+                f"{self.row_key} has no beam search, and num_beams is {decoding.num_beams}. "
+                "Unset it, or set workload.num_beams=1."
+            )
+        if self.draft and decoding.fixed_length:
+            raise UnsupportedError(
+                "A text that is held past its end repeats itself, which would flatter a draft. "
+                "Set workload.fixed_length=false."
+            )
+
+    def draft_axis(self, target: Target, *drafts: str) -> dict[str, list[Any]]:
+        """For `tuning_axes`. A tune leaves out those that `check` refuses."""
+        reads_text = not target.task or target.task.takes[0] == "text"
+        return {"draft": list(drafts)} if target.mode == "generate" and reads_text else {}
+
+    def draft_job(self, job: Job) -> Job | None:
+        """The job of the model that drafts, in the same back end. A lookup needs none."""
+        if not self.draft or self.draft == LOOKUP:
+            return None
+        model = draft_model(job)
+        job = job.updated({"optimization.draft": None, "optimization.draft_tokens": None})
+        if model:
+            precision = dataclasses.replace(job.precision, scheme_keys={})
+            return dataclasses.replace(job, model=model, precision=precision)
+        # The copy works in the model's own cache, and so in its type.
+        dtype: Any = job.precision.compute_dtype
+        if not job.precision.quantized:
+            is_half = job.precision.format in DTYPE_NAMES and not job.precision.autocast
+            dtype = job.precision.format if is_half else "fp32"
+        return dataclasses.replace(job, precision=Precision(self.draft, self.draft, dtype))
+
+
+def draft_model(job: Job) -> Model | None:
+    """The other model that drafts, if one does. It gets no leave to run code of its own."""
+    name = job.get("optimization.draft")
+    return None if name in (None, LOOKUP, *OWN_COPIES) else Model(name)
+
+
+@contextlib.contextmanager
+def blaming_the_draft() -> Iterator[None]:
+    """A message about the draft's job would otherwise read as one about the user's model."""
+    try:
+        yield
+    except JobError as error:
+        error.args = (f"For optimization.draft: {error}",)
+        raise
