@@ -127,7 +127,7 @@ class TorchScheme(Scheme, ABC):
     def convert(self, model: Any, harness: Harness) -> None:
         """Changes the loaded model in place, so that its layers hold narrow weights."""
 
-    def layers(self, model: Any) -> list[Any]:
+    def quantized_layers(self, model: Any) -> list[Any]:
         """The converted modules: by default, those with a parameter of one byte a value."""
         return [
             module
@@ -137,11 +137,11 @@ class TorchScheme(Scheme, ABC):
 
     def scales(self, model: Any) -> list[Any]:
         """The tensors that the converted layers read besides their parameters."""
-        return [buffer for layer in self.layers(model) for buffer in layer.buffers()]
+        return [buffer for layer in self.quantized_layers(model) for buffer in layer.buffers()]
 
     def observe(self, model: Any) -> dict[str, Any]:
         """Reads back what the model holds."""
-        return {"quantized_layers": len(self.layers(model)), "quantization": self.format}
+        return {"quantized_layers": len(self.quantized_layers(model)), "quantization": self.format}
 
     def warnings(self, model: Any) -> list[str]:
         """What the user should know of how the model ran."""

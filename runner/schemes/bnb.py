@@ -84,7 +84,7 @@ class BitsAndBytes(TorchScheme):
                 if avoid_fused or state.shape[0] % 32 or state.shape[1] % state.blocksize:
                     layer.support_avx512bf16_for_cpu = False
 
-    def layers(self, model: Any) -> list[Any]:
+    def quantized_layers(self, model: Any) -> list[Any]:
         return layers(model)
 
     def scales(self, model: Any) -> list[Any]:

@@ -19,7 +19,7 @@ class PackedScheme(TorchScheme):
 
         packed.convert(model, self.format)
 
-    def layers(self, model: Any) -> list[Any]:
+    def quantized_layers(self, model: Any) -> list[Any]:
         from runner.backends.pytorch import linear, packed
 
         return [m for m in model.modules() if isinstance(m, packed.Packed | linear.Int8)]
