@@ -12,7 +12,7 @@ import torch
 
 from runner.backends.compiled import compilation
 from runner.backends.pytorch import attention as kernels
-from runner.backends.pytorch import linear, quantization
+from runner.backends.pytorch import linear, packed, quantization
 from runner.errors import RefusedError, UnsupportedError, suggest
 from runner.job import Attention, Format
 from runner.schemes import bnb
@@ -43,8 +43,8 @@ def optimize(
     weight = next((w for w in model.parameters() if w.is_floating_point()), torch.empty(0))
     kernels.check(attention, str(weight.device), dtype or weight.dtype)
     optimized = _copy(model, dtype)
-    if precision == "int8":
-        linear.replace(optimized, linear.Int8)
+    if precision in packed.FORMATS:
+        packed.convert(optimized, precision)
     elif precision in ("nf4", "fp4"):
         linear.replace(optimized, functools.partial(bnb.four_bit_layer, kind=precision))
     if precision and not dtype and not quantization.count_parameters(optimized)[0]:
