@@ -33,6 +33,22 @@ def cpu_step(model: Any, state: State) -> Step:
     return Step(model, len(state.kv) // 2)
 
 
+def _is_asynchronous(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _read_later(flag: torch.Tensor) -> Callable[[], bool]:
+    """Returns a function that reads `flag` without waiting for the work that is queued after it."""
+    on_host = flag.to("cpu", non_blocking=True)  # into pinned memory
+    copied = torch.cuda.current_stream(flag.device).record_event()
+
+    def read() -> bool:
+        copied.synchronize()
+        return bool(on_host)
+
+    return read
+
+
 class Decoder:
     def __init__(
         self, model: Any, options: dict[str, Any], origin: aot.Origin | None = None
@@ -75,7 +91,11 @@ class Decoder:
         generation_config: Any,
         **kwargs: Any,
     ) -> torch.Tensor:
-        """`generate` calls this, once it has prepared the inputs and run any encoder."""
+        """`generate` calls this, once it has prepared the inputs and run any encoder.
+
+        A GPU is given its next step before the loop asks whether the text has ended, so it never
+        waits for Python. No rule, sampler or hook sees the logits of a step that was one too many.
+        """
         ids, state, step = input_ids, None, None
         logits, cache = self._prefill(ids, kwargs)
         is_built = self._graphed is not None if ids.is_cuda else (len(ids) == 1) in self.libraries
@@ -85,6 +105,7 @@ class Decoder:
         pad = generation_config._pad_token_tensor
         pads = len(ids) > 1 and any(hasattr(rule, "eos_token_id") for rule in stopping_criteria)
         done = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+        runs_ahead = _is_asynchronous(ids.device)
         while True:
             scores = logits_processor(ids, logits)
             if generation_config.do_sample:
@@ -95,7 +116,8 @@ class Decoder:
                 tokens = torch.where(done[:, None], pad.to(ids.device), tokens)
             ids = torch.cat([ids, tokens], 1)
             done |= stopping_criteria(ids, None)
-            if done.all():
+            has_ended = _read_later(done.all()) if runs_ahead else None
+            if ids.shape[1] >= generation_config.max_length or (not runs_ahead and done.all()):
                 return ids
             if state is None or step is None:
                 state, cache = self.state_after(cache, kwargs, generation_config.max_length), None
@@ -103,6 +125,8 @@ class Decoder:
             state.token.copy_(tokens)
             state.slot.fill_(ids.shape[1] - 1)
             logits = step(*state.tensors())
+            if has_ended and has_ended():
+                return ids
 
     def _prefill(self, ids: torch.Tensor, kwargs: dict[str, Any]) -> tuple[torch.Tensor, Any]:
         """Runs eagerly, since prompt lengths vary and large matmuls gain little from compiling."""
@@ -149,7 +173,8 @@ class Decoder:
 
     def _compile_whole(self, state: State) -> Callable[..., torch.Tensor]:
         """Makes the first call too, since only that traces the step."""
-        options = self._options | {"triton.cudagraphs": True}
+        # Inductor's products of one row reach the memory's bandwidth only with this tuning.
+        options = self._options | {"triton.cudagraphs": True, "coordinate_descent_tuning": True}
         step = Step(self.model, len(state.kv) // 2)
         graphed = torch.compile(step, fullgraph=True, dynamic=False, options=options)
         try:
