@@ -1,6 +1,8 @@
 """Answers inputs with a task of one forward pass, in the batches that workload=encoder times."""
 
+import functools
 import io
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,8 +17,10 @@ from runner.models.protocols import ForwardModel
 from runner.runtime import rows as row_file
 from runner.runtime.predicting import Predicting
 from runner.runtime.rows import Rows
+from runner.runtime.shapes import Shapes
 from runner.schema import Count
 from runner.tasks import selection
+from runner.tasks.encoding import EncoderTask
 from runner.tasks.forward import ForwardTask
 
 RowOutputs = Iterator[tuple[int, np.ndarray]]
@@ -30,28 +34,39 @@ def default_token_budget(is_cuda: bool) -> int:
 class Batch:
     """Some rows, which `place` puts on the device and `release` frees."""
 
-    def __init__(self, harness: Harness, model: ForwardModel, rows: Rows, numbers: list[int]):
+    def __init__(
+        self,
+        harness: Harness,
+        model: ForwardModel,
+        rows: Rows,
+        numbers: list[int],
+        shapes: Shapes | None = None,
+    ):
         self._harness, self._model, self._task = harness, model, rows.task
         self._rows, self.numbers = rows, numbers
         self.lengths = [rows.lengths[number] for number in numbers]
+        self._shapes = shapes
+        self._size = shapes.of(self.lengths) if shapes else (len(numbers), max(self.lengths))
         self.work: dict[str, float] = {}
         self.nbytes = 0
         self.inputs: dict[str, Any] | None = None
 
     @property
     def padded_tokens(self) -> int:
-        return len(self.lengths) * max(self.lengths)
+        return math.prod(self._size)
 
     @property
     def shape(self) -> Hashable:
         """What a kernel may be chosen by. A batch with no padding needs no mask."""
-        is_padded = min(self.lengths) < max(self.lengths)
+        is_padded = min(self.lengths) < self._size[1]
         key = self._rows.batch_keys[self.numbers[0]]
-        return len(self.lengths), max(self.lengths), key, is_padded
+        return *self._size, key, is_padded
 
     def place(self) -> None:
         rows = [self._rows.read_row(number) for number in self.numbers]
         arrays = self._task.collate(rows)
+        if self._shapes:
+            arrays = self._shapes.pad(arrays, *self._size)
         self.nbytes = sum(array.nbytes for array in arrays.values())
         # An input counts in the batch that holds its first row.
         items = sum(self._rows.starts[self._rows.owners[n]] == n for n in self.numbers)
@@ -69,6 +84,8 @@ class Batch:
 
     def split(self, output: np.ndarray) -> RowOutputs:
         """Yields each row's number and its output, without padding."""
+        if self._shapes:
+            output = output[: len(self.numbers)]
         for number, length, padded in zip(self.numbers, self.lengths, output, strict=True):
             row = self._task.unpad(padded, length)
             if not np.isfinite(row).all():
@@ -104,6 +121,10 @@ class ForwardPass(EncoderKeys, Predicting[ForwardTask]):
 
     def batches_of(self, harness: Harness, rows: Rows, inputs: Iterable[int]) -> list[Batch]:
         found, budget = [], self.token_budget or default_token_budget(harness.device.is_cuda)
+        shapes, widths = None, rows.lengths
+        if harness.loaded.records_shapes and isinstance(rows.task, EncoderTask):
+            shapes = Shapes(rows.task, self.batch_size, budget)
+            widths = list(map(functools.cache(shapes.width), rows.lengths))
         for group in padding.grouped(rows.of_inputs(inputs), rows.batch_keys.__getitem__):
             if self.sort_by_length:
                 # Longest first, so that a lack of memory shows at once.
@@ -111,9 +132,9 @@ class ForwardPass(EncoderKeys, Predicting[ForwardTask]):
             if self.batch_size:
                 found += batches.chunks(group, self.batch_size)
             else:
-                found += batches.within_budget(group, rows.lengths, budget)
+                found += batches.within_budget(group, widths, budget)
         model = harness.loaded.as_a(ForwardModel)
-        return [Batch(harness, model, rows, numbers) for numbers in found]
+        return [Batch(harness, model, rows, numbers, shapes) for numbers in found]
 
     def predict(
         self, harness: Harness, inputs: list[Any], new_tokens: int | None = None

@@ -50,8 +50,14 @@ class Compilation:
     """Patches both methods, since `generate` on a compiled module calls the eager `forward`."""
 
     def __init__(
-        self, model: Any, attention: str, origin: Origin | None = None, trains: bool = False
+        self,
+        model: Any,
+        attention: str,
+        origin: Origin | None = None,
+        trains: bool = False,
+        records_shapes: bool = False,
     ) -> None:
+        """With `records_shapes`, `forward` replays CUDA graphs, and overwrites its last output."""
         check_compiler()
         self.loop: str | None = None  # the decode loop that ran last: runner or transformers
         self._eager_calls = self._compiled_calls = 0  # in the last run of transformers' loop
@@ -61,7 +67,8 @@ class Compilation:
         self._step = torch.compile(self.eager_forward, options=options)
         self._route = self._step
         if not trains:
-            self._route = torch.compile(self.eager_forward, dynamic=True, options=options)
+            recorded = options | {"triton.cudagraphs": True} if records_shapes else options
+            self._route = torch.compile(self.eager_forward, dynamic=True, options=recorded)
         self.decoder = None
         if getattr(model, "can_generate", bool)():
             if not takes_static_cache(model):  # its cache grows at each step

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch._inductor.config
 
 from runner.backends.compiled import aot, compilation, decoding
 from runner.backends.compiled.step import State
@@ -17,7 +18,9 @@ from runner.backends.pytorch.model import EagerModel
 from runner.backends.scheme import COMPILE
 from runner.errors import JobError
 from runner.job import Hardware, Job
+from runner.models import padding
 from runner.result import Measurement
+from runner.tasks.encoding import EncoderTask
 
 if TYPE_CHECKING:
     from runner.channel import Channel
@@ -37,9 +40,22 @@ class CompiledModel(EagerModel):
         origin = aot.Origin(
             self.job.model.name, identity, None if harness.exported else self._build
         )
+        self.records_shapes = self.device.is_cuda and not self.is_sharded and self._has_few_shapes()
+        if self.records_shapes:  # Inductor would warn of the ninth shape
+            torch._inductor.config.triton.cudagraph_dynamic_shape_warn_limit = None
         self.compilation = compilation.Compilation(
-            self.model, self.job.optimization.attention, origin, self.job.workload.mode == "train"
+            self.model,
+            self.job.optimization.attention,
+            origin,
+            trains=self.job.workload.mode == "train",
+            records_shapes=self.records_shapes,
         )
+
+    def _has_few_shapes(self) -> bool:
+        """Whether it runs forward passes on inputs of one size, or on texts that may be padded."""
+        task = self.harness.task
+        may_pad = isinstance(task, EncoderTask) and not padding.reads_padding(self.config)
+        return self.job.workload.mode == "forward" and (may_pad or task.has_fixed_shape)
 
     def _build(self, state: State, options: dict[str, Any], folder: Path) -> None:
         """Compiles in another process: the compiler leaves 15 MB a layer in the heap for good."""
@@ -84,7 +100,11 @@ class CompiledModel(EagerModel):
         if not self._may_profile:
             yield
             return
-        with torch.autograd.profiler.profile(use_kineto=False) as profile:
+        with (
+            # The replay of a CUDA graph would show no operator.
+            torch._inductor.config.patch({"triton.force_cudagraphs_warmup": True}),
+            torch.autograd.profiler.profile(use_kineto=False) as profile,
+        ):
             yield
         self._record_kernels(attention.named_in(event.name for event in profile.function_events))
 
@@ -102,6 +122,13 @@ class CompiledModel(EagerModel):
             self.device.synchronize()
             if self.compilation.graphs > before:
                 compile_s += time.perf_counter() - start
+        if self.records_shapes:  # a shape's first call only warms it up, and the second records it
+            start = time.perf_counter()
+            for call in calls:
+                self.harness.channel.progress("recording CUDA graphs")
+                call()
+            self.device.synchronize()
+            compile_s += time.perf_counter() - start
         self.harness.measurement.metrics["compile_s"] = compile_s
         if (decoder := self.compilation.decoder) and self.compilation.loop == "runner":
             in_libraries = (library.kernels for library in decoder.libraries.values())
@@ -128,12 +155,12 @@ class CompiledModel(EagerModel):
         observed = super().observe() | {"compiled_graphs": graphs}
         if loop := self.compilation.loop:
             observed["decode_loop"] = loop
-        if loop and self.device.is_cuda:
+        if self.device.is_cuda and (loop or self.job.workload.mode == "forward"):
             skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-            has_cuda_graphs = loop == "runner" and not skips
-            observed["cuda_graphs"] = has_cuda_graphs
-            if not has_cuda_graphs:
-                self.harness.warn("The decode step ran without CUDA graphs.")
+            observed["cuda_graphs"] = (loop == "runner" or self.records_shapes) and not skips
+            if not observed["cuda_graphs"]:
+                work = "decode step" if loop else "forward pass"
+                self.harness.warn(f"The {work} ran without CUDA graphs.")
         return observed
 
 
