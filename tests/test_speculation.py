@@ -22,6 +22,7 @@ from conftest import (
 )
 from exporting import exported_here, load
 
+import runner
 from runner.backends.base import Decoding, open_backend
 from runner.backends.speculation import drafts
 from runner.backends.speculation.length import Costs, Length
@@ -233,6 +234,7 @@ def test_a_draft_is_timed_on_natural_answers_and_its_share_has_an_interval(model
         ("optimization.draft=lookup workload.fixed_length=true", "held past its end"),
         ("optimization.draft=lookup workload.input_tokens=8", "no natural answer"),
         ("optimization.draft=lookup workload=pipeline", "pipeline"),
+        ("optimization.prefix_cache=true workload=batch_search", "no batch"),
         ("optimization.draft=lookup workload=forward", "for text generation"),
         ("optimization.draft=lookup workload=encoder model.name={bert}", "for text generation"),
         ("optimization.draft=lookup model.name={t5}", "has an encoder"),
@@ -338,3 +340,29 @@ def test_an_export_holds_its_draft(models, backend, draft):
     engine = model._model_impl._engine.harness.loaded
     assert generate(engine, ROWS[0], decoding()).tally.accepted_tokens > 0
     assert str(Path.cwd()) not in Path("moved/settings.json").read_text()
+
+
+@pytest.mark.slow
+def test_a_tune_for_the_same_answers_tries_each_draft(models):
+    given = (ONNX, "precision=fp32", "workload.batch_size=1", "workload.min_exact_match=1")
+    given += ("workload=tune", "workload.new_tokens=8", "data.limit=12", "timing.processes=1")
+    result = job_result(models, *given, "hardware.threads=1")
+    tried = {trial["candidate"] for trial in result.trials if "speedup" in trial}
+    for draft in ("lookup", "int8", "int4"):
+        assert f"onnx fp32 draft={draft}, batch 1, 1 thread" in tried
+    assert (result.metrics["gate_passed"], result.metrics["exact_match_rate"]) == (1, 1)
+
+
+@pytest.mark.slow
+def test_a_given_draft_goes_into_the_best_yaml_and_runner_load_uses_it(models, monkeypatch):
+    shutil.copytree(models["near"], "near")
+    given = (EAGER, "precision=fp32", "optimization.draft=near", "optimization.prefix_cache=true")
+    given += ("workload=tune", "workload.new_tokens=8", "data.limit=12", "timing.processes=1")
+    result = job_result(models, *given, "workload.min_exact_match=1")
+    assert "draft=near prefix_cache=True, batch 1" in result.facts.winner
+    best, tokenizer = Path("job/best.yaml").absolute(), make_tokenizer()
+    monkeypatch.chdir("job")
+    with runner.load(best) as predict:
+        assert predict.job.optimization.draft == str(best.parent.with_name("near"))
+        expected = library(repetitive(), tokenizer.encode("a b a b"), max_new_tokens=8)
+        assert predict(["a b a b"] * 2) == [tokenizer.decode(expected)] * 2

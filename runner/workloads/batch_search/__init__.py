@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from runner.backends.interface import backend_of
+from runner.backends.speculation import SpeculatingBackend
 from runner.channel import Channel
-from runner.errors import JobError, RefusedError
+from runner.errors import JobError, RefusedError, UnsupportedError
 from runner.execution import summary
 from runner.job import Data, Job, Workload
 from runner.result import Measurement
@@ -63,6 +64,8 @@ class BatchSearch(GenerationKeys, Workload):
         return self._estimate(job, session).measurement
 
     def _estimate(self, job: Job, session: Session) -> Estimate:
+        if isinstance(job.optimization, SpeculatingBackend) and (key := job.optimization.row_key):
+            raise UnsupportedError(f"{key} takes one prompt at a time, and so no batch. Unset it.")
         if job.workload.builtin_texts:
             inference.settle_inputs(job, session)
         estimate = session.call(job, measure_estimate, "estimating")

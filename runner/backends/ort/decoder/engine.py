@@ -48,9 +48,9 @@ class Engine:
             self._allocate(1, slots)
         elif slots > self._shape[2]:
             old = self._cache.numpy()[: self._cache_size].reshape(-1, *self._shape[2:])
-            grown = np.zeros((len(old), 2 * slots, self._head_size), self.dtype)
+            self._shape = (1, self._kv_heads, 2 * slots, self._head_size)
+            grown = np.zeros((len(old), *self._shape[2:]), self.dtype)
             grown[:, :kept] = old[:, :kept]
-            self._shape = (1, self._kv_heads, *grown.shape[1:])
             self._cache = self._upload(grown.ravel())
         self._bind()
 

@@ -5,6 +5,7 @@ import numpy as np
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
 from runner.backends.ort.decoder.model import OnnxDecoder
+from runner.backends.speculation import LOOKUP
 from runner.backends.speculation.length import Costs
 from runner.backends.speculation.row import RowModel
 from runner.backends.speculation.search import NumpySearch, Search
@@ -12,6 +13,8 @@ from runner.backends.speculation.search import NumpySearch, Search
 
 class OnnxRow(RowModel, OnnxDecoder):
     def __init__(self, harness: Harness) -> None:
+        if harness.is_draft or harness.job.get("optimization.draft") not in (None, LOOKUP):
+            self.spin_us = 300  # or else the two models' threads spin against each other
         super().__init__(harness)
         if self.device.is_cuda:
             self.costs = Costs(checking=0.1, token=0.01)
