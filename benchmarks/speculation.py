@@ -24,6 +24,7 @@ from runner.workloads import inference
 PLAIN = "none"
 QUOTING = "Correct the spelling mistakes in this text:\n\n{}"
 SHARED_TOKENS, OWN_TOKENS = 400, 30
+MANY_PROMPTS = 40
 
 Sides = dict[str, list[Measurement]]  # each one's rounds
 
@@ -86,10 +87,11 @@ def with_shared_prefix(model: str, prompts: list[str], count: int) -> list[str]:
 
 
 def report_prefix(found: Sides, count: int) -> None:
-    plain, cached = (median(found[side][0].samples["ttft_ms"][0]) for side in found)
+    """Without the first prompt, which has had no other before it."""
+    plain, cached = (median(found[side][0].samples["ttft_ms"][0][1:]) for side in found)
     print(
         f"first token after {SHARED_TOKENS} shared and {OWN_TOKENS} new ones: "
-        f"{gain(found, 'cached', list(range(count)), 'ttft_ms')} times as soon "
+        f"{gain(found, 'cached', list(range(1, count)), 'ttft_ms')} times as soon "
         f"({cached:.0f} ms against {plain:.0f}), "
         f"{figure(found['cached'][0].metrics, 'cached_share')} of the prompts cached",
         flush=True,
@@ -114,7 +116,12 @@ def main() -> None:
 
     found = race(list(batches.spread(prompts, len(prompts), count)), chat, drafts, rounds)
     report_drafts("open chat", found)
-    report_misses(found)
+    if given.quick:
+        report_misses(found)
+    else:  # many short answers, since a long one nearly always repeats something
+        short = [*common, "task.chat=true", "workload.new_tokens=24"]
+        sides = {name: drafts[name] for name in (PLAIN, "lookup")}
+        report_misses(race(prompts[:MANY_PROMPTS], short, sides, rounds))
 
     # The model's own answers are prose. Asked to correct a prompt, it would answer that instead.
     quoting = [QUOTING.format(row["output"]) for row in found[PLAIN][0].outputs[::2]]

@@ -2,6 +2,7 @@
 
 from runner import stats
 from runner.backends.harness import Harness
+from runner.backends.speculation.length import MOST_TOKENS
 from runner.inputs.batches import common_prefix
 from runner.job import Job
 from runner.models.protocols import Generated, Prompt
@@ -38,7 +39,8 @@ def add_figures(harness: Harness, answers: list[tuple[Prompt, Generated]]) -> No
         return
     tokens = [len(generated.tokens[0]) for generated in distinct]
     steps = [tally.steps for tally in tallies]
-    metrics |= stats.mean_of_groups("tokens_per_step", tokens, steps, (1.0, float("inf")))
+    most = 1 + (job.get("optimization.draft_tokens") or MOST_TOKENS)
+    metrics |= stats.mean_of_groups("tokens_per_step", tokens, steps, (1, most))
     if drafted := [tally for tally in tallies if tally.drafted_tokens]:
         accepted = [tally.accepted_tokens for tally in drafted]
         sizes = [tally.drafted_tokens for tally in drafted]
