@@ -13,6 +13,7 @@ import yaml
 
 from runner.backends.conversions import WARNINGS
 from runner.backends.harness import Harness
+from runner.backends.speculation import draft_model
 from runner.errors import JobError
 from runner.models.files import FetchError, Files
 from runner.system import cache
@@ -91,8 +92,7 @@ def origin(harness: Harness, target: Path) -> dict[str, str]:
 
 def other_draft(harness: Harness) -> Harness | None:
     """The draft, where it is another model and no copy of this one."""
-    draft = harness.draft
-    return draft if draft and draft.job.model != harness.job.model else None
+    return harness.draft if draft_model(harness.job) else None
 
 
 def name_of(files: Files) -> str:

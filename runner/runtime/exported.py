@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from runner.backends.harness import Harness
+from runner.backends.speculation import draft_model
 from runner.channel import Alone
 from runner.errors import UnsupportedError
 from runner.inputs.records import Kind
@@ -108,7 +109,7 @@ class ExportedHarness(Harness):
     def _harness_of_draft(self, job: Job) -> Harness:
         saved, folder = self._setup.draft, Path(str(self.job.model.name))
         assert saved
-        if job.model != self.job.model:
+        if draft_model(self.job):
             folder /= DRAFT
         precision = build(Precision, saved["precision"])
         job = dataclasses.replace(job, precision=precision, scheme_options=saved["scheme_options"])

@@ -59,9 +59,8 @@ class SpeculatingBackend(Backend):
                 "A draft's speed depends on the text, and random ids have no natural answer. "
                 "Unset workload.input_tokens, or optimization.draft."
             )
-        formats = job.precision.format, self.draft
-        is_smaller = not job.precision.quantized or formats == ("int8", "int4")
-        if self.draft in OWN_COPIES and not is_smaller:
+        halves_it = self.draft == "int4" and job.precision.format in ("int8", "fp8")
+        if self.draft in OWN_COPIES and job.precision.quantized and not halves_it:
             raise UnsupportedError(
                 f"An {self.draft} copy is no smaller than the model in {job.precision.format}. "
                 "Use optimization.draft=lookup, or a smaller model."
