@@ -14,7 +14,6 @@ from runner.backends import scheme_choice, suitability
 from runner.backends.decoding import Decoding, DecodingKeys, resolve
 from runner.backends.interface import backend_of
 from runner.backends.loaded import LoadedModel
-from runner.backends.speculation import draft_model
 from runner.errors import JobError, Planned
 from runner.job import Hardware, Job, Optimization, Precision
 from runner.result import Measurement
@@ -169,7 +168,7 @@ class Harness(DeviceHarness):
 
     def _harness_of_draft(self, job: Job) -> Harness:
         draft = Harness(job, self.channel)
-        if not draft_model(self.job):  # with random weights, this model's positions may have grown
+        if job.model is self.job.model:  # its copy: with random weights, positions may have grown
             draft.checkpoint.need_positions(self.checkpoint.positions or 0, "The texts")
         elif self.channel.name != "baseline":
             version = draft.checkpoint.version
