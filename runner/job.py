@@ -29,7 +29,10 @@ Attention = Literal["auto", "eager", "math", "flash", "efficient", "cudnn"]
 Mode = Literal["forward", "generate", "train"]
 DeviceKind = Literal["auto", "cpu", "cuda"]
 # The fields of a Job that are not config keys.
-DERIVED_KEYS = ("reference", "task_options", "scheme_options", "probes", "has_pairs", "has_images")
+DERIVED_KEYS = (
+    *("reference", "task_options", "scheme_options", "probes", "calibrations"),
+    *("has_pairs", "has_images"),
+)
 DEFAULT_EXPERIMENT = "runner"
 OWN_TAGS = (
     "result_id",
@@ -354,6 +357,8 @@ class Job:
     # What `precision.recipe` chooses from: the YAML of each installed scheme.
     scheme_options: list[dict[str, Any]] = field(default_factory=list)
     probes: list[dict[str, Any]] = field(default_factory=list)  # the YAML of each installed probe
+    # For each side's `precision.calibration`, the prompts that the parent has read from it.
+    calibrations: dict[str, list[Any]] = field(default_factory=dict)
     has_pairs: bool = False  # whether the user's file holds pairs of texts
     has_images: bool = False  # whether the user's file cannot be read without its images
 

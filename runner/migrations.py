@@ -94,15 +94,27 @@ def promised_raw_vectors(config: Mapping[Any, Any]) -> bool:
     )
 
 
-def _config_1(config: Values) -> None:
+def _config_1(config: Values, may_generate: bool = True) -> None:
     precision = config.get("precision")
     if isinstance(precision, dict) and str(precision.get("compute_dtype")) in _DTYPE_NAMES:
         precision["compute_dtype"] = _DTYPE_NAMES[precision["compute_dtype"]]
+    if isinstance(precision, dict) and may_generate and _is_quantized_graph(config):
+        precision.setdefault("rounding", "nearest")  # there was no other
+
+
+def _is_quantized_graph(config: Values) -> bool:
+    """Whether it is a stored job that may generate in integers. No experiment has `_target_`."""
+    backend, workload = config.get("optimization"), config.get("workload")
+    if not (isinstance(backend, dict) and isinstance(workload, dict) and "num_beams" in workload):
+        return False
+    has_graph = str(backend.get("_target_")).endswith((".runtime.Onnx", ".openvino.OpenVino"))
+    precision = config["precision"]  # which got its `block_size` with those decoders
+    return has_graph and "block_size" in precision and precision.get("format") in ("int8", "int4")
 
 
 def _result_1(values: Values) -> None:
     config, observed = values["config"], values.get("observed", {})
-    _config_1(config)
+    _config_1(config, may_generate=observed.get("task", "text-generation") == "text-generation")
     if "num_beams" in (keys := config["workload"]):  # it generates, and always had a length
         keys.setdefault("default_new_tokens", _DEFAULT_NEW_TOKENS.get(keys["name"], 32))
     workload = _named_class(config["workload"], Workload)

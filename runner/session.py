@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from runner.errors import JobError, RefusedError, is_disk_full, one_line
 from runner.execution import locks, scratch, summary, workers
-from runner.inputs import spool
+from runner.inputs import calibration, spool
 from runner.inputs.records import TEXTS
 from runner.job import Job
 from runner.result import Measurement, Result
@@ -35,6 +35,8 @@ class Session:
         self.repeated: list[tuple[Job, Callable[..., Measurement]]] = []  # what `repeat` was given
         machine = _machine_once() if job.dry_run else environment.of_machine()
         self.result = Result(config=redact(job.config()), environment=dict(machine))
+        if digest := calibration.digest(job):  # so that `resume` notices a changed file
+            self.result.environment["calibration_sha256"] = digest
         self.result.layout = job.workload.layout()
         self._start, self._progress = time.monotonic(), Progress()
         self._timeout = job.timing.timeout

@@ -21,6 +21,7 @@ from conftest import (
 from scipy.linalg import hadamard
 
 from runner.backends.base import open_backend
+from runner.backends.decoder import calibration
 from runner.backends.interface import Decoding
 from runner.backends.ort.decoder import rotation
 from runner.errors import JobError
@@ -125,6 +126,7 @@ def rounded(weight, bits, size):
 def test_weight_only_is_the_model_with_rounded_weights_and_a_wider_head(bits, size, head, backend):
     folder = save("model", model := trained(make_llama()))
     given = (f"precision=int{bits}", "precision.recipe=weight_only", f"precision.block_size={size}")
+    given += ("precision.rounding=nearest",)
     engine = loaded(folder, backend, *given, f"precision.float_head={not head}")
     layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
     layers = layers if head else layers[:-1]
@@ -200,8 +202,10 @@ def test_a_tied_float_head_takes_its_share_of_the_smoothing(backend):
 
 def test_calibration_sees_none_of_the_built_in_prompts(gpt):
     engine = loaded(gpt, ONNX, "precision=int8")
-    texts = engine.harness.tokenizer.batch_decode(engine._calibration())
-    assert len(set(texts)) == 16
+    texts = engine.harness.tokenizer.batch_decode(
+        calibration.prompts(engine.harness, engine.scheme)
+    )
+    assert len(set(texts)) == 32
     assert not set(texts) & set(PROMPTS)
 
 
@@ -226,7 +230,6 @@ def test_calibration_sees_none_of_the_built_in_prompts(gpt):
         (make_gpt, "precision.block_size=64", "in int8 or int4"),
         (make_gpt, "precision=int8 precision.block_size=64 optimization=eager", "Unset it"),
         (make_gpt, "model.file=model.onnx", "Unset model.file"),
-        (make_gpt, "precision=int4 optimization=eager", "or optimization=onnx"),
         (lambda: make_llama("Olmo"), OPENVINO, "openvino generates with llama"),
         (lambda: make_gpt(scale_attn_by_inverse_layer_idx=True), OPENVINO, "layer_idx=True"),
         (make_gpt, f"{OPENVINO} precision=int8 precision.compute_dtype=fp16", "compute in fp16"),

@@ -182,7 +182,10 @@ def test_a_tune_is_offered_the_schemes_settings_among_the_floats(
     monkeypatch.setattr(machine, "has_vnni", lambda: True)
     job = one_job(f"optimization={backend}")
     settings = job.optimization.settings(job, Target(mode, is_cuda, []))
-    names = [" ".join(scheme_choice.describe(setting.applied_to(job))) for setting in settings]
+    jobs = [
+        setting.applied_to(job).updated({"precision.rounding": "nearest"}) for setting in settings
+    ]
+    names = [" ".join(scheme_choice.describe(one, job.optimization.engine(mode))) for one in jobs]
     assert ", ".join(names) == expected
 
 

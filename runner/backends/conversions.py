@@ -36,10 +36,10 @@ def converted(
     settings: dict[str, Any],
 ) -> Path:
     """See `Harness.export`. `worker` calls `convert` in the other process."""
-    job, checkpoint = harness.job, harness.checkpoint
+    job = harness.job
     arguments = {
         "convert": path_of(convert),
-        "positions": checkpoint.positions,
+        "positions": harness.checkpoint.positions,
         "settings": settings,
     }
 
@@ -49,20 +49,26 @@ def converted(
         harness.measurement.metrics["export_s"] = answer["metrics"]["export_s"]
         (folder / WARNINGS).write_text(json.dumps(answer["warnings"]))
 
-    seed = job.seed if job.model.random_weights else None
     module = Path(inspect.getfile(convert))
-    entries = (job.model.generation_config or {}).items()
-    # A conversion may hold the special tokens, and those that Whisper suppresses.
-    tokens = {key: ids for key, ids in entries if key.endswith(("_id", "suppress_tokens"))}
-    key = arguments | {
-        "model": checkpoint.identity,
-        "changes": [checkpoint.config.to_dict(), job.model.tokenizer, seed, tokens],
-        "libraries": environment.library_versions(),
-        "code": [_own_code(), _digest(module, *sources)],
-    }
+    key = arguments | identity(harness) | {"sources": _digest(module, *sources)}
     folder = cache.entry(module.stem, key, make, model=job.model.name)
     harness.warn(*json.loads((folder / WARNINGS).read_text()))
     return folder
+
+
+def identity(harness: Harness) -> dict[str, Any]:
+    """For the cache's key of anything that is computed from the model."""
+    job, checkpoint = harness.job, harness.checkpoint
+    seed = job.seed if job.model.random_weights else None
+    entries = (job.model.generation_config or {}).items()
+    # A conversion may hold the special tokens, and those that Whisper suppresses.
+    tokens = {key: ids for key, ids in entries if key.endswith(("_id", "suppress_tokens"))}
+    return {
+        "model": checkpoint.identity,
+        "changes": [checkpoint.config.to_dict(), job.model.tokenizer, seed, tokens],
+        "libraries": environment.library_versions(),
+        "code": _own_code(),
+    }
 
 
 def merged(harness: Harness) -> Files:

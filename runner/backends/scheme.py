@@ -15,8 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from runner.backends import layer_types
 from runner.backends.candidates import Setting, Target
-from runner.schema import build, hints
+from runner.schema import Text, build, hints
 from runner.system import machine
 
 if TYPE_CHECKING:
@@ -174,29 +175,58 @@ class DecoderScheme(Scheme):
 
     block_size: Literal[32, 64, 128, 256] | None = None
     float_head: bool | None = None
+    rounding: Literal["gptq", "nearest"] = "nearest"  # a scheme's YAML may choose GPTQ
+    calibration: Text | None = None
+    layers: dict[Any, Any] | None = None
 
     int8_activations: ClassVar[bool] = False  # or else the arithmetic is in floats
 
     @property
     def keys(self) -> list[str]:
         if self.engine in DECODERS:
-            return self.all_keys
+            return [key for key in self.all_keys if key != "calibration" or self.needs_calibration]
         return [key for key in self.all_keys if key not in hints(DecoderScheme)]
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.calibrates or self.rounding == "gptq"
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """A conversion gets the calibration's tokens, wherever they come from."""
+        identity = super().identity
+        identity["values"]["calibration"] = None
+        return identity
+
+    def cannot_convert(self, harness: Harness) -> str | None:
+        if not (self.layers and self.engine in DECODERS):
+            return None
+        return layer_types.fault(self.layers, harness.config.num_hidden_layers, self.format)
 
     @property
     def weights_per_block(self) -> int:
         return self.block_size or 32
 
     def prepare(self, decoder: Decoder, model: Any, calibration: list[list[int]]) -> None:
-        """Changes the float weights, but not the logits. `model` is transformers' own."""
+        """Changes the float weights, but not the logits, nor the cached keys and values.
+
+        `model` is transformers' own. For GPTQ, a matrix's `input_scale` must tell of a change.
+        """
 
     def round(self, linear: Linear, bits: int) -> Any:
-        """Returns one matrix as integers: by default the nearest ones, as `Blocks`."""
+        """Returns one matrix as integers: by default `Blocks`, as `rounding` says."""
         return linear.to_blocks(bits, self.weights_per_block)
+
+    def bits_of(self, name: str) -> int | None:
+        """Of the matrix with this name. None stands for floats."""
+        wider = layer_types.type_of(name, self.layers or {})
+        if wider == layer_types.FLOAT or (name == layer_types.HEAD and self.float_head):
+            return None
+        if wider or name == layer_types.HEAD:  # whose errors reach the logits whole
+            return 8
+        return int(self.format.removeprefix("int"))
 
     def quantize(self, linear: Linear, is_head: bool) -> Any:
         """Returns what `round` does, or None for a matrix that stays in floats."""
-        if not is_head:
-            return self.round(linear, int(self.format.removeprefix("int")))
-        # The head's errors reach the logits whole.
-        return None if self.float_head else self.round(linear, 8)
+        bits = self.bits_of(linear.name)
+        return linear.rounded or (self.round(linear, bits) if bits else None)

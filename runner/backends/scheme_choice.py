@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from runner.backends.scheme import ONNX_ENCODER, DecoderScheme, Scheme, bytes_of_format
+from runner.backends.scheme import DECODERS, ONNX_ENCODER, DecoderScheme, Scheme, bytes_of_format
 from runner.errors import RefusedError, UnsupportedError, suggest
 from runner.job import BUILT_IN_FORMATS, Job
 from runner.schema import build, hints
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 
 # With no recipe, a job takes the first that suits the engine, the model and the device.
 _DEFAULTS = ("bitsandbytes", "smooth", "static", "weight_only")
+# Only a decoder in onnx or openvino takes these. Other quantized models refuse them.
+CALIBRATION_KEYS = ("rounding", "calibration", "layers")
 
 
 def installed(job: Job, engine: str = "") -> list[Scheme]:
@@ -40,7 +44,7 @@ def tuned_keys(job: Job) -> list[str]:
     return [f"precision.{name}" for name in ("recipe", "compute_dtype", *job.all_scheme_keys)]
 
 
-def describe(job: Job) -> list[str]:
+def describe(job: Job, engine: str | None) -> list[str]:
     """The job's arithmetic in words, such as ["int8", "smooth", "in blocks of 64"]."""
     precision = job.precision
     words = [precision.name]
@@ -48,11 +52,13 @@ def describe(job: Job) -> list[str]:
         return words
     makers = {scheme.name: scheme for scheme in _makers(job)}
     if precision.recipe in makers:
-        scheme = makers[precision.recipe]
+        scheme = dataclasses.replace(makers[precision.recipe], engine=engine or "")
         if len(makers) > 1:
             words.append(scheme.name)
-        values = {key: getattr(scheme, key) for key in scheme.all_keys}
-        words += [_in_words(key, value) for key, value in values.items() if value is not None]
+        for key in scheme.keys:
+            value = getattr(scheme, key)
+            if value is not None and (key, value) != ("rounding", "nearest"):
+                words.append(_in_words(job, key, value))
     if precision.compute_dtype:
         words.append(f"computed in {precision.compute_dtype}")
     return words
@@ -107,6 +113,17 @@ def possible(job: Job, engine: str) -> list[Scheme]:
     raise UnsupportedError(f"The recipe {named.name} {reason}. {fix}")
 
 
+def of_decoder(job: Job, engine: str | None) -> DecoderScheme | None:
+    """The scheme that a job prefers, where it quantizes a decoder for one of the DECODERS."""
+    if not (engine and engine in DECODERS):
+        return None
+    try:
+        schemes = possible(job, engine)
+    except UnsupportedError:
+        return None  # the job itself will tell why
+    return next((scheme for scheme in schemes if isinstance(scheme, DecoderScheme)), None)
+
+
 def choose(
     harness: Harness, engine: str, cannot_run: Callable[[Any], str | None] = lambda _: None
 ) -> Any:
@@ -120,6 +137,8 @@ def choose(
         if harness.exported or not (reason := _objection(scheme, harness) or cannot_run(scheme)):
             harness.scheme = scheme
             harness.measurement.observed["recipe"] = scheme.name
+            if isinstance(scheme, DecoderScheme) and engine in DECODERS:
+                harness.measurement.observed["rounding"] = scheme.rounding
             return scheme
         reasons.append(reason)
     if reasons:
@@ -131,9 +150,12 @@ def unused_keys(job: Job, schemes: list[Scheme]) -> list[str]:
     """Warnings for the keys that none of `schemes` takes. Some keys raise UnsupportedError."""
     precision = job.precision
     unused = [key for key in precision.scheme_keys if not any(key in s.keys for s in schemes)]
+    # Neither value asks for anything.
     unused = [key for key in unused if precision.scheme_keys[key] is not False]
+    unused = [key for key in unused if precision.scheme_keys[key] != "nearest"]
+    only_warns = not precision.quantized or any(scheme.engine in DECODERS for scheme in schemes)
     for key in unused:
-        if key in hints(DecoderScheme):
+        if key in hints(DecoderScheme) and not (key in CALIBRATION_KEYS and only_warns):
             raise UnsupportedError(
                 f"precision.{key} is for generation with optimization=onnx or openvino, in int8 or "
                 "int4. Unset it."
@@ -181,12 +203,16 @@ def bytes_per_weight(job: Job, engine: str | None) -> float | None:
 
 
 def pinned(job: Job, scheme: Scheme | None) -> Job:
-    """Returns the job with the scheme that it ran with, and no trace of any other."""
+    """Returns the job with the scheme that it ran with, and no trace of any other.
+
+    It is for a model that has been converted, so it holds none of the calibration's prompts.
+    """
+    job = dataclasses.replace(job, calibrations={})
     values = dict.fromkeys(f"precision.{key}" for key in job.precision.scheme_keys)
     values["precision.recipe"] = scheme.name if scheme else None
     if not scheme:
         return dataclasses.replace(job.updated(values), scheme_options=[])
-    keys = {key: getattr(scheme, key) for key in scheme.keys}
+    keys = {key: getattr(scheme, key) for key in scheme.keys if key != "calibration"}
     values |= {f"precision.{key}": value for key, value in keys.items()}
     option = {"_target_": scheme._target_, "name": scheme.name, **keys}
     return dataclasses.replace(job.updated(values), scheme_options=[option])
@@ -222,7 +248,20 @@ def _places(schemes: list[Scheme]) -> str:
     return " or ".join(dict.fromkeys(names))
 
 
-def _in_words(key: str, value: Any) -> str:
+def _in_words(job: Job, key: str, value: Any) -> str:
+    if key == "rounding":
+        return "by GPTQ"
+    if key == "calibration":
+        from runner.inputs import calibration  # which an export does not hold
+
+        return f"calibrated on {_digest(calibration.given(job))}"
+    if key == "layers":
+        return f"with {len(value)} wider layers {_digest(value)}"
     if key == "block_size":
         return f"in blocks of {value}"
     return "with a float head" if key == "float_head" and value else f"{key}={value}"
+
+
+def _digest(value: Any) -> str:
+    """Tells apart what is too long to show."""
+    return "#" + hashlib.sha256(json.dumps(value).encode()).hexdigest()[:4]

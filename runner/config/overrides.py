@@ -33,7 +33,7 @@ _TEXT_KEYS = {
     for prefix, section in _SECTIONS.items()
     for name, hint in schema.hints(section).items()
     if schema.takes_text(hint)
-} | {"workload.save_to", "hydra.run.dir", "hydra.sweep.dir"}
+} | {"workload.save_to", "precision.calibration", "hydra.run.dir", "hydra.sweep.dir"}
 _SERVER_KEY = r"(optimization|baseline\.server)\."
 _TEXT_OF_SERVER = re.compile(_SERVER_KEY + r"(url|served_name|api_key_env|command|args)")
 _COMMAND_LINE = re.compile(_SERVER_KEY + r"(command|args)")  # which keeps its commas

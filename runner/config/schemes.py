@@ -5,6 +5,7 @@ from typing import Any
 
 from runner.backends import scheme_choice
 from runner.config import options
+from runner.inputs import calibration
 from runner.job import Job
 
 
@@ -18,6 +19,7 @@ def with_schemes(job: Job, installed: list[dict[str, Any]]) -> Job:
     """Returns the job with its `scheme_options`. Raises RefusedError for a key that none has.
 
     A scheme in ./conf, or one that shares its class with another, counts only where it is named.
+    The job also gets its `calibrations`, so that a bad file is refused before any job starts.
     """
     sides = [job, job.as_baseline()] if job.reference else [job]
     by_name = {option["name"]: option for option in installed}
@@ -27,4 +29,5 @@ def with_schemes(job: Job, installed: list[dict[str, Any]]) -> Job:
     job = dataclasses.replace(job, scheme_options=list(by_name.values()))
     for side in sides:
         scheme_choice.check_keys(dataclasses.replace(job, precision=side.precision))
-    return job
+    sources = filter(None, (side.get(calibration.KEY) for side in sides))
+    return dataclasses.replace(job, calibrations={one: calibration.read(one) for one in sources})

@@ -8,6 +8,7 @@ from runner.inputs import synthetic, values
 from runner.inputs.records import File, Kind, Record, file_kind
 
 CALIBRATION_TEXTS, CALIBRATION_PAIRS = "prompts.txt", "calibration_pairs.tsv"
+CALIBRATION_PROMPTS = "calibration_prompts.txt"  # of a decoder
 # A tune's gate needs hundreds of inputs.
 _LARGE_COUNT = 500
 _WITH_LARGE_SET = ("prompts.txt", "entities.txt", "questions.json", "ranking.tsv")

@@ -1,5 +1,6 @@
 """Jobs in a few words: the settings in which they differ, what they read, and what really ran."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
@@ -14,6 +15,7 @@ from runner.system.progress import printable
 _ALWAYS = ("model.name", "precision.name")
 # Shown by their last part, where that tells them apart.
 _PATHS = ("model.name", "model.file", "optimization.draft")
+_LONGEST_VALUE = 120
 _SHORT = {"optimization.attention": "attention", "optimization.draft": "draft"}
 # These follow from an option's name, or do not affect the measurement.
 _NEVER = (
@@ -37,7 +39,10 @@ def model_label(model: dict[str, Any]) -> str:
 
 def settings(configs: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
     """Returns a column of values, one per job, for model, precision and each varying setting."""
-    flat = [flatten(config | {"model": _shown(config["model"])}) for config in configs]
+    flat = [
+        flatten(job | {"model": _shown(job["model"]), "precision": _brief(job["precision"])})
+        for job in configs
+    ]
     keys = dict.fromkeys([*_ALWAYS, "workload.name", *(key for job in flat for key in job)])
     columns = {}
     for key in keys:
@@ -54,6 +59,17 @@ def settings(configs: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
 def _shown(model: dict[str, Any]) -> dict[str, Any]:
     in_label = {"preset", "random_weights"} | ({"config"} if model.get("preset") else set())
     return {key: model[key] for key in model if key not in in_label} | {"name": model_label(model)}
+
+
+def _brief(precision: dict[str, Any]) -> dict[str, Any]:
+    """A mapping is one value. A tune's layers and packed prompts are too long to show."""
+    brief = dict(precision)
+    for key, value in precision.items():
+        if len(text := str(value)) > _LONGEST_VALUE:
+            brief[key] = "#" + hashlib.sha256(text.encode()).hexdigest()[:6]
+        elif isinstance(value, dict):
+            brief[key] = text
+    return brief
 
 
 def labels(configs: Sequence[dict[str, Any]]) -> list[str]:

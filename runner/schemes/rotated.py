@@ -37,5 +37,7 @@ class Rotated(Smooth):
         from runner.backends.ort.decoder import rotation
 
         if self.has_row_scales:
-            return rotation.quantize(linear.weight, 7 if self.reduce_range else 8, None)
-        return rotation.quantize(linear.weight, bits, self.weights_per_block)
+            return rotation.quantize(
+                linear.weight, 7 if self.reduce_range else 8, None, linear.hessian
+            )
+        return rotation.quantize(linear.weight, bits, self.weights_per_block, linear.hessian)

@@ -2,15 +2,16 @@
 
 It first validates the likeliest winner, so that it holds an answer. Then it tries each family
 once, climbs from the better half, times the better half of those again, and validates what beats
-the answer. There are a dozen families, and a score has one peak along each key, so this needs fewer
-trials than a search library takes to leave its random start.
+the answer. A family that leads but would fail is repaired. There are a dozen families, and a score
+has one peak along each key, so this needs fewer trials than a search library takes to leave its
+random start.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from statistics import median
 
-from runner.search.problem import Candidate, Constraint, Exit, Objective, S, Space, Start
+from runner.search.problem import Candidate, Constraint, Exit, Family, Objective, S, Space, Start
 from runner.search.standings import Standings
 from runner.search.trials import Trials
 
@@ -20,6 +21,8 @@ OVERRUN = 1.05  # a validation's round may end this much after the budget
 _EARLY, _LATE = 0.25, 0.4
 _CLOSE = 1.5  # a noisy trial or a climb may make up for this factor
 _COSTLY = 4  # in the unit of `Start.cost`
+_WORTH_REPAIR = 1.1  # the least lead over the best that is likely to pass
+_REPAIR_COST = 2  # of the time of the first trial of what it repairs
 _RUN_OFF = 5  # settings beside the baseline, of which the better half is timed again
 _NO_TIME = Exit("Too little time was left to try it.", "timeout")
 
@@ -39,6 +42,7 @@ class Search(Standings[S]):
         super().__init__(space, objective, constraints, trials)
         self.is_cut_short = False  # whether the budget kept it from a trial
         self._on_round = on_round
+        self._had_repair: list[Family] = []
         self._waiting: list[Start[S]] = []
         self._tried: list[tuple[Start[S], Candidate[S]]] = []
         self._skipped: dict[str, tuple[S, Exit]] = {}  # by family
@@ -81,12 +85,14 @@ class Search(Standings[S]):
     def _improve(self, skips_unlikely: bool) -> None:
         """A validation that misses may leave other families worth a trial or a climb."""
         while True:
+            self._repair_leaders()
             self._halve()
             for is_costly in (False, True):
                 starts = [one for one in self._waiting if (one.cost > _COSTLY) == is_costly]
                 while starts:
                     starts.remove(start := max(starts, key=self._promise))
                     self._try(start, skips_unlikely)
+                    self._repair_leaders()
                 self._halve()
             self._run_off()
             if not self._validate_challenger():
@@ -141,6 +147,25 @@ class Search(Standings[S]):
             self._run_trial(candidate)
         self._tried.append((start, candidate))
         return candidate
+
+    def _repair_leaders(self) -> None:
+        """Tries a repair of each family that leads with answers that fail, or are likely to."""
+        for start, first in self._tried:  # to which each repair is added
+            own = [one for one in self.candidates if one.family is first.family and one.trials]
+            has_failed = first.family.exit or first.doubt
+            if not own or not has_failed or first.family in self._had_repair:
+                continue
+            if any(one.is_validated for one in own):
+                continue
+            best = max(own, key=lambda one: (bool(one.rounds), one.score))
+            rival = self._leader() or (self.baseline if self.baseline_may_win else None)
+            lead = best.score / rival.score if rival else math.inf
+            if lead < _WORTH_REPAIR or not self._has_time(_REPAIR_COST * first.first_trial_s):
+                continue
+            self._had_repair.append(first.family)
+            if setting := self.repaired(best, lead, self.trials.left_s - self._reserve_s()):
+                self._waiting.append(repaired := Start(setting, start.group, start.cost))
+                self._try(repaired, skips_unlikely=False)
 
     def _why_unlikely(self, start: Start[S], setting: S, leader: Candidate[S] | None) -> str | None:
         if start.doubt or not leader:

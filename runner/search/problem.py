@@ -160,6 +160,10 @@ class Space(ABC, Generic[S]):
         """Returns a start's setting with what has suited the leader, which saves it a climb."""
         return setting
 
+    def changed(self, setting: S, changes: dict[str, Any]) -> S:
+        """Applies what `Objective.repair` has returned."""
+        raise NotImplementedError
+
     def outclassed(
         self, setting: S, tried: list[tuple[S, float]], leader: tuple[S, float]
     ) -> str | None:
@@ -182,6 +186,13 @@ class Objective(ABC, Generic[S]):
 
         The candidate may be the baseline, which is then measured alone.
         """
+
+    def repair(self, candidate: Candidate[S], lead: float, limit_s: float) -> dict[str, Any]:
+        """Returns changes, as JSON, with which a candidate's answers would just pass, or none.
+
+        They make a new family. `lead` is its score over that of the best that is likely to pass.
+        """
+        return {}
 
     def rules_out(self, missed: Candidate[S], other: Candidate[S]) -> str | None:
         """Returns why `other` would fail too, where a validation spoiled the family of `missed`."""

@@ -116,6 +116,18 @@ class Standings(Generic[S]):
         self._update(candidate, trial)
         return trial.figures is not None
 
+    def repaired(self, candidate: Candidate[S], lead: float, limit_s: float) -> S | None:
+        """Finding a repair takes time, so it is a trial, whose notes hold the changes."""
+
+        def work() -> Figures:
+            return Figures(0, notes=self.objective.repair(candidate, lead, limit_s))
+
+        trial = self.trials.run(candidate.key, "repair", work)
+        candidate.seconds += trial.seconds
+        if not (trial.figures and trial.figures.notes):
+            return None
+        return self.space.changed(candidate.setting, trial.figures.notes)
+
     def ratio(self, candidate: Candidate[S]) -> float:
         """Its score in the search over the baseline's, or 0 where it has none."""
         return candidate.score / self.baseline.score if candidate.trials else 0.0

@@ -15,7 +15,7 @@ from runner import migrations
 from runner.result import Status, write_whole
 from runner.search.problem import Figures, TrialError
 
-Stage = Literal["search", "validation"]
+Stage = Literal["search", "repair", "validation"]
 
 
 @dataclass(frozen=True)

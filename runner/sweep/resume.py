@@ -16,7 +16,7 @@ from runner.channel import Channel
 from runner.config import options
 from runner.errors import JobError, RefusedError
 from runner.execution import scratch, workers
-from runner.inputs import spool
+from runner.inputs import calibration, spool
 from runner.job import Job
 from runner.reporting import stored
 from runner.result import Measurement, Result, flatten
@@ -150,6 +150,8 @@ class Matcher:
         }
         if changes.keys() <= {"runner_version"} and not self._has_same_texts(job, result):
             changes["data"] = f"the inputs in {job.data.path} have changed"
+        if then.get("calibration_sha256") != calibration.digest(job):
+            changes["calibration"] = f"the prompts of {calibration.KEY} have changed"
         return changes
 
     def _worker_environment(self, job: Job) -> dict[str, Any]:

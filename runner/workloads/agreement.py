@@ -15,7 +15,7 @@ from runner.runtime.generation import GenerationKeys
 from runner.schema import Count, Share
 from runner.session import Session
 from runner.tasks.task import Comparison, Task
-from runner.workloads import gate, inference, speculation, speed
+from runner.workloads import calibration, gate, inference, speculation, speed
 from runner.workloads.encoder import Encoder
 from runner.workloads.generation import Generation
 
@@ -72,6 +72,7 @@ class ComparisonKeys(GenerationKeys, EncoderKeys, Workload):
             job = job.narrowed(Encoder)
         inference.check_servers(job, session)
         session.read_inputs(job, task.takes, task.builtin_texts, self.has_large_builtin)
+        calibration.leave_out(job, session)
         inference.of(job).check_workers(session)
         return job
 

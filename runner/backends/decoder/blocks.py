@@ -4,6 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
+from runner.backends.decoder import gptq
+
+# Of the scale that fits a block's largest weight exactly. With 16 levels, another often errs less.
+_SCALE_FACTORS = (0.94, 1.06)
+
 
 @dataclass
 class Blocks:
@@ -14,12 +19,63 @@ class Blocks:
     bits: int
     size: int
 
+    @property
+    def nbytes(self) -> int:
+        return self.packed.nbytes + self.scales.nbytes
 
-def to_blocks(weight: torch.Tensor, bits: int, size: int) -> Blocks:
-    padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % size))
-    blocks, zero = padded.reshape(len(weight), -1, size), 2 ** (bits - 1)
+    def times(self, x: torch.Tensor, int8_activations: bool) -> torch.Tensor:
+        """What an engine's product gives for tokens x inputs."""
+        levels = self.packed
+        if self.bits == 4:
+            levels = torch.stack([levels & 15, levels >> 4], -1).flatten(-2)
+        weight = (levels.float() - 2 ** (self.bits - 1)) * self.scales[..., None]
+        x = _in_blocks(x, self.size)
+        return (in_int8(x) if int8_activations else x).flatten(1) @ weight.flatten(1).T
+
+
+def in_int8(x: torch.Tensor) -> torch.Tensor:
+    """Rounds activations as the engines do, with a scale for each run along the last axis."""
+    steps = x.abs().amax(-1, keepdim=True) / 127
+    return (x / steps).nan_to_num_().round_() * steps
+
+
+def to_blocks(
+    weight: torch.Tensor, bits: int, size: int, hessian: torch.Tensor | None = None
+) -> Blocks:
+    """Rounds by GPTQ where there is a `hessian`, and else to the nearest level."""
+    blocks, zero = _in_blocks(weight, size), 2 ** (bits - 1)
     # There is one more level below zero than above. The scale's sign gives it to the largest value.
     scales = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -zero
-    levels = (blocks / scales).nan_to_num_().round_().add_(zero).clamp_(max=2 * zero - 1).byte()
+    if hessian is None:
+        levels = _nearest(blocks, scales, zero)
+    else:
+        if bits == 4:
+            importance = _in_blocks(gptq.damped_diagonal(hessian)[None], size)
+            scales = _best_scales(blocks, scales, zero, importance)
+        # A block of zeros has the scale 0, which nothing can be divided by.
+        steps = scales.where(scales != 0, 1e-30).expand_as(blocks).flatten(1)[:, : len(hessian)]
+        bounds = torch.tensor(-zero), torch.tensor(zero - 1)
+        levels = _in_blocks(gptq.levels(weight, steps, bounds, hessian), size)
+    levels = levels.add_(zero).byte()
     packed = levels if bits == 8 else levels[..., ::2] | levels[..., 1::2] << 4
     return Blocks(packed, scales[..., 0], bits, size)
+
+
+def _in_blocks(matrix: torch.Tensor, size: int) -> torch.Tensor:
+    padded = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % size))
+    return padded.reshape(len(matrix), -1, size)
+
+
+def _nearest(blocks: torch.Tensor, scales: torch.Tensor, zero: int) -> torch.Tensor:
+    return (blocks / scales).nan_to_num_().round_().clamp_(-zero, zero - 1)
+
+
+def _best_scales(
+    blocks: torch.Tensor, scales: torch.Tensor, zero: int, importance: torch.Tensor
+) -> torch.Tensor:
+    tried = torch.stack([scales, *(scales * factor for factor in _SCALE_FACTORS)], -1)
+    errors = [
+        _nearest(blocks, own, zero).mul_(own).sub_(blocks).square_().mul_(importance).sum(-1, True)
+        for own in tried.unbind(-1)
+    ]
+    return tried.gather(-1, torch.stack(errors, -1).argmin(-1, keepdim=True))[..., 0]

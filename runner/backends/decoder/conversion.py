@@ -9,6 +9,7 @@ import numpy as np
 
 from runner.backends import logit_check, twin
 from runner.backends.decoder import parts
+from runner.backends.decoder.calibration import fixed_threads, round_by_gptq
 from runner.backends.decoder.model import LIMIT, Steps
 from runner.backends.harness import Harness
 from runner.backends.scheme import DecoderScheme
@@ -28,7 +29,7 @@ def checked_decoder(
     """Returns the model's parts, once their graph in FP32 gives transformers' logits.
 
     The scheme prepares the weights first. So all that a quantized graph adds to the one that was
-    checked is its rounding.
+    checked is its rounding. GPTQ's is done here, and the nearest as the graph is built.
     """
     source.channel.stage(f"checking the conversion to {name}")
     limit = _check_twin(source, name, open_graph)
@@ -39,12 +40,16 @@ def checked_decoder(
     if calibration:
         source.channel.stage("calibrating")
     if scheme:
-        scheme.prepare(decoder, source.model, calibration)
+        with fixed_threads(source.model):
+            scheme.prepare(decoder, source.model, calibration)
         if not decoder.head.weight.sum().isfinite():  # any layer's NaN reaches the head
             raise source.not_finite()
     source.channel.stage(f"converting to {name}")
     if not logit_check.agrees(partial(_force, open_graph(decoder)), calls):
         raise logit_check.differs(name)
+    if scheme and scheme.rounding == "gptq":
+        with fixed_threads(source.model):
+            round_by_gptq(source, decoder, scheme, calibration)
     return decoder
 
 

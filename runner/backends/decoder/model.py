@@ -1,6 +1,5 @@
 """A causal model that generates in a graph of our own."""
 
-import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -11,12 +10,8 @@ import numpy as np
 from runner.backends.scheme import DecoderScheme
 from runner.backends.stepping import SteppedModel
 from runner.errors import UnsupportedError
-from runner.job import Data
-from runner.tasks.generative import GenerativeTask
 
 LIMIT = "limit.json"  # beside the graph: the most tokens that it takes and why, or null
-# Not the built-in prompts, on which an agreement is measured.
-_CALIBRATION_TEXTS, _CALIBRATION_COUNT = "comments.csv", 16
 
 
 class Steps(Protocol):
@@ -39,26 +34,19 @@ class DecoderModel(SteppedModel):
 
     def export(self, convert: Callable[..., None], **settings: Any) -> Path:
         """Returns the graph's folder. `convert` also gets `scheme` and `calibration`."""
-        from runner.backends.decoder import parts
+        from runner.backends.decoder import calibration, parts
 
         parts.check(self.harness.config, self.job.optimization.name)
         scheme = self.scheme
         settings["scheme"] = scheme.identity if scheme else None
-        settings["calibration"] = self._calibration() if scheme and scheme.calibrates else []
+        settings["calibration"] = calibration.prompts(self.harness, scheme)
         return self.harness.export(convert, **settings)
 
-    def _calibration(self) -> list[list[int]]:
-        from runner.inputs.reader import Reader
-        from runner.models import check_inputs
+    def layer_harms(self) -> dict[str, Any]:
+        from runner.backends.decoder import harm
 
-        task = self.harness.task
-        assert isinstance(task, GenerativeTask)
-        records = itertools.islice(Reader(Data(), _CALIBRATION_TEXTS), _CALIBRATION_COUNT)
-        rows = task.tokenize([task.built_in(record.text) for record in records])
-        # A longer row would pass the last position, or change the rotary frequencies.
-        positions = self.checkpoint.positions
-        limit = check_inputs.limit(self.harness.config, positions)
-        return [row[: limit.length if limit else positions] for row in rows]
+        assert self.scheme, "floats do no harm"
+        return harm.of(self.harness, self.scheme)
 
     def prefill(self, prompts: list[list[int]], new_tokens: int) -> np.ndarray:
         longest = max(map(len, prompts))

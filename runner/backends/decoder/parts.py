@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from runner.backends import config_keys, layer_settings
+from runner.backends import config_keys, layer_settings, layer_types
 from runner.backends.config_keys import ROTARY, WINDOWS, Known
 from runner.backends.decoder import blocks, check_model_type
 
@@ -32,10 +32,16 @@ class Linear:
 
     weight: torch.Tensor  # outputs x inputs
     bias: torch.Tensor | None
-    source: torch.nn.Module  # whose input it reads, for calibration
+    modules: list[torch.nn.Module]  # transformers' own, which calibration watches
+    name: str = ""  # as `precision.layers` has it
+    # What `prepare` has divided the modules' inputs and outputs by, channel by channel.
+    input_scale: torch.Tensor | float = 1.0
+    output_scale: torch.Tensor | float = 1.0
+    hessian: torch.Tensor | None = None  # of its inputs, while GPTQ rounds it
+    rounded: Any = None  # what GPTQ has made of it
 
     def to_blocks(self, bits: int, size: int) -> blocks.Blocks:
-        return blocks.to_blocks(self.weight, bits, size)
+        return blocks.to_blocks(self.weight, bits, size, self.hessian)
 
 
 @dataclass
@@ -73,6 +79,16 @@ class Decoder:
     positions: torch.Tensor | None = None  # learned ones
     frequencies: torch.Tensor | None = None  # of rotary ones, which may turn only part of a head
     rotary_scale: float = 1
+
+    def __post_init__(self) -> None:
+        for linear, name in zip(self.matrices, layer_types.names(len(self.layers)), strict=True):
+            linear.name = name
+
+    @property
+    def matrices(self) -> list[Linear]:
+        """In the order in which they run."""
+        inner = [getattr(layer, part) for layer in self.layers for part in layer_types.PARTS]
+        return [*inner, self.head]
 
     @property
     def is_gated(self) -> bool:
@@ -135,7 +151,7 @@ def _read_gpt2(model: Any) -> Decoder:
         return Norm(module.weight.data, module.bias.data, module.eps)
 
     def linear(module: Any) -> Linear:
-        return Linear(module.weight.data.T, module.bias.data, module)
+        return Linear(module.weight.data.T, module.bias.data, [module])
 
     layers = [
         Layer(
@@ -167,7 +183,7 @@ def _stacked(*modules: Any) -> Linear:
     first = modules[0]
     weight = torch.cat([m.weight.data for m in modules]) if modules[1:] else first.weight.data
     bias = None if first.bias is None else torch.cat([m.bias.data for m in modules])
-    return Linear(weight, bias, first)
+    return Linear(weight, bias, list(modules))
 
 
 def _activation_name(config: Any) -> str:

@@ -4,7 +4,11 @@ from typing import Any
 
 import torch
 
+from runner.backends.decoder.calibration import Batch, watch
 from runner.backends.decoder.parts import Decoder, Linear
+from runner.inputs import batches
+
+_ROWS, _ROWS_AT_ONCE = 16, 4  # few at once, since their lengths differ
 
 
 def smooth(decoder: Decoder, model: Any, calibration: list[list[int]]) -> None:
@@ -18,13 +22,12 @@ def smooth(decoder: Decoder, model: Any, calibration: list[list[int]]) -> None:
         normed += [(layer.attention_norm, layer.qkv), (layer.mlp_norm, layer.up)]
     # Only a gated MLP's inner channels are linear in some weights.
     gated = decoder.layers if decoder.is_gated else []
-    readers = [linear for _, linear in normed] + [layer.down for layer in gated]
-    squares = _sums_of_squares(model, readers, calibration)
+    squares = _sums_of_squares(decoder, model, calibration[:_ROWS])
 
     def move_into(linear: Linear) -> torch.Tensor:
         factor = (_floored(squares[linear]) / _floored(linear.weight.square().sum(0))) ** 0.25
         factor /= factor.median()
-        linear.weight = linear.weight * factor
+        linear.weight, linear.input_scale = linear.weight * factor, factor
         return factor
 
     for norm, linear in normed:
@@ -34,7 +37,8 @@ def smooth(decoder: Decoder, model: Any, calibration: list[list[int]]) -> None:
     for layer in gated:
         factor = move_into(layer.down)
         rows = torch.cat([torch.ones_like(factor), factor])
-        layer.up.weight /= rows[:, None]
+        layer.up.weight /= rows[:, None]  # a copy by now, so transformers' model stays as it was
+        layer.up.output_scale = rows
         layer.up.bias = None if layer.up.bias is None else layer.up.bias / rows
 
 
@@ -43,16 +47,12 @@ def _floored(squares: torch.Tensor) -> torch.Tensor:
     return squares.clamp(min=max(0.01 * float(squares.median()), 1e-20))
 
 
-@torch.no_grad()
-def _sums_of_squares(model: Any, readers: list[Linear], rows: list[list[int]]) -> dict[Linear, Any]:
-    sums: dict[Any, Any] = {linear.source: 0 for linear in readers}
+def _sums_of_squares(decoder: Decoder, model: Any, rows: list[list[int]]) -> dict[Linear, Any]:
+    sums: dict[Linear, Any] = dict.fromkeys(decoder.matrices, 0)
 
-    def add(module: Any, inputs: Any) -> None:
-        sums[module] += inputs[0].flatten(0, -2).square().sum(0)
+    def add(linear: Linear, x: torch.Tensor) -> None:
+        sums[linear] += x.square().sum(0)
 
-    hooks = [module.register_forward_pre_hook(add) for module in sums]
-    for row in rows:
-        model(torch.tensor([row]), use_cache=False)
-    for hook in hooks:
-        hook.remove()
-    return {linear: sums[linear.source] for linear in readers}
+    for group in batches.chunks(sorted(rows, key=len), _ROWS_AT_ONCE):
+        watch(decoder, model, Batch.of(group), add)
+    return sums

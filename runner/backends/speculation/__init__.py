@@ -101,7 +101,9 @@ class SpeculatingBackend(Backend):
         if not job.precision.quantized:
             is_half = job.precision.format in DTYPE_NAMES and not job.precision.autocast
             dtype = job.precision.format if is_half else "fp32"
-        return dataclasses.replace(job, precision=Precision(self.draft, self.draft, dtype))
+        keys = {"rounding": "nearest"} if self.draft == "int8" else {}  # GPTQ would not pay
+        precision = Precision(self.draft, self.draft, dtype, scheme_keys=keys)
+        return dataclasses.replace(job, precision=precision)
 
 
 def draft_model(job: Job) -> Model | None:

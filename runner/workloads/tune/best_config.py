@@ -6,7 +6,7 @@ from typing import Any
 from runner import migrations
 from runner.backends.served import UNKNOWN
 from runner.facts import Facts
-from runner.inputs import paths
+from runner.inputs import calibration, paths
 from runner.job import Job, Model
 from runner.result import write_whole
 from runner.tasks.task import Task
@@ -17,6 +17,7 @@ _HEADER = """\
 # To measure it again: python -m runner +experiment=<the path of this file>
 # To use it: predict = runner.load("<the path of this file>")
 """
+_WITH_PROMPTS = "# precision.calibration holds {} of your prompts, packed. An export holds none.\n"
 
 
 def write(job: Job, task: Task, observed: dict[str, Any], folder: Path) -> None:
@@ -57,4 +58,8 @@ def write(job: Job, task: Task, observed: dict[str, Any], folder: Path) -> None:
     draft = job.get("optimization.draft")
     if draft not in (None, "lookup", "int8", "int4") and (draft_folder := Model(draft).folder):
         config["optimization"]["draft"] = str(draft_folder.absolute())
-    write_whole(folder / NAME, _HEADER + to_yaml(migrations.stamped("config", values)))
+    header = _HEADER
+    if prompts := calibration.given(job):
+        config["precision"]["calibration"] = calibration.packed(prompts)
+        header += _WITH_PROMPTS.format(len(prompts))
+    write_whole(folder / NAME, header + to_yaml(migrations.stamped("config", values)))

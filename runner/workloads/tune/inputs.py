@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from runner.errors import UnsupportedError
-from runner.inputs import spool
-from runner.inputs.builtin import CALIBRATION_PAIRS, CALIBRATION_TEXTS
+from runner.inputs import calibration, spool
+from runner.inputs.builtin import CALIBRATION_PAIRS, CALIBRATION_PROMPTS, CALIBRATION_TEXTS
 from runner.inputs.reader import Reader
 from runner.inputs.records import Record
 from runner.job import Data, Job
@@ -71,11 +71,29 @@ class Inputs:
         self.held_out: list[Drawn] = []
         if builtin := self.job.workload.builtin_texts:
             self.searched, self.held_out = split(spool.read(session.scratch), job.seed, builtin)
+        self.calibration: str | None = job.get(calibration.KEY)  # for the recipes that take it
+        if self.job.workload.mode != "generate":
+            _refuse_calibration_keys(job)
+        elif job.data.path and not (self.calibration or task.takes_files):
+            self._set_calibration_apart()
         self._amounts = _AMOUNTS[self.job.workload.mode]
         # With no miss, a lower precision needs so many inputs.
         self.least_for_gate = gate.count_to_pass(1, tune.strictest_bound)
         # Whether the work for an input is a number of new tokens.
         self.counts_tokens = isinstance(task, GenerativeTask) and not task.answers_whole
+
+    def _set_calibration_apart(self) -> None:
+        """Takes up to half of the search's prompts, so that not even a trial compares on them."""
+        count = min(calibration.COUNT, len(self.searched) // 2)
+        prompts = [drawn.record.input for drawn in self.searched[-count:]]
+        is_unseen = calibration.is_none_of(prompts)
+        searched, held_out = (
+            [drawn for drawn in part if is_unseen(drawn.record)]
+            for part in (self.searched, self.held_out)
+        )
+        if searched and held_out:  # unless they differ in nothing but white space
+            self.searched, self.held_out = searched, held_out
+            self.calibration = calibration.packed(prompts)
 
     @property
     def most_held_out(self) -> Plan:
@@ -157,6 +175,13 @@ class Inputs:
         return job.precision.format != self.job.as_baseline().precision.format
 
 
+def _refuse_calibration_keys(job: Job) -> None:
+    """A tune passes these only to the settings that take them, and here none would."""
+    for key in (calibration.KEY, "precision.rounding"):
+        if job.get(key) not in (None, "nearest"):
+            raise UnsupportedError(f"{key} is for a model that generates text. Unset it.")
+
+
 def split(records: Iterable[Record], seed: int, builtin: str) -> tuple[list[Drawn], list[Drawn]]:
     """Both parts are shuffled, so that any prefix is a fair sample. A repeat counts once.
 
@@ -177,10 +202,11 @@ def split(records: Iterable[Record], seed: int, builtin: str) -> tuple[list[Draw
     while count < len(shuffled) and shuffled[count].record.text == shuffled[count - 1].record.text:
         count += 1
     # Quantization is calibrated on these, except in the workload whose inputs they are.
-    calibration = list(Reader(Data(), CALIBRATION_PAIRS, ["pair"]))
+    built_in = list(Reader(Data(), CALIBRATION_PAIRS, ["pair"]))
+    built_in += Reader(Data(), CALIBRATION_PROMPTS)
     if builtin != CALIBRATION_TEXTS:
-        calibration += Reader(Data(), CALIBRATION_TEXTS)
-    seen = {(record.text, record.pair) for record in calibration}
+        built_in += Reader(Data(), CALIBRATION_TEXTS)
+    seen = {(record.text, record.pair) for record in built_in}
     held_out = [
         item for item in shuffled[count:] if (item.record.text, item.record.pair) not in seen
     ]

@@ -1,6 +1,7 @@
 """A tune's trials: plain jobs on the search's inputs, in workers that keep their last model."""
 
 import dataclasses
+from typing import Any
 
 from runner.errors import JobError
 from runner.execution import summary
@@ -9,7 +10,7 @@ from runner.result import Measurement
 from runner.search.problem import Candidate, Figures, Objective
 from runner.search.trials import Trials
 from runner.workloads import agreement, gate
-from runner.workloads.tune import trial_worker
+from runner.workloads.tune import repair, trial_worker
 from runner.workloads.tune.inputs import Drawn, Plan
 from runner.workloads.tune.keys import SORTED, bounded_metrics, verdict_of
 from runner.workloads.tune.validation import Validation
@@ -38,6 +39,7 @@ class Speed(Objective[Job]):
         compares = not (candidate.is_baseline or candidate.family.first)
         side = "candidate" if compares else None
         doubt = None
+        notes: dict[str, float] = {}
         with self._workspace.trial(limit_s):
             try:
                 with self._workspace.on("search", self._searched(job)):
@@ -45,13 +47,13 @@ class Speed(Objective[Job]):
                     timed = self._session.call(job, trial_worker.run, stage, side=side)
                     trial = summary.pool([timed])
                     if reference:
-                        doubt = self._compare(job, trial, reference)
+                        doubt = self._compare(job, trial, reference, notes)
             except JobError as error:
                 self._session.save_inner(name, job, Measurement(), error)
                 raise
         trial.outputs = []
         self._session.save_inner(name, job, trial)
-        return Figures(self._rate(job, trial.metrics), bounded_metrics(trial), doubt=doubt)
+        return Figures(self._rate(job, trial.metrics), bounded_metrics(trial), notes, doubt=doubt)
 
     def validate(
         self, candidate: Candidate[Job], baseline: Candidate[Job], limit_s: float
@@ -66,6 +68,9 @@ class Speed(Objective[Job]):
         if not candidate.is_baseline:
             plan = self._workspace.kept("plan", Plan, lambda: self._plan(self._reference(baseline)))
         return Validation(self._workspace, candidate, baseline, plan)
+
+    def repair(self, candidate: Candidate[Job], lead: float, limit_s: float) -> dict[str, Any]:
+        return repair.changes(self._workspace, candidate, lead, limit_s)
 
     def rules_out(self, missed: Candidate[Job], other: Candidate[Job]) -> str | None:
         """On a small sample, the KL tells two engines apart far better than the agreement does."""
@@ -107,8 +112,10 @@ class Speed(Objective[Job]):
     def _plan(self, reference: Measurement) -> Plan:
         return self._inputs.plan(reference.metrics["answer_s"], self._trials.left_s)
 
-    def _compare(self, job: Job, trial: Measurement, reference: Measurement) -> str | None:
-        """Adds the comparison to `trial`. Returns why its validation is likely to miss."""
+    def _compare(
+        self, job: Job, trial: Measurement, reference: Measurement, notes: dict[str, float]
+    ) -> str | None:
+        """Returns why its validation is likely to miss. `notes` gets what a repair goes by."""
         inputs, bound = self._inputs, self._tune.min_agreement
         comparison = agreement.compare(inputs.task, job, self._session.scratch, reference, trial)
         if comparison.is_vacuous:  # so few inputs may just hold nothing to compare
@@ -127,9 +134,10 @@ class Speed(Objective[Job]):
             allowed = gate.affordable_misses(bound, inputs.evidence(plan))
         # How far the logits moved at near ties tells this from far fewer tokens than a count does.
         expected = comparison.expected_agreement
-        if expected is not None and 1 - expected > allowed:
-            return f"Its logits point to {expected:.1%}."
-        return None
+        if expected is None:
+            return None
+        notes |= {"expected_misses": 1 - expected, "allowed_misses": allowed}
+        return f"Its logits point to {expected:.1%}." if 1 - expected > allowed else None
 
     def _rate(self, job: Job, metrics: dict[str, float]) -> float:
         """Returns a trial's rate, without the padding that it has only because its texts are few.

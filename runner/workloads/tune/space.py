@@ -3,22 +3,27 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import PurePath
+from typing import Any
 
 from runner.backends import scheme_choice
 from runner.backends.candidates import Setting, Target, Tried
 from runner.backends.interface import Backend, backend_of
 from runner.errors import UnsupportedError
+from runner.inputs.calibration import KEY as CALIBRATION
 from runner.job import Job, Optimization
 from runner.runtime.encoder import default_token_budget
 from runner.schema import hints
 from runner.search.problem import Candidate, Space, Start
 from runner.system import machine
+from runner.workloads import calibration
 from runner.workloads.tune.inputs import Inputs
 from runner.workloads.tune.keys import BATCH_SIZE, SORTED, THREADS, TOKEN_BUDGET, WORKERS
+from runner.workloads.tune.repair import ROUNDING
 
 _SIZES = [2**power for power in range(11)]
 _TOKEN_BUDGETS = [2**power for power in range(6, 18)]
 _GPU_WORKERS = 4
+_INT4_BOUND = 0.9  # the highest that int4 may pass with no wider layers
 _SHARED_KEYS = ("attention", "draft", "draft_tokens", "prefix_cache")  # of `optimization`
 
 
@@ -32,7 +37,8 @@ class Cores:
 
 def engine_of(job: Job) -> str:
     """What decides the arithmetic, and so the answers."""
-    return " ".join([job.optimization.name, *scheme_choice.describe(job)])
+    engine = backend_of(job).engine(job.workload.mode)
+    return " ".join([job.optimization.name, *scheme_choice.describe(job, engine)])
 
 
 def describe(job: Job) -> str:
@@ -69,7 +75,8 @@ class Settings(Space[Job]):
         self._inputs, self._target, self._backends, self._cores = inputs, target, backends, cores
         self._tune, self._given = inputs.tune, inputs.job
         self._generates = target.mode == "generate"
-        if not (self._generates or self._tune.token_budget):
+        is_given = self._holds(TOKEN_BUDGET) and self._tune.token_budget
+        if not (self._generates or is_given):
             self._given = self._given.updated({TOKEN_BUDGET: default_token_budget(target.is_cuda)})
         # Whether inputs of many lengths share a batch, so that their tokens and order matter.
         task = inputs.task
@@ -105,6 +112,7 @@ class Settings(Space[Job]):
     def allows(self, baseline: Job) -> bool:
         """Whether it has every value that the user gave."""
         held = [key for key in self._tune.hold if key != SORTED or self._order_matters(baseline)]
+        held = [key for key in held if key not in (ROUNDING, CALIBRATION)]  # see `_calibrated`
         return all(baseline.get(key) == self._given.get(key) for key in held)
 
     def starts(self, baseline: Candidate[Job]) -> list[Start[Job]]:
@@ -116,9 +124,12 @@ class Settings(Space[Job]):
             if job.model.is_gguf and not (backend.is_served or self._holds("optimization")):
                 job = job.updated({"model.file": None})
             for setting in self._precisions(backend, job):
-                own = self._canonical(setting.applied_to(job, self._tune.hold))
+                own = self._canonical(self._calibrated(setting.applied_to(job, self._tune.hold)))
                 cost, is_safe = backend.setup_cost(self._target), not self._inputs.is_lossy(own)
-                start = Start(own, backend.name, cost, setting.skip_reason, is_safe)
+                doubt = setting.skip_reason
+                if self._tune.min_exact_match == 1 and not is_safe:
+                    doubt = "only the baseline's precision can match every answer"
+                start = Start(own, backend.name, cost, doubt, is_safe)
                 starts.setdefault(engine_of(own), start)
         if self._inputs.are_too_few(self._inputs.most_held_out):
             return sorted(starts.values(), key=lambda start: not start.is_safe)
@@ -128,6 +139,9 @@ class Settings(Space[Job]):
         keys = [BATCH_SIZE] if self._generates else [BATCH_SIZE, TOKEN_BUDGET, SORTED, WORKERS]
         job = setting.updated({key: leader.get(key) for key in keys})
         return self._canonical(self._on_free_cores(job))
+
+    def changed(self, setting: Job, changes: dict[str, Any]) -> Job:
+        return setting.updated(changes)
 
     def outclassed(
         self, setting: Job, tried: list[tuple[Job, float]], leader: tuple[Job, float]
@@ -148,6 +162,18 @@ class Settings(Space[Job]):
 
     def _holds(self, key: str) -> bool:
         return key in self._tune.hold
+
+    def _calibrated(self, job: Job) -> Job:
+        """These keys bind only the settings that take them.
+
+        GPTQ takes a minute, so it waits for a `repair`, except in an int4 that may well win.
+        """
+        if not calibration.scheme_of(job):
+            return job.updated({ROUNDING: None, CALIBRATION: None})
+        may_win = job.precision.format == "int4" and self._tune.strictest_bound <= _INT4_BOUND
+        if not (self._holds(ROUNDING) or may_win):
+            job = job.updated({ROUNDING: "nearest"})
+        return job.updated({CALIBRATION: self._inputs.calibration})
 
     def _on_free_cores(self, job: Job) -> Job:
         if not self._cores.others_are_busy:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from runner.backends.decoder.blocks import Blocks, to_blocks
+from runner.backends.decoder import gptq
+from runner.backends.decoder.blocks import Blocks, in_int8, to_blocks
 
 _GROUP = 32
 
@@ -18,25 +19,54 @@ class Rows:
     scales: torch.Tensor
     zeros: torch.Tensor
 
+    @property
+    def nbytes(self) -> int:
+        return self.levels.nbytes + self.scales.nbytes + self.zeros.nbytes
+
+    def times(self, x: torch.Tensor, int8_activations: bool) -> torch.Tensor:
+        weight = (self.levels.float() - self.zeros[:, None]) * self.scales[:, None]
+        return (in_int8(x) if int8_activations else x) @ weight.T
+
 
 @dataclass
 class Rotated:
     rotation: torch.Tensor  # for each group of inputs
     integers: Blocks | Rows
 
+    @property
+    def nbytes(self) -> int:
+        return self.integers.nbytes
 
-def quantize(weight: torch.Tensor, bits: int, block_size: int | None) -> Rotated:
+    def times(self, x: torch.Tensor, int8_activations: bool) -> torch.Tensor:
+        return self.integers.times(_mixed(x, self.rotation), int8_activations)
+
+
+def quantize(
+    weight: torch.Tensor, bits: int, block_size: int | None, hessian: torch.Tensor | None = None
+) -> Rotated:
+    """Rounds by GPTQ where there is a `hessian`, which is that of the unmixed inputs."""
     rotation = torch.ones(1, 1)
     while len(rotation) < math.gcd(weight.shape[1], _GROUP):
         rotation = torch.kron(rotation, torch.tensor([[1, 1], [1, -1]]) / math.sqrt(2))
-    mixed = (weight.reshape(-1, len(rotation)) @ rotation).view(weight.shape)
-    integers = to_blocks(mixed, bits, block_size) if block_size else _to_rows(mixed, bits)
-    return Rotated(rotation, integers)
+    mixed = _mixed(weight, rotation)
+    if hessian is not None:
+        hessian = _mixed(_mixed(hessian, rotation).T, rotation)
+    if block_size:
+        return Rotated(rotation, to_blocks(mixed, bits, block_size, hessian))
+    return Rotated(rotation, _to_rows(mixed, bits, hessian))
 
 
-def _to_rows(weight: torch.Tensor, bits: int) -> Rows:
+def _mixed(matrix: torch.Tensor, rotation: torch.Tensor) -> torch.Tensor:
+    return (matrix.reshape(-1, len(rotation)) @ rotation).view(matrix.shape)
+
+
+def _to_rows(weight: torch.Tensor, bits: int, hessian: torch.Tensor | None) -> Rows:
     low, high, half = weight.amin(1).clamp(max=0), weight.amax(1).clamp(min=0), 2 ** (bits - 1)
     scales = ((high - low) / (2 * half - 1)).clamp(min=1e-30)
     zeros = (-low / scales).round() - half
-    levels = (weight / scales[:, None]).add_(zeros[:, None]).round_().clamp_(-half, half - 1)
+    if hessian is None:
+        levels = weight / scales[:, None]
+    else:
+        levels = gptq.levels(weight, scales[:, None], (-half - zeros, half - 1 - zeros), hessian)
+    levels = levels.add_(zeros[:, None]).round_().clamp_(-half, half - 1)
     return Rows(levels.to(torch.int8), scales, zeros.to(torch.int8))
