@@ -105,10 +105,11 @@ def test_no_text_is_padded_past_the_length_at_which_longrope_switches(bert):
 
 
 @pytest.mark.parametrize(
-    ("is_cuda", "budget", "most"), [(False, "null", 512), (True, "null", 8192), (True, 512, 512)]
+    ("is_cuda", "budget", "most"), [(False, None, 512), (True, None, 8192), (True, 512, 512)]
 )
 def test_the_default_batch_suits_the_device(bert, is_cuda, budget, most, seen, monkeypatch):
-    job = encoder_job(bert, f"workload.token_budget={budget}", "workload.max_length=64")
+    given = [f"workload.token_budget={budget}"] if budget else []
+    job = encoder_job(bert, *given, "workload.max_length=64")
     harness = open_backend(job, channel_for(job))
     job.workload.load_task(harness)
     harness.load()

@@ -1,7 +1,7 @@
 _target_: runner.workloads.encoder.Encoder
 name: encoder
 batch_size: null
-token_budget: 512
+token_budget: null
 sort_by_length: true
 max_length: null
 pooling: null

@@ -27,7 +27,7 @@ SEARCHED = {
     DRAFT: None,
     THREADS: None,
     BATCH_SIZE: None,
-    TOKEN_BUDGET: 512,
+    TOKEN_BUDGET: 512,  # as stored tunes have it. Null is never given
     SORTED: True,
     WORKERS: 1,
 }
@@ -43,7 +43,7 @@ class TuneKeys(ComparisonKeys):
 
     def given(self, job: Job, keys: Collection[str]) -> Self:
         unset = SEARCHED | dict.fromkeys(scheme_choice.tuned_keys(job))
-        changed = [key for key, value in unset.items() if job.get(key) != value]
+        changed = [key for key, value in unset.items() if job.get(key) not in (value, None)]
         held = [key for key in _searched_keys(job) if key in (*keys, *changed)]
         tune = dataclasses.replace(self, hold=list(dict.fromkeys([*held, *self.hold])))
         backend = job.optimization
