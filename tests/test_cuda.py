@@ -1,6 +1,9 @@
 """What each CUDA path must do. With DEVICE=cpu, the tests that need no GPU run on the CPU."""
 
 import json
+import subprocess
+import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +14,7 @@ from conftest import (
     DEVICE,
     PROMPTS,
     QUICK,
+    ROOT,
     agree,
     call,
     channel_for,
@@ -28,6 +32,7 @@ from conftest import (
 )
 
 import runner
+from runner.backends.pytorch import packed
 from runner.errors import UnsupportedError
 from runner.system import gpus, profiling
 from runner.workloads import forward, inference, sdpa
@@ -42,6 +47,11 @@ gpu_only = pytest.mark.skipif(not IS_CUDA, reason="needs a GPU")
 def require_ampere():
     if not IS_CUDA or torch.cuda.get_device_capability()[0] < 8:
         pytest.skip("needs a GPU, Ampere or newer")
+
+
+def require_kernel(precision):
+    if reason := packed.missing_kernel(precision, torch.device(NAME), torch.bfloat16):
+        pytest.skip(reason)
 
 
 def last_gpu_alone():
@@ -184,7 +194,6 @@ def test_compiled_generation_says_what_eager_does(kind, request):
     "overrides",
     [
         pytest.param("precision=fp32", marks=gpu_only),
-        pytest.param("precision=int8", marks=gpu_only),
         "workload.batch_size=2",
     ],
 )
@@ -195,7 +204,97 @@ def test_a_compiled_llama_agrees_with_eager_under_teacher_forcing(overrides):
     result = agree(model, model, *given, "workload.new_tokens=4", overrides)
     assert (result.error, result.observed.get("decode_loop")) == (None, "runner")
     assert result.observed.get("cuda_graphs") == (IS_CUDA or None)
-    assert result.metrics["kl_mean"] < (0.1 if "int8" in overrides else 1e-6)
+    assert result.metrics["kl_mean"] < 1e-6
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("compile", marks=gpu_only)])
+@pytest.mark.parametrize(("precision", "limit"), [("int8", 0.1), ("int4", 2), ("fp8", 1)])
+def test_narrow_weights_agree_with_eager_fp32(precision, limit, backend, rows):
+    require_backend(backend)
+    require_kernel(precision)
+    torch._dynamo.utils.counters.clear()
+    given = (HARDWARE, f"optimization={backend}", f"precision={precision}", "data.limit=6")
+    given += ("workload.new_tokens=4", f"workload.batch_size={rows}")
+    if precision == "int8":
+        given += ("precision.recipe=weight_only",)
+    model = save("llama", make_llama())
+    result = agree(model, model, *given)
+    assert (result.error, result.observed.get("quantization")) == (None, precision)
+    assert result.observed.get("cuda_graphs") == (backend == "compile" or None)
+    assert 0 < result.metrics["kl_mean"] < limit
+
+
+@gpu_only
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("precision", packed.FORMATS)
+def test_a_compiled_layer_makes_no_copy_of_its_weights(precision, rows):
+    require_backend("compile")
+    require_kernel(precision)
+    place = {"device": "cuda", "dtype": torch.bfloat16}
+    model, x = torch.nn.Sequential(torch.nn.Linear(8192, 8192, **place)), torch.ones(rows, 8192)
+    with runner.optimize(model, precision=precision, compile=True) as fast:
+        fast(x.to(**place))
+        torch.cuda.reset_peak_memory_stats()
+        fast(x.to(**place))
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 8192**2 / 2
+
+
+@gpu_only
+def test_the_compiled_loop_drains_the_gpu_no_more_often_for_a_longer_text():
+    require_backend("compile")
+    model, ids = make_llama().cuda().eval(), torch.tensor([[5, 6, 7, 8]], device="cuda")
+
+    def waits(tokens):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                fast.generate(ids, min_new_tokens=tokens, max_new_tokens=tokens)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+    with runner.optimize(model, compile=True) as fast:
+        fast.generate(ids, min_new_tokens=8, max_new_tokens=8)
+        assert 0 < waits(40) == waits(8)
+
+
+@gpu_only
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_a_compiled_text_ends_where_that_of_transformers_does(do_sample):
+    require_backend("compile")
+    model, ids = make_llama().cuda().eval(), torch.tensor([[5, 6, 7, 8]], device="cuda")
+
+    def generate(generator, end):
+        torch.manual_seed(0)
+        options = {"max_new_tokens": 20, "do_sample": do_sample, "eos_token_id": end}
+        return generator.generate(ids, **options)[0].tolist()
+
+    with runner.optimize(model, compile=True) as fast:
+        generate(fast, 320)  # the compiler draws random numbers as it tunes
+        for end in generate(model, 320)[4::6]:
+            assert generate(fast, end) == generate(model, end)
+
+
+@gpu_only
+def test_a_compiled_encoder_replays_graphs_and_gives_eagers_answers(bert):
+    require_backend("compile")
+    torch._dynamo.utils.counters.clear()
+    result = agree(bert, bert, HARDWARE, "optimization=compile", "workload.token_budget=1024")
+    assert (result.error, result.observed.get("cuda_graphs")) == (None, True)
+    assert result.observed["attention"] == "efficient"
+    assert result.metrics["kl_mean"] < 1e-6
+
+
+@gpu_only
+def test_the_benchmark_runs_at_its_tiny_size():
+    require_backend("compile")
+    require_ampere()
+    given = ["-m", "benchmarks.cuda", "--tiny", "--rounds", "1", "--formats", "int4"]
+    done = subprocess.run([sys.executable, *given], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("CUDA graphs: True") == 3
 
 
 @gpu_only
@@ -248,8 +347,10 @@ def test_a_tune_of_generation_hands_over_a_winner_that_loads(gpt):
         assert len(loaded(PROMPTS[:3])) == 3
 
 
-@pytest.mark.parametrize("precision", ["tf32", "bf16", "int8", "nf4"])
+@pytest.mark.parametrize("precision", ["tf32", "bf16", "int8", "fp8", "nf4"])
 def test_optimize_keeps_a_model_near_its_logits(precision):
+    if precision == "fp8":
+        require_kernel(precision)
     require("pandas", *["bitsandbytes"] if precision == "nf4" else [])
     if precision == "tf32":
         require_ampere()

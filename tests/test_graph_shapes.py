@@ -77,6 +77,16 @@ def test_the_added_rows_and_tokens_count_as_padding_and_not_as_work(bert, seen):
     assert (rows, metrics["padding_share"]) == (6, pytest.approx(1 - tokens / (rows * width)))
 
 
+def test_each_shape_is_called_twice_before_the_timing_so_that_its_graph_is_recorded(bert, seen):
+    job = encoder_job(bert, "optimization=compile")
+    harness = open_backend(job, channel_for(job))
+    job.workload.load_task(harness)
+    harness.load()
+    harness.loaded.records_shapes, harness.loaded.kernels = True, set()
+    harness.loaded.prime([lambda: seen.append("wide"), lambda: seen.append("narrow")])
+    assert seen == ["wide", "narrow"] * 2
+
+
 def test_any_texts_get_few_shapes_that_hold_them_within_the_budget(bert):
     task = task_of(encoder_job(bert, "workload.max_length=500"))
     assert len({Shapes(task, None, 8192).width(length) for length in range(501)}) == 20

@@ -86,6 +86,22 @@ def test_other_rows_change_no_answer_even_if_they_are_huge_zero_or_nan(name, dev
 
 
 @pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_traces_whole_and_once_for_any_number_of_rows_above_one(name):
+    torch.manual_seed(0)
+    layer, graphs = LAYERS[name](torch.randn(50, 70), torch.randn(50)), []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    torch.compiler.reset()
+    traced = torch.compile(layer, backend=backend, fullgraph=True, dynamic=True)
+    for x in (torch.randn(rows, 1, 70) for rows in (1, 3, 16, 41)):
+        torch.testing.assert_close(traced(x), layer(x), atol=0.01, rtol=0)
+    assert ["_mm" in code for code in graphs] == [name != "int8", True]
+
+
+@pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("rows", [1, 5, 16])
 def test_the_cuda_operators_get_the_shapes_and_types_that_they_ask_for(name, rows, monkeypatch):
     """Their meta kernels check most of it. The rest is from the checks in their CUDA source."""
