@@ -50,7 +50,7 @@ def require_ampere():
 
 
 def require_kernel(precision):
-    if reason := packed.missing_kernel(precision, torch.device(NAME), torch.bfloat16):
+    if reason := packed.missing_kernel(precision, torch.device(NAME)):
         pytest.skip(reason)
 
 

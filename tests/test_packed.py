@@ -5,6 +5,7 @@ import torch
 from conftest import DEVICE, QUICK, agree, make_bert, make_llama, make_t5, one_job, run_here, save
 from torch._subclasses import FakeTensorMode
 
+from runner.backends.compiled import compilation
 from runner.backends.pytorch import linear, packed, quantization
 from runner.errors import UnsupportedError
 
@@ -19,7 +20,7 @@ ERRORS = {"int8": 0.015, "int4": 0.11, "fp8": 0.05}
 
 
 def require_kernel(name, device):
-    reason = packed.missing_kernel(name, torch.device(device), torch.bfloat16)
+    reason = packed.missing_kernel(name, torch.device(device))
     if reason and device == "cuda":
         pytest.skip(reason)
 
@@ -148,21 +149,20 @@ def test_a_model_stays_near_its_logits_and_only_its_head_is_int8(name, make, hea
 
 
 @pytest.mark.parametrize(
-    ("name", "capability", "dtype", "reason"),
+    ("name", "capability", "reason"),
     [
-        ("int8", (6, 1), torch.float16, "7.0 (Volta) or higher, and this one has 6.1"),
-        ("int8", (7, 5), torch.float16, None),
-        ("int4", (7, 5), torch.bfloat16, "8.0 (Ampere) or higher"),
-        ("int4", (8, 0), torch.float16, "only in bf16"),
-        ("int4", (8, 0), torch.bfloat16, None),
-        ("fp8", (8, 6), torch.bfloat16, "8.9 (Ada) or higher"),
-        ("fp8", (8, 9), torch.bfloat16, None),
-        ("fp8", (12, 0), torch.float32, None),
+        ("int8", (6, 1), "7.0 (Volta) or higher, and this one has 6.1"),
+        ("int8", (7, 5), None),
+        ("int4", (7, 5), "8.0 (Ampere) or higher"),
+        ("int4", (8, 0), None),
+        ("fp8", (8, 6), "8.9 (Ada) or higher"),
+        ("fp8", (8, 9), None),
+        ("fp8", (12, 0), None),
     ],
 )
-def test_a_gpu_that_lacks_the_kernel_is_told_why(name, capability, dtype, reason, monkeypatch):
+def test_a_gpu_that_lacks_the_kernel_is_told_why(name, capability, reason, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    found = packed.missing_kernel(name, torch.device("cuda:0"), dtype)
+    found = packed.missing_kernel(name, torch.device("cuda:0"))
     assert reason in found if reason else found is None
 
 
@@ -171,6 +171,23 @@ def test_fp8_is_unsupported_on_the_cpu(gpt):
     assert (result.status, "On the CPU, use int8" in result.error) == ("unsupported", True)
     with pytest.raises(UnsupportedError, match="fp8 needs a GPU"):
         packed.convert(make_llama(), "fp8")
+
+
+def test_int4_refuses_to_compute_in_another_type_than_bf16(gpt):
+    given = ("hardware=cpu", "precision=int4", "precision.compute_dtype=fp32", *QUICK)
+    result = run_here(one_job(f"model.name={gpt}", *given))
+    assert (result.status, "computes in bf16" in result.error) == ("unsupported", True)
+
+
+@pytest.mark.slow
+def test_the_cpus_compiled_int4_step_gives_eagers_tokens():
+    model, ids = make_llama(num_hidden_layers=1).eval(), torch.tensor([[5, 6, 7, 8]])
+    packed.convert(model, "int4")
+    expected = model.generate(ids, max_new_tokens=6).tolist()
+    with compilation.settings():
+        compiled = compilation.Compilation(model, "auto")
+        assert model.generate(ids, max_new_tokens=6).tolist() == expected
+    assert compiled.loop == "runner"
 
 
 def test_an_int4_job_reports_what_it_holds():
@@ -186,5 +203,5 @@ def test_an_int4_job_reports_what_it_holds():
     metrics = {name.removeprefix("candidate."): value for name, value in result.metrics.items()}
     assert metrics["quantized_share"] == (in_layers + head) / model.num_parameters()
     floats = model.num_parameters() - in_layers - head
-    least = in_layers * (0.5 + 2 * 4 / 64) + head + 4 * floats
+    least = in_layers * (0.5 + 2 * 2 / 64) + head + 4 * floats
     assert metrics["weights_bytes"] == pytest.approx(least, rel=0.01)

@@ -31,6 +31,11 @@ class TinyGemm(PackedScheme):
 
     formats: ClassVar[Formats] = {EAGER: ("int4",), COMPILE: ("int4",)}
 
+    def cannot_convert(self, harness: Harness) -> str | None:
+        if harness.job.precision.compute_dtype not in (None, "bf16"):
+            return "PyTorch's int4 kernel computes in bf16. Unset precision.compute_dtype."
+        return super().cannot_convert(harness)
+
     def candidates(self, target: Target) -> list[Setting]:
         # The kernel is made for few rows, and in eager mode a GPU waits for Python.
         is_fast = self.engine == COMPILE and target.is_cuda and target.mode == "generate"
@@ -40,6 +45,9 @@ class TinyGemm(PackedScheme):
         from runner.backends.pytorch import packed
 
         packed.convert(model, self.format, self.block_size or 32)
+
+    def observe(self, model: Any) -> dict[str, Any]:
+        return super().observe(model) | {"quantized_compute_dtype": "bfloat16"}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ import torch
 
 from runner.backends.pytorch import linear
 from runner.errors import UnsupportedError
-from runner.models import memory
 
 if TYPE_CHECKING:
     from runner.backends.harness import Harness
@@ -90,7 +89,10 @@ class Int8(Packed):
 
 
 class Int4(Packed):
-    """A weight is (level - 8) * scale + offset, with a scale and an offset for each block."""
+    """A weight is (level - 8) * scale + offset, with a scale and an offset for each block.
+
+    It multiplies in bf16. The GPU's kernel has no other type, and the CPU's vectorizes no other.
+    """
 
     scales_and_offsets: torch.Tensor  # blocks x outputs x 2
 
@@ -102,9 +104,8 @@ class Int4(Packed):
         blocks = weight.float().unflatten(1, (-1, self._block_size))
         least, most = blocks.aminmax(dim=2, keepdim=True)
         # The levels are chosen for the scales as they are stored, which bf16 rounds.
-        dtype = weight.dtype if weight.is_cpu else torch.bfloat16
-        scales = ((most - least) / 15).to(dtype)
-        offsets = (least + 8 * scales.float()).to(dtype)
+        scales = ((most - least) / 15).bfloat16()
+        offsets = (least + 8 * scales.float()).bfloat16()
         steps = (blocks - offsets) / scales.float().clamp(min=_LEAST_SCALE)
         levels = (steps.round() + 8).clamp(0, 15).flatten(1)
         pairs = torch.cat([scales, offsets], 2).transpose(0, 1).contiguous()
@@ -117,8 +118,7 @@ class Int4(Packed):
 
     def _product(self, x: torch.Tensor) -> torch.Tensor:
         kernel = torch._weight_int4pack_mm_for_cpu if x.is_cpu else torch._weight_int4pack_mm
-        pairs = self.scales_and_offsets
-        return kernel(x.to(pairs.dtype), self.packed, self._block_size, pairs)
+        return kernel(x.bfloat16(), self.packed, self._block_size, self.scales_and_offsets)
 
 
 class Fp8(Packed):
@@ -142,8 +142,7 @@ class Fp8(Packed):
 
 def convert(model: Any, format: str, block_size: int = 32) -> None:
     """Replaces the linear layers. A head gets int8, since its errors reach the logits whole."""
-    first = next((w for w in model.parameters() if w.is_floating_point()), torch.empty(0))
-    if reason := missing_kernel(format, first.device, first.dtype):
+    if reason := missing_kernel(format, next(model.parameters(), torch.empty(0)).device):
         raise UnsupportedError(reason)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
 
@@ -159,8 +158,8 @@ def convert(model: Any, format: str, block_size: int = 32) -> None:
     linear.replace(model, int8)
 
 
-def missing_kernel(format: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Returns why the device cannot run this format in `dtype`, with the fix, or None."""
+def missing_kernel(format: str, device: torch.device) -> str | None:
+    """Returns why the device cannot run this format, with the fix, or None."""
     least, generation = _FIRST_GPUS[format]
     needs = f"a GPU of compute capability {least[0]}.{least[1]} ({generation}) or higher"
     if device.type != "cuda":
@@ -168,16 +167,12 @@ def missing_kernel(format: str, device: torch.device, dtype: torch.dtype) -> str
         return f"fp8 needs {needs}. On the CPU, use int8." if format == "fp8" else None
     if (found := torch.cuda.get_device_capability(device)) < least:
         return f"{format} needs {needs}, and this one has {found[0]}.{found[1]}. Use fp16."
-    if format == "int4" and dtype != torch.bfloat16:
-        return "On CUDA, the int4 kernel computes only in bf16. Compute in bf16, or use int8."
     return None
 
 
 def cannot_run(harness: Harness) -> str | None:
     """`missing_kernel` for a job, before its weights are loaded."""
-    job, device = harness.job, harness.device
-    dtype = memory.weights_dtype(job, device.compute_dtype)
-    return missing_kernel(job.precision.format, torch.device(device.name), dtype)
+    return missing_kernel(harness.job.precision.format, torch.device(harness.device.name))
 
 
 def _padded(matrix: torch.Tensor, row_multiple: int, column_multiple: int) -> torch.Tensor:
