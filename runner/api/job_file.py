@@ -77,6 +77,8 @@ def _candidate(job: Job) -> Job:
     job = dataclasses.replace(job, reference=None)
     if isinstance(workers.answer_of(replies[""]), Generation.task_type):
         return job.narrowed(Generation, batch_size=job.get("workload.batch_size") or 1)
+    if job.get("precision.rounding") == "nearest":  # from `migrations`, which cannot tell the task
+        job = job.updated({"precision.rounding": None})
     return job.narrowed(Encoder)
 
 

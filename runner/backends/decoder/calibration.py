@@ -39,6 +39,8 @@ def prompts(harness: Harness, scheme: DecoderScheme | None) -> list[list[int]]:
     given = calibration.given(harness.job)
     built_in = calibration.built_in(given, scheme.rounding)
     rows = task.tokenize([*given, *map(task.built_in, built_in)])
+    # A tokenizer may have tokens that the model lacks, and that no job can give it.
+    rows = [[token for token in row if token < harness.checkpoint.vocabulary] for row in rows]
     most = min(_PROMPT_TOKENS, _positions(harness) // 2)
     rows = [row[: most // 2] + row[-most // 2 :] if len(row) > most else row for row in rows]
     return [row for row in rows if row]

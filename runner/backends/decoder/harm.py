@@ -7,7 +7,7 @@ at a matrix's output, an error d in that output adds about (g·d)² / 2 to the K
 import contextlib
 import dataclasses
 import json
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,8 @@ def measure(source: Harness, folder: Path, scheme: Any, calibration: list[list[i
     source.channel.stage("measuring each layer's harm")
     count = len(rows[0]) - len(calibration[0])
     rounded = {linear: _roundings(linear, scheme) for linear in decoder.matrices}
-    sums, generator = Counter[tuple[Linear, str]](), torch.Generator().manual_seed(0)
+    sums: dict[tuple[Linear, str], float] = defaultdict(float)
+    generator = torch.Generator().manual_seed(0)
     for group in batches.chunks(rows, _ROWS_AT_ONCE):
         for linear, x, gradient in _gradients(source, decoder, Batch.of(group), count, generator):
             exact = x @ linear.weight.T

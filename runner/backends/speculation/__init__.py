@@ -99,8 +99,8 @@ class SpeculatingBackend(Backend):
         # The copy works in the model's own cache, and so in its type.
         dtype: Any = job.precision.compute_dtype
         if not job.precision.quantized:
-            is_half = job.precision.format in DTYPE_NAMES and not job.precision.autocast
-            dtype = job.precision.format if is_half else "fp32"
+            is_cast = job.precision.format in DTYPE_NAMES and not job.precision.autocast
+            dtype = job.precision.format if is_cast else "fp32"
         keys = {"rounding": "nearest"} if self.draft == "int8" else {}  # GPTQ would not pay
         precision = Precision(self.draft, self.draft, dtype, scheme_keys=keys)
         return dataclasses.replace(job, precision=precision)

@@ -50,9 +50,9 @@ def changes(
         with workspace.trial(limit_s):
             return workspace.session.call(candidate.setting, _measure, "each layer's harm").observed
 
-    recipe = dataclasses.replace(scheme, rounding="gptq", layers=None)
+    recipe = dataclasses.replace(scheme, rounding="gptq", layers=None)  # alike in all its repairs
     try:
-        stored = workspace.kept(f"harm of {recipe}", dict, measure)  # for all its repairs
+        stored: dict[str, Any] = workspace.kept(f"harm of {recipe}", dict, measure)
     except TrialError as error:
         workspace.warnings.append(f"No layers of {candidate.name} were widened: {error}")
         raise
