@@ -111,7 +111,7 @@ def check_texts(engine, model, more_settings=()):
     ("backend", "draft", "length"),
     [
         *((ONNX, "lookup", "null"), (ONNX, "int4", "null"), (ONNX, "near", 5)),
-        *((EAGER, "lookup", 4), (EAGER, "near", 3)),
+        *((EAGER, "lookup", 4), (EAGER, "near", 3), (EAGER, "int4", 3)),
     ],
 )
 def test_greedy_search_gives_the_targets_text_under_every_setting(models, backend, draft, length):
@@ -125,6 +125,7 @@ def test_a_copy_drafts_in_the_targets_cache_past_a_sliding_window(backend):
     model = trained(make_llama("Mistral", sliding_window=4))
     given = (backend, "optimization.draft=int8", f"model.tokenizer={save('gpt', make_gpt())}")
     engine = loaded(save("model", model), *given)
+    assert engine.harness.draft.loaded.owner is engine
     generated = generate(engine, ROWS[0], decoding(), keep_logits=True)
     (text,) = generated.tokens
     assert text == library(model, ROWS[0], max_new_tokens=LIMIT)

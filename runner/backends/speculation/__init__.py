@@ -96,14 +96,25 @@ class SpeculatingBackend(Backend):
         if model:
             precision = dataclasses.replace(job.precision, scheme_keys={})
             return dataclasses.replace(job, model=model, precision=precision)
-        # The copy works in the model's own cache, and so in its type.
-        dtype: Any = job.precision.compute_dtype
-        if not job.precision.quantized:
-            is_cast = job.precision.format in DTYPE_NAMES and not job.precision.autocast
-            dtype = job.precision.format if is_cast else "fp32"
+        dtype = _cache_dtype(job)
+        if self.is_pytorch and self.draft == "int4":  # whose kernel has no other
+            dtype = "bf16"
         keys = {"rounding": "nearest"} if self.draft == "int8" else {}  # GPTQ would not pay
         precision = Precision(self.draft, self.draft, dtype, scheme_keys=keys)
         return dataclasses.replace(job, precision=precision)
+
+    def shares_cache(self, job: Job, draft: Job) -> bool:
+        """Whether the draft is a copy that computes in the type of the model's cache."""
+        return self.draft in OWN_COPIES and draft.precision.compute_dtype == _cache_dtype(job)
+
+
+def _cache_dtype(job: Job) -> Any:
+    """As a `compute_dtype`. Null is the back end's own choice for a quantized model."""
+    precision = job.precision
+    if precision.quantized:
+        return precision.compute_dtype
+    is_cast = precision.format in DTYPE_NAMES and not precision.autocast
+    return precision.format if is_cast else "fp32"
 
 
 def draft_model(job: Job) -> Model | None:

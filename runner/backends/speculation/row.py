@@ -12,7 +12,6 @@ from runner.backends.harness import Harness
 from runner.backends.loaded import LoadedModel
 from runner.backends.speculation import (
     LOOKUP,
-    OWN_COPIES,
     SpeculatingBackend,
     blaming_the_draft,
     drafts,
@@ -190,7 +189,7 @@ class RowModel(LoadedModel):
             draft.load()
         model, metrics = draft.loaded, self.harness.measurement.metrics
         assert isinstance(model, RowModel)
-        if self.keys.draft in OWN_COPIES:
+        if self.keys.shares_cache(self.job, draft.job):
             model.owner = self
         self.harness.warn(*(f"The draft: {text}" for text in draft.measurement.warnings))
         for name in draft.measurement.metrics.keys() & _SUMMED_METRICS:
