@@ -22,7 +22,7 @@ _EARLY, _LATE = 0.25, 0.4
 _CLOSE = 1.5  # a noisy trial or a climb may make up for this factor
 _COSTLY = 4  # in the unit of `Start.cost`
 _WORTH_REPAIR = 1.1  # the least lead over the best that is likely to pass
-_REPAIR_COST = 2  # of the time of the first trial of what it repairs
+_REPAIR_COST = 4  # of the time of the first trial of what it repairs
 _RUN_OFF = 5  # settings beside the baseline, of which the better half is timed again
 _NO_TIME = Exit("Too little time was left to try it.", "timeout")
 

@@ -20,7 +20,7 @@ from runner.workloads.tune.workspace import Workspace
 
 ROUNDING, LAYERS = "precision.rounding", "precision.layers"
 _AIM = 0.9  # of the misses that the gate allows
-_GPTQ_KL = 0.55  # as a share of the KL of the nearest levels
+_GPTQ_KL = 0.65  # as a share of the KL of the nearest levels, by benchmarks/rounding.py
 _MOST_KL = 0.8  # a repair that keeps more than this share is lost in the noise of a trial
 _LEAST_KL = 0.03  # and one that may keep less than this would widen nearly every layer
 
