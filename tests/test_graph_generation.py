@@ -21,9 +21,8 @@ from conftest import (
 from scipy.linalg import hadamard
 
 from runner.backends.base import open_backend
-from runner.backends.decoder import calibration
+from runner.backends.decoder import calibration, rotation
 from runner.backends.interface import Decoding
-from runner.backends.ort.decoder import rotation
 from runner.errors import JobError
 from runner.system import machine
 

@@ -14,10 +14,9 @@ from test_graph_generation import ONNX, OPENVINO, ROWS, job_for, loaded, logits_
 
 from runner.api.job_file import job_of
 from runner.backends import layer_types
-from runner.backends.decoder import gptq
+from runner.backends.decoder import gptq, rotation
 from runner.backends.decoder.blocks import to_blocks
 from runner.backends.layer_types import Step
-from runner.backends.ort.decoder import rotation
 from runner.errors import RefusedError
 from runner.export import command
 from runner.inputs import calibration

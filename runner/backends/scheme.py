@@ -30,7 +30,8 @@ ONNX_ENCODER = "a forward pass with optimization=onnx"
 ONNX_DECODER = "generation with optimization=onnx"
 OPENVINO_ENCODER = "a forward pass with optimization=openvino"
 OPENVINO_DECODER = "generation with optimization=openvino"
-DECODERS = (ONNX_DECODER, OPENVINO_DECODER)
+NATIVE_DECODER = "optimization=native"
+DECODERS = (NATIVE_DECODER, ONNX_DECODER, OPENVINO_DECODER)
 
 Formats = dict[str, tuple[str, ...]]  # the engines that a scheme serves, and what it makes for each
 INT8, INT8_OR_INT4 = ("int8",), ("int8", "int4")

@@ -8,24 +8,26 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from runner.backends.base import Setting, Target
-from runner.backends.scheme import INT8_OR_INT4, ONNX_DECODER, Formats
+from runner.backends.scheme import INT8_OR_INT4, NATIVE_DECODER, ONNX_DECODER, Formats
 from runner.schemes.smooth import Smooth
 
 
 @dataclass(frozen=True)
 class Rotated(Smooth):
-    formats: ClassVar[Formats] = {ONNX_DECODER: INT8_OR_INT4}
+    formats: ClassVar[Formats] = {NATIVE_DECODER: INT8_OR_INT4, ONNX_DECODER: INT8_OR_INT4}
 
     @property
     def has_row_scales(self) -> bool:
         """Whether a whole row shares a scale, which allows a plain integer product."""
-        return self.format == "int8" and not self.block_size
+        return self.engine == ONNX_DECODER and self.format == "int8" and not self.block_size
 
     @property
     def may_overflow(self) -> bool:
         return self.has_row_scales
 
     def candidates(self, target: Target) -> list[Setting]:
+        if self.engine == NATIVE_DECODER:
+            return [self.setting("int8", 4, block_size=64), self.setting("int4", -1, block_size=32)]
         # Each keeps more of the answers than the one before, and is slower.
         return [
             self.setting("int8", 4),
@@ -34,7 +36,7 @@ class Rotated(Smooth):
         ]
 
     def round(self, linear: Any, bits: int) -> Any:
-        from runner.backends.ort.decoder import rotation
+        from runner.backends.decoder import rotation
 
         if self.has_row_scales:
             return rotation.quantize(

@@ -22,6 +22,8 @@ class Smooth(Dynamic):
         if self.engine == scheme.ONNX_ENCODER:
             return [self.setting("int8", 1)]
         int8 = self.setting("int8", 3, block_size=64)
+        if self.engine == scheme.NATIVE_DECODER:
+            return []  # `rotated` is as fast there, and keeps more of the answers
         if self.engine == scheme.ONNX_DECODER:
             return [int8, self.setting("int4", -1, block_size=32)]
         return [int8] if machine.has_vnni() else []

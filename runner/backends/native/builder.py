@@ -1,0 +1,162 @@
+"""Writes a decoder's weights as the kernels read them, in a process of its own.
+
+kernels/products.h describes a matrix. NOTES holds the structs, with an offset for each pointer.
+"""
+
+import collections
+import json
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from runner.backends.decoder import conversion
+from runner.backends.decoder.blocks import Blocks
+from runner.backends.decoder.parts import Decoder, Layer, Linear, Norm
+from runner.backends.decoder.rotation import Rotated
+from runner.backends.harness import Harness
+from runner.backends.native import library
+from runner.backends.native.engine import ALIGNMENT, NOTES, TABLES, WEIGHTS, Engine
+from runner.backends.native.structs import TILE
+from runner.backends.scheme import DecoderScheme, restored
+
+
+def export(
+    source: Harness, folder: Path, kernels: str, scheme: Any, calibration: list[list[int]]
+) -> None:
+    def open_engine(decoder: Decoder) -> Engine:
+        write(decoder, folder, scheme=None)
+        return Engine(folder, source.device.threads, is_mapped=True)
+
+    source.channel.stage("compiling the kernels")
+    library.copy_to(folder, kernels)
+    scheme = restored(scheme)
+    name = "the native engine"
+    decoder = conversion.checked_decoder(source, folder, scheme, calibration, name, open_engine)
+    if scheme:
+        write(decoder, folder, scheme)
+
+
+def write(decoder: Decoder, folder: Path, scheme: DecoderScheme | None) -> None:
+    with (folder / WEIGHTS).open("wb") as weights, (folder / TABLES).open("wb") as tables:
+        notes = _Writer(weights, tables, scheme).notes(decoder)
+    (folder / NOTES).write_text(json.dumps(notes))
+
+
+class _Writer:
+    def __init__(self, weights: IO[bytes], tables: IO[bytes], scheme: DecoderScheme | None) -> None:
+        self.weights, self.tables, self.scheme = weights, tables, scheme
+        self.bytes_by_dtype: collections.Counter[str] = collections.Counter()
+        self.quantized: list[Linear] = []
+        self.rotations: dict[int, int] = {}  # the offset of each size's
+
+    def notes(self, decoder: Decoder) -> dict[str, Any]:
+        frequencies = [] if decoder.frequencies is None else decoder.frequencies.tolist()
+        layers = [self.layer(layer) for layer in decoder.layers]
+        model = {
+            "norm": self.norm(decoder.norm),
+            "head": self.matrix(decoder.head, is_head=True),
+            "layer_count": len(layers),
+            "heads": decoder.heads,
+            "kv_heads": decoder.kv_heads,
+            "head_size": decoder.head_size,
+            "rotary_pairs": len(frequencies),
+            "is_gelu": decoder.activation == "gelu_tanh",
+            "attention_scale": decoder.attention_scale,
+        }
+        tables = [table for table in (decoder.embeddings, decoder.positions) if table is not None]
+        looked_up = sum(table.numel() for table in tables)
+        multiplied = sum(linear.weight.numel() for linear in decoder.matrices)
+        quantized = sum(linear.weight.numel() for linear in self.quantized)
+        return {
+            "model": model,
+            "layers": layers,
+            "tables": [self.table(table) for table in tables],
+            "embedding_scale": decoder.embedding_scale,
+            "frequencies": frequencies,
+            "rotary_scale": decoder.rotary_scale,
+            "bytes_by_dtype": self.bytes_by_dtype,
+            "quantized_layers": len(self.quantized),
+            "parameters": [quantized, multiplied + looked_up, looked_up],
+        }
+
+    def layer(self, layer: Layer) -> dict[str, Any]:
+        norms = {"attention_norm": layer.attention_norm, "mlp_norm": layer.mlp_norm}
+        norms |= zip(("query_norm", "key_norm"), layer.head_norms, strict=False)
+        values: dict[str, Any] = {name: self.norm(norm) for name, norm in norms.items()}
+        values |= {name: self.matrix(getattr(layer, name)) for name in ("qkv", "out", "up", "down")}
+        return values | {"rotates": layer.rotates, "window": layer.window or 0}
+
+    def norm(self, norm: Norm) -> dict[str, Any]:
+        values = {"weight": self.floats(norm.weight), "epsilon": norm.epsilon}
+        if norm.bias is not None:
+            values["bias"] = self.floats(norm.bias)
+        return values
+
+    def matrix(self, linear: Linear, is_head: bool = False) -> dict[str, Any]:
+        outputs, inputs = linear.weight.shape
+        values = {"outputs": outputs, "inputs": inputs}
+        if linear.bias is not None:
+            values["bias"] = self.floats(torch.nn.functional.pad(linear.bias, (0, -outputs % TILE)))
+        rounded = self.scheme.quantize(linear, is_head) if self.scheme else None
+        if isinstance(rounded, Rotated):
+            values["rotation"], rounded = self.rotation(rounded.rotation), rounded.integers
+        if rounded:
+            self.quantized.append(linear)
+            self.bytes_by_dtype[f"int{rounded.bits}"] += rounded.packed.nbytes
+            self.bytes_by_dtype["float32"] += rounded.scales.nbytes
+            words = _words_of(rounded)
+            values |= {"bits": rounded.bits, "block": rounded.size}
+        else:
+            words = self.narrowest(linear.weight).view(torch.int32)
+            values["bits"] = 32 * words.shape[1] // inputs
+        return values | {"words": _append(self.weights, _in_tiles(words))}
+
+    def rotation(self, rotation: torch.Tensor) -> int:
+        if len(rotation) not in self.rotations:
+            tile = torch.block_diag(*[rotation] * (TILE // len(rotation)))
+            self.rotations[len(rotation)] = self.floats(tile)
+        return self.rotations[len(rotation)]
+
+    def table(self, table: torch.Tensor) -> dict[str, Any]:
+        """As `numpy.memmap` takes it. NumPy has no bf16."""
+        stored = self.narrowest(table)
+        dtype = "uint16" if stored.dtype == torch.bfloat16 else "float32"
+        return {"offset": _append(self.tables, stored), "dtype": dtype, "shape": list(table.shape)}
+
+    def narrowest(self, values: torch.Tensor) -> torch.Tensor:
+        """In bf16 where that loses no bit, as in a checkpoint that was saved so."""
+        half = values.bfloat16()
+        if values.shape[1] % 2 == 0 and torch.equal(half.float(), values):
+            values = half
+        self.bytes_by_dtype[str(values.dtype).removeprefix("torch.")] += values.nbytes
+        return values.contiguous()
+
+    def floats(self, values: torch.Tensor) -> int:
+        self.bytes_by_dtype["float32"] += values.nbytes
+        return _append(self.weights, values)
+
+
+def _words_of(blocks: Blocks) -> torch.Tensor:
+    """Returns outputs x words: each block's integers, and then its scale."""
+    packed = blocks.packed
+    if blocks.bits == 8:
+        packed = packed ^ 0x80  # to signed bytes
+    else:  # four levels in a word's lower halves, and the next four in its upper ones
+        levels = torch.stack([packed & 15, packed >> 4], -1).view(*packed.shape[:2], -1, 2, 4)
+        packed = (levels[..., 0, :] | levels[..., 1, :] << 4).flatten(2)
+    scales = blocks.scales[..., None].contiguous().view(torch.int32)
+    return torch.cat([packed.contiguous().view(torch.int32), scales], -1).flatten(1)
+
+
+def _in_tiles(words: torch.Tensor) -> torch.Tensor:
+    padded = torch.nn.functional.pad(words, (0, 0, 0, -len(words) % TILE))
+    return padded.view(-1, TILE, words.shape[1]).transpose(1, 2)
+
+
+def _append(file: IO[bytes], values: torch.Tensor) -> int:
+    """Returns their offset."""
+    file.write(bytes(-file.tell() % ALIGNMENT))
+    offset = file.tell()
+    file.write(values.contiguous().view(torch.uint8).numpy().data)
+    return offset

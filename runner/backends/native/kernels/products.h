@@ -1,0 +1,130 @@
+// Matrix products. Each output is summed in one order, however many tokens a pass has.
+//
+// A matrix is stored in tiles of 32 outputs. A tile is a run of lines, each with a 32-bit word for
+// every output. A word holds 1, 2, 4 or 8 consecutive weights, in FP32, bf16, int8 or int4. After
+// each block of integers comes a line of their FP32 scales. So a step reads one stream of memory.
+#pragma once
+#include <string.h>
+
+#include "simd.h"
+
+constexpr int TILE = 32, VECTORS = TILE / LANES;
+
+struct Matrix {
+    const int32_t* words;
+    const float* bias;        // or null
+    const int32_t* rotation;  // or null: a tile in FP32 that mixes each 32 inputs
+    int outputs, inputs, bits;
+    int block;  // the weights that share a scale. Inputs are padded to whole blocks.
+
+    int blocks() const { return (inputs + block - 1) / block; }
+    int tiles() const { return (outputs + TILE - 1) / TILE; }
+    int lines() const { return bits >= 16 ? inputs * bits / 32 : blocks() * (block * bits / 32 + 1); }
+};
+
+template <class T>
+struct Rows {
+    T* first;
+    long stride;
+    T* operator[](long row) const { return first + row * stride; }
+    Rows from(long row, long column = 0) const { return {(*this)[row] + column, stride}; }
+};
+
+// Of a block of one token's inputs in int8.
+struct Scale {
+    float step;
+    int32_t offset;  // takes the weights' `excess` out of a sum
+};
+
+inline void prefetch(const int32_t* line) {
+    constexpr int AHEAD = 1024;  // words
+    __builtin_prefetch(line + AHEAD);
+    __builtin_prefetch(line + AHEAD + TILE / 2);
+}
+
+template <int N>
+struct Count {
+    static constexpr int value = N;
+};
+
+// Calls body(Count<n>(), first) on groups of n tokens, so that the compiler can unroll over n.
+template <int N = MOST_TOKENS, class Body>
+inline void in_groups(int tokens, const Body& body, int first = 0) {
+    for (; tokens - first >= N; first += N) body(Count<N>(), first);
+    if constexpr (N > 1) in_groups<N - 1>(tokens, body, first);
+}
+
+#define EACH(index, count) _Pragma("GCC unroll 8") for (int index = 0; index < count; index++)
+
+// y = x times a tile of floats. bf16 is widened, which is exact.
+template <int BITS>
+void float_product(Rows<const int32_t> tile, int lines, Rows<float> x, int tokens, Rows<float> y) {
+    in_groups(tokens, [&](auto count, int first) {
+        constexpr int TOKENS = count.value, PARTS = 32 / BITS;
+        Floats sums[TOKENS][VECTORS] = {};
+        for (int line = 0; line < lines; line++) {
+            prefetch(tile[line]);
+            EACH(part, PARTS) EACH(v, VECTORS) {
+                Ints words = reinterpret_cast<const Ints*>(tile[line])[v];
+                if (BITS == 16) words = part ? words & ~0xffff : words << 16;
+                EACH(t, TOKENS) sums[t][v] += Floats(words) * x[first + t][line * PARTS + part];
+            }
+        }
+        EACH(t, TOKENS) EACH(v, VECTORS) reinterpret_cast<Floats*>(y[first + t])[v] = sums[t][v];
+    });
+}
+
+// y = x times a tile of integers. A word of `x` holds four inputs.
+template <int BITS>
+void integer_product(const Matrix& matrix, const int32_t* tile, Rows<int32_t> x,
+                     Rows<Scale> scales, int tokens, Rows<float> y) {
+    const int blocks = matrix.blocks(), lines = matrix.block * BITS / 32;
+    in_groups(tokens, [&](auto count, int first) {
+        constexpr int TOKENS = count.value, PARTS = 8 / BITS;
+        Floats totals[TOKENS][VECTORS] = {};
+        const int32_t *line = tile, *inputs = x[first];
+        for (int block = 0; block < blocks; block++, line += TILE) {
+            Ints sums[TOKENS][VECTORS];
+            EACH(t, TOKENS) EACH(v, VECTORS) sums[t][v] = Ints{} + scales[first + t][block].offset;
+            for (int left = lines; left; left--, line += TILE, inputs += PARTS) {
+                prefetch(line);
+                EACH(part, PARTS) EACH(v, VECTORS) {
+                    Ints weights = reinterpret_cast<const Ints*>(line)[v];
+                    if (BITS == 4) weights = weights >> 4 * part & 0x0f0f0f0f;
+                    EACH(t, TOKENS)
+                    sums[t][v] = dot<BITS>(sums[t][v], weights, inputs[t * x.stride + part]);
+                }
+            }
+            prefetch(line);
+            EACH(t, TOKENS) EACH(v, VECTORS) {
+                Floats step = reinterpret_cast<const Floats*>(line)[v] * scales[first + t][block].step;
+                totals[t][v] += __builtin_convertvector(sums[t][v], Floats) * step;
+            }
+        }
+        EACH(t, TOKENS) EACH(v, VECTORS) reinterpret_cast<Floats*>(y[first + t])[v] = totals[t][v];
+    });
+}
+
+// Rounds one token's inputs for `matrix`. A NaN among them reaches the block's step.
+inline void quantize(const Matrix& matrix, float* x, int8_t* __restrict levels, Scale* scales) {
+    const int size = matrix.block, padded = matrix.blocks() * size;
+    memset(x + matrix.inputs, 0, (padded - matrix.inputs) * sizeof(float));
+    if (matrix.rotation) {
+        float_product<32>({matrix.rotation, TILE}, TILE, {x, TILE}, padded / TILE, {x, TILE});
+    }
+    for (float* end = x + padded; x < end; x += size, levels += size) {
+        int32_t peak_bits = 0, sum = 0;
+        for (int i = 0; i < size; i++) {
+            int32_t bits = __builtin_bit_cast(int32_t, x[i]) & 0x7fffffff;
+            peak_bits = bits > peak_bits ? bits : peak_bits;
+        }
+        const float peak = __builtin_bit_cast(float, peak_bits);
+        const float factor = peak > 1e-30f ? 127 / peak : 0;
+        for (int i = 0; i < size; i++) {
+            int32_t level = __builtin_rintf(x[i] * factor);
+            levels[i] = level;
+            sum += level;
+        }
+        *scales++ = {peak / 127, -excess(matrix.bits) * sum};
+    }
+}

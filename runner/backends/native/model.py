@@ -1,0 +1,85 @@
+"""A causal model that generates in our own kernels."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.backends import scheme_choice
+from runner.backends.decoder.model import DecoderModel
+from runner.backends.decoding import Decoding
+from runner.backends.harness import Harness
+from runner.backends.native.engine import Engine
+from runner.backends.scheme import NATIVE_DECODER
+from runner.backends.speculation.length import Costs
+from runner.backends.speculation.row import RowModel
+from runner.backends.speculation.search import NumpySearch, Search
+from runner.errors import UnsupportedError
+
+
+class NativeDecoder(DecoderModel):
+    engine: Engine
+
+    def __init__(self, harness: Harness) -> None:
+        super().__init__(harness)
+        if harness.device.is_cuda:
+            raise UnsupportedError(
+                "optimization=native has no CUDA. Use hardware=cpu, or optimization=compile."
+            )
+        harness.device.rest_torch()
+        self.scheme = scheme_choice.choose(harness, NATIVE_DECODER)
+        folder = harness.exported or self._export()
+        harness.channel.stage("loading the model")
+        with harness.timed("load_s"):
+            self.use(Engine(folder, harness.device.threads), folder)
+        notes = self.engine.notes
+        harness.measurement.metrics["weights_bytes"] = sum(notes["bytes_by_dtype"].values())
+        if self.scheme:
+            harness.record_quantized(*notes["parameters"])
+
+    def _export(self) -> Path:
+        from runner.backends.native import builder, library
+
+        return self.export(builder.export, kernels=library.identity())
+
+    def observe(self) -> dict[str, Any]:
+        notes = self.engine.notes
+        observed = {
+            "engine": f"native {self.engine.build}",
+            "device": "cpu",
+            "threads": self.engine.team.threads,
+            "dtype": "float32",
+            "attention": "native",
+            "bytes_by_dtype": notes["bytes_by_dtype"],
+            "quantized_layers": notes["quantized_layers"],
+        }
+        if self.scheme:
+            observed["quantization"] = "int4" if "int4" in notes["bytes_by_dtype"] else "int8"
+            observed["block_size"] = self.scheme.weights_per_block
+        return observed
+
+    def decoder_bytes(self) -> tuple[int, int]:
+        return self.engine.weights.nbytes, 4
+
+
+class NativeRow(RowModel, NativeDecoder):
+    """For a draft or a prefix cache."""
+
+    def __init__(self, harness: Harness) -> None:
+        super().__init__(harness)
+        self.costs = Costs(checking=0.05, token=0.06)
+        if self._draft:
+            assert isinstance(self._draft, NativeRow)
+            self._draft.engine.team = self.engine.team  # two would spin against each other
+
+    def reserve(self, slots: int, kept: int) -> None:
+        if self.owner is self:
+            self.engine.reserve(slots, kept)
+        else:
+            self.engine.share(self.owner.engine)
+
+    def extend(self, tokens: list[int], start: int, count: int) -> np.ndarray:
+        return self.engine.extend(tokens, start, count)
+
+    def search(self, prompt: list[int], decoding: Decoding) -> Search:
+        return NumpySearch(self.harness, prompt, decoding)

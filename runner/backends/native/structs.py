@@ -1,0 +1,60 @@
+"""The structs of the kernels, field for field."""
+
+from ctypes import Structure, c_float, c_int, c_void_p
+from typing import Any
+
+TILE = 32  # outputs
+QUERIES = 6  # that attention takes at once
+TEAM_BYTES = 64
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Norm(Structure):
+    _fields_ = (*_fields(c_void_p, "weight bias"), ("epsilon", c_float))
+
+
+class Matrix(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "words bias rotation"),
+        *_fields(c_int, "outputs inputs bits block"),
+    )
+
+
+class Layer(Structure):
+    _fields_ = (
+        *_fields(Norm, "attention_norm mlp_norm query_norm key_norm"),
+        *_fields(Matrix, "qkv out up down"),
+        *_fields(c_int, "rotates window"),
+    )
+
+
+class Model(Structure):
+    _fields_ = (
+        ("layers", c_void_p),
+        ("norm", Norm),
+        ("head", Matrix),
+        *_fields(c_int, "layer_count heads kv_heads head_size rotary_pairs is_gelu"),
+        ("attention_scale", c_float),
+    )
+
+
+class Pass(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "tokens spans scored residual cos sin logits cache"),
+        *_fields(c_void_p, "inputs outputs scores levels scales"),
+        *_fields(c_int, "token_count span_count scored_count rows slots width"),
+    )
+
+
+def filled(kind: Any, values: dict[str, Any], address: int) -> Any:
+    """A struct from JSON, in which each pointer is an offset from `address`."""
+    struct, kinds = kind(), dict(kind._fields_)
+    for name, value in values.items():
+        if isinstance(value, dict):
+            setattr(struct, name, filled(kinds[name], value, address))
+        else:
+            setattr(struct, name, address + value if kinds[name] is c_void_p else value)
+    return struct
