@@ -220,6 +220,7 @@ BACKENDS = {
     "openvino": [name for name in (*ENCODERS, "causal") if name != "siglip"],
     "torchscript": [name for name in ENCODERS if name in ON_TEXTS],
     "ctranslate2": DECODERS,
+    "native": ["causal"],
 }
 SLOW = ("compile", "optimum")
 PAIRS = [

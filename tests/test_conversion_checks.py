@@ -27,7 +27,7 @@ from runner.errors import UnsupportedError
 from runner.models import check_inputs
 
 pytestmark = pytest.mark.usefixtures("exports_here")
-ONNX, OPENVINO, CT2 = "onnx", "openvino", "ctranslate2"
+ONNX, OPENVINO, CT2, NATIVE = "onnx", "openvino", "ctranslate2", "native"
 NEW_TOKENS = 8
 WINDOW = {"sliding_window": 16, "pad_token_id": 0, "eos_token_id": 1}
 QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
@@ -129,7 +129,7 @@ def test_ctranslate2_gives_transformers_text_before_across_and_past_a_window(kin
     assert_transformers_text(model, loaded(model, CT2), 2, 12, 16, 40)
 
 
-@pytest.mark.parametrize("backend", [ONNX, OPENVINO])
+@pytest.mark.parametrize("backend", [NATIVE, ONNX, OPENVINO])
 def test_partial_rotary_positions_give_transformers_text(backend):
     changes = rotary(partial_rotary_factor=0.5) | WINDOW
     model = trained(make_llama("Phi3", hidden_size=128, **changes))
@@ -157,7 +157,7 @@ def test_marian_translates_as_transformers_does_from_a_pad_token_that_was_traine
     assert_transformers_text(model, loaded(model, CT2), 1, 12, 64)
 
 
-@pytest.mark.parametrize("backend", [ONNX, OPENVINO, CT2])
+@pytest.mark.parametrize("backend", [NATIVE, ONNX, OPENVINO, CT2])
 def test_rotary_positions_that_change_are_followed_up_to_the_change_and_refused_past_it(backend):
     model = trained(make_longrope(64, 256))
     engine = loaded(model, backend)
@@ -173,7 +173,7 @@ def test_a_window_that_only_the_cache_keeps_to_is_a_limit_of_a_quantized_graph_t
         generate(engine, rows_of(9))
 
 
-@pytest.mark.parametrize("backend", [ONNX, OPENVINO, CT2])
+@pytest.mark.parametrize("backend", [NATIVE, ONNX, OPENVINO, CT2])
 def test_a_window_that_is_one_token_too_wide_is_found_and_becomes_the_limit(backend, monkeypatch):
     right = layer_settings.windows
     monkeypatch.setattr(layer_settings, "windows", lambda config: [n + 1 for n in right(config)])
@@ -195,13 +195,15 @@ def test_a_graph_that_is_wrong_only_near_the_last_position_is_refused(monkeypatc
     def upload_coarsely(self, array):
         return right(self, array.round(1) if self.is_far else array)
 
-    def bind(self, rows, slots, first_position):
-        self.is_far = first_position + slots > 100_000
-        right_bind(self, rows, slots, first_position)
+    def bind(self, first_position):
+        self.is_far = first_position > 100_000
+        right_bind(self, first_position)
+        self.is_far = False
 
     right, right_bind = Engine._upload, Engine._bind
     monkeypatch.setattr(Engine, "_upload", upload_coarsely)
     monkeypatch.setattr(Engine, "_bind", bind)
+    monkeypatch.setattr(Engine, "is_far", False, raising=False)
     with pytest.raises(UnsupportedError, match="other logits"):
         loaded(make_llama(max_position_embeddings=131072), ONNX)
 
@@ -236,7 +238,7 @@ def test_a_key_that_a_later_transformers_adds_is_refused_once_it_is_set():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", [ONNX, OPENVINO, CT2])
+@pytest.mark.parametrize("backend", [NATIVE, ONNX, OPENVINO, CT2])
 def test_what_the_twin_shows_holds_at_a_window_of_4096(backend):
     model = trained(make_llama("Mistral", sliding_window=4096, **rotary("linear", factor=2.0)))
     assert_transformers_text(model, loaded(model, backend), 4092, 4200)

@@ -64,6 +64,7 @@ TEMPLATE = "{% for m in messages %}[{{ m.role }}] {{ m.content }} {% endfor %}[a
         ("entities", "optimum"),
         ("masks", "torchscript"),
         ("causal", "openvino"),
+        ("causal", "native"),
         ("seq2seq", "ctranslate2"),
     ],
 )
@@ -83,7 +84,7 @@ def test_an_export_gives_the_answers_of_the_models_own_library(name, backend):
     assert ("Not checked against the model" in card) == (name == "masks")
     if name in ("topics", "causal", "seq2seq"):
         assert_right_after_forks("moved", TASKS[name].inputs, expected)
-    assert ("torch" in packages()) == (backend not in ("onnx", "openvino", "ctranslate2"))
+    assert ("torch" in packages()) == (backend not in ("onnx", "openvino", "ctranslate2", "native"))
     texts = (path.read_bytes() for path in Path("moved").rglob("*") if path.is_file())
     assert not any(str(Path.cwd()).encode() in text for text in texts)
 

@@ -21,8 +21,10 @@ NEVER = (
     *("inputs/spreadsheet", "inputs/tables", "models/adapter", "models/digest"),
     *("backends/conversions", "backends/logit_check", "backends/server/", "backends/tracing"),
     *("backends/twin", "backends/ctranslate2/converter", "backends/decoder/parts"),
+    "backends/native/compiler",
 )
 ENGINES = {"onnx": "ort", "openvino": "openvino", "ctranslate2": "ctranslate2", "eager": "pytorch"}
+ENGINES |= {"native": "native"}
 
 
 def targets(group):

@@ -1,4 +1,4 @@
-"""Generation in our graphs for ONNX Runtime and OpenVINO. test_contract.py has the shared rules."""
+"""The decoders that we build for onnx, openvino and native. test_contract.py has more rules."""
 
 from pathlib import Path
 
@@ -27,9 +27,10 @@ from runner.errors import JobError
 from runner.system import machine
 
 pytestmark = pytest.mark.usefixtures("exports_here")
-ONNX, OPENVINO = "optimization=onnx", "optimization=openvino"
+ONNX, OPENVINO, NATIVE = "optimization=onnx", "optimization=openvino", "optimization=native"
 ROTATED = "precision=int8 precision.recipe=rotated"
 both = pytest.mark.parametrize("backend", [ONNX, OPENVINO])
+each = pytest.mark.parametrize("backend", [ONNX, OPENVINO, NATIVE])
 ROWS = [[7, 30, 200, 41, 9, 9, 120, 66, 15, 301, 77], [5], [250, 8, 19]]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 100.0}
@@ -69,7 +70,7 @@ def logits_of(model, row, target):
     return model(torch.tensor([row + target[:-1]])).logits[0, len(row) - 1 :].numpy()
 
 
-@both
+@each
 @pytest.mark.parametrize("kind", MODELS)
 def test_each_row_of_a_padded_batch_gets_its_own_logits_and_text(kind, backend):
     folder = save("model", model := trained(MODELS[kind]()))
@@ -85,7 +86,7 @@ def test_each_row_of_a_padded_batch_gets_its_own_logits_and_text(kind, backend):
         np.testing.assert_allclose(forced[index], logits_of(model, row, targets[index]), atol=1e-3)
 
 
-@both
+@each
 @pytest.mark.parametrize("fixed", ["true", "false"])
 def test_tokens_are_counted_as_eager_counts_them(fixed, backend):
     model = save("model", make_llama())
@@ -100,7 +101,7 @@ def test_tokens_are_counted_as_eager_counts_them(fixed, backend):
     assert 0 < ours.metrics["ttft_ms"] < ours.metrics["latency_mean_ms"]
 
 
-@both
+@each
 @pytest.mark.parametrize("keys", ["", "top_k=5 temperature=2.0", "top_p=0.7"])
 def test_a_seed_samples_eagers_text(gpt, keys, backend):
     given = [f"workload.{key}" for key in ("do_sample=true", *keys.split())]
@@ -138,7 +139,7 @@ def test_weight_only_is_the_model_with_rounded_weights_and_a_wider_head(bits, si
     assert engine.observe().items() >= {"quantization": f"int{bits}", "block_size": size}.items()
 
 
-@both
+@each
 @pytest.mark.parametrize("kind", ["llama3", "gpt2"])
 def test_smoothing_saves_a_model_with_outlying_channels(kind, backend):
     if backend == OPENVINO and not machine.has_vnni():
@@ -190,7 +191,7 @@ def test_a_rotation_is_hadamards_and_its_levels_fill_their_bits(bits, top, input
     assert (restored.view(5, -1) - weight).norm() < weight.norm() / top
 
 
-@both
+@each
 def test_a_tied_float_head_takes_its_share_of_the_smoothing(backend):
     folder = save("model", model := trained(make_llama(tie_word_embeddings=True)))
     engine = loaded(folder, backend, "precision=int8", "precision.float_head=true")
@@ -224,7 +225,7 @@ def test_calibration_sees_none_of_the_built_in_prompts(gpt):
             "dynamic or rotated or smooth or weight_only",
         ),
         (make_gpt, "precision.float_head=true", "precision.float_head is for generation"),
-        (make_gpt, f"{ROTATED} optimization=compile", "is for generation with optimization=onnx"),
+        (make_gpt, f"{ROTATED} optimization=compile", "or generation with optimization=onnx"),
         (make_gpt, f"{ROTATED} {OPENVINO}", "set precision.recipe to dynamic or smooth"),
         (make_gpt, "precision.block_size=64", "in int8 or int4"),
         (make_gpt, "precision=int8 precision.block_size=64 optimization=eager", "Unset it"),
@@ -240,7 +241,7 @@ def test_what_it_lacks_is_unsupported_with_the_reason(make, overrides, reason):
     assert (result.status, reason in result.error) == ("unsupported", True), result.error
 
 
-@both
+@each
 def test_an_encoder_decoder_is_sent_to_another_back_end(t5, backend):
     assert "causal models only" in run_here(job_for(t5, backend)).error
 
@@ -257,7 +258,7 @@ def test_a_recipe_that_does_not_apply_is_named(gpt):
     assert "precision.recipe is for quantized models, and does not apply here." in result.warnings
 
 
-@both
+@each
 @pytest.mark.parametrize("sampled", [False, True])
 def test_logits_that_are_not_finite_fail_and_name_the_precision(sampled, backend):
     model = make_gpt()

@@ -32,6 +32,7 @@ from runner.workloads import gate
 
 pytestmark = pytest.mark.usefixtures("exports_here")
 ONNX, EAGER, COMPILE = "optimization=onnx", "optimization=eager", "optimization=compile"
+NATIVE = "optimization=native"
 both = pytest.mark.parametrize("backend", [ONNX, EAGER])
 ROWS = [[7, 30, 200, 41, 9, 9, 120, 7, 30, 200], [5]]
 LIMIT = 20
@@ -111,6 +112,7 @@ def check_texts(engine, model, more_settings=()):
     ("backend", "draft", "length"),
     [
         *((ONNX, "lookup", "null"), (ONNX, "int4", "null"), (ONNX, "near", 5)),
+        *((NATIVE, "lookup", "null"), (NATIVE, "int4", "null"), (NATIVE, "near", 5)),
         *((EAGER, "lookup", 4), (EAGER, "near", 3), (EAGER, "int4", 3)),
     ],
 )
@@ -120,7 +122,7 @@ def test_greedy_search_gives_the_targets_text_under_every_setting(models, backen
     check_texts(engine, repetitive(), only_in_transformers if backend == EAGER else ())
 
 
-@both
+@pytest.mark.parametrize("backend", [ONNX, NATIVE, EAGER])
 def test_a_copy_drafts_in_the_targets_cache_past_a_sliding_window(backend):
     model = trained(make_llama("Mistral", sliding_window=4))
     given = (backend, "optimization.draft=int8", f"model.tokenizer={save('gpt', make_gpt())}")
@@ -276,7 +278,9 @@ def check_prefix_cache(engine):
         np.testing.assert_array_equal(later.logits[0], first.logits[0])
 
 
-@pytest.mark.parametrize(("backend", "draft"), [(ONNX, "null"), (ONNX, "int4"), (EAGER, "null")])
+@pytest.mark.parametrize(
+    ("backend", "draft"), [(ONNX, "null"), (ONNX, "int4"), (NATIVE, "int4"), (EAGER, "null")]
+)
 def test_no_earlier_prompt_changes_an_answer(models, backend, draft):
     check_prefix_cache(with_draft(models, backend, draft, "optimization.prefix_cache=true"))
 
@@ -327,7 +331,7 @@ def test_exact_matches_need_evidence_as_agreement_does(matches, count, bound, pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("backend", "draft"), [(ONNX, "int4"), (EAGER, "near")])
+@pytest.mark.parametrize(("backend", "draft"), [(ONNX, "int4"), (NATIVE, "int4"), (EAGER, "near")])
 def test_an_export_holds_its_draft(models, backend, draft):
     for name, folder in models.items():
         shutil.copytree(folder, name)

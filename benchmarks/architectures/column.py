@@ -33,6 +33,7 @@ _COMMON_MODULES = (
 )
 _MODULES = {
     LIBRARY: ["benchmarks.architectures.library"],
+    "native": ["runner.backends.native.builder"],
     "onnx": ["runner.backends.ort.export", "onnxruntime.transformers.float16", "torch.onnx"],
     "openvino": ["runner.backends.openvino.export", "openvino.frontend.pytorch.ts_decoder"],
     "ctranslate2": ["ctranslate2.converters.transformers"],

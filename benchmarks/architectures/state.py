@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from runner.result import write_whole
 
 LIBRARY = "transformers"  # the column that builds a model, and records the library's own answers
-BACKENDS = ("eager", "onnx", "ctranslate2", "openvino", "optimum", "compile")  # the cheapest first
+# The cheapest comes first.
+BACKENDS = ("eager", "native", "onnx", "ctranslate2", "openvino", "optimum", "compile")
 
 Kind = Literal["causal", "seq2seq", "classifier", "embedder", "image"]
 GENERATORS = ("causal", "seq2seq")

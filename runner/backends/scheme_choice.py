@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # With no recipe, a job takes the first that suits the engine, the model and the device.
 _DEFAULTS = ("bitsandbytes", "smooth", "static", "weight_only")
-# Only a decoder in onnx or openvino takes these. Other quantized models refuse them.
+# Only the DECODERS take these. Other quantized models refuse them.
 CALIBRATION_KEYS = ("rounding", "calibration", "layers")
 
 
@@ -157,8 +157,8 @@ def unused_keys(job: Job, schemes: list[Scheme]) -> list[str]:
     for key in unused:
         if key in hints(DecoderScheme) and not (key in CALIBRATION_KEYS and only_warns):
             raise UnsupportedError(
-                f"precision.{key} is for generation with optimization=onnx or openvino, in int8 or "
-                "int4. Unset it."
+                f"precision.{key} is for generation with optimization=native, onnx or openvino, in "
+                "int8 or int4. Unset it."
             )
     if precision.recipe and precision.recipe not in [scheme.name for scheme in schemes]:
         unused.append("recipe")

@@ -51,6 +51,8 @@ def render(job: Job, result: Result | None, prepared: Prepared, checked: str) ->
         notes += [f"The measurement warned: {warning}" for warning in result.warnings]
     if prepared.setup.needs_vnni:
         notes.append("On an x86 CPU it needs VNNI, and refuses to load without.")
+    if job.optimization.name == "native":
+        notes.append("Its kernels are compiled for Linux on an x86 CPU with AVX2 or newer.")
     title = f"# {markdown.escape(prepared.name)}: {prepared.task}"
     table = markdown.render(Table(["", ""], rows, notes))
     parts = [title, table, _USE, _use(job, prepared), "## Files", _files(job, prepared)]

@@ -23,7 +23,7 @@ _NEVER_PREDICTS = (
     *("runner.backends.*.smoothing", "runner.backends.*.rotation"),
     *("runner.backends.decoder.parts", "runner.backends.decoder.blocks"),
     *("runner.backends.decoder.calibration", "runner.backends.decoder.harm"),
-    "runner.backends.ctranslate2.architectures",
+    *("runner.backends.ctranslate2.architectures", "runner.backends.native.compiler"),
 )
 # The half of a back end that serves the other mode.
 _OTHER_HALF: dict[Mode, tuple[str, ...]] = {

@@ -36,6 +36,8 @@ class Native(SpeculatingBackend):
         return super().suits(target) and not target.is_cuda
 
     def check(self, job: Job) -> None:
+        from runner.backends.native import compiler
+
         super().check(job)
         if job.model.file:
             raise UnsupportedError(
@@ -47,7 +49,7 @@ class Native(SpeculatingBackend):
                 "Unset precision.compute_dtype."
             )
         library.best_build()
-        library.compiler()
+        compiler.program()
 
     def check_files(self, job: Job, files: "Files") -> None:
         check_model_type(files.saved_config, self.name)

@@ -15,7 +15,7 @@ from runner.backends.decoder.blocks import Blocks
 from runner.backends.decoder.parts import Decoder, Layer, Linear, Norm
 from runner.backends.decoder.rotation import Rotated
 from runner.backends.harness import Harness
-from runner.backends.native import library
+from runner.backends.native import compiler
 from runner.backends.native.engine import ALIGNMENT, NOTES, TABLES, WEIGHTS, Engine
 from runner.backends.native.structs import TILE
 from runner.backends.scheme import DecoderScheme, restored
@@ -29,7 +29,7 @@ def export(
         return Engine(folder, source.device.threads, is_mapped=True)
 
     source.channel.stage("compiling the kernels")
-    library.copy_to(folder, kernels)
+    compiler.copy_to(folder, kernels)
     scheme = restored(scheme)
     name = "the native engine"
     decoder = conversion.checked_decoder(source, folder, scheme, calibration, name, open_engine)
@@ -39,7 +39,7 @@ def export(
 
 def write(decoder: Decoder, folder: Path, scheme: DecoderScheme | None) -> None:
     with (folder / WEIGHTS).open("wb") as weights, (folder / TABLES).open("wb") as tables:
-        notes = _Writer(weights, tables, scheme).notes(decoder)
+        notes = _Writer(weights, tables, scheme).notes(decoder) | {"size": weights.tell()}
     (folder / NOTES).write_text(json.dumps(notes))
 
 

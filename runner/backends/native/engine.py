@@ -3,14 +3,14 @@
 import ctypes
 import json
 import math
-import threading
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from runner.backends.native import library, structs
 from runner.backends.native.structs import TILE
+from runner.backends.native.team import Team
+from runner.errors import JobError
 
 # A step reads all of WEIGHTS, and a row of each of the embeddings' TABLES.
 NOTES, WEIGHTS, TABLES = "notes.json", "weights.bin", "tables.bin"
@@ -29,6 +29,8 @@ class Engine:
         self.weights = (
             np.memmap(folder / WEIGHTS, mode="r") if is_mapped else _read(folder / WEIGHTS)
         )
+        if self.weights.nbytes != notes["size"]:
+            raise JobError(f"{folder / WEIGHTS} is not whole. Copy it again.")
         self._tables = [np.memmap(folder / TABLES, mode="r", **one) for one in notes["tables"]]
         self._frequencies = np.array(notes["frequencies"], np.float32)
 
@@ -107,8 +109,9 @@ class Engine:
         self, ids: np.ndarray, places: list[tuple[int, int]], scored: np.ndarray
     ) -> np.ndarray:
         """`places` are each token's row and position. The kernels check no bounds."""
-        assert len(ids) == len(places) and "cache" in self._held
-        assert all(row < self._pass.rows and 0 <= at < self._pass.slots for row, at in places)
+        rows, slots = self._pass.rows, self._pass.slots
+        if len(ids) != len(places) or not all(r < rows and 0 <= at < slots for r, at in places):
+            raise IndexError(f"The cache has room for {rows} rows of {slots} tokens.")
         if len(scored) > len(self._logits):  # a fresh buffer would fault in every page
             self._logits = _aligned((len(scored), self._logits.shape[1]))
         done = 0
@@ -139,25 +142,6 @@ class Engine:
         self._pass.token_count, self._pass.span_count = len(places), len(spans)
         self._pass.scored_count = len(scored)
         self.team.forward(self._model, self._pass)
-
-
-class Team:
-    """The threads of a pass. A helper ends by itself, soon after the last pass."""
-
-    def __init__(self, kernels: Any, threads: int) -> None:
-        self._kernels, self.threads = kernels, threads
-        self._state = ctypes.create_string_buffer(structs.TEAM_BYTES)
-        self._helpers: dict[int, threading.Thread] = {}
-
-    def forward(self, model: structs.Model, one_pass: structs.Pass) -> None:
-        for index in range(1, self.threads):
-            if not (index in self._helpers and self._helpers[index].is_alive()):
-                helper = threading.Thread(target=self._kernels.help, args=(self._state, index))
-                self._helpers[index] = helper
-                helper.start()
-        self._kernels.forward(
-            ctypes.byref(model), ctypes.byref(one_pass), self._state, self.threads
-        )
 
 
 def _rounded_up(count: int, unit: int) -> int:

@@ -1,5 +1,7 @@
 """A causal model that generates in our own kernels."""
 
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from runner.backends.speculation.length import Costs
 from runner.backends.speculation.row import RowModel
 from runner.backends.speculation.search import NumpySearch, Search
 from runner.errors import UnsupportedError
+from runner.system import profiling
 
 
 class NativeDecoder(DecoderModel):
@@ -27,6 +30,8 @@ class NativeDecoder(DecoderModel):
                 "optimization=native has no CUDA. Use hardware=cpu, or optimization=compile."
             )
         harness.device.rest_torch()
+        if not harness.is_draft:
+            harness.channel.profiler = self._profile
         self.scheme = scheme_choice.choose(harness, NATIVE_DECODER)
         folder = harness.exported or self._export()
         harness.channel.stage("loading the model")
@@ -38,9 +43,9 @@ class NativeDecoder(DecoderModel):
             harness.record_quantized(*notes["parameters"])
 
     def _export(self) -> Path:
-        from runner.backends.native import builder, library
+        from runner.backends.native import builder, compiler
 
-        return self.export(builder.export, kernels=library.identity())
+        return self.export(builder.export, kernels=compiler.identity())
 
     def observe(self) -> dict[str, Any]:
         notes = self.engine.notes
@@ -60,6 +65,16 @@ class NativeDecoder(DecoderModel):
 
     def decoder_bytes(self) -> tuple[int, int]:
         return self.engine.weights.nbytes, 4
+
+    def _profile(self, calls: Callable[[], None], folder: Path) -> None:
+        team = self.engine.team
+        team.restart_clocks()
+        start = time.perf_counter()
+        calls()
+        seconds = time.perf_counter() - start
+        phases = team.seconds_by_phase() | {"Python": seconds - team.seconds}
+        times_us = {(name, name): round(1e6 * own) for name, own in phases.items()}
+        profiling.save_totals(times_us, team.passes, folder)
 
 
 class NativeRow(RowModel, NativeDecoder):

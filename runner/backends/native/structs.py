@@ -1,11 +1,11 @@
 """The structs of the kernels, field for field."""
 
-from ctypes import Structure, c_float, c_int, c_void_p
+from ctypes import Structure, c_float, c_int, c_uint64, c_void_p
 from typing import Any
 
 TILE = 32  # outputs
 QUERIES = 6  # that attention takes at once
-TEAM_BYTES = 64
+PHASES = ("norms and rounding", "attention", "qkv", "out", "up", "down", "head")
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -46,6 +46,15 @@ class Pass(Structure):
         *_fields(c_void_p, "tokens spans scored residual cos sin logits cache"),
         *_fields(c_void_p, "inputs outputs scores levels scales"),
         *_fields(c_int, "token_count span_count scored_count rows slots width"),
+    )
+
+
+class Team(Structure):
+    _fields_ = (
+        *_fields(c_int, "threads is_in_pass"),
+        ("ticks", c_uint64 * len(PHASES)),
+        *_fields(c_int, "unclaimed unfinished count"),
+        *_fields(c_void_p, "call body"),
     )
 
 

@@ -48,6 +48,7 @@ class Forward {
     const Rows<float> inputs{pass.inputs, pass.width}, outputs{pass.outputs, pass.width};
     const Rows<int32_t> levels{pass.levels, pass.width / 4};
     const Rows<Scale> scales{pass.scales, pass.width / 32};
+    uint64_t phase_start = __rdtsc();
 
    public:
     Forward(const Model& model, const Pass& pass, Team& team)
@@ -57,7 +58,7 @@ class Forward {
         const int count = pass.token_count;
         for (int index = 0; index < model.layer_count; index++) {
             const Layer& layer = model.layers[index];
-            apply(layer.qkv, count, outputs, [&](int t) {
+            apply(QKV, layer.qkv, count, outputs, [&](int t) {
                 if (index) add(residual[t], outputs[t], hidden);
                 normalize(layer.attention_norm, residual[t], inputs[t], hidden);
             });
@@ -67,12 +68,13 @@ class Forward {
                     attend(index, i / pass.span_count, i % pass.span_count, thread);
                 }
             });
-            apply(layer.out, count, outputs, [](int) {});
-            apply(layer.up, count, outputs, [&](int t) {
+            finish(ATTENTION);
+            apply(OUT, layer.out, count, outputs, [](int) {});
+            apply(UP, layer.up, count, outputs, [&](int t) {
                 add(residual[t], outputs[t], hidden);
                 normalize(layer.mlp_norm, residual[t], inputs[t], hidden);
             });
-            apply(layer.down, count, outputs, [&](int t) {
+            apply(DOWN, layer.down, count, outputs, [&](int t) {
                 const int inner = layer.down.inputs;
                 activate(model.is_gelu, outputs[t], inputs[t], inner);
                 if (layer.up.outputs == inner) return;
@@ -80,7 +82,8 @@ class Forward {
             });
         }
         if (!pass.scored_count) return;
-        apply(model.head, pass.scored_count, {pass.logits, model.head.tiles() * TILE}, [&](int i) {
+        const Rows<float> logits{pass.logits, model.head.tiles() * TILE};
+        apply(HEAD, model.head, pass.scored_count, logits, [&](int i) {
             const int t = pass.scored[i];
             add(residual[t], outputs[t], hidden);
             normalize(model.norm, residual[t], inputs[i], hidden);
@@ -88,6 +91,12 @@ class Forward {
     }
 
    private:
+    void finish(Phase phase) {
+        const uint64_t now = __rdtsc();
+        team.ticks[phase] += now - phase_start;
+        phase_start = now;
+    }
+
     template <class Body>
     void each_token(int count, const Body& body) {
         team.share(count, [&](int begin, int end, int) {
@@ -97,13 +106,15 @@ class Forward {
 
     // Multiplies the rows of `inputs`, each once fill(row) has written it.
     template <class Fill>
-    void apply(const Matrix& matrix, int count, Rows<float> y, const Fill& fill) {
+    void apply(Phase phase, const Matrix& matrix, int count, Rows<float> y, const Fill& fill) {
         each_token(count, [&](int t) {
             fill(t);
             if (matrix.bits >= 16) return;
             quantize(matrix, inputs[t], reinterpret_cast<int8_t*>(levels[t]), scales[t]);
         });
+        finish(INPUTS);
         multiply(matrix, count, y);
+        finish(phase);
     }
 
     void multiply(const Matrix& matrix, int count, Rows<float> y) {
@@ -192,11 +203,8 @@ class Forward {
 
 }  // namespace
 
-extern "C" void forward(const Model* model, const Pass* pass, Team* team, int threads) {
-    team->threads = threads;
-    team->is_in_pass = true;
+extern "C" void forward(const Model* model, const Pass* pass, Team* team) {
     Forward(*model, *pass, *team).run();
-    team->is_in_pass = false;
 }
 
 extern "C" void help(Team* team, int thread) { team->help(thread); }

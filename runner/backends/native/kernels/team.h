@@ -7,12 +7,16 @@
 
 #include <atomic>
 
-struct Team {  // zeros are a valid start
+enum Phase { INPUTS, ATTENTION, QKV, OUT, UP, DOWN, HEAD, PHASES };
+
+struct Team {
+    int threads;
+    std::atomic<int> is_in_pass;
+    uint64_t ticks[PHASES];  // for a profile
     std::atomic<int> unclaimed, unfinished;
-    int count, threads;
+    int count;
     void (*call)(const void* body, int begin, int end, int thread);
     const void* body;
-    std::atomic<bool> is_in_pass;
 
     // Calls body(begin, end, thread) on ranges that cover 0 to `items`.
     template <class Body>
