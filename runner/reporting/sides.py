@@ -96,6 +96,8 @@ def speed_note(result: Result) -> str:
 def fidelity_note(result: Result) -> str:
     facts, count = result.facts, int(result.metrics["compared_items"])
     inputs = facts.compared or "texts"
+    if count == 1:
+        inputs = "input"
     if facts.timed_tokens:
         inputs = f"{_prompts(result, count)}, {_decoding(result)}"
     return f"Fidelity: {count:,} {'held-out ' if facts.winner else ''}{inputs}."

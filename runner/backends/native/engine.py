@@ -31,7 +31,9 @@ class Engine:
         )
         if self.weights.nbytes != notes["size"]:
             raise JobError(f"{folder / WEIGHTS} is not whole. Copy it again.")
-        self._tables = [np.memmap(folder / TABLES, mode="r", **one) for one in notes["tables"]]
+        self._tables = [
+            np.asarray(np.memmap(folder / TABLES, mode="r", **table)) for table in notes["tables"]
+        ]
         self._frequencies = np.array(notes["frequencies"], np.float32)
 
         address = self.weights.ctypes.data

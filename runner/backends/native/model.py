@@ -82,7 +82,7 @@ class NativeRow(RowModel, NativeDecoder):
 
     def __init__(self, harness: Harness) -> None:
         super().__init__(harness)
-        self.costs = Costs(checking=0.05, token=0.06)
+        self.costs = Costs(checking=0.03, token=0.2 if self.engine.build == "avx2" else 0.045)
         if self._draft:
             assert isinstance(self._draft, NativeRow)
             self._draft.engine.team = self.engine.team  # two would spin against each other

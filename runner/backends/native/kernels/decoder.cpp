@@ -1,4 +1,6 @@
 // A causal model's pass over some tokens. Python owns all memory: see structs.py.
+#include <algorithm>
+
 #include "functions.h"
 #include "products.h"
 #include "team.h"
@@ -36,7 +38,7 @@ struct Pass {
 
 namespace {
 
-inline int least(int a, int b) { return a < b ? a : b; }
+constexpr int QUERIES = 6;  // that attention takes at once. `scores` has as many rows a thread.
 
 class Forward {
     const Model& model;
@@ -142,11 +144,12 @@ class Forward {
     void remember(int index, int t) {
         const Layer& layer = model.layers[index];
         const long pairs = model.rotary_pairs, position = pass.tokens[t].position;
+        const float *cos = pass.cos + t * pairs, *sin = pass.sin + t * pairs;
         const Rows<float> heads{outputs[t], size};
         for (int head = 0; head < model.heads + model.kv_heads; head++) {
             const Norm& norm = head < model.heads ? layer.query_norm : layer.key_norm;
             if (norm.weight) normalize(norm, heads[head], heads[head], size);
-            if (layer.rotates) rotate(heads[head], pass.cos + t * pairs, pass.sin + t * pairs, pairs);
+            if (layer.rotates) rotate(heads[head], cos, sin, pairs);
         }
         for (int head = 0; head < model.kv_heads; head++) {
             float* keys = keys_of(index, pass.tokens[t].row, head);
@@ -161,25 +164,27 @@ class Forward {
     void attend(int index, int kv_head, int span, int thread) {
         const int group = model.heads / model.kv_heads, first = pass.spans[span];
         const int all = (pass.spans[span + 1] - first) * group, window = model.layers[index].window;
-        const auto* keys = reinterpret_cast<int32_t*>(keys_of(index, pass.tokens[first].row, kv_head));
+        const int row = pass.tokens[first].row;
+        const auto* keys = reinterpret_cast<int32_t*>(keys_of(index, row, kv_head));
         const Rows<const int32_t> values{keys + long(pass.slots) * size, value_width};
         const Rows<float> scores{pass.scores + long(thread) * QUERIES * pass.slots, pass.slots};
         float buffer[QUERIES * value_width], sums[QUERIES];
         const Rows<float> own{buffer, value_width};
 
         for (int done = 0; done < all; done += QUERIES) {
-            const int count = least(QUERIES, all - done);
+            const int count = std::min(QUERIES, all - done);
             auto token = [&](int q) { return first + (done + q) / group; };
             auto column = [&](int q) { return (kv_head * group + (done + q) % group) * size; };
             auto end_of = [&](int q) { return pass.tokens[token(q)].position + 1; };
-            auto start_of = [&](int q) { return window ? end_of(q) - least(window, end_of(q)) : 0; };
+            auto start_of = [&](int q) { return window ? std::max(0, end_of(q) - window) : 0; };
             const int start = start_of(0), end = end_of(count - 1);
 
             for (int q = 0; q < count; q++) {
                 memcpy(own[q], outputs[token(q)] + column(q), size * sizeof(float));
             }
             for (long slot = start / TILE * TILE; slot < end; slot += TILE) {
-                float_product<32>({keys + slot * size, TILE}, size, own, count, scores.from(0, slot));
+                const Rows<const int32_t> tile{keys + slot * size, TILE};
+                float_product<32>(tile, size, own, count, scores.from(0, slot));
             }
             for (int q = 0; q < count; q++) {
                 const int from = start_of(q), to = end_of(q);
@@ -197,8 +202,6 @@ class Forward {
             }
         }
     }
-
-    static constexpr int QUERIES = 6;  // at once. `scores` has that many rows for each thread.
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
 // What works on one token's values. These are plain loops, which the compiler vectorizes.
+// Those that round are never inlined, so that every caller gets the same order of operations.
 #pragma once
 #include <stdint.h>
 
@@ -22,7 +23,8 @@ inline void add(float* __restrict sums, const float* values, int size) {
     for (int i = 0; i < size; i++) sums[i] += values[i];
 }
 
-inline void normalize(const Norm& norm, const float* x, float* y, int size) {
+[[gnu::noinline]]
+static void normalize(const Norm& norm, const float* x, float* y, int size) {
     float mean = 0, squares = 0;
     if (norm.bias) {
 #pragma omp simd reduction(+ : mean)
@@ -38,7 +40,8 @@ inline void normalize(const Norm& norm, const float* x, float* y, int size) {
 }
 
 // SiLU, or else GELU by tanh. Both are x times a logistic function.
-inline void activate(bool is_gelu, const float* x, float* __restrict y, int size) {
+[[gnu::noinline]]
+static void activate(bool is_gelu, const float* x, float* __restrict y, int size) {
     const float linear = is_gelu ? 1.59576912f : 1, cubic = is_gelu ? 0.0713548163f : 0;
     for (int i = 0; i < size; i++) {
         y[i] = x[i] / (1 + exponential(-x[i] * (linear + cubic * x[i] * x[i])));
@@ -46,7 +49,8 @@ inline void activate(bool is_gelu, const float* x, float* __restrict y, int size
 }
 
 // Turns each of the first `pairs` channels with the one that lies `pairs` after it.
-inline void rotate(float* __restrict x, const float* cos, const float* sin, int pairs) {
+[[gnu::noinline]]
+static void rotate(float* __restrict x, const float* cos, const float* sin, int pairs) {
     for (int i = 0; i < pairs; i++) {
         const float first = x[i], second = x[pairs + i];
         x[i] = first * cos[i] - second * sin[i];
@@ -55,7 +59,8 @@ inline void rotate(float* __restrict x, const float* cos, const float* sin, int 
 }
 
 // Leaves softmax's numerators in `x`, and returns their sum.
-inline float exponentiate(float* x, int size, float scale) {
+[[gnu::noinline]]
+static float exponentiate(float* x, int size, float scale) {
     float most = x[0], sum = 0;
 #pragma omp simd reduction(max : most)
     for (int i = 0; i < size; i++) most = x[i] > most ? x[i] : most;

@@ -13,6 +13,15 @@ constexpr int LANES = 8, MOST_TOKENS = 2;
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
+// a * b + c, rounded once. Left to itself, a compiler fuses these in some loops and not in others.
+inline Floats fused(Floats a, Floats b, Floats c) {
+#ifdef __AVX512VNNI__
+    return _mm512_fmadd_ps(a, b, c);
+#else
+    return _mm256_fmadd_ps(a, b, c);
+#endif
+}
+
 // `dot` adds the four products of each lane's bytes to `sums`. Weights of 8 bits are signed, and
 // those of 4 bits are not. It takes each weight to be `excess` larger than it is.
 #ifdef __AVX512VNNI__
