@@ -4,6 +4,7 @@ python -m benchmarks.peers PROMPTS [OPTION...]
 
 PROMPTS is a file of real chat prompts. It needs `make engines`, a native build of `llama-server`
 on the PATH, and the path of llama.cpp's convert_hf_to_gguf.py in LLAMA_CPP_CONVERTER.
+Each tune's winner runs every case.
 """
 
 import argparse
@@ -43,7 +44,7 @@ PEERS = (
     *("openvino-genai q8_0", "llama.cpp q8_0"),
 )
 BOUND, PROMPTS, TOKENS, ROUNDS = 0.95, 32, 48, 7
-TUNES = ("short:0.95", "long:0.95", "batch:0.95", "short:0.99")
+TUNES = ("short:0.95",)
 SWEPT_TOGETHER, FINALISTS = 4, 2
 
 
@@ -104,6 +105,7 @@ def tune(model, texts, case, bound, folder):
     rows, _, new = CASES[case]
     given = (f"model.name={model}", f"data.path={path}", "task.chat=false", "hardware=cpu")
     given += (f"workload.batch_size={rows}", f"workload.new_tokens={new}")
+    given += ("optimization.draft=null",)  # the cases' fixed length would flatter a draft
     (job,) = compose_jobs(["workload=tune", *given, f"workload.min_agreement={bound}"])
     result = run_job(job, output / "job")
     print(*result.trials, sep="\n", file=sys.stderr)
@@ -124,9 +126,10 @@ def settings():
     has_bf16 = "avx512_bf16" in machine.instruction_sets()
     floats = dict.fromkeys(("eager", "openvino"), ("fp32", "bf16")[: 1 + has_bf16])
     floats |= {"ctranslate2": ("fp32", "int8"), "onnx": ("fp32",)}
+    floats |= {"native": ("fp32",)}
     found = [f"optimization={name} precision={one}" for name in floats for one in floats[name]]
     recipes = [("onnx", recipe) for recipe in ("smooth", "rotated", "weight_only")]
-    recipes += [("openvino", "weight_only")]
+    recipes += [("native", "smooth"), ("native", "rotated"), ("openvino", "weight_only")]
     recipes += [("openvino", "smooth")] * machine.has_vnni()
     recipes += [("openvino", "weight_only precision.compute_dtype=bf16")] * has_bf16
     sizes = ((8, 32), (8, 64), (8, 128), (4, 32))  # int4 misses 95% even in its smallest blocks
@@ -221,7 +224,9 @@ def compare(options, folder, stack):
         given = winners.get(name, [folder / "cache", f"model.name={options.model}", *name.split()])
         return Side(stack, [sys.executable, "-m", "benchmarks.own_engine", *given], log)
 
-    sides = ready({name: start(stack, name) for name in (STOCK, *options.peers, *winners)})
+    sides = {}
+    for name in (*winners, *options.peers, STOCK):  # in turn, since a conversion takes much memory
+        sides |= ready({name: start(stack, name)})
     targets = [sides[STOCK]("answer", prompt, TOKENS)[0] for prompt in prompts[:PROMPTS]]
     print(f"Agreement is on {sum(map(len, targets))} tokens of {len(targets)} answers.")
     kept = {name: agreement(side, prompts, targets) for name, side in sides.items()}
@@ -238,10 +243,8 @@ def compare(options, folder, stack):
                     out_of_reach[name] = bound
         return name in kept and kept[name]["top1_agreement"] >= bound
 
-    names = {case: [STOCK, *options.peers] for case, _ in bounds}
-    names[bounds[0][0]] += [name for name in options.also if keeps(name, 0)]
-    for (case, _), winner in zip(bounds, winners, strict=True):
-        names[case].append(winner)
+    given = [name for name in options.also if keeps(name, 0)]
+    names = {case: [STOCK, *options.peers, *winners, *given] for case in options.cases}
     swept = sweep(start, list(names), prompts) if options.exhaustive else {}
     for case, bound in bounds if swept else ():
         fastest = sorted(swept, key=lambda given: swept[given][case])
@@ -256,9 +259,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tune", nargs="+", default=TUNES, help="each a case and a bound")
+    parser.add_argument("--tune", nargs="*", default=TUNES, help="each a case and a bound")
+    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
     parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
-    parser.add_argument("--also", nargs="+", default=[], help="settings to add to the first case")
+    parser.add_argument("--also", nargs="+", default=[], help="more settings of ours")
     parser.add_argument("--exhaustive", action="store_true", help="add the best of a sweep")
     heading()
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as processes:

@@ -70,8 +70,8 @@ def require(*libraries):
 
 def require_backend(name):
     """Skips, by the name of what is missing, where this back end cannot run on DEVICE."""
-    if name == "compile":
-        require(*["triton"] if DEVICE == "cuda" else [])
+    if name in ("compile", "native"):
+        require(*["triton"] if (name, DEVICE) == ("compile", "cuda") else [])
         if not shutil.which(os.environ.get("CXX", "g++")):
             pytest.skip("needs g++")
     elif name == "onnx":

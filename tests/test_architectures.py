@@ -59,7 +59,7 @@ def test_the_page_tells_a_cell_that_has_not_run_from_one_that_is_the_same(tmp_pa
         page.write(tmp_path, [LLAMA, ROBERTA])
     lines = page.PAGE.read_text().splitlines()
     assert (lines[0], lines.count("## Counts")) == ("# Kept", 1)
-    assert "| llama | same | refused (1) |" + " not run |" * (len(BACKENDS) - 2) in lines
+    assert "| llama | same | not run | refused (1) |" + " not run |" * (len(BACKENDS) - 3) in lines
     assert "| eager | 1 | 0 | 0 | 0 | 0 | 0 |" in lines
     assert "| compile | 0 | 0 | 0 | 0 | 0 | 1 |" in lines
     assert r"| 1 | `It has no TYPE \| models` |" in lines

@@ -56,6 +56,7 @@ BACKENDS = {
     "ctranslate2": ("gpt", "workload.new_tokens=4", "weights_bytes"),
     "eager": ("gpt", "workload.new_tokens=4", "load_s"),
     "llama_cpp": (None, "model.name=llama workload.new_tokens=4", "server_peak_rss_bytes"),
+    "native": ("gpt", "workload.new_tokens=4 hardware=cpu", "weights_bytes"),
     "onnx": ("bert", "workload=encoder", "weights_bytes"),
     "openvino": ("bert", "workload=encoder hardware=cpu", "weights_bytes"),
     "optimum": ("bert", "workload=encoder", "weights_bytes"),

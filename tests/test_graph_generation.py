@@ -225,7 +225,11 @@ def test_calibration_sees_none_of_the_built_in_prompts(gpt):
             "dynamic or rotated or smooth or weight_only",
         ),
         (make_gpt, "precision.float_head=true", "precision.float_head is for generation"),
-        (make_gpt, f"{ROTATED} optimization=compile", "or generation with optimization=onnx"),
+        (
+            make_gpt,
+            f"{ROTATED} optimization=compile",
+            "generation with optimization=native or onnx.",
+        ),
         (make_gpt, f"{ROTATED} {OPENVINO}", "set precision.recipe to dynamic or smooth"),
         (make_gpt, "precision.block_size=64", "in int8 or int4"),
         (make_gpt, "precision=int8 precision.block_size=64 optimization=eager", "Unset it"),

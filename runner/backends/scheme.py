@@ -30,7 +30,7 @@ ONNX_ENCODER = "a forward pass with optimization=onnx"
 ONNX_DECODER = "generation with optimization=onnx"
 OPENVINO_ENCODER = "a forward pass with optimization=openvino"
 OPENVINO_DECODER = "generation with optimization=openvino"
-NATIVE_DECODER = "optimization=native"
+NATIVE_DECODER = "generation with optimization=native"
 DECODERS = (NATIVE_DECODER, ONNX_DECODER, OPENVINO_DECODER)
 
 Formats = dict[str, tuple[str, ...]]  # the engines that a scheme serves, and what it makes for each

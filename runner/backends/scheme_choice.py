@@ -245,7 +245,11 @@ def _all_formats(scheme: Scheme) -> set[str]:
 def _places(schemes: list[Scheme]) -> str:
     """The engines for which these make their format, in words."""
     names = (name for s in schemes for name, formats in s.formats.items() if s.format in formats)
-    return " or ".join(dict.fromkeys(names))
+    backends: dict[str, list[str]] = {}  # by the words before them
+    for name in dict.fromkeys(names):
+        work, sign, backend = name.rpartition("=")
+        backends.setdefault(work + sign, []).append(backend)
+    return ", and for ".join(work + " or ".join(own) for work, own in backends.items())
 
 
 def _in_words(job: Job, key: str, value: Any) -> str:

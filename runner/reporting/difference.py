@@ -12,6 +12,7 @@ from runner import stats
 from runner.execution import speedup
 from runner.facts import Facts
 from runner.result import Result, flatten
+from runner.runtime.encoder import default_token_budget
 
 # Extra variation between commands, which one job's back-to-back processes do not show.
 DRIFT = 0.01
@@ -57,12 +58,14 @@ def setting_of(result: Result, with_texts: bool = True) -> str:
 
 
 def workload_keys(given: Mapping[str, Any], facts: Facts) -> dict[str, Any]:
-    """The workload's keys, with the length and the beams that a null one stood for."""
+    """The workload's keys, with the length, the beams and the batches that a null one stood for."""
     keys = dict(given)
     if default := keys.pop("default_new_tokens", None):
         keys["new_tokens"] = keys.get("new_tokens") or default
     if "num_beams" in keys and keys["num_beams"] is None:
         keys["num_beams"] = facts.decoding.get("num_beams", 1)
+    if "token_budget" in keys and keys["token_budget"] is None:
+        keys["token_budget"] = default_token_budget(facts.is_cuda)
     return keys
 
 

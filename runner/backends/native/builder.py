@@ -102,6 +102,7 @@ class _Writer:
         if isinstance(rounded, Rotated):
             values["rotation"], rounded = self.rotation(rounded.rotation), rounded.integers
         if rounded:
+            assert isinstance(rounded, Blocks)
             self.quantized.append(linear)
             self.bytes_by_dtype[f"int{rounded.bits}"] += rounded.packed.nbytes
             self.bytes_by_dtype["float32"] += rounded.scales.nbytes
