@@ -146,7 +146,7 @@ class LlamaCpp:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
-        settings = f"--port {port} -t {THREADS} --parallel 8 -c 8192 --cache-ram 0".split()
+        settings = f"--port {port} -t {THREADS} --parallel 8 -c 8192 --cache-ram 0 -fa on".split()
         command = ["llama-server", "-m", gguf(source, folder, precision), *settings]
         self.server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr)
         while self.server.poll() is None:

@@ -97,16 +97,18 @@ def of_length(prompts, length):
     return [(whole + whole[:end])[-length:] for end in ends]
 
 
-def tune(model, texts, case, bound, folder):
+def tune(options, texts, case, bound, folder):
     """From an empty cache. Returns the overrides that run the winner."""
     os.environ["RUNNER_CACHE"] = tempfile.mkdtemp(dir=folder)
     output = Path(tempfile.mkdtemp(dir=folder))
     (path := output / "prompts.json").write_text(json.dumps([{"text": text} for text in texts]))
     rows, _, new = CASES[case]
-    given = (f"model.name={model}", f"data.path={path}", "task.chat=false", "hardware=cpu")
+    given = (f"model.name={options.model}", f"data.path={path}", "task.chat=false", "hardware=cpu")
     given += (f"workload.batch_size={rows}", f"workload.new_tokens={new}")
     given += ("optimization.draft=null",)  # the cases' fixed length would flatter a draft
-    (job,) = compose_jobs(["workload=tune", *given, f"workload.min_agreement={bound}"])
+    (job,) = compose_jobs(
+        ["workload=tune", *given, f"workload.min_agreement={bound}", *options.set]
+    )
     result = run_job(job, output / "job")
     print(*result.trials, sep="\n", file=sys.stderr)
     assert result.status == "ok", result.error
@@ -214,7 +216,7 @@ def compare(options, folder, stack):
     winners = {}
     for case, bound in bounds:
         texts = tokenizer.batch_decode(of_length(tuned, CASES[case][1]))
-        winners[f"tune for {case} at {bound:.0%}"] = tune(options.model, texts, case, bound, folder)
+        winners[f"tune for {case} at {bound:.0%}"] = tune(options, texts, case, bound, folder)
     log = stack.enter_context((ROOT / "outputs/peers.log").open("w"))
 
     def start(stack, name):
@@ -260,6 +262,7 @@ if __name__ == "__main__":
     parser.add_argument("prompts")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tune", nargs="*", default=TUNES, help="each a case and a bound")
+    parser.add_argument("--set", nargs="+", default=[], help="more overrides for the tunes")
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
     parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
     parser.add_argument("--also", nargs="+", default=[], help="more settings of ours")

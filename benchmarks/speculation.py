@@ -1,7 +1,8 @@
 """What drafts and the prefix cache gain: python -m benchmarks.speculation PROMPTS [--quick]
 
 PROMPTS is a file of chat prompts, such as MT-Bench's question.jsonl. In each round every setting
-gets a fresh process, and they take turns prompt by prompt.
+gets a fresh process, and they take turns prompt by prompt. Drafts are compared with ONNX in FP32,
+and what a lookup costs and a prefix cache gains with the same back end.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from runner.models.checkpoint import Checkpoint
 from runner.result import Measurement
 from runner.workloads import inference
 
-PLAIN = "none"
+PLAIN, ONNX = "no draft", "ONNX FP32"
 QUOTING = "Correct the spelling mistakes in this text:\n\n{}"
 SHARED_TOKENS, OWN_TOKENS = 400, 30
 MANY_PROMPTS = 40
@@ -44,26 +45,25 @@ def race(prompts: list[str], common: list[str], sides: dict[str, str], rounds: i
 
 
 def gain(found: Sides, side: str, prompts: list[int], sample: str = "latency_ms") -> str:
-    """The plain side's time for these prompts over this one's, with the round as the sample."""
+    """The first side's time for these prompts over this one's, with the round as the sample."""
     plain, other = (
         [[sum(part.samples[sample][0][index] for index in prompts)] for part in found[name]]
-        for name in (PLAIN, side)
+        for name in (next(iter(found)), side)
     )
     return figure(speedup(plain, other), "speedup")
 
 
 def report_drafts(work: str, found: Sides) -> None:
-    texts = [row["output"] for row in found[PLAIN][0].outputs]
+    texts = [row["output"] for row in found[ONNX][0].outputs]
     for side in list(found)[1:]:
         first = found[side][0]
         same = sum(row["output"] == text for row, text in zip(first.outputs, texts, strict=True))
-        print(
-            f"{work}, {side}: {gain(found, side, list(range(len(texts))))} times as fast, "
-            f"{same} of {len(texts)} texts the same, "
-            f"{figure(first.metrics, 'accepted_share')} accepted, "
-            f"{figure(first.metrics, 'tokens_per_step')} tokens a step",
-            flush=True,
-        )
+        words = [f"{gain(found, side, list(range(len(texts))))} times as fast"]
+        words.append(f"{same} of {len(texts)} texts the same")
+        if side != PLAIN:
+            words.append(f"{figure(first.metrics, 'accepted_share')} accepted")
+            words.append(f"{figure(first.metrics, 'tokens_per_step')} tokens a step")
+        print(f"{work}, {side}: {', '.join(words)}", flush=True)
 
 
 def report_misses(found: Sides) -> None:
@@ -104,24 +104,22 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="a few short answers, in one round")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--drafts", nargs="+", default=["int8", "int4"], help="besides lookup")
-    parser.add_argument("--set", nargs="+", default=[], help="such as optimization=eager")
+    parser.add_argument("--set", nargs="+", default=[], help="such as optimization=onnx")
     given = parser.parse_args()
     count, new_tokens, rounds = (4, 48, 1) if given.quick else (16, 96, 3)
     prompts = [record.text for record in Reader(Data(given.prompts), "")]
-    common = [f"model.name={given.model}", "optimization=onnx", *given.set]
+    common = [f"model.name={given.model}", "optimization=native", *given.set]
     chat = [*common, "task.chat=true", f"workload.new_tokens={new_tokens}"]
-    drafts = {PLAIN: "optimization.draft=null"}
+    drafts = {ONNX: "optimization=onnx", PLAIN: "optimization.draft=null"}
     drafts |= {draft: f"optimization.draft={draft}" for draft in ("lookup", *given.drafts)}
     heading()
 
     found = race(list(batches.spread(prompts, len(prompts), count)), chat, drafts, rounds)
     report_drafts("open chat", found)
-    if given.quick:
-        report_misses(found)
-    else:  # many short answers, since a long one nearly always repeats something
-        short = [*common, "task.chat=true", "workload.new_tokens=24"]
-        sides = {name: drafts[name] for name in (PLAIN, "lookup")}
-        report_misses(race(prompts[:MANY_PROMPTS], short, sides, rounds))
+    # Many short answers, since a long one nearly always repeats something.
+    short = [*common, "task.chat=true", "workload.new_tokens=24"]
+    sides = {name: drafts[name] for name in (PLAIN, "lookup")}
+    report_misses(race(prompts[: count if given.quick else MANY_PROMPTS], short, sides, rounds))
 
     # The model's own answers are prose. Asked to correct a prompt, it would answer that instead.
     quoting = [QUOTING.format(row["output"]) for row in found[PLAIN][0].outputs[::2]]
