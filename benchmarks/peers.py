@@ -210,8 +210,9 @@ def compare(options, folder, stack):
     source = huggingface_hub.snapshot_download(options.model, allow_patterns=files)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     prompts = chat_prompts(options.prompts, tokenizer)
-    # The tunes get every other prompt, so the table's agreement is on prompts that none has seen.
-    tuned, prompts = prompts[::2], prompts[1::2]
+    # Of each five prompts the tunes get three, so the table's are ones that no tune has seen.
+    tuned = [prompt for index, prompt in enumerate(prompts) if index % 5 < 3]
+    prompts = [prompt for index, prompt in enumerate(prompts) if index % 5 >= 3]
     bounds = [(case, float(bound)) for case, bound in (one.split(":") for one in options.tune)]
     winners = {}
     for case, bound in bounds:
