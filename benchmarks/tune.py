@@ -5,18 +5,22 @@ python -m benchmarks.tune +experiment=tune_encoder [OVERRIDE...] [OPTION...]
 A short budget:     ... model=e5_small --budget 120
 With a busy core:   ... model=e5_small --budget 120 --busy-core
 Against a sweep:    ... --exhaustive, or only its fast engines: --exhaustive near
+Against one engine: ... model=bert_ner --against optimization=onnx
+On longer texts:    ... --manual, which are paragraphs of Python's own
 """
 
 import argparse
 import contextlib
 import functools
 import itertools
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import yaml
 
@@ -55,6 +59,8 @@ PROMPTS = 4
 def through_load(best, result):
     generates = "candidate.output_tokens" in result.metrics
     builtin = "prompts.txt" if generates else "comments.csv"
+    if result.facts.task == "token-classification":
+        builtin = "entities.txt"
     texts = [record.text for record in Reader(Data(**result.config["data"]), builtin)]
     if generates:
         # At a fixed length, as the reported figure is, so that the tokens are known.
@@ -73,6 +79,15 @@ def through_load(best, result):
     view = View(result)
     rate, reported = 3 * work / sum(times), view.metrics[view.rate.name]
     print(f"runner.load: {rate:.1f} a second, {rate / reported:.0%} of the reported {reported:.1f}")
+
+
+def write_manual(path):
+    """The paragraphs of prose in the pages that `help()` shows."""
+    parts = (part for page in topics.values() for part in page.split("\n\n"))
+    paragraphs = (" ".join(part.split()) for part in parts if part[:1].isalpha())
+    texts = [text for text in dict.fromkeys(paragraphs) if len(text.split()) >= 15]
+    path.write_text(json.dumps([{"text": text} for text in texts]))
+    return path
 
 
 @contextlib.contextmanager
@@ -114,10 +129,22 @@ def exhaustive(best, result, folder, is_near):
     }
     engine, *rest = next(s for s in sorted(rates, key=rates.get, reverse=True) if agrees(s[0]))
     print(f"the sweep: {len(rates)} settings in {time.perf_counter() - start:.0f} s")
+    race(best, [model, *engine.split(), *rest], folder)
 
+
+def against(best, result, folder, engine):
+    """The engine gets the fastest of four batchings."""
+    given = [f"model.name={result.config['model']['name']}", *engine.split()]
+    batchings = itertools.product(
+        ("workload.token_budget=256", "workload.token_budget=1024"), WORKERS
+    )
+    race(best, [*given, *max(batchings, key=lambda rest: rate_of(*given, *rest))], folder)
+
+
+def race(best, overrides, folder):
     timing = ("timing.processes=4", "timing.runs=2")
     jobs = {
-        "baseline": compose_jobs(["workload=encoder", model, *engine.split(), *rest, *timing])[0],
+        "baseline": compose_jobs(["workload=encoder", *overrides, *timing])[0],
         "candidate": compose_jobs([f"+experiment={best}", *timing])[0],
     }
     session = Session(jobs["baseline"], Path(folder), Path(folder))
@@ -136,6 +163,8 @@ def main():
     parser.add_argument("--cache", choices=("empty", "own"), default="empty", help="of conversions")
     parser.add_argument("--busy-core", action="store_true", help="keep one busy during the tune")
     parser.add_argument("--exhaustive", nargs="?", choices=("all", "near"), const="all")
+    parser.add_argument("--against", help="an encoder's overrides, to race the winner with")
+    parser.add_argument("--manual", action="store_true", help="tune on Python's manual")
     options = parser.parse_args()
     heading()
     with tempfile.TemporaryDirectory() as folder:
@@ -143,6 +172,8 @@ def main():
             os.environ["RUNNER_CACHE"] = tempfile.mkdtemp(dir=folder)
         start, output_dir = time.perf_counter(), Path("outputs", "tune-benchmark")
         given = [f"output_dir={output_dir}"]
+        if options.manual:
+            given.append(f"data.path={write_manual(Path(folder, 'manual.json'))}")
         if options.budget:
             given.append(f"workload.budget_s={options.budget}")
         with busy_core() if options.busy_core else contextlib.nullcontext():
@@ -156,6 +187,8 @@ def main():
         best = Path(folder, "best.yaml")
         best.write_text((found.folders[identity] / "best.yaml").read_text())
         through_load(best, result)
+        if options.against:
+            against(best, result, folder, options.against)
         if options.exhaustive:
             exhaustive(best, result, folder, options.exhaustive == "near")
 
