@@ -5,17 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from runner.backends import scheme_choice
 from runner.backends.decoder.model import DecoderModel
-from runner.backends.decoding import Decoding
+from runner.backends.decoder.row import DecoderRow
 from runner.backends.harness import Harness
 from runner.backends.native.engine import Engine
 from runner.backends.scheme import NATIVE_DECODER
 from runner.backends.speculation.length import Costs
-from runner.backends.speculation.row import RowModel
-from runner.backends.speculation.search import NumpySearch, Search
 from runner.errors import UnsupportedError
 from runner.system import profiling
 
@@ -77,7 +73,7 @@ class NativeDecoder(DecoderModel):
         profiling.save_totals(times_us, team.passes, folder)
 
 
-class NativeRow(RowModel, NativeDecoder):
+class NativeRow(DecoderRow, NativeDecoder):
     """For a draft or a prefix cache."""
 
     def __init__(self, harness: Harness) -> None:
@@ -86,15 +82,3 @@ class NativeRow(RowModel, NativeDecoder):
         if self._draft:
             assert isinstance(self._draft, NativeRow)
             self._draft.engine.team = self.engine.team  # two would spin against each other
-
-    def reserve(self, slots: int, kept: int) -> None:
-        if self.owner is self:
-            self.engine.reserve(slots, kept)
-        else:
-            self.engine.share(self.owner.engine)
-
-    def extend(self, tokens: list[int], start: int, count: int) -> np.ndarray:
-        return self.engine.extend(tokens, start, count)
-
-    def search(self, prompt: list[int], decoding: Decoding) -> Search:
-        return NumpySearch(self.harness, prompt, decoding)

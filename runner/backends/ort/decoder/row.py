@@ -1,17 +1,13 @@
 """One row in ONNX Runtime, for a draft or a prefix cache."""
 
-import numpy as np
-
-from runner.backends.decoding import Decoding
+from runner.backends.decoder.row import DecoderRow
 from runner.backends.harness import Harness
 from runner.backends.ort.decoder.model import OnnxDecoder
 from runner.backends.speculation import LOOKUP
 from runner.backends.speculation.length import Costs
-from runner.backends.speculation.row import RowModel
-from runner.backends.speculation.search import NumpySearch, Search
 
 
-class OnnxRow(RowModel, OnnxDecoder):
+class OnnxRow(DecoderRow, OnnxDecoder):
     def __init__(self, harness: Harness) -> None:
         if harness.is_draft or harness.job.get("optimization.draft") not in (None, LOOKUP):
             self.spin_us = 300  # or else the two models' threads spin against each other
@@ -22,15 +18,3 @@ class OnnxRow(RowModel, OnnxDecoder):
             self.costs = Costs(checking=0.15, token=0.2)
         else:
             self.costs = Costs(checking=0.2, token=0.08)
-
-    def reserve(self, slots: int, kept: int) -> None:
-        if self.owner is self:
-            self.engine.reserve(slots, kept)
-        else:
-            self.engine.share(self.owner.engine)
-
-    def extend(self, tokens: list[int], start: int, count: int) -> np.ndarray:
-        return self.engine.extend(tokens, start, count)
-
-    def search(self, prompt: list[int], decoding: Decoding) -> Search:
-        return NumpySearch(self.harness, prompt, decoding)
