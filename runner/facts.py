@@ -23,6 +23,7 @@ class Facts(NamedTuple):
     attention: str | None = None
     quantization: str | None = None
     quantized_layers: int = 0
+    layers_by_type: dict[str, int] | None = None  # of a decoder that has several
     recipe: str | None = None
     compiled_graphs: int = 0
     draft: str | None = None
@@ -91,4 +92,4 @@ class Facts(NamedTuple):
         return "cuda" in (self.device or "")
 
 
-_TYPES = typing.get_type_hints(Facts) | {"decoding": Mapping}
+_TYPES = typing.get_type_hints(Facts) | {"decoding": Mapping, "layers_by_type": Mapping}

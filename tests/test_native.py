@@ -17,6 +17,7 @@ from runner.backends.native import builder, compiler, library
 from runner.backends.native.engine import WEIGHTS, Engine
 from runner.backends.scheme import NATIVE_DECODER
 from runner.errors import JobError
+from runner.reporting import naming
 from runner.schemes.dynamic import Dynamic
 from runner.schemes.rotated import Rotated
 from runner.session import run_job
@@ -180,6 +181,13 @@ def test_a_quantized_job_reads_back_what_it_holds():
     inner = sum(weight.numel() for weight in model.model.layers.parameters() if weight.ndim == 2)
     assert observed["bytes_by_dtype"]["int4"] == inner / 2
     assert observed["bytes_by_dtype"]["int8"] == model.lm_head.weight.numel()
+
+
+def test_a_table_counts_the_layers_of_each_type(gpt):
+    given = (NATIVE, "precision=int4", "precision.layers={down: int8, 1.up: float}", "data.limit=1")
+    result = run_here(job_for(gpt, *given))
+    assert "5 int4 + 3 int8 + 1 float layers" in naming.ran_as(result.facts)
+    assert result.observed["quantized_layers"] == 8
 
 
 @pytest.mark.parametrize(

@@ -242,6 +242,7 @@ def test_a_draft_is_timed_on_natural_answers_and_its_share_has_an_interval(model
         ("optimization.draft=lookup workload=encoder model.name={bert}", "for text generation"),
         ("optimization.draft=lookup model.name={t5}", "has an encoder"),
         ("optimization.draft={t5}", "no causal model"),
+        ("optimization.draft=lokup", "Did you mean 'lookup'?"),
         ("optimization.draft=other", "another vocabulary"),
         ("optimization.draft=int8 precision=int8", "no smaller"),
     ],

@@ -11,6 +11,7 @@ import dataclasses
 import hashlib
 import inspect
 from abc import ABC, abstractmethod
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -226,6 +227,12 @@ class DecoderScheme(Scheme):
         if wider or name == layer_types.HEAD:  # whose errors reach the logits whole
             return 8
         return int(self.format.removeprefix("int"))
+
+    def observe_decoder(self, config: Any) -> dict[str, Any]:
+        widths = map(self.bits_of, layer_types.names(config.num_hidden_layers))
+        counts = Counter(f"int{bits}" if bits else layer_types.FLOAT for bits in widths)
+        mixed = {"layers_by_type": dict(counts.most_common())} if len(counts) > 1 else {}
+        return {"rounding": self.rounding, **mixed}
 
     def quantize(self, linear: Linear, is_head: bool) -> Any:
         """Returns what `round` does, or None for a matrix that stays in floats."""

@@ -138,7 +138,7 @@ def choose(
             harness.scheme = scheme
             harness.measurement.observed["recipe"] = scheme.name
             if isinstance(scheme, DecoderScheme) and engine in DECODERS:
-                harness.measurement.observed["rounding"] = scheme.rounding
+                harness.measurement.observed |= scheme.observe_decoder(harness.config)
             return scheme
         reasons.append(reason)
     if reasons:

@@ -181,7 +181,10 @@ def ran_as(facts: Facts) -> str:
     if facts.served_model:
         return ", ".join([*_told(facts.engine, facts.device), served(facts)])
     parts = _told(facts.engine, facts.provider or facts.device, facts.dtype)
-    if facts.quantized_layers:
+    if facts.layers_by_type:
+        counts = (f"{count} {kind}" for kind, count in facts.layers_by_type.items())
+        parts.append(f"{' + '.join(counts)} layers")
+    elif facts.quantized_layers:
         parts.append(f"{facts.quantized_layers} {facts.quantization or 'quantized'} layers")
     if facts.adapter:
         parts.append("adapter merged")

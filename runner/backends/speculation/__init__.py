@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import difflib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
@@ -58,6 +59,12 @@ class SpeculatingBackend(Backend):
             raise UnsupportedError(
                 "A draft's speed depends on the text, and random ids have no natural answer. "
                 "Unset workload.input_tokens, or optimization.draft."
+            )
+        model = draft_model(job)
+        near = difflib.get_close_matches(str(self.draft), (LOOKUP, *OWN_COPIES), n=1, cutoff=0.7)
+        if model and near and not model.folder:
+            raise UnsupportedError(
+                f"There is no optimization.draft={self.draft}. Did you mean '{near[0]}'?"
             )
         halves_it = self.draft == "int4" and job.precision.format in ("int8", "fp8")
         if self.draft in OWN_COPIES and job.precision.quantized and not halves_it:
