@@ -43,7 +43,7 @@ PEERS = (
     *("CTranslate2 int8", "CTranslate2 float32"),
     *("openvino-genai q8_0", "llama.cpp q8_0"),
 )
-BOUND, PROMPTS, TOKENS, ROUNDS = 0.95, 32, 48, 7
+BOUND, TOKENS = 0.95, 48
 TUNES = ("short:0.95",)
 SWEPT_TOGETHER, FINALISTS = 4, 2
 
@@ -174,7 +174,7 @@ def agreement(side, prompts, targets, bound=0):
     return stats.share_of_groups("top1_agreement", hits, sizes)
 
 
-def race(sides, prompts, case, rounds=ROUNDS):
+def race(sides, prompts, case, rounds):
     """Each round has new prompts, so that no engine gains by a cache. The first is a warm-up."""
     rows, length, new = CASES[case]
     prompts, times = of_length(prompts, length), {name: [] for name in sides}
@@ -230,7 +230,7 @@ def compare(options, folder, stack):
     sides = {}
     for name in (*winners, *options.peers, STOCK):  # in turn, since a conversion takes much memory
         sides |= ready({name: start(stack, name)})
-    targets = [sides[STOCK]("answer", prompt, TOKENS)[0] for prompt in prompts[:PROMPTS]]
+    targets = [sides[STOCK]("answer", prompt, TOKENS)[0] for prompt in prompts[: options.answers]]
     print(f"Agreement is on {sum(map(len, targets))} tokens of {len(targets)} answers.")
     kept = {name: agreement(side, prompts, targets) for name, side in sides.items()}
     out_of_reach = {}
@@ -255,7 +255,7 @@ def compare(options, folder, stack):
         print(f"The sweep's best for {case} at {bound:.0%}:", *best, sep="\n  ", flush=True)
         names[case] += best
     for case, own in names.items():
-        show(case, race({name: sides[name] for name in own}, prompts, case), kept)
+        show(case, race({name: sides[name] for name in own}, prompts, case, options.rounds), kept)
 
 
 if __name__ == "__main__":
@@ -267,6 +267,8 @@ if __name__ == "__main__":
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
     parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
     parser.add_argument("--also", nargs="+", default=[], help="more settings of ours")
+    parser.add_argument("--answers", type=int, default=32, help="on which agreement is counted")
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--exhaustive", action="store_true", help="add the best of a sweep")
     heading()
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as processes:
