@@ -104,7 +104,8 @@ def tune(options, texts, case, bound, folder):
     (path := output / "prompts.json").write_text(json.dumps([{"text": text} for text in texts]))
     rows, _, new = CASES[case]
     given = (f"model.name={options.model}", f"data.path={path}", "task.chat=false", "hardware=cpu")
-    given += (f"workload.batch_size={rows}", f"workload.new_tokens={new}")
+    # As a default, the length lets a tune compare the start of more answers, for its gate.
+    given += (f"workload.batch_size={rows}", f"workload.default_new_tokens={new}")
     given += ("optimization.draft=null",)  # the cases' fixed length would flatter a draft
     (job,) = compose_jobs(
         ["workload=tune", *given, f"workload.min_agreement={bound}", *options.set]
