@@ -7,7 +7,8 @@ import torch
 
 from runner.backends import config_keys, layer_settings, layer_types
 from runner.backends.config_keys import ROTARY, WINDOWS, Known
-from runner.backends.decoder import blocks, check_model_type
+from runner.backends.decoder import check_model_type
+from runner.backends.decoder.linear import Linear, stacked, transposed
 
 _ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
@@ -24,24 +25,6 @@ _KNOWN = Known(
     # The frequencies are the model's own. The last two hold only up to a length.
     rope_types=("default", "linear", "llama3", "yarn", "proportional", "dynamic", "longrope"),
 )
-
-
-@dataclass(eq=False)
-class Linear:
-    """One matrix product. Layers that read the same input are stacked into one."""
-
-    weight: torch.Tensor  # outputs x inputs
-    bias: torch.Tensor | None
-    modules: list[torch.nn.Module]  # transformers' own, which calibration watches
-    name: str = ""  # as `precision.layers` has it
-    # What `prepare` has divided the modules' inputs and outputs by, channel by channel.
-    input_scale: torch.Tensor | float = 1.0
-    output_scale: torch.Tensor | float = 1.0
-    hessian: torch.Tensor | None = None  # of its inputs, while GPTQ rounds it
-    rounded: Any = None  # what GPTQ has made of it
-
-    def to_blocks(self, bits: int, size: int) -> blocks.Blocks:
-        return blocks.to_blocks(self.weight, bits, size, self.hessian)
 
 
 @dataclass
@@ -102,7 +85,11 @@ def check(config: Any, backend: str) -> None:
 
 
 def read(model: Any) -> Decoder:
-    return _read_gpt2(model) if model.config.model_type == "gpt2" else _read_llama(model)
+    decoder = _read_gpt2(model) if model.config.model_type == "gpt2" else _read_llama(model)
+    paths = {module: path for path, module in model.named_modules()}
+    for linear in decoder.matrices:
+        linear.sources = [paths[module] for module in linear.modules]
+    return decoder
 
 
 def _read_llama(model: Any) -> Decoder:
@@ -118,11 +105,11 @@ def _read_llama(model: Any) -> Decoder:
         layers.append(
             Layer(
                 norm(block.input_layernorm),
-                _stacked(*_present(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")),
-                _stacked(attention.o_proj),
+                stacked(*_present(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")),
+                stacked(attention.o_proj),
                 norm(block.post_attention_layernorm),
-                _stacked(*_present(mlp, "gate_up_proj", "gate_proj", "up_proj")),
-                _stacked(mlp.down_proj),
+                stacked(*_present(mlp, "gate_up_proj", "gate_proj", "up_proj")),
+                stacked(mlp.down_proj),
                 list(map(norm, _present(attention, "q_norm", "k_norm"))),
                 bool(getattr(attention, "use_rope", True)),
                 window,
@@ -132,7 +119,7 @@ def _read_llama(model: Any) -> Decoder:
         body.embed_tokens.weight.data,
         layers,
         norm(body.norm),
-        _stacked(model.lm_head),
+        stacked(model.lm_head),
         config.num_attention_heads,
         config.num_key_value_heads,
         attention.head_dim,
@@ -150,13 +137,10 @@ def _read_gpt2(model: Any) -> Decoder:
     def norm(module: Any) -> Norm:
         return Norm(module.weight.data, module.bias.data, module.eps)
 
-    def linear(module: Any) -> Linear:
-        return Linear(module.weight.data.T, module.bias.data, [module])
-
     layers = [
         Layer(
-            *(norm(block.ln_1), linear(block.attn.c_attn), linear(block.attn.c_proj)),
-            *(norm(block.ln_2), linear(block.mlp.c_fc), linear(block.mlp.c_proj)),
+            *(norm(block.ln_1), transposed(block.attn.c_attn), transposed(block.attn.c_proj)),
+            *(norm(block.ln_2), transposed(block.mlp.c_fc), transposed(block.mlp.c_proj)),
         )
         for block in body.h
     ]
@@ -165,7 +149,7 @@ def _read_gpt2(model: Any) -> Decoder:
         body.wte.weight.data,
         layers,
         norm(body.ln_f),
-        _stacked(model.lm_head),
+        stacked(model.lm_head),
         config.n_head,
         config.n_head,
         size,
@@ -177,13 +161,6 @@ def _read_gpt2(model: Any) -> Decoder:
 
 def _present(parent: Any, *names: str) -> list[Any]:
     return [getattr(parent, name) for name in names if hasattr(parent, name)]
-
-
-def _stacked(*modules: Any) -> Linear:
-    first = modules[0]
-    weight = torch.cat([m.weight.data for m in modules]) if modules[1:] else first.weight.data
-    bias = None if first.bias is None else torch.cat([m.bias.data for m in modules])
-    return Linear(weight, bias, list(modules))
 
 
 def _activation_name(config: Any) -> str:

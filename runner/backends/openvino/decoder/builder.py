@@ -12,7 +12,8 @@ import torch
 
 from runner.backends.decoder import conversion
 from runner.backends.decoder.blocks import Blocks
-from runner.backends.decoder.parts import Decoder, Layer, Linear, Norm
+from runner.backends.decoder.linear import Linear
+from runner.backends.decoder.parts import Decoder, Layer, Norm
 from runner.backends.harness import Harness
 from runner.backends.openvino.decoder.engine import Engine
 from runner.backends.openvino.graph import PADDING, save

@@ -17,7 +17,8 @@ from onnx import TensorProto, helper
 
 from runner.backends.decoder import conversion
 from runner.backends.decoder.blocks import Blocks
-from runner.backends.decoder.parts import Decoder, Layer, Linear, Norm
+from runner.backends.decoder.linear import Linear
+from runner.backends.decoder.parts import Decoder, Layer, Norm
 from runner.backends.decoder.rotation import Rotated, Rows
 from runner.backends.harness import Harness
 from runner.backends.ort.decoder.engine import NOTES, Engine
