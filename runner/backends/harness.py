@@ -131,9 +131,10 @@ class Harness(DeviceHarness):
         channel.stage(f"opening {job.model.name}")
         checkpoint = self.checkpoint = self._open_checkpoint()
         checkpoint.on_download = lambda file: channel.stage(f"fetching {file} of {job.model.name}")
-        self.config, self.task = checkpoint.config, suitability.task_for(job, checkpoint)
+        self.task = suitability.task_for(job, checkpoint)
         if not self.exported:
             self.backend.check_files(job, checkpoint)
+        self.config = checkpoint.config  # after the checks, since it may take a download
         self._head = checkpoint.head = self.task.head_for(checkpoint)
         self.tokenizer: Any = checkpoint.tokenizer if self.task.has_tokenizer else None
         has_pad = getattr(self.config, "pad_token_id", None) is not None
@@ -181,8 +182,10 @@ class Harness(DeviceHarness):
         return self._loaded
 
     def merge_adapter(self) -> None:
-        """Merges once, so that every back end gets plain weights."""
-        if self.checkpoint.adapter and not self.checkpoint.merged and not self.job.dry_run:
+        """Merges once, so that every back end gets plain weights. Training keeps it apart."""
+        if self.job.dry_run or self.job.workload.mode == "train":
+            return
+        if self.checkpoint.adapter and not self.checkpoint.merged:
             from runner.backends import conversions
 
             self.checkpoint.merged = conversions.merged(self)

@@ -1,9 +1,12 @@
 """Merges a PEFT adapter into its base model's weights. Runs in a process of its own."""
 
+import contextlib
 import copy
+import importlib
 import math
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +20,49 @@ _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _MERGE_YOURSELF = "Merge it with peft, save the model, and name that folder."
 
 
-def merge(checkpoint: Checkpoint, folder: Path) -> float:
-    """Saves the merged model in FP32, and returns the seconds that it took without downloads."""
+def attach(checkpoint: Checkpoint, base: Any, is_trainable: bool = False) -> Any:
+    """Returns `base` as a `peft.PeftModel` with the checkpoint's adapter, if that fits it."""
     import peft  # takes seconds, and a cached merge needs none
 
+    source = _fetch(checkpoint)
+    weights = peft.load_peft_weights(source, "cpu")
+    _check_vocabulary(base, weights)
+    with _as_misfit(checkpoint):
+        model = peft.PeftModel.from_pretrained(base, source, is_trainable=is_trainable)
+        if model.active_peft_config.is_prompt_learning:
+            raise UnsupportedError(
+                "This adapter learns a prompt, which no weights can hold. Use LoRA."
+            )
+        _check_keys(model, weights, peft, type(base).__name__)
+    return model
+
+
+def _fetch(checkpoint: Checkpoint) -> str:
+    """Returns the adapter's folder."""
     adapter = checkpoint.adapter
     assert adapter
     if not adapter.first_of(*_WEIGHTS):
         raise JobError(f"'{adapter.name}' has no {_WEIGHTS[0]}. Check model.adapter.")
-    files, source = checkpoint.fetch_weights(), str(adapter.fetch(ADAPTER_CONFIG).parent)
+    return str(adapter.fetch(ADAPTER_CONFIG).parent)
+
+
+@contextlib.contextmanager
+def _as_misfit(checkpoint: Checkpoint) -> Iterator[None]:
+    assert checkpoint.adapter
+    try:
+        yield
+    except (ValueError, RuntimeError, TypeError, AttributeError, KeyError) as error:
+        raise JobError(
+            f"The adapter '{checkpoint.adapter.name}' does not fit '{checkpoint.name}'. Check that "
+            f"this is its base model. ({one_line(error, 200)})"
+        ) from error
+
+
+def merge(checkpoint: Checkpoint, folder: Path) -> float:
+    """Saves the merged model in FP32, and returns the seconds that it took without downloads."""
+    importlib.import_module("peft")  # before the clock starts
+    _fetch(checkpoint)
+    files = checkpoint.fetch_weights()
     start = time.perf_counter()
     if checkpoint.added_tokens:
         base = _load(checkpoint, files, checkpoint.vocabulary - checkpoint.added_tokens)
@@ -33,25 +70,13 @@ def merge(checkpoint: Checkpoint, folder: Path) -> float:
         base.resize_token_embeddings(checkpoint.vocabulary)
     else:
         base = _load(checkpoint, files)
-    weights = peft.load_peft_weights(source, "cpu")
-    _check_vocabulary(base, weights)
-    try:
-        model = peft.PeftModel.from_pretrained(base, source).eval()
-        if model.active_peft_config.is_prompt_learning:
-            raise UnsupportedError(
-                "This adapter learns a prompt, which no weights can hold. Use LoRA."
-            )
-        _check_keys(model, weights, peft, type(base).__name__)
+    model = attach(checkpoint, base).eval()
+    with _as_misfit(checkpoint):
         expected = _output(model.get_base_model())
         _untie(base)
         merged = model.merge_and_unload(safe_merge=True)
-    except (ValueError, RuntimeError, TypeError, AttributeError, KeyError) as error:
-        raise JobError(
-            f"The adapter '{adapter.name}' does not fit '{checkpoint.name}'. Check that this is "
-            f"its base model. ({one_line(error, 200)})"
-        ) from error
     merged.save_pretrained(folder)
-    del base, model, merged, weights
+    del base, model, merged
     saved = [path for path in folder.iterdir() if "model" in path.name]
     actual = _output(_load(checkpoint, saved))
     if not torch.allclose(actual, expected, atol=1e-3 * expected.abs().max().item()):

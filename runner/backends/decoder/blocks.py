@@ -12,23 +12,29 @@ _SCALE_FACTORS = (0.94, 1.06)
 
 @dataclass
 class Blocks:
-    """Unsigned levels, whose middle one is zero. Of two in a byte, the first is the lower half."""
+    """A weight is (level - zero) x scale. Of two levels in a byte, the first is the lower half."""
 
     packed: torch.Tensor  # outputs x blocks x bytes
     scales: torch.Tensor  # outputs x blocks
     bits: int
     size: int
+    zeros: torch.Tensor | None = None  # outputs x blocks, a byte each. None is the middle level
+    order: torch.Tensor | None = None  # the input that each stored column multiplies
 
     @property
     def nbytes(self) -> int:
-        return self.packed.nbytes + self.scales.nbytes
+        stored = (self.packed, self.scales, self.zeros, self.order)
+        return sum(values.nbytes for values in stored if values is not None)
 
     def times(self, x: torch.Tensor, int8_activations: bool) -> torch.Tensor:
         """What an engine's product gives for tokens x inputs."""
         levels = self.packed
         if self.bits == 4:
             levels = torch.stack([levels & 15, levels >> 4], -1).flatten(-2)
-        weight = (levels.float() - 2 ** (self.bits - 1)) * self.scales[..., None]
+        zeros = 2 ** (self.bits - 1) if self.zeros is None else self.zeros[..., None]
+        weight = levels.float().sub_(zeros).mul_(self.scales[..., None])
+        if self.order is not None:
+            x = x[:, self.order]
         x = _in_blocks(x, self.size)
         return (in_int8(x) if int8_activations else x).flatten(1) @ weight.flatten(1).T
 

@@ -23,6 +23,10 @@ class Linear:
     hessian: torch.Tensor | None = None  # of its inputs, while GPTQ rounds it
     rounded: Any = None  # what GPTQ has made of it
 
+    def read(self) -> torch.Tensor:
+        """Returns the weight's values, in FP32."""
+        return self.weight
+
     def to_blocks(self, bits: int, size: int) -> blocks.Blocks:
         return blocks.to_blocks(self.weight, bits, size, self.hessian)
 
