@@ -30,6 +30,8 @@ class Measurement:
     samples: Samples = field(default_factory=dict)
     outputs: list[dict[str, Any]] = field(default_factory=list)
     trials: list[dict[str, Any]] = field(default_factory=list)
+    scores: dict[str, Any] = field(default_factory=dict)  # the fields of a `runner.scores.Scores`
+    regressions: list[dict[str, Any]] = field(default_factory=list)  # the inputs whose score fell
     # Of the metrics that are not built in, so that a report needs no plug-in to show them.
     definitions: dict[str, dict[str, Any]] = field(default_factory=dict)
     # These steer a running job, and are not stored.
@@ -98,6 +100,9 @@ class Result(Measurement):
         first = ("schema", "id", "status", "error", "warnings", "started_at", "duration_s")
         ordered = dict.fromkeys((*first, "config", "environment")) | vars(self)
         del ordered["workers"], ordered["took_turns"], ordered["new_tokens"]
+        for key in ("scores", "regressions"):
+            if not ordered[key]:
+                del ordered[key]
         return json.dumps(ordered, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
     def save(self, path: Path) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, pvariance, stdev, variance
 from typing import TypeVar
 
-_Z, _EACH_END = 1.959964, 0.025
+_Z, EACH_END = 1.959964, 0.025
 _TINY = 1e-15
 # Of `_guessed_ceiling` and `skewed_mean`, as the simulation needs them.
 _FEW, _TAIL_POWER, _MAX_TAIL, _SKEW = 3, 2, 3, 2
@@ -57,7 +57,7 @@ def interval_of(metrics: Mapping[str, float], name: str) -> tuple[float, float] 
     return None if low is None or high is None else (low, high)
 
 
-def lowest_share(share: float, count: float, risk: float = _EACH_END) -> float:
+def lowest_share(share: float, count: float, risk: float = EACH_END) -> float:
     """Clopper and Pearson's lower limit, which the true share is below with at most this risk."""
     if share <= 0:
         return 0.0
@@ -139,6 +139,16 @@ def mean_of_groups(
     return with_interval(name, mean, (min(low, mean), max(high, mean)))
 
 
+def likely_range(values: Sequence[float]) -> tuple[float, float]:
+    """What another score may be: from 0 to 1, and beyond an end that one of these has passed."""
+    floor, ceiling = 0.0, 1.0
+    if min(values) < floor:
+        floor = -_guessed_ceiling([-value for value in values], 0.0)
+    if max(values) > ceiling:
+        ceiling = _guessed_ceiling(values, 0.0)
+    return floor, ceiling
+
+
 def _guessed_ceiling(values: Sequence[float], floor: float) -> float:
     """The largest value, raised by more where the values are few or their tail is heavy."""
     ordered = sorted((value - floor for value in values if value > floor), reverse=True)
@@ -162,7 +172,7 @@ def _lowest_mean(sums: Sequence[float], sizes: Sequence[int]) -> float:
     squares = sum((part - mean * size) ** 2 for part, size in zip(sums, sizes, strict=True))
     variance = (squares + (mean * unseen) ** 2) / (total * (total + unseen))
     count = max(1.0, mean * (1 - mean) / variance - 1)
-    return _beta_quantile(_EACH_END, mean * count, (1 - mean) * count)
+    return _beta_quantile(EACH_END, mean * count, (1 - mean) * count)
 
 
 def quantile(ordered: Sequence[float], share: float) -> float:

@@ -125,10 +125,10 @@ def test_lines_that_end_like_tags_stay_texts():
     assert inputs(read("a.txt", "Buy E-books\nBuy I-beams\n")) == ["Buy E-books", "Buy I-beams"]
 
 
-def test_a_conll_file_takes_a_position_and_no_labels():
+def test_a_conll_file_takes_positions_and_no_names():
     assert inputs(read("a.conll", "O Ada\nO sang\n", column=1)) == ["Ada sang"]
-    with pytest.raises(RefusedError, match="sentences alone"):
-        list(read("a.conll", TAGGED, label_column=1))
+    with pytest.raises(RefusedError, match="have no names"):
+        list(read("a.conll", TAGGED, label_column="tag"))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Container, Sequence
 from typing import Any, Literal
 
-from runner.inputs import beside, chats, locations, names
+from runner.inputs import beside, chats, locations, names, tags
 from runner.inputs.header import Column, Header, children, is_scalar
 from runner.inputs.names import fold
 from runner.inputs.records import file_kind
@@ -11,9 +11,12 @@ from runner.inputs.source import FileError
 from runner.job import Data
 
 # `text` is the input's own column: texts, chats or files. `input` follows an instruction in its
-# prompt, and `images` go with it. `beside` is a dict of the keys of `beside.KEYS`.
-Role = Literal["text", "input", "pair", "images", "label", "references", "beside"]
-Fields = dict[Role, Any]  # a row's values. A blank row has none
+# prompt, and `images` go with it. `beside` is a dict of the keys of `beside.KEYS`. `tags`
+# has one for each of `words`. `line` is where the row starts, in a file that has lines.
+Role = Literal[
+    "text", "input", "pair", "images", "label", "references", "beside", "words", "tags", "line"
+]
+Fields = dict[Role, Any]  # a row's values. A blank row has none of a column
 _DATA_KEYS: dict[Role, str] = {"text": "column", "pair": "pair_column", "label": "label_column"}
 DEFAULT_PROMPT = "Describe this image."
 NO_PROMPTS = (
@@ -99,6 +102,9 @@ class Columns:
 
     def _choose(self, header: Header) -> None:
         self.has_files |= any(map(header.holds_files, header.columns))
+        if "text" in self.takes and (tagged := tags.columns_of(header, self.data)):
+            self._choose_tagged(header, *tagged)
+            return
         for role, key in _DATA_KEYS.items():
             if (given := getattr(self.data, key)) is not None and given is not False:
                 self.chosen[role] = header.take(given, key)
@@ -114,6 +120,12 @@ class Columns:
         text = self.chosen["text"]
         self.neighbors = [header.columns[text.position]] if text.path else []
         self.neighbors += [column for column in header.free() if fold(column.name) in beside.KEYS]
+
+    def _choose_tagged(self, header: Header, words: Column, word_tags: Column) -> None:
+        """The words are the text, unless data.column names another."""
+        self.chosen = {"text": words, "words": words, "tags": word_tags}
+        if self.data.column is not None and header.find(self.data.column) != [words]:
+            self.chosen["text"] = header.take(self.data.column, "column")
 
     def _choose_files(self, header: Header, medium: str) -> None:
         if "text" not in self.chosen:

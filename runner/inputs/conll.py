@@ -40,37 +40,67 @@ def is_conll(lines: Iterable[str]) -> bool:
 
 
 def read(lines: Iterable[str], data: Data) -> Iterator[Fields]:
-    if isinstance(data.column, str) or data.label_column is not None or data.pair_column:
+    position, tag_position = data.column, data.label_column
+    if isinstance(position, str) or isinstance(tag_position, str) or data.pair_column:
         raise FileError(
-            "it is read as CoNLL, which gives sentences alone. Unset data.label_column and "
-            "data.pair_column, and give data.column only as the position of the words."
+            "it is read as CoNLL, whose columns have no names. Give data.column and "
+            "data.label_column as the positions of the words and the tags, or unset them."
         )
-    position = data.column
-    for block in _blocks(lines):
+    for line, block in _blocks(lines):
         if position is None:
             position = _word_position(block)
-        if text := _sentence(block, position or 0):
-            yield {"text": text}
+        word_position = position or 0
+        if not (text := _sentence(block, word_position)):
+            continue
+        fields: Fields = {"text": text, "line": line}
+        rows = [_cells(own) for own in block if not _is_comment(own, word_position)]
+        if tag_position is None:
+            tag_position = _tag_position(rows, word_position)
+        width = min(map(len, rows), default=0)
+        if tag_position is not None and max(word_position, tag_position) < width:
+            fields["words"] = [row[word_position] for row in rows]
+            fields["tags"] = [row[tag_position] for row in rows]
+        elif data.label_column is not None:
+            raise FileError(
+                f"a word of the sentence in line {line} has no tag in column {tag_position}. "
+                "Check data.label_column."
+            )
+        yield fields
 
 
-def _blocks(lines: Iterable[str]) -> Iterator[list[str]]:
-    """The lines of each sentence, with the comments above it."""
+def _blocks(lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+    """The lines of each sentence, with the comments above it, and the number of the first."""
     block: list[str] = []
     size = 0
-    for line in lines:
+    for number, line in enumerate(itertools.chain(lines, [""]), 1):
         if line.strip() and not line.startswith("-DOCSTART-"):
             block.append(line.strip())
             size += len(line)
         elif block:
-            yield block
+            yield number - len(block), block
             block, size = [], 0
         if size > source.MAX_ROW_CHARS:
             raise FileError(
                 f"a sentence is over the limit of {source.MAX_ROW_CHARS:,} characters. Put an "
                 "empty line after each."
             )
-    if block:
-        yield block
+
+
+def _tag_position(rows: list[list[str]], word_position: int) -> int | None:
+    """The last column of tags, since CoNLL-2003 has phrases before its entities.
+
+    Where the words are numbered it is the first, since GermEval has nested entities after them.
+    """
+    columns = enumerate(itertools.zip_longest(*rows, fillvalue=""))
+    tagged = [
+        position
+        for position, cells in columns
+        if position != word_position
+        and 2 * sum(bool(_TAG.fullmatch(cell)) for cell in cells) > len(cells)
+    ]
+    if not tagged:
+        return None
+    return tagged[0] if word_position == 1 else tagged[-1]
 
 
 def _word_position(block: list[str]) -> int | None:

@@ -82,4 +82,5 @@ def _plain(path: Path, encoding: str, lines: Iterator[str], columns: Columns) ->
         )
     if data.header:
         next(lines, None)
-    return ({"text": line.strip()} for line in lines)
+    numbered = enumerate(lines, 2 if data.header else 1)
+    return ({"text": line.strip(), "line": number} for number, line in numbered)

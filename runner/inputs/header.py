@@ -55,7 +55,7 @@ class Header:
 
     def take(self, given: int | str, key: str) -> Column:
         """The column that the user has named."""
-        matches = self.columns[given : given + 1] if isinstance(given, int) else self._find(given)
+        matches = self.find(given)
         if len(matches) != 1:
             cause = "several columns are named" if matches else "there is no column"
             raise FileError(f"{cause} {given!r}. {self.offer(key)}")
@@ -101,8 +101,10 @@ class Header:
         listed = ", ".join(shown[:_MAX_LISTED]) + (" and more" if shown[_MAX_LISTED:] else "")
         return f"Set data.{key} to one of: {listed}{'' if self.is_named else '; it has no header'}."
 
-    def _find(self, given: str) -> list[Column]:
-        """By its exact name, or else in any letter case, or else as a dotted path."""
+    def find(self, given: int | str) -> list[Column]:
+        """By its position or exact name, or else in any letter case, or else as a dotted path."""
+        if isinstance(given, int):
+            return self.columns[given : given + 1]
         if not self.is_named:
             return []
         exact = [column for column in self.columns if column.name == given]

@@ -26,10 +26,15 @@ def read(path: Path, encoding: str, columns: Columns, is_named_lines: bool) -> I
     """Either kind is often saved under the other's name, so its start counts first."""
     with source.opened(path, encoding) as file:
         start = file.read(_START_CHARS)
-    if _ROW_ABOVE_ROW.match(start) or (is_named_lines and not _ARRAY.match(start)):
-        rows = _of_lines(source.lines(path, encoding))
-    else:
-        rows = iter(_of_document(path, encoding))
+    has_lines = _ROW_ABOVE_ROW.match(start) or (is_named_lines and not _ARRAY.match(start))
+    rows = _of_lines(source.lines(path, encoding)) if has_lines else _of_document(path, encoding)
+    for number, fields in enumerate(_fields(iter(rows), columns), 1):
+        if fields is not None:
+            yield fields | {"line": number} if has_lines else fields
+
+
+def _fields(rows: Iterator[Any], columns: Columns) -> Iterator[Fields | None]:
+    """Yields those of each row, and None for a header."""
     for first in rows:  # the first that is not blank decides how all the rest are read
         if first is None:
             yield {}
@@ -136,13 +141,14 @@ def _squad(articles: list[Any]) -> Iterator[Any]:
         ) from None
 
 
-def _arrays(first: Any, rest: Iterator[Any], columns: Columns) -> Iterator[Fields]:
+def _arrays(first: Any, rest: Iterator[Any], columns: Columns) -> Iterator[Fields | None]:
     """Rows that are arrays, the first of which may be a header, or single values."""
     names, is_header = [str(cell) for cell in _cells(first)], columns.data.header
     if is_header is None:
         is_header = isinstance(columns.data.column, str) or is_known_header(set(map(fold, names)))
     if is_header and isinstance(first, list):
         columns.choose(names, [])
+        yield None
     else:
         columns.choose(names, [_cells(first)], is_named=False)
         yield columns.pick(_cells(first))

@@ -75,7 +75,7 @@ class Reader:
 
     def observe(self) -> dict[str, Any]:
         chosen = self.columns.chosen
-        answers = chosen.get("label") or chosen.get("references")
+        answers = chosen.get("label") or chosen.get("references") or chosen.get("tags")
         facts = {
             "texts": self.count,
             "blank": self.blank,
@@ -148,7 +148,10 @@ class Reader:
                     self.short += 1
                 else:
                     self._note(record, fields, rows.number)
-                    yield record
+                    place = f"line {fields['line']}" if "line" in fields else f"row {rows.number}"
+                    if len(files) > 1:
+                        place += f" of {file.name}"
+                    yield record._replace(place=place) if self.data.path else record
             source.check_size(0, self.count + self.blank + self.short)
         self._reading = path
         if not self.count and self.short:

@@ -31,6 +31,14 @@ class Messages(NamedTuple):
     transcript: str  # with its images' names, as the user wrote them
 
 
+class Tag(NamedTuple):
+    """A word of a text, by its characters, with a label such as B-PER."""
+
+    start: int
+    end: int
+    label: str
+
+
 Part = str | File | Messages
 
 
@@ -38,6 +46,8 @@ class Record(NamedTuple):
     parts: tuple[Part, ...]
     label: str | None = None
     references: list[str] | None = None
+    tags: list[Tag] | None = None
+    place: str | None = None  # in the user's table or text file, as "line 12"
 
     @property
     def input(self) -> Input:

@@ -20,6 +20,7 @@ from runner.inputs.records import (
     Messages,
     Part,
     Record,
+    Tag,
     image_parts,
     messages_of,
 )
@@ -147,6 +148,8 @@ def _digested(record: Record, digests: dict[str, str]) -> list[Any]:
     if isinstance(part, File):
         return [digests[part.location], next(iter(record.answers), None)]
     if isinstance(part, str):
+        if record.tags:
+            return [part, record.tags]
         if record.pair or references:
             return [part, label, record.pair, None, references]
         return [part, label]
@@ -164,13 +167,14 @@ def write_records(records: Iterable[Record], scratch: Path) -> None:
 
 def _line(record: Record) -> bytes:
     parts = [part if isinstance(part, str) else part._asdict() for part in record.parts]
-    return json.dumps([parts, record.label, record.references]).encode() + b"\n"
+    return json.dumps([parts, *record[1:]]).encode() + b"\n"
 
 
 def read(scratch: Path) -> Iterator[Record]:
     with (scratch / _NAME).open("rb") as file:
-        for parts, label, references in map(json.loads, file):
-            yield Record(tuple(map(_part, parts)), label, references)
+        for parts, label, references, tags, place in map(json.loads, file):
+            tags = tags and [Tag(*tag) for tag in tags]
+            yield Record(tuple(map(_part, parts)), label, references, tags, place)
 
 
 def _part(stored: Any) -> Part:

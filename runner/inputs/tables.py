@@ -54,7 +54,7 @@ def pick(rows: Iterable[layout.Row], shape: layout.Layout, columns: Columns) -> 
                 continue
         # Files joined with `cat` repeat their header.
         if not (shape.header and len(names) > 1 and cells == names):
-            yield columns.pick(cells)
+            yield columns.pick(cells) | {"line": row.line + 1}
 
 
 def _sample(lines: Iterator[str]) -> list[str]:

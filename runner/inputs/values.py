@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from runner.inputs import beside, chats, locations, source
+from runner.inputs import beside, chats, locations, source, tags
 from runner.inputs.columns import DEFAULT_PROMPT, Columns, Fields
 from runner.inputs.records import File, Medium, Messages, Record, file_kind, noun
 from runner.inputs.source import FileError
@@ -28,6 +28,8 @@ class Rows:
         self.number += 1
         if self.medium:
             record = self._of_file(fields, self.medium)
+        elif "tags" in fields:
+            record = self._of_words(fields)
         elif chats.is_chat(fields.get("text")):
             record = self._of_chat(fields["text"], fields)
         elif self.columns.has_images(fields):
@@ -47,6 +49,25 @@ class Rows:
         if "pair" in fields:
             parts.append(self._text(fields["pair"]))
         return Record(tuple(parts), None, self._references(fields)) if all(parts) else None
+
+    def _of_words(self, fields: Fields) -> Record | None:
+        words, labels = (self._listed(fields[role]) for role in ("words", "tags"))
+        if labels and len(labels) != len(words):
+            raise FileError(
+                f"row {self.number} has {len(words)} words and {len(labels)} tags. Give each word "
+                "one tag."
+            )
+        is_joined = isinstance(fields["text"], list)
+        if not (text := self._text(" ".join(words) if is_joined else fields["text"])):
+            return None
+        return Record((text,), tags=tags.located(text, words, labels) if any(labels) else None)
+
+    def _listed(self, value: Any) -> list[str]:
+        if beside.is_empty(value):
+            return []
+        if not isinstance(value, list):
+            raise FileError(f"row {self.number} holds no list of words or of tags. Repair it.")
+        return [self._text(item).strip() for item in value]
 
     def _of_file(self, fields: Fields, medium: Medium) -> Record | None:
         cell = fields.get("text")

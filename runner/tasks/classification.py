@@ -11,6 +11,7 @@ from runner import stats
 from runner.errors import IncomparableError
 from runner.metric import Metric
 from runner.result import Measurement
+from runner.scores import Scores
 from runner.tasks import labels, scoring
 from runner.tasks.forward import ForwardTask
 from runner.tasks.task import Comparison, Side
@@ -71,15 +72,14 @@ class Classification(ForwardTask):
 
     def quality(self, labels: Any, predictions: Iterable[np.ndarray]) -> Measurement:
         # With one label an input, a blank cell is unknown. With several, it means that none holds.
-        right = [
-            (_chosen(logits[None], self.kind) == flags).all()
-            for flags, logits in zip(labels, predictions, strict=True)
+        right = {
+            index: (_chosen(logits[None], self.kind) == flags).all()
+            for index, (flags, logits) in enumerate(zip(labels, predictions, strict=True))
             if self.kind == "multi_label" or flags.any()
-        ]
+        }
         if not right:
             return Measurement(warnings=["Every label is blank, so there is no accuracy."])
-        accuracy = stats.rate("accuracy", int(sum(right)), len(right))
-        return Measurement(metrics={"labelled_items": len(right), **accuracy})
+        return scoring.quality_of(Scores.of("accuracy", right))
 
     def compare(self, baseline: Side, candidate: Side) -> Comparison:
         kind, inputs = baseline.observed["head"], f"{self.noun}s"

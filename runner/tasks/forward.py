@@ -3,14 +3,14 @@
 import functools
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from runner.inputs.records import Kind, Record
 from runner.result import Measurement
-from runner.tasks.task import Comparison, Side, Task
+from runner.tasks.task import Answered, Comparison, Side, Task
 
 Arrays = dict[str, np.ndarray]  # by the names of the model's arguments
 
@@ -104,5 +104,17 @@ class ForwardTask(Task):
         return None
 
     def quality(self, labels: Any, predictions: Iterable[Any]) -> Measurement:
-        """Scores the predictions against what `labels_of` returned."""
+        """Scores the predictions against what `labels_of` returned.
+
+        With `scores`, as `scoring.quality_of` sets them, `workload.max_score_drop` can bound it.
+        """
         return Measurement()
+
+    def answered(self, records: Iterable[Record], predictions: Iterable[Any]) -> Iterator[Answered]:
+        """What `task.scorer` scores, in the order of the records. It may leave some out."""
+        for position, (record, prediction) in enumerate(zip(records, predictions, strict=True)):
+            answer, description = self.answer(prediction), self.describe(prediction)
+            yield Answered(position, answer, self.references_of(record), description)
+
+    def references_of(self, record: Record) -> list[Any]:
+        return record.answers

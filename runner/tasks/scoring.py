@@ -11,6 +11,7 @@ import numpy as np
 
 from runner import stats
 from runner.result import Measurement
+from runner.scores import Scores
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _MIN_FOR_RANKS = 100  # with fewer, the coefficient is too far biased for an interval
@@ -53,12 +54,20 @@ def ndcg(relevance: np.ndarray, scores: np.ndarray, depth: int = 10) -> float:
 
 def answer_f1(answers: Iterable[str], references: Iterable[Sequence[str]]) -> Measurement:
     """SQuAD's: over words, against the nearest reference. Inputs that have none are left out."""
-    pairs = zip(answers, references, strict=True)
-    scores = [max(_f1(answer, other) for other in others) for answer, others in pairs if others]
-    if not scores:
+    values = {
+        index: max(_f1(answer, other) for other in others)
+        for index, (answer, others) in enumerate(zip(answers, references, strict=True))
+        if others
+    }
+    return quality_of(Scores.of("answer_f1", values))
+
+
+def quality_of(scores: Scores) -> Measurement:
+    """What a task's `quality` returns: the figure, and the scores that a gate pairs."""
+    if not scores.inputs:
         return Measurement()
-    metrics = stats.mean_of_shares("answer_f1", scores)
-    return Measurement(metrics={"labelled_items": len(scores), **metrics})
+    metrics = {"labelled_items": len(scores.inputs), **scores.figure()}
+    return Measurement(metrics=metrics, scores=vars(scores))
 
 
 def _f1(answer: str, reference: str) -> float:
@@ -87,16 +96,18 @@ def word_error_rate(outputs: list[str], references: list[str]) -> Measurement:
     """All the errors over all the references' words. Recordings with no reference are left out."""
     import jiwer  # an export has no need of it
 
-    errors, lengths = [], []
-    for output, reference in zip(outputs, references, strict=True):
+    inputs, errors, lengths = [], [], []
+    for index, (output, reference) in enumerate(zip(outputs, references, strict=True)):
         if wanted := _spoken_words(reference):
             counts = jiwer.process_words(" ".join(wanted), " ".join(_spoken_words(output)))
             errors.append(counts.substitutions + counts.deletions + counts.insertions)
             lengths.append(len(wanted))
+            inputs.append(index)
     if not lengths:
         return Measurement()
     rate = stats.error_rate("wer", errors, lengths)
-    return Measurement(metrics={"labelled_items": len(lengths), **rate})
+    scores = Scores("wer", inputs, errors, lengths)
+    return Measurement(metrics={"labelled_items": len(lengths), **rate}, scores=vars(scores))
 
 
 def _spoken_words(text: str) -> list[str]:

@@ -129,6 +129,15 @@ class Task(ABC):
         return self.tokenizer.model_max_length if self.tokenizer.model_max_length < 10**6 else None
 
 
+class Answered(NamedTuple):
+    """What a scorer gets for one input, besides the input itself."""
+
+    position: int  # among the job's records
+    answer: Any  # as `runner.load` returns it
+    references: list[Any]  # of which the one that scores best counts
+    description: str | None  # of the answer, for a table
+
+
 class Side(NamedTuple):
     """The baseline or the candidate of an agreement."""
 
@@ -144,7 +153,7 @@ class Comparison(Measurement):
     inputs: str = ""  # what `compared_items` counts, as "texts"; by default, the task's inputs
     changed: Sequence[bool] = ()  # for each text
     is_vacuous: bool = False  # neither side gave anything to compare, so no gate is passed
-    details: dict[str, Sequence[float]] = field(default_factory=dict)  # listed with those texts
+    details: dict[str, Sequence[Any]] = field(default_factory=dict)  # listed with those texts
     expected_agreement: float | None = None  # a guess at `top1_agreement` on many more texts
 
     @classmethod

@@ -12,6 +12,7 @@ from runner.errors import JobError
 from runner.job import Job
 from runner.models.files import Files
 from runner.result import Measurement
+from runner.scores import Scores
 from runner.tasks import scoring
 from runner.tasks.classification import SCORE_ERROR
 from runner.tasks.task import Comparison, Match, Side
@@ -52,15 +53,13 @@ class TextRanking(TextClassification):
     def quality(self, labels: np.ndarray, predictions: Iterable[Any]) -> Measurement:
         queries, scores = _by_query(predictions)
         usable = [rows for rows in queries if len(rows) > 1 and labels[rows].any()]
-        quality = Measurement()
+        gains = {rows[0]: scoring.ndcg(labels[rows], scores[rows]) for rows in usable}
+        quality = scoring.quality_of(Scores.of("ndcg_at_10", gains))
         if left_out := len(queries) - len(usable):
             quality.warn(
                 f"nDCG@10 leaves out {left_out:,} of {len(queries):,} queries, which have one "
                 "passage or no relevant one."
             )
-        if gains := [scoring.ndcg(labels[rows], scores[rows]) for rows in usable]:
-            quality.metrics = stats.mean_of_shares("ndcg_at_10", gains)
-            quality.metrics["labelled_items"] = len(gains)
         return quality
 
     def compare(self, baseline: Side, candidate: Side) -> Comparison:

@@ -1,5 +1,6 @@
 """task=token-classification: the entities of transformers' pipeline, with `simple` aggregation."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -7,16 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runner import stats
-from runner.errors import IncomparableError
+from runner.errors import IncomparableError, JobError
+from runner.inputs.records import Record, Tag
 from runner.inputs.tokens import Row
 from runner.metric import Metric
+from runner.result import Measurement
 from runner.schema import Index
 from runner.tasks.encoding import EncoderTask
+from runner.tasks.entities import Entity, entities_of_file, entity_f1
 from runner.tasks.task import Comparison, Side
 
 ENTITIES = Metric("compared_entities", "entities", section="fidelity")
-
-Entity = dict[str, Any]
 
 
 class _Token(NamedTuple):
@@ -33,7 +35,7 @@ class TokenClassification(EncoderTask):
 
     head = "TokenClassification"
     builtin_texts = "entities.txt"
-    has_many_rows = needs_offsets = True
+    has_many_rows = uses_references = needs_offsets = True
 
     def observe(self) -> dict[str, Any]:
         labels = self.checkpoint.config.id2label.values()
@@ -80,6 +82,7 @@ class TokenClassification(EncoderTask):
                 "start": group[0].start,
                 "end": group[-1].end,
                 "score": fmean(token.score for token in group),
+                "label": group[0].label,  # which tells whether it goes on from the word before
             }
             for group in groups
             if (name := _group(group[0].label)) != "O"
@@ -97,6 +100,43 @@ class TokenClassification(EncoderTask):
                 label = self.checkpoint.config.id2label[int(logits[index].argmax())]
                 tokens.append(_Token(label, float(scores[index]), piece, start, end))
         return tokens
+
+    def answer(self, prediction: list[Entity]) -> list[Entity]:
+        return [{key: entity[key] for key in entity if key != "label"} for entity in prediction]
+
+    def references_of(self, record: Record) -> list[Any]:
+        if not record.tags:
+            return record.answers
+        return [entities_of_file(record.text, self._named(record.tags))]
+
+    def labels_of(self, records: Iterable[Record]) -> list[list[Tag]] | None:
+        tagged = [record.tags or [] for record in records]
+        named = list(map(self._named, tagged))
+        self._has_ids = named != tagged
+        return named if any(named) else None
+
+    def _named(self, tags: list[Tag]) -> list[Tag]:
+        """Reads numbers as the model's ids."""
+        if not all(tag.label.isdecimal() for tag in tags):
+            return tags
+        known = self.checkpoint.config.id2label
+        if unknown := {int(tag.label) for tag in tags} - known.keys():
+            raise JobError(
+                f"The file has the tag {max(unknown)}, and the model's ids end at {max(known)}. "
+                "Write the tags as names, such as B-PER."
+            )
+        return [tag._replace(label=known[int(tag.label)]) for tag in tags]
+
+    def quality(self, labels: list[list[Tag]], predictions: Iterable[list[Entity]]) -> Measurement:
+        known = self.checkpoint.config.id2label
+        quality = entity_f1(labels, predictions, list(known.values()))
+        if self._has_ids:
+            ids = ", ".join(f"{index} is {known[index]}" for index in sorted(known))[:200]
+            quality.warn(
+                f"The file's tags were read as the model's ids: {ids}. Where the file numbers "
+                "them otherwise, write them as names."
+            )
+        return quality
 
     def describe(self, prediction: list[Entity]) -> str:
         return ", ".join(f"{entity['word']} ({entity['entity_group']})" for entity in prediction)
