@@ -23,6 +23,7 @@ class Facts(NamedTuple):
     attention: str | None = None
     quantization: str | None = None
     quantized_layers: int = 0
+    dequantized: bool = False  # a published checkpoint's weights were multiplied as floats
     layers_by_type: dict[str, int] | None = None  # of a decoder that has several
     recipe: str | None = None
     compiled_graphs: int = 0

@@ -62,7 +62,9 @@ _BUILT_IN = [
         )
     ),
     Metric("parameters", "parameters", section="detail"),
+    Metric("checkpoint_bytes", "weights' files", "bytes", "lower", section="memory"),
     Metric("weights_bytes", "weights", "bytes", "lower", section="memory"),
+    Metric("bits_per_weight", "bits a weight", "", "lower", section="detail"),
     Metric("quantized_share", "quantized", "share", section="memory"),
     Metric("resident_bytes", "resident models", "bytes", section="detail"),
     Metric("memory_bytes", "peak memory", "bytes", "lower", section="detail"),
@@ -110,6 +112,8 @@ _BUILT_IN = [
     Metric("input_tokens_per_s", "tokens in/s", "per_s", "higher", section="detail"),
     Metric("output_tokens_per_s", "tokens out/s", "per_s", "higher", section="detail"),
     Metric("ms_per_token", "ms/token", "ms", "lower", section="detail"),
+    Metric("cost_per_million_output_tokens", "cost for 1M tokens out", "", "lower"),
+    Metric("cost_per_thousand_items", "cost for 1k items", "", "lower"),
     Metric("loss_first", "first loss", section="detail"),
     Metric("loss_last", "last loss", "", "lower", "median", "detail"),
     Metric("padding_share", "padding", "share", "lower", section="detail"),

@@ -139,6 +139,7 @@ def test_observed_and_sizes_come_from_the_model(t5, precision, dtype, size):
     assert found.observed.items() >= {"device": "cpu", "dtype": dtype, "threads": 1}.items()
     assert found.observed["quantized_layers"] == 0
     assert found.metrics["weights_bytes"] == size * found.metrics["parameters"]
+    assert found.metrics["bits_per_weight"] == 8 * size
 
 
 def test_an_emulated_dtype_is_flagged(gpt, monkeypatch):

@@ -54,6 +54,7 @@ class CTranslate2Model(LoadedModel):
         if self.job.precision.quantized:  # with a float32 scale for each row
             metrics["weights_bytes"] += sizes["matrices"] * (1 - itemsize) + 4 * sizes["rows"]
             self.harness.record_quantized(sizes["matrices"], total, embeddings=0)
+        metrics["bits_per_weight"] = 8 * metrics["weights_bytes"] / total
 
     def observe(self) -> dict[str, Any]:
         engine, is_int8 = self._engine, self._engine.compute_type.startswith("int8")

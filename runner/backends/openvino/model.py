@@ -43,7 +43,9 @@ class OpenVinoModel(LoadedModel):
         harness = self.harness
         self.contents = graph.inspect(ov.Core().read_model(folder / graph.FILE))
         self._kernels = graph.kernels(self.request.compiled)
-        harness.measurement.metrics["weights_bytes"] = sum(self.contents.bytes_by_dtype.values())
+        metrics = harness.measurement.metrics
+        metrics["weights_bytes"] = sum(self.contents.bytes_by_dtype.values())
+        metrics["bits_per_weight"] = 8 * metrics["weights_bytes"] / self.contents.parameters[1]
         if self.job.precision.quantized:
             if not self._kernels["quantized_layers"]:
                 name = self.job.precision.format

@@ -53,6 +53,9 @@ def inspect(paths: Sequence[Path]) -> Contents:
             counts[name] = 0
         if node.op_type == "MatMulNBits":  # whose weights are padded and packed
             counts[node.input[1]] = math.prod(a.i for a in node.attribute if a.name in ("K", "N"))
+    for node in nodes:
+        if node.op_type in ("Gather", "GatherElements"):  # such as the order of a matrix's inputs
+            counts[node.input[1]] = 0
     tables = {node.input[0] for node in nodes if node.op_type == "Gather"} - integer_weights
     in_integers = sum(counts[name] for name in integer_weights)
     in_tables = sum(counts[name] for name in tables)

@@ -102,7 +102,10 @@ class OrtModel(LoadedModel):
                 "On the CPU, ONNX Runtime computes most of fp16 in FP32, so it is emulated."
             )
         weights_bytes = sum(self.contents.bytes_by_dtype.values())
-        self.harness.measurement.metrics["weights_bytes"] = weights_bytes
+        metrics = self.harness.measurement.metrics
+        metrics["weights_bytes"] = weights_bytes
+        if count := self.contents.parameters[1]:
+            metrics["bits_per_weight"] = 8 * weights_bytes / count
         if self.contents.quantized_layers:
             self.harness.record_quantized(*self.contents.parameters)
 

@@ -40,9 +40,9 @@ class EagerModel(TransformersModel):
         if self.job.model.random_weights:
             self._make_random(loader)
         else:
-            weights = self.checkpoint.merged or self.checkpoint
-            weights.fetch_weights()
-            self._load(loader, weights.name, weights.where)
+            files = self.checkpoint.merged or self.checkpoint
+            files.fetch_weights()
+            self._load(loader, files.name, files.where)
         if head == "SequenceClassification":
             last_eos.install(self.model)
         if hub_kernels.are_asked_for():
@@ -50,9 +50,10 @@ class EagerModel(TransformersModel):
             hub_kernels.apply(self.model)
         if self.scheme:
             self._record_quantized()
-        stored = (*self.model.parameters(), *self.model.buffers(), *self._scales(self.model))
-        tensors = {id(tensor): tensor for tensor in stored}.values()
-        harness.measurement.metrics["weights_bytes"] = sum(tensor.nbytes for tensor in tensors)
+        weights = (*self.model.parameters(), *self._scales(self.model))
+        metrics, count = harness.measurement.metrics, quantization.count_parameters(self.model)[1]
+        metrics["weights_bytes"] = _distinct_bytes(*weights, *self.model.buffers())
+        metrics["bits_per_weight"] = 8 * _distinct_bytes(*weights) / count
 
     @property
     def is_sharded(self) -> bool:
@@ -235,6 +236,10 @@ class EagerModel(TransformersModel):
         if self.scheme:
             self.harness.warn(*self.scheme.warnings(self.model))
         return observed
+
+
+def _distinct_bytes(*tensors: torch.Tensor) -> int:
+    return sum({id(tensor): tensor.nbytes for tensor in tensors}.values())
 
 
 def _make_resident(model: torch.nn.Module) -> None:
