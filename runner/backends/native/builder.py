@@ -48,6 +48,7 @@ class _Writer:
     def __init__(self, weights: IO[bytes], tables: IO[bytes], scheme: DecoderScheme | None) -> None:
         self.weights, self.tables, self.scheme = weights, tables, scheme
         self.bytes_by_dtype: collections.Counter[str] = collections.Counter()
+        self.block_sizes: collections.Counter[int] = collections.Counter()
         self.quantized: list[Linear] = []
         self.rotations: dict[int, int] = {}  # the offset of each size's
 
@@ -77,6 +78,7 @@ class _Writer:
             "frequencies": frequencies,
             "rotary_scale": decoder.rotary_scale,
             "bytes_by_dtype": self.bytes_by_dtype,
+            "block_size": max(self.block_sizes, key=self.block_sizes.__getitem__, default=None),
             "quantized_layers": len(self.quantized),
             "parameters": [quantized, multiplied + looked_up, looked_up],
         }
@@ -107,8 +109,15 @@ class _Writer:
             self.quantized.append(linear)
             self.bytes_by_dtype[f"int{rounded.bits}"] += rounded.packed.nbytes
             self.bytes_by_dtype["float32"] += rounded.scales.nbytes
+            self.block_sizes[rounded.size] += 1
             words = _words_of(rounded)
             values |= {"bits": rounded.bits, "block": rounded.size}
+            if rounded.zeros is not None:
+                self.bytes_by_dtype["int32"] += rounded.scales.nbytes
+                values["has_zeros"] = True
+            if rounded.order is not None:
+                self.bytes_by_dtype["int32"] += 4 * inputs
+                values["order"] = _append(self.weights, rounded.order.int())
         else:
             words = self.narrowest(linear.weight).view(torch.int32)
             values["bits"] = 32 * words.shape[1] // inputs
@@ -140,15 +149,18 @@ class _Writer:
 
 
 def _words_of(blocks: Blocks) -> torch.Tensor:
-    """Returns outputs x words: each block's integers, and then its scale."""
+    """Returns outputs x words: each block's integers, its zero point if it has one, and its scale."""
     packed = blocks.packed
     if blocks.bits == 8:
         packed = packed ^ 0x80  # to signed bytes
     else:  # four levels in a word's lower halves, and the next four in its upper ones
         levels = torch.stack([packed & 15, packed >> 4], -1).view(*packed.shape[:2], -1, 2, 4)
         packed = (levels[..., 0, :] | levels[..., 1, :] << 4).flatten(2)
-    scales = blocks.scales[..., None].contiguous().view(torch.int32)
-    return torch.cat([packed.contiguous().view(torch.int32), scales], -1).flatten(1)
+    words = [packed.contiguous().view(torch.int32)]
+    if blocks.zeros is not None:
+        words.append(2 ** (blocks.bits - 1) - blocks.zeros[..., None].int())
+    words.append(blocks.scales[..., None].contiguous().view(torch.int32))
+    return torch.cat(words, -1).flatten(1)
 
 
 def _in_tiles(words: torch.Tensor) -> torch.Tensor:

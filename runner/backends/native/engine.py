@@ -46,7 +46,7 @@ class Engine:
         # The rest keeps the rows from falling into the same sets of a cache.
         width = _rounded_up(widest, _LARGEST_BLOCK) + 64
         self._pass, self._held = structs.Pass(width=width), dict[str, np.ndarray]()
-        for name, share in {"inputs": 1, "outputs": 1, "levels": 4, "scales": 16}.items():
+        for name, share in {"inputs": 1, "outputs": 1, "levels": 4, "scales": 8}.items():
             self._point(name, _aligned((_PASS_TOKENS, width // share)))
         self._logits = _aligned((0, _rounded_up(model.head.outputs, TILE)))
         self._first_position = 0

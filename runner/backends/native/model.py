@@ -56,7 +56,7 @@ class NativeDecoder(DecoderModel):
         }
         if self.scheme:
             observed["quantization"] = "int4" if "int4" in notes["bytes_by_dtype"] else "int8"
-            observed["block_size"] = self.scheme.weights_per_block
+            observed["block_size"] = notes["block_size"]
         return observed
 
     def decoder_bytes(self) -> tuple[int, int]:

@@ -18,8 +18,8 @@ class Norm(Structure):
 
 class Matrix(Structure):
     _fields_ = (
-        *_fields(c_void_p, "words bias rotation"),
-        *_fields(c_int, "outputs inputs bits block"),
+        *_fields(c_void_p, "words bias rotation order"),
+        *_fields(c_int, "outputs inputs bits has_zeros block"),
     )
 
 

@@ -3,6 +3,7 @@
 // A matrix is stored in tiles of 32 outputs. A tile is a run of lines, each with a 32-bit word for
 // every output. A word holds 1, 2, 4 or 8 consecutive weights, in FP32, bf16, int8 or int4. After
 // each block of integers comes a line of their FP32 scales. So a step reads one stream of memory.
+// With zero points, a line before the scales holds how far each lies below the middle level.
 #pragma once
 #include <string.h>
 
@@ -14,13 +15,14 @@ struct Matrix {
     const int32_t* words;
     const float* bias;        // or null
     const int32_t* rotation;  // or null: a tile in FP32 that mixes each 32 inputs
-    int outputs, inputs, bits;
+    const int32_t* order;     // or null: the input that each of the stored columns takes
+    int outputs, inputs, bits, has_zeros;
     int block;  // the weights that share a scale. Inputs are padded to whole blocks.
 
     int blocks() const { return (inputs + block - 1) / block; }
     int tiles() const { return (outputs + TILE - 1) / TILE; }
     int lines() const {
-        return bits >= 16 ? inputs * bits / 32 : blocks() * (block * bits / 32 + 1);
+        return bits >= 16 ? inputs * bits / 32 : blocks() * (block * bits / 32 + has_zeros + 1);
     }
 };
 
@@ -36,6 +38,7 @@ struct Rows {
 struct Scale {
     float step;
     int32_t offset;  // takes the weights' `excess` out of a sum
+    int32_t sum;
 };
 
 // Reading ahead across the end of a page makes a step a tenth faster.
@@ -103,6 +106,14 @@ void integer_product(const Matrix& matrix, const int32_t* tile, Rows<int32_t> x,
                     }
                 }
             }
+            if (matrix.has_zeros) {
+                prefetch(line);
+                EACH(t, TOKENS) EACH(v, VECTORS) {
+                    const Ints shifts = reinterpret_cast<const Ints*>(line)[v];
+                    sums[t][v] += shifts * scales[first + t][block].sum;
+                }
+                line += TILE;
+            }
             prefetch(line);
             EACH(t, TOKENS) EACH(v, VECTORS) {
                 const Floats steps = reinterpret_cast<const Floats*>(line)[v];
@@ -117,6 +128,11 @@ void integer_product(const Matrix& matrix, const int32_t* tile, Rows<int32_t> x,
 // Rounds one token's inputs for `matrix`. A NaN among them reaches the block's step.
 inline void quantize(const Matrix& matrix, float* x, int8_t* __restrict levels, Scale* scales) {
     const int size = matrix.block, padded = matrix.blocks() * size;
+    if (matrix.order) {
+        float given[matrix.inputs];
+        memcpy(given, x, sizeof(given));
+        for (int i = 0; i < matrix.inputs; i++) x[i] = given[matrix.order[i]];
+    }
     memset(x + matrix.inputs, 0, (padded - matrix.inputs) * sizeof(float));
     if (matrix.rotation) {
         float_product<32>({matrix.rotation, TILE}, TILE, {x, TILE}, padded / TILE, {x, TILE});
@@ -134,6 +150,6 @@ inline void quantize(const Matrix& matrix, float* x, int8_t* __restrict levels, 
             levels[i] = level;
             sum += level;
         }
-        *scales++ = {peak / 127, -excess(matrix.bits) * sum};
+        *scales++ = {peak / 127, -excess(matrix.bits) * sum, sum};
     }
 }

@@ -134,6 +134,8 @@ class _Builder:
     def linear(self, linear: Linear, x: Any) -> Any:
         if self.scheme and (blocks := self.scheme.quantize(linear, linear is self.decoder.head)):
             weight = decompressed(blocks)
+            if blocks.order is not None:
+                x = ops.gather(x, blocks.order.numpy(), 2)
             if padding := -linear.weight.shape[1] % blocks.size:
                 x = ops.pad(x, _ints([0, 0, 0]), _ints([0, 0, padding]), "constant")
                 self.padding += padding * len(linear.weight)
@@ -162,6 +164,8 @@ def decompressed(blocks: Blocks) -> Any:
     stored.data.reshape(-1)[:] = blocks.packed.numpy().reshape(-1)
     levels = ov.op.Constant(stored, shared_memory=False)
     zero = ov.op.Constant(kind, ov.Shape([1] * len(shape)), [2 ** (blocks.bits - 1)])
+    if blocks.zeros is not None:
+        zero = ov.op.Constant(kind, ov.Shape([*shape[:-1], 1]), blocks.zeros.flatten().tolist())
     weight = ops.convert(levels, np.float32) - ops.convert(zero, np.float32)
     weight = weight * _floats(blocks.scales.reshape(*shape[:-1], 1))
     return ops.reshape(weight, _ints([outputs, -1]), False) if count > 1 else weight

@@ -166,11 +166,7 @@ class _Builder:
         if isinstance(integers, Rows):
             y = self.integer_product(x, integers)
         elif integers:
-            stored = [self.weight(integers.packed), self.weight(integers.scales)]
-            outputs, inputs = linear.weight.shape
-            shape = {"N": outputs, "K": inputs, "bits": integers.bits, "block_size": integers.size}
-            level = {"accuracy_level": 4} if self.scheme and self.scheme.int8_activations else {}
-            y = self.op("MatMulNBits", x, *stored, domain=_MICROSOFT, **shape, **level)
+            y = self.block_product(x, integers, inputs=linear.weight.shape[1])
         else:
             y = self.op("MatMul", x, self.weight(linear.weight.T))
         return y if linear.bias is None else self.op("Add", y, self.weight(linear.bias))
@@ -180,6 +176,21 @@ class _Builder:
         groups = self.op("Reshape", x, self.constant([*[0] * axes, -1, len(rotation)]))
         mixed = self.op("MatMul", groups, self.constant(rotation.numpy(), self.dtype))
         return self.op("Reshape", mixed, self.constant([*[0] * axes, -1]))
+
+    def block_product(self, x: str, blocks: Blocks, inputs: int) -> str:
+        if blocks.order is not None:  # Gather would copy the values one by one
+            order = self.op("Expand", self.constant(blocks.order.numpy(), np.int32), self.op("Shape", x))
+            x = self.op("GatherElements", x, order, axis=-1)
+        stored = [self.weight(blocks.packed), self.weight(blocks.scales)]
+        if (zeros := blocks.zeros) is not None:
+            if blocks.bits == 4:
+                zeros = torch.nn.functional.pad(zeros, (0, zeros.shape[1] % 2))
+                zeros = zeros[:, ::2] | zeros[:, 1::2] << 4
+            stored.append(self.weight(zeros))
+        shape = {"N": len(blocks.packed), "K": inputs, "bits": blocks.bits}
+        level = {"accuracy_level": 4} if self.scheme and self.scheme.int8_activations else {}
+        options: dict[str, Any] = {"domain": _MICROSOFT, "block_size": blocks.size, **level}
+        return self.op("MatMulNBits", x, *stored, **shape, **options)
 
     def integer_product(self, x: str, rows: Rows) -> str:
         """Each token gets a scale of its own, so that no row of a batch changes another."""
