@@ -216,7 +216,6 @@ def test_a_graph_that_is_wrong_only_near_the_last_position_is_refused(monkeypatc
         (CT2, "Gemma", {"attention_bias": True}, "attention_bias=True"),
         (CT2, "Phi", {}, "generates with no phi models"),
         (CT2, "Mistral", {"sliding_window": 1}, "sliding_window=1"),
-        (ONNX, "Phi3", rotary(partial_rotary_factor=0.5) | WINDOW, "partial_rotary_factor=0.5"),
         (ONNX, "Llama", {"is_causal": False}, "is_causal=False"),
         (OPENVINO, "Gemma", {"use_bidirectional_attention": True}, "bidirectional_attention=True"),
     ],

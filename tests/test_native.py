@@ -89,9 +89,11 @@ def with_rounded_products(model, scheme):
         for module in linear.modules if weights else ():
             own = slice(first, first := first + module.out_features)
 
-            def product(module, inputs, _, weights=weights, own=own):
-                y = weights.times(inputs[0][0], int8_activations=True)[None, :, own]
-                return y if module.bias is None else y + module.bias
+            def product(module, inputs, output, weights=weights, own=own):
+                if not output.numel():
+                    return output
+                y = weights.times(inputs[0].flatten(0, -2), scheme.int8_activations)[:, own]
+                return y.reshape(output.shape) + (0 if module.bias is None else module.bias)
 
             module.register_forward_hook(product)
     return model

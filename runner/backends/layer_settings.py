@@ -23,3 +23,12 @@ def rotary(config: Any) -> dict[str, Any]:
         return dict(parameters)
     keys = ("rope_theta", "partial_rotary_factor")
     return {key: getattr(config, key) for key in keys if hasattr(config, key)}
+
+
+def refill_length(config: Any) -> int | None:
+    """Once a text passes this length, Phi-3's `generate` fills its cache anew, with LongRoPE."""
+    settings = rotary(config) | (getattr(config, "rope_scaling", None) or {})
+    is_longrope = (settings.get("rope_type") or settings.get("type")) == "longrope"
+    if config.model_type == "phi3" and is_longrope:
+        return int(config.original_max_position_embeddings)
+    return None

@@ -76,3 +76,7 @@ class LoadedModel(ABC):
     def decoder_bytes(self) -> tuple[int, int] | None:
         """The weights that a decode step reads, and the size of one cached value, if known."""
         return None
+
+    def further_expert_bytes(self, rows: int) -> int | None:
+        """Of a mixture whose `decoder_bytes` counts one token's experts: what a batch adds."""
+        return None

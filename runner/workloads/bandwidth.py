@@ -4,6 +4,7 @@ import time
 
 import torch
 
+from runner.backends import layer_settings
 from runner.backends.harness import Harness
 from runner.models.memory import shape_of
 from runner.system import machine
@@ -20,15 +21,21 @@ def figures(harness: Harness, rows: int, cached_tokens: float) -> dict[str, floa
 
 
 def step_bytes(harness: Harness, rows: int, cached_tokens: float) -> int | None:
-    """The decoder's weights plus its KV cache, each read once. None if that is unknown."""
+    """The weights and the KV cache that a step reads, each once. None if that is unknown."""
     config, job = harness.config.get_text_config(), harness.job
-    if any(getattr(config, name, None) for name in _MOE_KEYS) or job.hardware.device_map:
+    experts = harness.loaded.further_expert_bytes(rows)
+    is_mixture = any(getattr(config, name, None) for name in _MOE_KEYS)
+    if (is_mixture and experts is None) or job.hardware.device_map:
         return None
     is_known = hasattr(config, "num_attention_heads") and not job.model.file
     if not (sizes := is_known and harness.loaded.decoder_bytes()):
         return None
     (weights, itemsize), shape = sizes, shape_of(config)
-    return round(weights + 2 * shape.layers * shape.kv_width * itemsize * rows * cached_tokens)
+    seen = shape.layers * cached_tokens
+    if getattr(config, "sliding_window", None):
+        windows = filter(None, layer_settings.windows(config))
+        seen -= sum(max(0, cached_tokens - window) for window in windows)
+    return round(weights + (experts or 0) + 2 * shape.kv_width * itemsize * rows * seen)
 
 
 def read_bytes_per_s(harness: Harness) -> float | None:

@@ -36,7 +36,7 @@ def checked_decoder(
     (folder / LIMIT).write_text(json.dumps(limit))
     source.load()
     decoder = parts.read(source.model)
-    calls = logit_check.real_calls(source, limit, is_rotary=decoder.frequencies is not None)
+    calls = logit_check.real_calls(source, limit, is_rotary=bool(decoder.rotaries))
     if calibration:
         source.channel.stage("calibrating")
     if scheme:

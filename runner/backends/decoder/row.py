@@ -5,12 +5,19 @@ from typing import Any
 import numpy as np
 
 from runner.backends.decoding import Decoding
+from runner.backends.speculation.length import Costs
 from runner.backends.speculation.row import RowModel
 from runner.backends.speculation.search import NumpySearch, Search
 
 
 class DecoderRow(RowModel):
     engine: Any  # with `reserve`, `share` and `extend`
+
+    def use_costs(self, checking: float, token: float) -> None:
+        """Takes those of a dense model. In a mixture, each token may also read other experts."""
+        sizes = self.decoder_bytes()
+        assert sizes
+        self.costs = Costs(checking, max(token, self.engine.expert_reads.token_bytes / sizes[0]))
 
     def reserve(self, slots: int, kept: int) -> None:
         if self.owner is self:

@@ -19,7 +19,7 @@ def smooth(decoder: Decoder, model: Any, calibration: list[list[int]]) -> None:
     """
     normed = [(decoder.norm, decoder.head)]
     for layer in decoder.layers:
-        normed += [(layer.attention_norm, layer.qkv), (layer.mlp_norm, layer.up)]
+        normed += [(layer.attention_norm, layer.qkv), (layer.mlp_norm, layer.mlps[0].up)]
     # Only a gated MLP's inner channels are linear in some weights.
     gated = decoder.layers if decoder.is_gated else []
     squares = _sums_of_squares(decoder, model, calibration[:_ROWS])
@@ -35,11 +35,13 @@ def smooth(decoder: Decoder, model: Any, calibration: list[list[int]]) -> None:
         norm.weight = norm.weight / factor
         norm.bias = None if norm.bias is None else norm.bias / factor
     for layer in gated:
-        factor = move_into(layer.down)
+        factor = move_into(layer.mlps[0].down)
         rows = torch.cat([torch.ones_like(factor), factor])
-        layer.up.weight /= rows[:, None]  # a copy by now, so transformers' model stays as it was
-        layer.up.output_scale = rows
-        layer.up.bias = None if layer.up.bias is None else layer.up.bias / rows
+        layer.mlps[0].up.weight /= rows[:, None]
+        layer.mlps[0].up.output_scale = rows
+        layer.mlps[0].up.bias = (
+            None if layer.mlps[0].up.bias is None else layer.mlps[0].up.bias / rows
+        )
 
 
 def _floored(squares: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ kernels/products.h describes a matrix. NOTES holds the structs, with an offset f
 """
 
 import collections
+import dataclasses
 import json
 from pathlib import Path
 from typing import IO, Any
@@ -34,8 +35,7 @@ def export(
     scheme = restored(scheme)
     name = "the native engine"
     decoder = conversion.checked_decoder(source, folder, scheme, calibration, name, open_engine)
-    if scheme:
-        write(decoder, folder, scheme)
+    write(decoder, folder, scheme)
 
 
 def write(decoder: Decoder, folder: Path, scheme: DecoderScheme | None) -> None:
@@ -51,10 +51,12 @@ class _Writer:
         self.block_sizes: collections.Counter[int] = collections.Counter()
         self.quantized: list[Linear] = []
         self.rotations: dict[int, int] = {}  # the offset of each size's
+        self.mlps: list[dict[str, Any]] = []
+        self.expert_bytes: list[int] = []  # of each MLP, and 0 for a dense layer's
+        self.token_expert_bytes = 0
 
     def notes(self, decoder: Decoder) -> dict[str, Any]:
-        frequencies = [] if decoder.frequencies is None else decoder.frequencies.tolist()
-        layers = [self.layer(layer) for layer in decoder.layers]
+        layers = [self.layer(layer, decoder.chosen_experts) for layer in decoder.layers]
         model = {
             "norm": self.norm(decoder.norm),
             "head": self.matrix(decoder.head, is_head=True),
@@ -62,9 +64,13 @@ class _Writer:
             "heads": decoder.heads,
             "kv_heads": decoder.kv_heads,
             "head_size": decoder.head_size,
-            "rotary_pairs": len(frequencies),
+            "rotary_pairs": len(decoder.rotaries[0].frequencies) if decoder.rotaries else 0,
             "is_gelu": decoder.activation == "gelu_tanh",
+            "is_parallel": decoder.is_parallel,
+            "chosen": decoder.chosen_experts,
+            "renormalizes": decoder.renormalizes,
             "attention_scale": decoder.attention_scale,
+            "attention_cap": decoder.attention_cap or 0,
         }
         tables = [table for table in (decoder.embeddings, decoder.positions) if table is not None]
         looked_up = sum(table.numel() for table in tables)
@@ -73,39 +79,56 @@ class _Writer:
         return {
             "model": model,
             "layers": layers,
+            "mlps": self.mlps,
+            "expert_bytes": self.expert_bytes,
+            "token_expert_bytes": self.token_expert_bytes,
             "tables": [self.table(table) for table in tables],
             "embedding_scale": decoder.embedding_scale,
-            "frequencies": frequencies,
-            "rotary_scale": decoder.rotary_scale,
+            "rotaries": [dataclasses.asdict(rotary) for rotary in decoder.rotaries],
+            "logit_scale": decoder.logit_scale,
+            "logit_cap": decoder.logit_cap,
             "bytes_by_dtype": self.bytes_by_dtype,
             "block_size": max(self.block_sizes, key=self.block_sizes.__getitem__, default=None),
             "quantized_layers": len(self.quantized),
             "parameters": [quantized, multiplied + looked_up, looked_up],
         }
 
-    def layer(self, layer: Layer) -> dict[str, Any]:
-        norms = {"attention_norm": layer.attention_norm, "mlp_norm": layer.mlp_norm}
+    def layer(self, layer: Layer, chosen_experts: int) -> dict[str, Any]:
+        names = ("attention_norm", "mlp_norm", "attention_output_norm", "mlp_output_norm")
+        norms = {name: getattr(layer, name) for name in names}
         norms |= zip(("query_norm", "key_norm"), layer.head_norms, strict=False)
-        values: dict[str, Any] = {name: self.norm(norm) for name, norm in norms.items()}
-        values |= {name: self.matrix(getattr(layer, name)) for name in ("qkv", "out", "up", "down")}
-        return values | {"rotates": layer.rotates, "window": layer.window or 0}
+        values: dict[str, Any] = {name: self.norm(norm) for name, norm in norms.items() if norm}
+        values |= {"qkv": self.matrix(layer.qkv), "out": self.matrix(layer.out)}
+        values["first_mlp"] = len(self.mlps)
+        if layer.router:
+            values["router"] = self.written(layer.router, rounded=None)
+        for mlp in layer.mlps:
+            start = self.weights.tell()
+            self.mlps.append({"up": self.matrix(mlp.up), "down": self.matrix(mlp.down)})
+            self.expert_bytes.append(self.weights.tell() - start if layer.router else 0)
+        self.token_expert_bytes += chosen_experts * self.expert_bytes[-1]
+        rotary = -1 if layer.rotary is None else layer.rotary
+        return values | {"rotary": rotary, "window": layer.window or 0}
 
     def norm(self, norm: Norm) -> dict[str, Any]:
-        values = {"weight": self.floats(norm.weight), "epsilon": norm.epsilon}
+        values: dict[str, Any] = {"weight": self.floats(norm.weight), "size": len(norm.weight)}
+        values |= {"epsilon": norm.epsilon or 0, "only_scales": norm.epsilon is None}
         if norm.bias is not None:
             values["bias"] = self.floats(norm.bias)
         return values
 
     def matrix(self, linear: Linear, is_head: bool = False) -> dict[str, Any]:
+        return self.written(linear, self.scheme.quantize(linear, is_head) if self.scheme else None)
+
+    def written(self, linear: Linear, rounded: Blocks | Rotated | None) -> dict[str, Any]:
         outputs, inputs = linear.weight.shape
         values = {"outputs": outputs, "inputs": inputs}
         if linear.bias is not None:
             values["bias"] = self.floats(torch.nn.functional.pad(linear.bias, (0, -outputs % TILE)))
-        rounded = self.scheme.quantize(linear, is_head) if self.scheme else None
         if isinstance(rounded, Rotated):
+            assert isinstance(rounded.integers, Blocks)
             values["rotation"], rounded = self.rotation(rounded.rotation), rounded.integers
         if rounded:
-            assert isinstance(rounded, Blocks)
             self.quantized.append(linear)
             self.bytes_by_dtype[f"int{rounded.bits}"] += rounded.packed.nbytes
             self.bytes_by_dtype["float32"] += rounded.scales.nbytes
@@ -119,7 +142,7 @@ class _Writer:
                 self.bytes_by_dtype["int32"] += 4 * inputs
                 values["order"] = _append(self.weights, rounded.order.int())
         else:
-            words = self.narrowest(linear.weight).view(torch.int32)
+            words = self.narrowest(linear.read()).view(torch.int32)
             values["bits"] = 32 * words.shape[1] // inputs
         return values | {"words": _append(self.weights, _in_tiles(words))}
 
@@ -149,7 +172,7 @@ class _Writer:
 
 
 def _words_of(blocks: Blocks) -> torch.Tensor:
-    """Returns outputs x words: each block's integers, its zero point if it has one, and its scale."""
+    """Returns outputs x words: each block's integers, any zero point, and its scale."""
     packed = blocks.packed
     if blocks.bits == 8:
         packed = packed ^ 0x80  # to signed bytes

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from runner.backends.decoder.expert_reads import ExpertReads
+from runner.backends.decoder.rotary import Rotary, long_rows
 from runner.backends.native import library, structs
 from runner.backends.native.structs import TILE
 from runner.backends.native.team import Team
 from runner.errors import JobError
 
-# A step reads all of WEIGHTS, and a row of each of the embeddings' TABLES.
+# A step reads WEIGHTS but for the experts that it leaves out, and a row of each of the TABLES.
 NOTES, WEIGHTS, TABLES = "notes.json", "weights.bin", "tables.bin"
 ALIGNMENT = 64
 _PASS_TOKENS = 192  # so that a pass's inputs stay in a core's own cache
@@ -34,20 +36,26 @@ class Engine:
         self._tables = [
             np.asarray(np.memmap(folder / TABLES, mode="r", **table)) for table in notes["tables"]
         ]
-        self._frequencies = np.array(notes["frequencies"], np.float32)
+        self._rotaries = [Rotary(**rotary) for rotary in notes["rotaries"]]
+        self.expert_reads = ExpertReads(notes["expert_bytes"], notes["token_expert_bytes"])
 
         address = self.weights.ctypes.data
         layers = [structs.filled(structs.Layer, layer, address) for layer in notes["layers"]]
         self._layers = (structs.Layer * len(layers))(*layers)
+        mlps = [structs.filled(structs.Mlp, mlp, address) for mlp in notes["mlps"]]
+        self._mlps = (structs.Mlp * len(mlps))(*mlps)
         model = self._model = structs.filled(structs.Model, notes["model"], address)
-        model.layers = ctypes.addressof(self._layers)
+        model.layers, model.mlps = ctypes.addressof(self._layers), ctypes.addressof(self._mlps)
 
-        widest = max(max(one.qkv.outputs, one.up.outputs, model.head.inputs) for one in layers)
+        matrices = [one.qkv for one in layers] + [one.router for one in layers]
+        matrices += [mlp.up for mlp in mlps]
+        widest = max(model.head.inputs, *(matrix.outputs for matrix in matrices))
         # The rest keeps the rows from falling into the same sets of a cache.
         width = _rounded_up(widest, _LARGEST_BLOCK) + 64
         self._pass, self._held = structs.Pass(width=width), dict[str, np.ndarray]()
         for name, share in {"inputs": 1, "outputs": 1, "levels": 4, "scales": 8}.items():
-            self._point(name, _aligned((_PASS_TOKENS, width // share)))
+            self._point(name, _aligned((_PASS_TOKENS * (1 + model.chosen), width // share)))
+        self._point("is_read", self.expert_reads.is_read)
         self._logits = _aligned((0, _rounded_up(model.head.outputs, TILE)))
         self._first_position = 0
 
@@ -57,13 +65,17 @@ class Engine:
         lengths = self._lengths = np.array([len(row) for row in rows])
         self._use(self._new_cache(len(rows), int(lengths.max()) + new_tokens))
         self._first_position = first_position
+        self._is_long = long_rows(self._rotaries, first_position + lengths)
         places = [(index, at) for index, row in enumerate(rows) for at in range(len(row))]
         return self._run(np.concatenate(rows), places, lengths.cumsum() - 1)
 
     def step(self, tokens: np.ndarray) -> np.ndarray:
         places = list(enumerate(self._lengths.tolist()))
         self._lengths = self._lengths + 1
-        return self._run(tokens, places, np.arange(len(tokens)))
+        self.expert_reads.is_read.fill(0)
+        logits = self._run(tokens, places, np.arange(len(tokens)))
+        self.expert_reads.count_step(len(tokens))
+        return logits
 
     def reserve(self, slots: int, kept: int) -> None:
         """Makes room for one row, and keeps the first `kept` tokens of the row that it has."""
@@ -81,8 +93,11 @@ class Engine:
         """Works in the cache that another engine of this model has reserved."""
         self._use(other._held["cache"])
 
-    def extend(self, tokens: list[int], start: int, count: int) -> np.ndarray:
-        """See `RowModel.extend`."""
+    def extend(
+        self, tokens: list[int], start: int, count: int, is_long: bool = False
+    ) -> np.ndarray:
+        """See `RowModel.extend`. `is_long` chooses LongRoPE's frequencies."""
+        self._is_long = np.array([is_long])
         places = [(0, start + offset) for offset in range(len(tokens))]
         return self._run(np.array(tokens), places, np.arange(len(tokens) - count, len(tokens)))
 
@@ -123,7 +138,14 @@ class Engine:
             self._point("logits", self._logits[done:])
             self._run_pass(ids[first:end], places[first:end], own)
             done += len(own)
-        return self._logits[: len(scored), : self._model.head.outputs]
+        logits = self._logits[: len(scored), : self._model.head.outputs]
+        if (scale := self.notes["logit_scale"]) != 1:
+            logits *= np.float32(scale)
+        if cap := self.notes["logit_cap"]:
+            logits /= np.float32(cap)
+            np.tanh(logits, out=logits)
+            logits *= np.float32(cap)
+        return logits
 
     def _run_pass(self, ids: np.ndarray, places: list[tuple[int, int]], scored: np.ndarray) -> None:
         tokens, spans = np.array(places, np.int32), [0]
@@ -133,10 +155,8 @@ class Engine:
         residual = _widened(self._tables[0][ids]) * np.float32(self.notes["embedding_scale"])
         for learned in self._tables[1:]:
             residual += _widened(learned[tokens[:, 1]])
-        angles = (tokens[:, 1:] + self._first_position).astype(np.float32) * self._frequencies
-        scale = np.float32(self.notes["rotary_scale"])
-        self._point("cos", np.cos(angles) * scale)
-        self._point("sin", np.sin(angles) * scale)
+        positions, is_long = tokens[:, 1] + self._first_position, self._is_long[tokens[:, 0]]
+        self._point("turns", np.array([one.table(positions, is_long) for one in self._rotaries]))
         self._point("residual", residual)
         self._point("tokens", tokens)
         self._point("spans", np.array([*spans, len(places)], np.int32))

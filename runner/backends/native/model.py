@@ -11,7 +11,6 @@ from runner.backends.decoder.row import DecoderRow
 from runner.backends.harness import Harness
 from runner.backends.native.engine import Engine
 from runner.backends.scheme import NATIVE_DECODER
-from runner.backends.speculation.length import Costs
 from runner.errors import UnsupportedError
 from runner.system import profiling
 
@@ -60,7 +59,11 @@ class NativeDecoder(DecoderModel):
         return observed
 
     def decoder_bytes(self) -> tuple[int, int]:
-        return self.engine.weights.nbytes, 4
+        notes = self.engine.notes
+        return notes["size"] - sum(notes["expert_bytes"]) + notes["token_expert_bytes"], 4
+
+    def further_expert_bytes(self, rows: int) -> int:
+        return self.engine.expert_reads.further_bytes(rows)
 
     def _profile(self, calls: Callable[[], None], folder: Path) -> None:
         team = self.engine.team
@@ -78,7 +81,7 @@ class NativeRow(DecoderRow, NativeDecoder):
 
     def __init__(self, harness: Harness) -> None:
         super().__init__(harness)
-        self.costs = Costs(checking=0.03, token=0.2 if self.engine.build == "avx2" else 0.045)
+        self.use_costs(checking=0.03, token=0.2 if self.engine.build == "avx2" else 0.045)
         if self._draft:
             assert isinstance(self._draft, NativeRow)
             self._draft.engine.team = self.engine.team  # two would spin against each other

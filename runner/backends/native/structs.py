@@ -13,7 +13,11 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Norm(Structure):
-    _fields_ = (*_fields(c_void_p, "weight bias"), ("epsilon", c_float))
+    _fields_ = (
+        *_fields(c_void_p, "weight bias"),
+        ("epsilon", c_float),
+        *_fields(c_int, "size only_scales"),
+    )
 
 
 class Matrix(Structure):
@@ -23,27 +27,33 @@ class Matrix(Structure):
     )
 
 
+class Mlp(Structure):
+    _fields_ = tuple(_fields(Matrix, "up down"))
+
+
 class Layer(Structure):
     _fields_ = (
-        *_fields(Norm, "attention_norm mlp_norm query_norm key_norm"),
-        *_fields(Matrix, "qkv out up down"),
-        *_fields(c_int, "rotates window"),
+        *_fields(Norm, "attention_norm mlp_norm attention_output_norm mlp_output_norm"),
+        *_fields(Norm, "query_norm key_norm"),
+        *_fields(Matrix, "qkv out router"),
+        *_fields(c_int, "first_mlp rotary window"),
     )
 
 
 class Model(Structure):
     _fields_ = (
-        ("layers", c_void_p),
+        *_fields(c_void_p, "layers mlps"),
         ("norm", Norm),
         ("head", Matrix),
-        *_fields(c_int, "layer_count heads kv_heads head_size rotary_pairs is_gelu"),
-        ("attention_scale", c_float),
+        *_fields(c_int, "layer_count heads kv_heads head_size rotary_pairs is_gelu is_parallel"),
+        *_fields(c_int, "chosen renormalizes"),
+        *_fields(c_float, "attention_scale attention_cap"),
     )
 
 
 class Pass(Structure):
     _fields_ = (
-        *_fields(c_void_p, "tokens spans scored residual cos sin logits cache"),
+        *_fields(c_void_p, "tokens spans scored turns residual logits cache is_read"),
         *_fields(c_void_p, "inputs outputs scores levels scales"),
         *_fields(c_int, "token_count span_count scored_count rows slots width"),
     )

@@ -5,18 +5,25 @@
 #include "products.h"
 #include "team.h"
 
+struct Mlp {
+    Matrix up, down;
+};
+
 struct Layer {
-    Norm attention_norm, mlp_norm, query_norm, key_norm;
-    Matrix qkv, out, up, down;
-    int rotates, window;
+    Norm attention_norm, mlp_norm, attention_output_norm, mlp_output_norm, query_norm, key_norm;
+    Matrix qkv, out, router;  // a dense layer's router has no words
+    int first_mlp;            // among the model's. A mixture's other experts follow it.
+    int rotary, window;       // which of the pass's tables of `turns` it takes, or -1
 };
 
 struct Model {
     const Layer* layers;
+    const Mlp* mlps;
     Norm norm;
     Matrix head;
-    int layer_count, heads, kv_heads, head_size, rotary_pairs, is_gelu;
-    float attention_scale;
+    int layer_count, heads, kv_heads, head_size, rotary_pairs, is_gelu, is_parallel;
+    int chosen, renormalizes;  // see `choose`
+    float attention_scale, attention_cap;
 };
 
 struct Token {
@@ -29,7 +36,9 @@ struct Pass {
     const Token* tokens;
     const int* spans;   // where each span starts, and the last ends: a few tokens of one row
     const int* scored;  // the tokens that reach the head, in rising order
-    float *residual, *cos, *sin, *logits, *cache;
+    const float* turns;  // for each kind of rotary positions: each token's cosines, then its sines
+    float *residual, *logits, *cache;
+    int64_t* is_read;                  // set for each of the model's MLPs that a router chooses
     float *inputs, *outputs, *scores;  // scratch, as are the next two
     int32_t* levels;
     Scale* scales;
@@ -39,6 +48,12 @@ struct Pass {
 namespace {
 
 constexpr int QUERIES = 6;  // that attention takes at once. `scores` has as many rows a thread.
+
+// An expert, and the rows that it works on.
+struct Group {
+    const Mlp* mlp;
+    int first, count;
+};
 
 class Forward {
     const Model& model;
@@ -61,8 +76,8 @@ class Forward {
         for (int index = 0; index < model.layer_count; index++) {
             const Layer& layer = model.layers[index];
             apply(QKV, layer.qkv, count, outputs, [&](int t) {
-                if (index) add(residual[t], outputs[t], hidden);
-                normalize(layer.attention_norm, residual[t], inputs[t], hidden);
+                if (index) add_output(model.layers[index - 1].mlp_output_norm, t);
+                normalize(layer.attention_norm, residual[t], inputs[t]);
             });
             each_token(count, [&](int t) { remember(index, t); });
             team.share(pass.span_count * model.kv_heads, [&](int begin, int end, int thread) {
@@ -72,23 +87,26 @@ class Forward {
             });
             finish(ATTENTION);
             apply(OUT, layer.out, count, outputs, [](int) {});
-            apply(UP, layer.up, count, outputs, [&](int t) {
-                add(residual[t], outputs[t], hidden);
-                normalize(layer.mlp_norm, residual[t], inputs[t], hidden);
-            });
-            apply(DOWN, layer.down, count, outputs, [&](int t) {
-                const int inner = layer.down.inputs;
-                activate(model.is_gelu, outputs[t], inputs[t], inner);
-                if (layer.up.outputs == inner) return;
-                for (int i = 0; i < inner; i++) inputs[t][i] *= outputs[t][inner + i];
-            });
+            auto fill = [&](int t) {
+                if (model.is_parallel) normalize(layer.mlp_norm, residual[t], inputs[t]);
+                add_output(layer.attention_output_norm, t);
+                if (!model.is_parallel) normalize(layer.mlp_norm, residual[t], inputs[t]);
+            };
+            if (layer.router.words) {
+                apply(UP, layer.router, count, outputs, fill);
+                mix(layer);
+            } else {
+                const Mlp& mlp = model.mlps[layer.first_mlp];
+                apply(UP, mlp.up, count, outputs, fill);
+                apply(DOWN, mlp.down, count, outputs, [&](int t) { activate_row(mlp, t); });
+            }
         }
         if (!pass.scored_count) return;
         const Rows<float> logits{pass.logits, model.head.tiles() * TILE};
         apply(HEAD, model.head, pass.scored_count, logits, [&](int i) {
             const int t = pass.scored[i];
-            add(residual[t], outputs[t], hidden);
-            normalize(model.norm, residual[t], inputs[i], hidden);
+            add_output(model.layers[model.layer_count - 1].mlp_output_norm, t);
+            normalize(model.norm, residual[t], inputs[i]);
         });
     }
 
@@ -106,31 +124,98 @@ class Forward {
         });
     }
 
+    // Adds a token's row of `outputs` to its residual.
+    void add_output(const Norm& norm, int t) {
+        if (norm.weight) normalize(norm, outputs[t], outputs[t]);
+        add(residual[t], outputs[t], hidden);
+    }
+
+    void activate_row(const Mlp& mlp, int row) {
+        const int inner = mlp.down.inputs;
+        activate(model.is_gelu, outputs[row], inputs[row], inner);
+        if (mlp.up.outputs == inner) return;
+        for (int i = 0; i < inner; i++) inputs[row][i] *= outputs[row][inner + i];
+    }
+
+    void round_row(const Matrix& matrix, int row) {
+        if (matrix.bits >= 16) return;
+        quantize(matrix, inputs[row], reinterpret_cast<int8_t*>(levels[row]), scales[row]);
+    }
+
     // Multiplies the rows of `inputs`, each once fill(row) has written it.
     template <class Fill>
     void apply(Phase phase, const Matrix& matrix, int count, Rows<float> y, const Fill& fill) {
         each_token(count, [&](int t) {
             fill(t);
-            if (matrix.bits >= 16) return;
-            quantize(matrix, inputs[t], reinterpret_cast<int8_t*>(levels[t]), scales[t]);
+            round_row(matrix, t);
         });
         finish(INPUTS);
-        multiply(matrix, count, y);
+        team.share(matrix.tiles(), [&](int begin, int end, int) {
+            for (int index = begin; index < end; index++) multiply(matrix, index, 0, count, y);
+        });
         finish(phase);
     }
 
-    void multiply(const Matrix& matrix, int count, Rows<float> y) {
+    // One tile of a matrix, by `count` rows from `first` on.
+    void multiply(const Matrix& matrix, long index, int first, int count, Rows<float> y) {
         const int lines = matrix.lines();
-        team.share(matrix.tiles(), [&](int begin, int end, int) {
-            for (long index = begin; index < end; index++) {
-                const int32_t* tile = matrix.words + index * lines * TILE;
-                const Rows<float> own = y.from(0, index * TILE);
-                if (matrix.bits == 32) float_product<32>({tile, TILE}, lines, inputs, count, own);
-                if (matrix.bits == 16) float_product<16>({tile, TILE}, lines, inputs, count, own);
-                if (matrix.bits == 8) integer_product<8>(matrix, tile, levels, scales, count, own);
-                if (matrix.bits == 4) integer_product<4>(matrix, tile, levels, scales, count, own);
-                if (!matrix.bias) continue;
-                for (int t = 0; t < count; t++) add(own[t], matrix.bias + index * TILE, TILE);
+        const int32_t* tile = matrix.words + index * lines * TILE;
+        const Rows<float> x = inputs.from(first), own = y.from(first, index * TILE);
+        const Rows<int32_t> rounded = levels.from(first);
+        const Rows<Scale> steps = scales.from(first);
+        if (matrix.bits == 32) float_product<32>({tile, TILE}, lines, x, count, own);
+        if (matrix.bits == 16) float_product<16>({tile, TILE}, lines, x, count, own);
+        if (matrix.bits == 8) integer_product<8>(matrix, tile, rounded, steps, count, own);
+        if (matrix.bits == 4) integer_product<4>(matrix, tile, rounded, steps, count, own);
+        if (!matrix.bias) return;
+        for (int t = 0; t < count; t++) add(own[t], matrix.bias + index * TILE, TILE);
+    }
+
+    // A mixture's MLP, from the router's logits in `outputs`. Each choice of an expert gets a row
+    // after the tokens' own. An expert's rows lie together, so that it is read once, or not at all.
+    void mix(const Layer& layer) {
+        const int count = pass.token_count, chosen = model.chosen, experts = layer.router.outputs;
+        const Mlp* mlps = model.mlps + layer.first_mlp;
+        Choice all_choices[count * chosen], *choices = all_choices;
+        each_token(count, [&](int t) {
+            choose(outputs[t], experts, choices + t * chosen, chosen, model.renormalizes);
+        });
+
+        Group all_groups[experts], *groups = all_groups;
+        int sizes[experts], next_rows[experts], used = 0;
+        std::fill_n(sizes, experts, 0);
+        for (int i = 0; i < count * chosen; i++) sizes[choices[i].expert]++;
+        for (int expert = 0, row = count; expert < experts; row += sizes[expert++]) {
+            next_rows[expert] = row;
+            if (!sizes[expert]) continue;
+            groups[used++] = {mlps + expert, row, sizes[expert]};
+            pass.is_read[layer.first_mlp + expert] = 1;
+        }
+        for (int i = 0; i < count * chosen; i++) choices[i].row = next_rows[choices[i].expert]++;
+
+        auto apply_each = [&](Phase phase, Matrix Mlp::*part, const auto& fill) {
+            each_token(count * chosen, [&](int i) {
+                fill(i);
+                round_row(mlps[choices[i].expert].*part, choices[i].row);
+            });
+            finish(INPUTS);
+            const int tiles = (mlps->*part).tiles();
+            team.share(used * tiles, [&](int begin, int end, int) {
+                for (int i = begin; i < end; i++) {
+                    const Group& group = groups[i / tiles];
+                    multiply(group.mlp->*part, i % tiles, group.first, group.count, outputs);
+                }
+            });
+            finish(phase);
+        };
+        apply_each(UP, &Mlp::up, [&](int i) {
+            memcpy(inputs[choices[i].row], inputs[i / chosen], hidden * sizeof(float));
+        });
+        apply_each(DOWN, &Mlp::down, [&](int i) { activate_row(*mlps, choices[i].row); });
+        each_token(count, [&](int t) {
+            std::fill_n(outputs[t], hidden, 0);
+            for (int i = t * chosen; i < (t + 1) * chosen; i++) {
+                add_scaled(outputs[t], outputs[choices[i].row], choices[i].weight, hidden);
             }
         });
     }
@@ -144,12 +229,18 @@ class Forward {
     void remember(int index, int t) {
         const Layer& layer = model.layers[index];
         const long pairs = model.rotary_pairs, position = pass.tokens[t].position;
-        const float *cos = pass.cos + t * pairs, *sin = pass.sin + t * pairs;
         const Rows<float> heads{outputs[t], size};
-        for (int head = 0; head < model.heads + model.kv_heads; head++) {
-            const Norm& norm = head < model.heads ? layer.query_norm : layer.key_norm;
-            if (norm.weight) normalize(norm, heads[head], heads[head], size);
-            if (layer.rotates) rotate(heads[head], cos, sin, pairs);
+        const int turned = model.heads + model.kv_heads;
+        // A norm takes one head, or all the queries' or keys' together.
+        for (float* x = heads[0]; layer.query_norm.weight && x < heads[turned];) {
+            const Norm& norm = x < heads[model.heads] ? layer.query_norm : layer.key_norm;
+            normalize(norm, x, x);
+            x += norm.size;
+        }
+        if (layer.rotary >= 0) {
+            const float* cos = pass.turns + (2 * layer.rotary * pass.token_count + t) * pairs;
+            const float* sin = cos + pass.token_count * pairs;
+            for (int head = 0; head < turned; head++) rotate(heads[head], cos, sin, pairs);
         }
         for (int head = 0; head < model.kv_heads; head++) {
             float* keys = keys_of(index, pass.tokens[t].row, head);
@@ -188,6 +279,9 @@ class Forward {
             }
             for (int q = 0; q < count; q++) {
                 const int from = start_of(q), to = end_of(q);
+                if (const float cap = model.attention_cap) {
+                    soft_cap(scores[q] + from, to - from, cap / model.attention_scale);
+                }
                 sums[q] = exponentiate(scores[q] + from, to - from, model.attention_scale);
                 for (int slot = start; slot < from; slot++) scores[q][slot] = 0;
                 for (int slot = to; slot < end; slot++) scores[q][slot] = 0;

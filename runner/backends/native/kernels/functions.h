@@ -7,6 +7,13 @@ struct Norm {
     const float* weight;  // or null, for no norm
     const float* bias;    // a layer norm has one, and an RMS norm none
     float epsilon;
+    int size, only_scales;
+};
+
+// One of the experts that a token goes to.
+struct Choice {
+    int expert, row;  // of the scratch, in which the expert works on the token
+    float weight;
 };
 
 // e^x as 2^n e^r, with Taylor's series for a small r. Within FP32's rounding from -87 to 87.
@@ -24,7 +31,17 @@ inline void add(float* __restrict sums, const float* values, int size) {
 }
 
 [[gnu::noinline]]
-static void normalize(const Norm& norm, const float* x, float* y, int size) {
+static void add_scaled(float* __restrict sums, const float* values, float factor, int size) {
+    for (int i = 0; i < size; i++) sums[i] += values[i] * factor;
+}
+
+[[gnu::noinline]]
+static void normalize(const Norm& norm, const float* x, float* y) {
+    const int size = norm.size;
+    if (norm.only_scales) {
+        for (int i = 0; i < size; i++) y[i] = x[i] * norm.weight[i];
+        return;
+    }
     float mean = 0, squares = 0;
     if (norm.bias) {
 #pragma omp simd reduction(+ : mean)
@@ -58,6 +75,12 @@ static void rotate(float* __restrict x, const float* cos, const float* sin, int 
     }
 }
 
+// Makes each x into cap * tanh(x / cap).
+[[gnu::noinline]]
+static void soft_cap(float* x, int size, float cap) {
+    for (int i = 0; i < size; i++) x[i] = cap - 2 * cap / (1 + exponential(2 * x[i] / cap));
+}
+
 // Leaves softmax's numerators in `x`, and returns their sum.
 [[gnu::noinline]]
 static float exponentiate(float* x, int size, float scale) {
@@ -71,4 +94,21 @@ static float exponentiate(float* x, int size, float scale) {
         sum += x[i];
     }
     return sum;
+}
+
+// Picks the `count` likeliest experts by a router's logits, which it overwrites. Their weights are
+// their probabilities among all the experts, or with `renormalizes` among those that it picked.
+[[gnu::noinline]]
+static void choose(float* x, int experts, Choice* choices, int count, bool renormalizes) {
+    const float of_all = exponentiate(x, experts, 1);
+    float of_chosen = 0;
+    for (int rank = 0; rank < count; rank++) {
+        int best = 0;
+        for (int i = 1; i < experts; i++) best = x[i] > x[best] ? i : best;
+        choices[rank] = {best, 0, x[best]};
+        of_chosen += x[best];
+        x[best] = -1;
+    }
+    const float total = renormalizes ? of_chosen : of_all;
+    for (int rank = 0; rank < count; rank++) choices[rank].weight /= total;
 }

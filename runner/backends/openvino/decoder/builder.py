@@ -14,6 +14,7 @@ from runner.backends.decoder import conversion
 from runner.backends.decoder.blocks import Blocks
 from runner.backends.decoder.linear import Linear
 from runner.backends.decoder.parts import Decoder, Layer, Norm
+from runner.backends.decoder.rotary import Rotary
 from runner.backends.harness import Harness
 from runner.backends.openvino.decoder.engine import Engine
 from runner.backends.openvino.graph import PADDING, save
@@ -47,12 +48,17 @@ class _Builder:
         self.masks = {window: self.mask(window) for window in {x.window for x in decoder.layers}}
         self.sinks: list[Any] = []
         self.padding = 0  # the zeros that fill the last blocks
-        if decoder.frequencies is not None:
-            self.turned = 2 * len(decoder.frequencies)  # of each head's channels
-            angles = ops.unsqueeze(ops.convert(self.positions, np.float32), _ints([1, 3]))
-            angles = angles * _floats(decoder.frequencies.repeat(2))
-            scale = _floats(decoder.rotary_scale)
-            self.cos, self.sin = ops.cos(angles) * scale, ops.sin(angles) * scale
+        self.tables = list(map(self.cos_and_sin, decoder.rotaries))
+
+    def cos_and_sin(self, rotary: Rotary) -> tuple[Any, Any]:
+        positions = ops.unsqueeze(ops.convert(self.positions, np.float32), _ints([1, 3]))
+        frequencies = _floats(rotary.frequencies * 2)
+        if rotary.long_frequencies and rotary.original_length:
+            last = ops.reduce_max(positions, _ints([2]), True)
+            is_long = ops.greater_equal(last, _floats(rotary.original_length))
+            frequencies = ops.select(is_long, _floats(rotary.long_frequencies * 2), frequencies)
+        angles, scale = positions * frequencies, _floats(rotary.scale)
+        return ops.cos(angles) * scale, ops.sin(angles) * scale
 
     def graph(self) -> Any:
         decoder = self.decoder
@@ -63,10 +69,17 @@ class _Builder:
             attended = self.attention(layer, self.norm(layer.attention_norm, x))
             if layer is decoder.layers[-1]:  # no later layer reads the other tokens
                 attended, x = (ops.gather(y, _ints([-1]), 1) for y in (attended, x))
-            x = x + self.linear(layer.out, attended)
-            x = x + self.mlp(layer, self.norm(layer.mlp_norm, x))
-        logits = ops.result(self.linear(decoder.head, self.norm(decoder.norm, x)))
-        model = ov.Model([logits], self.sinks, [self.ids, self.positions, self.cached, self.order])
+            before, x = (
+                x,
+                x + self.norm(layer.attention_output_norm, self.linear(layer.out, attended)),
+            )
+            normed = self.norm(layer.mlp_norm, before if decoder.is_parallel else x)
+            x = x + self.norm(layer.mlp_output_norm, self.mlp(layer, normed))
+        logits = self.linear(decoder.head, self.norm(decoder.norm, x))
+        if decoder.logit_scale != 1:
+            logits = logits * _floats(decoder.logit_scale)
+        results = [ops.result(_capped(logits, decoder.logit_cap))]
+        model = ov.Model(results, self.sinks, [self.ids, self.positions, self.cached, self.order])
         model.set_rt_info(self.padding, PADDING)
         return model
 
@@ -82,29 +95,34 @@ class _Builder:
         decoder, size = self.decoder, self.decoder.head_size
         heads = (decoder.heads, decoder.kv_heads, decoder.kv_heads)
         parts = ops.variadic_split(self.linear(layer.qkv, x), -1, _ints(heads) * size).outputs()
+        for part, norm in enumerate(layer.head_norms):
+            width = len(norm.weight)
+            shape = _ints([0, 0, heads[part] * size // width, width])
+            parts[part] = self.norm(norm, ops.reshape(parts[part], shape, True))
         qkv = [
             ops.reshape(y, _ints([0, 0, n, size]), True) for y, n in zip(parts, heads, strict=True)
         ]
-        for part, norm in enumerate(layer.head_norms):
-            qkv[part] = self.norm(norm, qkv[part])
         query, key, value = (ops.transpose(y, _ints([0, 2, 1, 3])) for y in qkv)
-        if layer.rotates:
-            query, key = self.rotate(query), self.rotate(key)
+        if layer.rotary is not None:
+            query, key = self.rotate(query, layer.rotary), self.rotate(key, layer.rotary)
+        key, value = self.cache(key), self.cache(value)
         mask, scale = self.masks[layer.window], _floats(decoder.attention_scale)
-        y = ops.scaled_dot_product_attention(query, self.cache(key), self.cache(value), mask, scale)
+        if decoder.attention_cap:  # which the fused attention lacks
+            scores = _capped(ops.matmul(query, key, False, True) * scale, decoder.attention_cap)
+            y = ops.matmul(ops.softmax(scores + mask, 3), value, False, False)
+        else:
+            y = ops.scaled_dot_product_attention(query, key, value, mask, scale)
         return ops.reshape(
             ops.transpose(y, _ints([0, 2, 1, 3])), _ints([0, 0, decoder.heads * size]), True
         )
 
-    def rotate(self, x: Any) -> Any:
-        if self.turned == self.decoder.head_size:
-            return self.rotate_all(x)
-        turned = self.rotate_all(_channels(x, 0, self.turned))
-        return ops.concat([turned, _channels(x, self.turned)], -1)
-
-    def rotate_all(self, x: Any) -> Any:
-        first, second = _channels(x, 0, self.turned // 2), _channels(x, self.turned // 2)
-        return x * self.cos + ops.concat([second * _floats(-1), first], -1) * self.sin
+    def rotate(self, x: Any, number: int) -> Any:
+        pairs, (cos, sin) = len(self.decoder.rotaries[number].frequencies), self.tables[number]
+        is_partial = 2 * pairs < self.decoder.head_size
+        part = _channels(x, 0, 2 * pairs) if is_partial else x
+        first, second = _channels(part, 0, pairs), _channels(part, pairs)
+        turned = part * cos + ops.concat([second * _floats(-1), first], -1) * sin
+        return ops.concat([turned, _channels(x, 2 * pairs)], -1) if is_partial else turned
 
     def cache(self, x: Any) -> Any:
         """Returns the past keys or values with the new ones, once for each query head."""
@@ -124,12 +142,13 @@ class _Builder:
         return ops.reshape(repeated, _ints([0, heads, -1, size]), True)
 
     def mlp(self, layer: Layer, x: Any) -> Any:
-        parts = [self.linear(layer.up, x)]
+        (mlp,) = layer.mlps
+        parts = [self.linear(mlp.up, x)]
         if self.decoder.is_gated:
             parts = ops.split(parts[0], -1, 2).outputs()
         is_silu = self.decoder.activation == "silu"
         active = ops.swish(parts[0]) if is_silu else ops.gelu(parts[0], "TANH")
-        return self.linear(layer.down, ops.multiply(active, parts[1]) if parts[1:] else active)
+        return self.linear(mlp.down, ops.multiply(active, parts[1]) if parts[1:] else active)
 
     def linear(self, linear: Linear, x: Any) -> Any:
         if self.scheme and (blocks := self.scheme.quantize(linear, linear is self.decoder.head)):
@@ -142,11 +161,15 @@ class _Builder:
         elif linear.weight.data_ptr() == self.decoder.embeddings.data_ptr():
             weight = self.table
         else:
-            weight = _floats(linear.weight)
+            weight = _floats(linear.read())
         y = ops.matmul(x, weight, False, True)
         return y if linear.bias is None else y + _floats(linear.bias)
 
-    def norm(self, norm: Norm, x: Any) -> Any:
+    def norm(self, norm: Norm | None, x: Any) -> Any:
+        if norm is None:
+            return x
+        if norm.epsilon is None:
+            return x * _floats(norm.weight)
         if norm.bias is not None:
             normed = ops.mvn(x, _ints([-1]), True, norm.epsilon, "inside_sqrt")
             return normed * _floats(norm.weight) + _floats(norm.bias)
@@ -171,11 +194,15 @@ def decompressed(blocks: Blocks) -> Any:
     return ops.reshape(weight, _ints([outputs, -1]), False) if count > 1 else weight
 
 
+def _capped(x: Any, cap: float | None) -> Any:
+    return ops.tanh(x * _floats(1 / cap)) * _floats(cap) if cap else x
+
+
 def _channels(x: Any, start: int, stop: int = np.iinfo(np.int64).max) -> Any:
     return ops.slice(x, _ints([start]), _ints([stop]), _ints([1]), _ints([3]))
 
 
-def _floats(values: torch.Tensor | float) -> Any:
+def _floats(values: torch.Tensor | list[float] | float) -> Any:
     array = torch.as_tensor(values, dtype=torch.float32).contiguous().numpy()
     return ov.op.Constant(array, shared_memory=True)
 

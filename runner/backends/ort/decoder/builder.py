@@ -4,7 +4,7 @@ Rows are padded on the right, and `lengths` holds each row's cached tokens after
 cache is written in place, and only the tokens in `scored` reach the head.
 """
 
-import itertools
+import dataclasses
 import json
 from pathlib import Path
 from typing import IO, Any
@@ -12,21 +12,16 @@ from typing import IO, Any
 import numpy as np
 import onnx
 import onnxruntime
-import torch
 from onnx import TensorProto, helper
 
 from runner.backends.decoder import conversion
-from runner.backends.decoder.blocks import Blocks
 from runner.backends.decoder.linear import Linear
-from runner.backends.decoder.parts import Decoder, Layer, Norm
-from runner.backends.decoder.rotation import Rotated, Rows
+from runner.backends.decoder.parts import Decoder, Layer, Mlp, Norm
 from runner.backends.harness import Harness
 from runner.backends.ort.decoder.engine import NOTES, Engine
+from runner.backends.ort.decoder.writer import MICROSOFT, Writer
 from runner.backends.ort.model import FILE
 from runner.backends.scheme import DecoderScheme, restored
-
-_MICROSOFT = "com.microsoft"
-_ALIGNMENT = 4096  # so that ONNX Runtime can map a weight from the file
 
 
 def export(
@@ -41,30 +36,37 @@ def export(
 
     scheme = restored(scheme)
     decoder = conversion.checked_decoder(source, folder, scheme, calibration, "ONNX", open_graph)
-    if half or scheme:
-        _write(decoder, folder, half, scheme)
+    _write(decoder, folder, half, scheme)
 
 
 def _write(decoder: Decoder, folder: Path, half: bool, scheme: DecoderScheme | None) -> None:
     with (folder / f"{FILE}.data").open("wb") as data:
         builder = _Builder(decoder, data, np.dtype("f2" if half else "f4"), scheme)
         graph = builder.graph()
-    versions = [helper.make_opsetid("", 21), helper.make_opsetid(_MICROSOFT, 1)]
+    versions = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]
     onnx.save(helper.make_model(graph, opset_imports=versions, ir_version=10), folder / FILE)
-    notes: dict[str, Any] = {"step_bytes": builder.step_bytes, "rotary_scale": decoder.rotary_scale}
-    if decoder.frequencies is not None:
-        notes["frequencies"] = decoder.frequencies.tolist()
+    notes = {
+        "step_bytes": builder.step_bytes,
+        "expert_bytes": builder.expert_bytes,
+        "token_expert_bytes": builder.token_expert_bytes,
+        "rotaries": [dataclasses.asdict(rotary) for rotary in decoder.rotaries],
+    }
     (folder / NOTES).write_text(json.dumps(notes))
 
 
-class _Builder:
+class _Builder(Writer):
     def __init__(
         self, decoder: Decoder, data: IO[bytes], dtype: Any, scheme: DecoderScheme | None
     ) -> None:
-        self.decoder, self.data, self.dtype, self.scheme = decoder, data, dtype, scheme
-        self.nodes: list[Any] = []
-        self.tensors: list[Any] = []
-        self.step_bytes, self._numbers = 0, itertools.count()
+        super().__init__(data, dtype, scheme)
+        self.decoder = decoder
+        self.expert_counts: list[str] = []  # of each mixture: the tokens that chose each expert
+        self.expert_bytes: list[int] = []
+        self.token_expert_bytes = 0
+        self.turned = 2 * len(decoder.rotaries[0].frequencies) if decoder.rotaries else 0
+        # Attention can turn channels itself: 16 at a time, and by one table for all the rows.
+        is_whole = self.turned % 16 == 0 and decoder.head_size % 16 == 0
+        self.fuses_rotary = is_whole and not decoder.original_length
 
     def graph(self) -> Any:
         decoder, kind = self.decoder, helper.np_dtype_to_tensor_dtype(self.dtype)
@@ -82,8 +84,11 @@ class _Builder:
             inputs["position_ids"] = inputs["input_ids"]
             learned = self.weight(decoder.positions, is_read_whole=False)
             residual = self.op("Add", residual, self.op("Gather", learned, "position_ids"))
-        if decoder.frequencies is not None:
-            inputs |= dict.fromkeys(("cos", "sin"), (kind, ["slots", len(decoder.frequencies)]))
+        elif not self.fuses_rotary:
+            inputs["position_ids"] = inputs["input_ids"]
+        for number in range(len(decoder.rotaries)):
+            table_type = (kind, ["positions", self.turned // 2])
+            inputs |= {f"cos.{number}": table_type, f"sin.{number}": table_type}
 
         added = None
         for index, layer in enumerate(decoder.layers):
@@ -91,16 +96,31 @@ class _Builder:
             attended = self.attention(layer, index, normed)
             if layer is decoder.layers[-1]:  # no later layer reads the other tokens
                 attended, residual = map(self.scored_tokens, (attended, residual))
-            normed, residual = self.norm(layer.mlp_norm, residual, self.linear(layer.out, attended))
-            added = self.mlp(layer, normed)
+            added, _ = self.norm(layer.attention_output_norm, self.product([layer.out], attended))
+            if decoder.is_parallel:
+                normed, _ = self.norm(layer.mlp_norm, residual)
+                residual = self.op("Add", residual, added)
+            else:
+                normed, residual = self.norm(layer.mlp_norm, residual, added)
+            if layer.router:
+                added = self.mixture(layer.router, layer.mlps, normed)
+            else:
+                added = self.mlp(layer.mlps, normed)
+            added, _ = self.norm(layer.mlp_output_norm, added)
         logits = self.head(self.norm(decoder.norm, residual, added)[0], table)
         self.nodes.append(helper.make_node("Cast", [logits], ["logits"], to=TensorProto.FLOAT))
 
         names = [f"{part}.{i}" for i in range(len(decoder.layers)) for part in ("key", "value")]
         cache = (kind, ["rows", decoder.kv_heads, "slots", decoder.head_size])
         inputs |= {f"past.{name}": cache for name in names}
-        outputs = {"logits": (TensorProto.FLOAT, ["rows x scored", len(decoder.head.weight)])}
+        outputs: dict[str, Any] = {
+            "logits": (TensorProto.FLOAT, ["rows x scored", len(decoder.head.weight)])
+        }
         outputs |= {f"present.{name}": cache for name in names}
+        if self.expert_counts:
+            counts = self.op("Concat", *self.expert_counts, axis=0)
+            self.nodes.append(helper.make_node("Sign", [counts], ["is_read"]))
+            outputs["is_read"] = (TensorProto.INT64, [len(self.expert_bytes)])
         ends = (
             [helper.make_tensor_value_info(name, *typed) for name, typed in end.items()]
             for end in (inputs, outputs)
@@ -108,138 +128,109 @@ class _Builder:
         return helper.make_graph(self.nodes, "decoder", *ends, self.tensors)
 
     def attention(self, layer: Layer, index: int, x: str) -> str:
-        decoder, qkv = self.decoder, [self.linear(layer.qkv, x), "", ""]
-        if layer.head_norms:
+        decoder, qkv = self.decoder, [self.product([layer.qkv], x), "", ""]
+        tables = [] if layer.rotary is None else [f"cos.{layer.rotary}", f"sin.{layer.rotary}"]
+        if layer.head_norms or (tables and not self.fuses_rotary):
             heads = (decoder.heads, decoder.kv_heads, decoder.kv_heads)
             sizes = self.constant([count * decoder.head_size for count in heads])
             qkv = self.ops("Split", [qkv[0], sizes], 3, axis=-1)
-            for part, norm in enumerate(layer.head_norms):
-                apart = self.op("Reshape", qkv[part], self.constant([0, 0, -1, decoder.head_size]))
-                qkv[part] = self.op("Reshape", self.norm(norm, apart)[0], self.constant([0, 0, -1]))
+        for part, norm in enumerate(layer.head_norms):
+            apart = self.op("Reshape", qkv[part], self.constant([0, 0, -1, len(norm.weight)]))
+            qkv[part] = self.op("Reshape", self.norm(norm, apart)[0], self.constant([0, 0, -1]))
+        if tables and not self.fuses_rotary:
+            options: dict[str, Any] = {"domain": MICROSOFT, "rotary_embedding_dim": self.turned}
+            for part, count in enumerate((decoder.heads, decoder.kv_heads)):
+                given = (qkv[part], "position_ids", *tables)
+                qkv[part] = self.op("RotaryEmbedding", *given, num_heads=count, **options)
+            tables = []
         cache = [f"{part}.{index}" for part in ("key", "value")]
-        inputs = [*qkv, *(f"past.{name}" for name in cache), "lengths", "longest"]
-        if layer.rotates:
-            inputs += ["cos", "sin"]
         self.nodes.append(
             helper.make_node(
                 "GroupQueryAttention",
-                inputs,
+                [*qkv, *(f"past.{name}" for name in cache), "lengths", "longest", *tables],
                 [output := f"attended.{index}", *(f"present.{name}" for name in cache)],
                 name=output,
-                domain=_MICROSOFT,
+                domain=MICROSOFT,
                 num_heads=decoder.heads,
                 kv_num_heads=decoder.kv_heads,
                 scale=float(decoder.attention_scale),
-                do_rotary=int(layer.rotates),
+                softcap=float(decoder.attention_cap or 0),
+                do_rotary=int(bool(tables)),
                 local_window_size=layer.window or -1,
             )
         )
         return output
 
-    def mlp(self, layer: Layer, x: str) -> str:
-        parts = [self.linear(layer.up, x)]
+    def mlp(self, mlps: list[Mlp], x: str, counts: str | None = None) -> str:
+        """See `product`."""
+        axes = 1 if counts else 2
+        parts = [self.product([mlp.up for mlp in mlps], x, axes, counts)]
         if self.decoder.is_gated:
             parts = self.ops("Split", parts, 2, axis=-1, num_outputs=2)
         if self.decoder.activation == "silu":
-            active = self.op("QuickGelu", parts[0], domain=_MICROSOFT, alpha=1.0)
+            active = self.op("QuickGelu", parts[0], domain=MICROSOFT, alpha=1.0)
         else:
-            active = self.op("FastGelu", parts[0], domain=_MICROSOFT)
-        return self.linear(layer.down, self.op("Mul", active, parts[1]) if parts[1:] else active)
+            active = self.op("FastGelu", parts[0], domain=MICROSOFT)
+        if parts[1:]:
+            active = self.op("Mul", active, parts[1])
+        return self.product([mlp.down for mlp in mlps], active, axes, counts)
+
+    def mixture(self, router: Linear, mlps: list[Mlp], x: str) -> str:
+        """Gives each choice of an expert a row, and sorts the rows by expert."""
+        chosen, tokens = self.decoder.chosen_experts, self.op("Flatten", x, axis=2)
+        chances = self.op("Softmax", self.multiply(router, None, tokens))
+        weights, experts = self.ops("TopK", [chances, self.constant([chosen])], 2)
+        if self.decoder.renormalizes:
+            weights = self.op("Div", weights, self.op("ReduceSum", weights, self.constant([1])))
+        experts = self.op("Reshape", experts, self.constant([-1]))
+        matches = self.op("Equal", experts, self.constant(np.arange(len(mlps))[:, None]))
+        matches = self.op("Cast", matches, to=TensorProto.INT64)
+        counts = self.op("ReduceSum", matches, self.constant([1]), keepdims=0)
+        order = self.sorting_order(experts)
+        rows = self.op("Gather", tokens, self.op("Div", order, self.constant(chosen)))
+        y = self.mlp(mlps, rows, counts)
+        places = self.op("Reshape", self.sorting_order(order), self.constant([-1, chosen]))
+        weights = self.op("Unsqueeze", weights, self.constant([1]))
+        total = self.op("MatMul", weights, self.op("Gather", y, places))
+
+        self.expert_counts.append(counts)
+        sizes = [self.bytes_by_matrix[mlp.up] + self.bytes_by_matrix[mlp.down] for mlp in mlps]
+        self.expert_bytes += sizes
+        self.token_expert_bytes += chosen * sizes[0]
+        self.step_bytes -= sum(sizes) - chosen * sizes[0]
+        return self.op("Reshape", total, self.op("Shape", x))
+
+    def sorting_order(self, values: str) -> str:
+        return self.ops("TopK", [values, self.op("Shape", values)], 2, largest=0)[1]
 
     def head(self, x: str, table: str) -> str:
-        head, x = self.decoder.head, self.op("Flatten", x, axis=2)
-        is_tied = head.weight.data_ptr() == self.decoder.embeddings.data_ptr()
-        weights = self.scheme.quantize(head, is_head=True) if self.scheme else None
-        if weights or not is_tied:
-            return self.product(head, weights, x)
-        self.step_bytes += head.weight.numel() * self.dtype.itemsize
-        return self.op("Gemm", x, table, transB=1)
-
-    def linear(self, linear: Linear, x: str) -> str:
-        weights = self.scheme.quantize(linear, is_head=False) if self.scheme else None
-        return self.product(linear, weights, x)
-
-    def product(self, linear: Linear, weights: Blocks | Rotated | None, x: str) -> str:
-        integers = weights.integers if isinstance(weights, Rotated) else weights
-        if isinstance(weights, Rotated):
-            x = self.rotate(x, weights.rotation, axes=1 if linear is self.decoder.head else 2)
-        if isinstance(integers, Rows):
-            y = self.integer_product(x, integers)
-        elif integers:
-            y = self.block_product(x, integers, inputs=linear.weight.shape[1])
+        decoder, head, x = self.decoder, self.decoder.head, self.op("Flatten", x, axis=2)
+        is_tied = head.weight.data_ptr() == decoder.embeddings.data_ptr()
+        if is_tied and not (self.scheme and self.scheme.bits_of(head.name)):
+            self.step_bytes += head.weight.numel() * self.dtype.itemsize
+            y = self.add_bias(head, self.op("Gemm", x, table, transB=1))
         else:
-            y = self.op("MatMul", x, self.weight(linear.weight.T))
-        return y if linear.bias is None else self.op("Add", y, self.weight(linear.bias))
+            y = self.product([head], x, axes=1)
+        if decoder.logit_scale != 1:
+            y = self.op("Mul", y, self.constant(decoder.logit_scale, self.dtype))
+        if decoder.logit_cap:
+            cap = self.constant(decoder.logit_cap, self.dtype)
+            y = self.op("Mul", self.op("Tanh", self.op("Div", y, cap)), cap)
+        return y
 
-    def rotate(self, x: str, rotation: torch.Tensor, axes: int) -> str:
-        """`x` has `axes` axes before its channels."""
-        groups = self.op("Reshape", x, self.constant([*[0] * axes, -1, len(rotation)]))
-        mixed = self.op("MatMul", groups, self.constant(rotation.numpy(), self.dtype))
-        return self.op("Reshape", mixed, self.constant([*[0] * axes, -1]))
-
-    def block_product(self, x: str, blocks: Blocks, inputs: int) -> str:
-        if blocks.order is not None:  # Gather would copy the values one by one
-            order = self.op("Expand", self.constant(blocks.order.numpy(), np.int32), self.op("Shape", x))
-            x = self.op("GatherElements", x, order, axis=-1)
-        stored = [self.weight(blocks.packed), self.weight(blocks.scales)]
-        if (zeros := blocks.zeros) is not None:
-            if blocks.bits == 4:
-                zeros = torch.nn.functional.pad(zeros, (0, zeros.shape[1] % 2))
-                zeros = zeros[:, ::2] | zeros[:, 1::2] << 4
-            stored.append(self.weight(zeros))
-        shape = {"N": len(blocks.packed), "K": inputs, "bits": blocks.bits}
-        level = {"accuracy_level": 4} if self.scheme and self.scheme.int8_activations else {}
-        options: dict[str, Any] = {"domain": _MICROSOFT, "block_size": blocks.size, **level}
-        return self.op("MatMulNBits", x, *stored, **shape, **options)
-
-    def integer_product(self, x: str, rows: Rows) -> str:
-        """Each token gets a scale of its own, so that no row of a batch changes another."""
-        peak = self.op("ReduceMax", self.op("Abs", x), self.constant([-1]))
-        step, zero = self.constant(1 / 127, self.dtype), self.constant(128, np.uint8)
-        tokens = self.op("QuantizeLinear", self.op("Div", x, peak), step, zero)
-        levels, scales, zeros = map(self.weight, (rows.levels.T, rows.scales, rows.zeros))
-        inputs = (tokens, levels, step, scales, zero, zeros)
-        return self.op("Mul", self.op("MatMulIntegerToFloat", *inputs, domain=_MICROSOFT), peak)
-
-    def norm(self, norm: Norm, x: str, added: str | None = None) -> tuple[str, str]:
+    def norm(self, norm: Norm | None, x: str, added: str | None = None) -> tuple[str, str]:
         """Returns the norm of `x` plus `added`, and that sum."""
+        if norm is None or norm.epsilon is None:
+            total = self.op("Add", x, added) if added else x
+            return self.op("Mul", total, self.weight(norm.weight)) if norm else total, total
         weights = [self.weight(w) for w in (norm.weight, norm.bias) if w is not None]
         name = "SimplifiedLayerNormalization" if norm.bias is None else "LayerNormalization"
         if added is None:
             return self.op(name, x, *weights, epsilon=norm.epsilon, axis=-1, stash_type=1), x
-        options: dict[str, Any] = {"domain": _MICROSOFT, "epsilon": norm.epsilon}
+        options: dict[str, Any] = {"domain": MICROSOFT, "epsilon": norm.epsilon}
         normed, total = self.ops(f"Skip{name}", [x, added, *weights], 2, **options)
         self.nodes[-1].output[:] = [normed, "", "", total]
         return normed, total
 
     def scored_tokens(self, x: str) -> str:
         return self.op("GatherND", x, "scored", batch_dims=1)
-
-    def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        return self.ops(kind, list(inputs), 1, **attributes)[0]
-
-    def ops(self, kind: str, inputs: list[str], count: int, **attributes: Any) -> list[str]:
-        outputs = [f"{kind}.{next(self._numbers)}" for _ in range(count)]
-        self.nodes.append(helper.make_node(kind, inputs, outputs, outputs[0], **attributes))
-        return outputs
-
-    def constant(self, value: Any, dtype: Any = np.int64) -> str:
-        tensor = onnx.numpy_helper.from_array(np.array(value, dtype))
-        return self.op("Constant", value=tensor)
-
-    def weight(self, values: torch.Tensor, is_read_whole: bool = True) -> str:
-        """Goes to the data file at once, so that the graph never holds a copy of the model."""
-        array = values.numpy()
-        array = np.ascontiguousarray(array, self.dtype if values.is_floating_point() else None)
-        self.data.seek(offset := -(-self.data.tell() // _ALIGNMENT) * _ALIGNMENT)
-        self.data.write(array.data)
-        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-        tensor = TensorProto(name=f"weight.{len(self.tensors)}", data_type=kind, dims=array.shape)
-        tensor.data_location = TensorProto.EXTERNAL
-        place = {"location": Path(self.data.name).name, "offset": offset, "length": array.nbytes}
-        for key, value in place.items():
-            tensor.external_data.add(key=key, value=str(value))
-        self.tensors.append(tensor)
-        if is_read_whole:
-            self.step_bytes += array.nbytes
-        return tensor.name

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from runner.backends.decoder.expert_reads import ExpertReads
+from runner.backends.decoder.rotary import Rotary, long_rows
 from runner.inputs import batches
 
 NOTES = "notes.json"  # beside the graph: its rotary positions, and the bytes that a step reads
@@ -17,6 +19,10 @@ class Engine:
     def __init__(self, session: Any, location: tuple[str, int], folder: Path) -> None:
         self.session, self._where = session, location
         self.notes = json.loads((folder / NOTES).read_bytes())
+        self._rotaries = [Rotary(**rotary) for rotary in self.notes["rotaries"]]
+        self.expert_reads = ExpertReads(
+            self.notes["expert_bytes"], self.notes["token_expert_bytes"]
+        )
         self._cache: Any = None  # held here, since a binding keeps only its address
         inputs = {node.name: node for node in session.get_inputs()}
         self._cache_names = [n.removeprefix("past.") for n in inputs if n.startswith("past.")]
@@ -34,13 +40,16 @@ class Engine:
         self._allocate(len(ids), ids.shape[1] + new_tokens)
         self._bind(first_position)
         self._lengths = np.array([len(row) - 1 for row in rows], np.int32)
+        self._is_long = long_rows(self._rotaries, first_position + self._lengths + 1)
         self._first = np.zeros((len(ids), 1, 1), np.int64)
         positions = np.tile(np.arange(ids.shape[1]), (len(ids), 1))
         return self._run(ids, self._lengths[:, None, None].astype(np.int64), positions)
 
     def step(self, tokens: np.ndarray) -> np.ndarray:
         self._lengths = self._lengths + 1
-        return self._run(tokens[:, None], self._first, self._lengths[:, None])
+        logits = self._run(tokens[:, None], self._first, self._lengths[:, None])
+        self.expert_reads.count_step(len(tokens))
+        return logits
 
     def reserve(self, slots: int, kept: int) -> None:
         """Makes room for one row, and keeps the first `kept` tokens of the row that it has."""
@@ -59,8 +68,11 @@ class Engine:
         self._cache, self._shape = other._cache, other._shape
         self._bind()
 
-    def extend(self, tokens: list[int], start: int, count: int) -> np.ndarray:
+    def extend(
+        self, tokens: list[int], start: int, count: int, is_long: bool = False
+    ) -> np.ndarray:
         """See `RowModel.extend`. After a cache, attention takes several tokens only for one row."""
+        self._is_long = np.array([is_long])
         if count != len(self._logits):
             self._bind_logits(count)
         self._lengths = np.array([start + len(tokens) - 1], np.int32)
@@ -77,15 +89,16 @@ class Engine:
             placed = *self._where, self.dtype, shape, start + index * size * self.dtype.itemsize
             binding.bind_input(f"past.{name}", *placed)
             binding.bind_output(f"present.{name}", *placed)
-        if "frequencies" in self.notes:
-            frequencies = np.array(self.notes["frequencies"], np.float32)
-            positions = first_position + np.arange(slots, dtype=np.float32)
-            angles = positions[:, None] * frequencies
-            tables = {"cos": np.cos(angles), "sin": np.sin(angles)}
-            scale = self.notes["rotary_scale"]
-            self._tables = {name: self._upload(x * scale) for name, x in tables.items()}
-            for name, table in self._tables.items():
-                binding.bind_ortvalue_input(name, table)
+        if len(flags := self.expert_reads.is_read):
+            binding.bind_output("is_read", "cpu", 0, flags.dtype, flags.shape, flags.ctypes.data)
+        self._tables, positions = {}, first_position + np.arange(slots)
+        for number, rotary in enumerate(self._rotaries):
+            table = rotary.table(positions, is_long=False)
+            if rotary.original_length:  # the long frequencies follow, at `slots` more
+                table = np.concatenate([table, rotary.table(positions, is_long=True)], 1)
+            for name, values in zip((f"cos.{number}", f"sin.{number}"), table, strict=True):
+                self._tables[name] = self._upload(values)
+                binding.bind_ortvalue_input(name, self._tables[name])
 
     def _bind_logits(self, count: int) -> None:
         """Keeps the largest buffer so far, since a fresh one faults in every page."""
@@ -113,7 +126,9 @@ class Engine:
         feed = {"input_ids": np.ascontiguousarray(ids, np.int64), "scored": scored}
         feed |= {"lengths": self._lengths, "longest": np.array(self._lengths.max() + 1, np.int32)}
         if self._takes_positions:
-            feed["position_ids"] = positions.astype(np.int64)
+            feed["position_ids"] = positions + self._shape[2] * self._is_long[:, None].astype(
+                np.int64
+            )
         for name, array in feed.items():
             self._binding.bind_cpu_input(name, array)
         self.session.run_with_iobinding(self._binding)

@@ -29,18 +29,11 @@ class OnnxDecoder(DecoderModel, OrtModel):
         return self.export(builder.export, half=self._is_half())
 
     def _check_heads(self) -> None:
-        config = self.harness.config
-        size = layer_settings.head_size(config)
-        if size % (unit := 8 if config.model_type == "gpt2" else 16):
+        size = layer_settings.head_size(self.harness.config.get_text_config())
+        if size % 8:
             raise UnsupportedError(
                 f"optimization=onnx has no attention heads of size {size}, which is no multiple "
-                f"of {unit}. Use optimization=openvino."
-            )
-        share = layer_settings.rotary(config).get("partial_rotary_factor") or 1
-        if config.model_type == "phi3" and int(size * share) % unit:
-            raise UnsupportedError(
-                f"optimization=onnx cannot reproduce partial_rotary_factor={share}, which turns "
-                f"{int(size * share)} channels, no multiple of {unit}. Use optimization=openvino."
+                "of 8. Use optimization=native or openvino."
             )
 
     def _is_half(self) -> bool:
@@ -59,3 +52,6 @@ class OnnxDecoder(DecoderModel, OrtModel):
 
     def decoder_bytes(self) -> tuple[int, int]:
         return self.engine.notes["step_bytes"], self.engine.dtype.itemsize
+
+    def further_expert_bytes(self, rows: int) -> int:
+        return self.engine.expert_reads.further_bytes(rows)

@@ -4,7 +4,6 @@ from runner.backends.decoder.row import DecoderRow
 from runner.backends.harness import Harness
 from runner.backends.ort.decoder.model import OnnxDecoder
 from runner.backends.speculation import LOOKUP
-from runner.backends.speculation.length import Costs
 
 
 class OnnxRow(DecoderRow, OnnxDecoder):
@@ -13,8 +12,8 @@ class OnnxRow(DecoderRow, OnnxDecoder):
             self.spin_us = 300  # or else the two models' threads spin against each other
         super().__init__(harness)
         if self.device.is_cuda:
-            self.costs = Costs(checking=0.1, token=0.01)
+            self.use_costs(checking=0.1, token=0.01)
         elif self.scheme:  # it reads fewer bytes for as much arithmetic
-            self.costs = Costs(checking=0.15, token=0.2)
+            self.use_costs(checking=0.15, token=0.2)
         else:
-            self.costs = Costs(checking=0.2, token=0.08)
+            self.use_costs(checking=0.2, token=0.08)
