@@ -176,6 +176,7 @@ class Hardware:
     memory_limit: Size | None = None
     trim_heap: bool | None = None
     python: Text | None = None
+    price_per_hour: Positive | None = None
 
     @property
     def limit_bytes(self) -> int | None:
@@ -250,6 +251,10 @@ class Workload(ABC):
     def plan(self, job: Job, session: Session) -> Measurement:
         """Returns what `dry_run` can report without loading weights."""
         return Measurement()
+
+    def in_command(self, job: Job, keys: Collection[str], job_count: int) -> Job:
+        """Returns the job as it runs among so many. `keys` are the user's explicit overrides."""
+        return job
 
     def given(self, job: Job, keys: Collection[str]) -> Workload:
         """Returns a copy that holds the user's explicit overrides, `keys`, fixed."""

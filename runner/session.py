@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from runner.errors import JobError, RefusedError, is_disk_full, one_line
-from runner.execution import locks, scratch, summary, workers
+from runner.execution import cost, locks, scratch, summary, workers
 from runner.inputs import calibration, spool
 from runner.inputs.records import TEXTS
 from runner.job import Job
@@ -32,6 +32,7 @@ class Session:
         self.reading = spool.Reading()
         self.pool: workers.Pool | None = None  # while set, calls reuse its workers
         self.memo: dict[str, Any] = {}  # a cache that all the jobs of a command share
+        self.shared_scratch: Path | None = None  # a folder that they share, if they run in turn
         self.repeated: list[tuple[Job, Callable[..., Measurement]]] = []  # what `repeat` was given
         machine = _machine_once() if job.dry_run else environment.of_machine()
         self.result = Result(config=redact(job.config()), environment=dict(machine))
@@ -138,6 +139,8 @@ class Session:
             layout=job.workload.layout(),
             **vars(measurement),
         )
+        inner.metrics = dict(inner.metrics)  # the sub-job's own may yet become part of the job's
+        cost.add_to(inner, job)
         inner.save(self.folder / "inner" / f"{name}.json")
 
 
@@ -154,6 +157,7 @@ def run_job(
     pool: workers.Pool | None = None,
     facts: dict[str, Any] | None = None,
     memo: dict[str, Any] | None = None,
+    shared_scratch: Path | None = None,
 ) -> Result:
     """Runs the job once its CPU and GPU are free. `facts` are added to the result's environment."""
     with contextlib.nullcontext(0.0) if job.dry_run else locks.held(job.hardware) as waited_s:
@@ -162,6 +166,7 @@ def run_job(
         with scratch.within(folder) as scratch_folder:
             session = Session(job, folder, scratch_folder)
             session.pool, session.memo = pool, {} if memo is None else memo
+            session.shared_scratch = shared_scratch
             session.result.environment |= (facts or {}) | waited
             result = _run(job, session)
         result.duration_s = session.elapsed_s
@@ -186,6 +191,7 @@ def _run(job: Job, session: Session) -> Result:
             log.write(scrub(traceback.format_exc()))
         result.status, result.error = "failed", f"{type(error).__name__}: {one_line(error)}"
     result = dataclasses.replace(result, **vars(measurement))
+    cost.add_to(result, job)
     result.observed = measurement.observed | session.data
     result.warn(*session.reading.warnings)
     result.environment |= _model_commit(measurement)

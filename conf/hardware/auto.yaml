@@ -7,3 +7,4 @@ device_map: null
 memory_limit: null
 trim_heap: null
 python: null
+price_per_hour: null

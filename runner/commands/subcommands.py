@@ -28,7 +28,7 @@ def ui(args: Namespace) -> int:
 
 
 def report(args: Namespace) -> int:
-    from runner.reporting import frame, page, ranking
+    from runner.reporting import costs, frame, page, ranking
 
     loaded = _read(*args.paths)
     if args.out.exists() and not args.out.is_dir():
@@ -36,6 +36,8 @@ def report(args: Namespace) -> int:
     write_whole(args.out / "results.csv", frame.to_csv(loaded.results))
     write_whole(args.out / "report.html", page.render(loaded.results, loaded.skipped))
     show(ranking.best_settings(loaded.results).as_text())
+    if by_machine := costs.across_machines(loaded.results):
+        show(by_machine.as_text())
     say(f"Report: {args.out / 'report.html'}")
     return 0
 

@@ -98,6 +98,8 @@ class Comparison:
 
     def as_text(self) -> str:
         parts = [self._speeds(), self._environments()] if self.pairs else []
+        if prices := self._costs():
+            parts.insert(1, prices)
         if any(self.unpaired.values()):
             sides = [side for side, jobs in self.unpaired.items() for _ in jobs]
             results = [result for jobs in self.unpaired.values() for result in jobs]
@@ -130,6 +132,21 @@ class Comparison:
         if any(pair.confirmation for pair in self.pairs):
             notes.append("An interleaved speedup is from new runs. The rates are the stored jobs'.")
         return Table(["job", "old", "new", "speedup", "processes", "verdict"], rows, notes)
+
+    def _costs(self) -> Table | None:
+        """Also of the jobs with no partner, such as one on a CPU and one on a GPU."""
+        jobs = [(pair.old[-1], pair.new[-1]) for pair in self.pairs]
+        results = [new for _, new in jobs]
+        cells = [[View(side).cost_in_words for side in job] for job in jobs]
+        for side, alone in self.unpaired.items():
+            for result in alone:
+                cost = View(result).cost_in_words
+                results.append(result)
+                cells.append([cost, ABSENT] if side == "OLD" else [ABSENT, cost])
+        labelled = zip(naming.labels_of(results), cells, strict=True)
+        rows = [[label, *own] for label, own in labelled if set(own) != {ABSENT}]
+        note = "Each cost is at its own job's hardware.price_per_hour."
+        return Table(["job", "old cost", "new cost"], rows, [note]) if rows else None
 
     def _environments(self) -> Table:
         changes: dict[tuple[str, str, str], None] = {}

@@ -31,11 +31,14 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 def subject(result: Result) -> tuple[str, str, str]:
     """The model, the workload and the machine."""
-    env, model = result.environment, result.config["model"]
-    machine = env.get("gpus") or env.get("gpu") or env.get("cpu_model") or ABSENT
+    model = result.config["model"]
     changes = "" if model.get("preset") or not model.get("config") else f" {model['config']}"
     label = naming.model_label(model) if model["name"] else result.facts.served_model
-    return f"{label or ABSENT}{changes}", result.config["workload"]["name"], str(machine)
+    return (
+        f"{label or ABSENT}{changes}",
+        result.config["workload"]["name"],
+        naming.machine_of(result),
+    )
 
 
 def _work(result: Result) -> dict[str, str]:
@@ -98,6 +101,11 @@ class Group:
     results: list[Result]
     confirmations: list[Result]  # of any group, the newest first
 
+    @property
+    def work(self) -> Hashable:
+        """The same for the groups of other machines that did this one's work."""
+        return subject(self.results[0])[:2], tuple(_work(self.results[0]).items())
+
     @cached_property
     def score(self) -> Metric:
         return View(self.results[-1]).score
@@ -113,7 +121,7 @@ class Group:
         ]
         repeats = list(grouped(passed, setting_of).values())
         named = passed if len(repeats) > 1 or not passed else self.results
-        labels = naming.short_labels([result.config for result in named])
+        labels = naming.short_labels(naming.configs(named))
         names = {result.id: label for result, label in zip(named, labels, strict=True)}
         settings = [Setting(names[jobs[-1].id], jobs) for jobs in repeats]
         if passed and self.score.name == "speedup":

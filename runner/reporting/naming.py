@@ -1,13 +1,14 @@
 """Jobs in a few words: the settings in which they differ, what they read, and what really ran."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
 from runner.facts import Facts
 from runner.inputs.records import noun
-from runner.job import SERVED
+from runner.job import DTYPE_NAMES, SERVED
 from runner.metric import ABSENT
 from runner.result import Result, flatten
 from runner.system.progress import printable
@@ -16,6 +17,7 @@ _ALWAYS = ("model.name", "precision.name")
 # Shown by their last part, where that tells them apart.
 _PATHS = ("model.name", "model.file", "optimization.draft")
 _LONGEST_VALUE = 120
+_MAKERS_WORDS = re.compile(r"\((R|TM)\)| (CPU|Processor)\b")
 _SHORT = {"optimization.attention": "attention", "optimization.draft": "draft"}
 # These follow from an option's name, or do not affect the measurement.
 _NEVER = (
@@ -35,6 +37,25 @@ def model_label(model: dict[str, Any]) -> str:
     """Returns the preset's name if there is one, else the model's, marking random weights."""
     label = f"{model['name']} (random)" if model.get("random_weights") else model["name"]
     return model.get("preset") or label or ABSENT
+
+
+def machine_of(result: Result) -> str:
+    env = result.environment
+    return _MAKERS_WORDS.sub(
+        "", str(env.get("gpus") or env.get("gpu") or env.get("cpu_model") or ABSENT)
+    )
+
+
+def configs(results: Sequence[Result]) -> list[dict[str, Any]]:
+    """What their labels are made from. Weights that ran as floats never pass for quantized."""
+    found = []
+    for result in results:
+        config = result.config
+        if result.facts.dequantized and config["precision"]["name"] not in DTYPE_NAMES:
+            name = f"{config['precision']['name']} as floats"
+            config = config | {"precision": config["precision"] | {"name": name}}
+        found.append(config)
+    return found
 
 
 def settings(configs: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
@@ -137,7 +158,9 @@ def what_was_read(result: Result) -> str | None:
 
 def labels_of(results: Sequence[Result]) -> list[str]:
     """Like `labels`, but adds the texts if two jobs would otherwise share a label."""
-    base = labels([{k: v for k, v in r.config.items() if k != "timing"} for r in results])
+    base = labels(
+        [{k: v for k, v in config.items() if k != "timing"} for config in configs(results)]
+    )
     if len(set(base)) == len(base):
         return base
     return [f"{label} texts={texts_of(r)}" for label, r in zip(base, results, strict=True)]
@@ -186,6 +209,8 @@ def ran_as(facts: Facts) -> str:
         parts.append(f"{' + '.join(counts)} layers")
     elif facts.quantized_layers:
         parts.append(f"{facts.quantized_layers} {facts.quantization or 'quantized'} layers")
+    if facts.dequantized:
+        parts.append(f"{facts.quantization or 'quantized'} weights turned into floats")
     if facts.adapter:
         parts.append("adapter merged")
     if facts.attention:

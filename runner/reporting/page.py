@@ -7,7 +7,17 @@ from pathlib import Path
 
 import jinja2
 
-from runner.reporting import charts, confirmation, grids, groups, naming, plots, ranking, tables
+from runner.reporting import (
+    charts,
+    confirmation,
+    costs,
+    grids,
+    groups,
+    naming,
+    plots,
+    ranking,
+    tables,
+)
 from runner.reporting.groups import grouped
 from runner.reporting.tables import Table
 from runner.result import Result
@@ -44,6 +54,7 @@ def render(results: Sequence[Result], skipped: Sequence[str] = ()) -> str:
     return _template().render(
         summary=_summary(results or everything),
         best=ranking.best_settings(everything),
+        costs=costs.across_machines(results),
         detail=tables.detail(ran[0]) if len(results) == len(ran) == 1 else None,
         sections=sections,
         grids={title: table for title, table in extra_tables.items() if table},

@@ -30,7 +30,7 @@ class _Jobs:
     def __init__(self, results: Sequence[Result], rate: str) -> None:
         self.rate, self.metrics = rate, [View(result).metrics for result in results]
         self._metric = results[0].metric
-        configs = [result.config for result in results]
+        configs = naming.configs(results)
         self.labels = naming.short_labels(configs)
         self.lines = naming.short_labels(configs, without="batch_size")
         self.sizes = [_batch_size(result) for result in results]
@@ -112,7 +112,7 @@ def _ys(series: list[Series]) -> list[float]:
 
 
 def _speed_and_agreement(results: Sequence[Result]) -> Chart | None:
-    labels = naming.short_labels([result.config for result in results])
+    labels = naming.short_labels(naming.configs(results))
     rows: list[tuple[str, dict[str, Any], str]] = []
     winners = {result.facts.winner for result in results}
     for result, label in zip(results, labels, strict=True):

@@ -1,6 +1,5 @@
 """Says what to choose in each group of jobs, and how sure that is."""
 
-import re
 from collections.abc import Sequence
 
 from runner.job import SERVED
@@ -9,9 +8,9 @@ from runner.reporting import confirmation, load, tables
 from runner.reporting.difference import Verdict
 from runner.reporting.groups import Group, Setting, groups_of
 from runner.reporting.tables import Table
+from runner.reporting.view import View
 from runner.result import Result
 
-_MAKERS_WORDS = re.compile(r"\((R|TM)\)| (CPU|Processor)\b")
 _SPEED_ALONE = "*"
 _NOTES = {
     "Confirmed": "Confirmed: measured again in fresh processes, interleaved with its close rivals.",
@@ -35,7 +34,7 @@ def best_settings(results: Sequence[Result]) -> Table:
         chosen, lead, verdict = _choose(group)
         row = [group.model, group.workload]
         if has_machines:
-            row.append(_MAKERS_WORDS.sub("", group.machine))
+            row.append(group.machine)
         if not chosen:  # a tune whose budget ended early has a winner, but no figures
             row += [group.results[-1].facts.winner or "none", ABSENT]
         elif _may_change_answers(chosen):
@@ -147,6 +146,11 @@ def _figure(group: Group, setting: Setting) -> str:
     text = f"{'~' if is_rough else ''}{value} {score.label}"
     if "top1_agreement" in metrics:
         text += f", {figure(metrics, 'top1_agreement')} agreement"
+    view = View(setting.result)
+    if setting.is_baseline:
+        view.metrics = setting.result.side("baseline").metrics
+    if view.cost.name in view.metrics:
+        text += f", costs {view.cost_in_words}"
     return text
 
 

@@ -8,7 +8,7 @@ from runner.job import SERVED
 from runner.metric import ABSENT, figure, lookup
 from runner.reporting import confirmation, load, sides
 from runner.reporting.groups import grouped
-from runner.reporting.naming import labels, ran_as, served, settings, status_of, task_of
+from runner.reporting.naming import configs, labels, ran_as, served, settings, status_of, task_of
 from runner.reporting.view import View
 from runner.result import Result, flatten
 from runner.system.progress import printable
@@ -133,7 +133,7 @@ def _perplexity_columns(results: Sequence[Result]) -> tuple[dict[str, list[str]]
 
 def _job_columns(results: Sequence[Result]) -> dict[str, list[str]]:
     """What was asked of each job, what ran, and how it ended."""
-    columns = settings([result.config for result in results])
+    columns = settings(configs(results))
     facts = [result.facts for result in results]
     what_ran = {
         "winner": [job.winner or ABSENT for job in facts],
@@ -171,7 +171,7 @@ def detail(result: Result) -> Table:
         rows.append(["task", task_of(facts)])
     rows.append(["ran as" if result.samples or facts.served_model else "device", ran_as(facts)])
     rows.append(["status", status_of(result)])
-    heading = facts.winner or labels([result.config])[0]
+    heading = facts.winner or labels(configs([result]))[0]
     return Table(["", heading], rows, _interval_note(view.metrics) + _conclusion(result))
 
 

@@ -1,8 +1,10 @@
 """A result's metrics with their definitions, and which of them each table shows."""
 
 from runner.job import Workload
-from runner.metric import BUILT_IN, Metric
+from runner.metric import ABSENT, BUILT_IN, Metric
 from runner.result import Result
+
+_IN_EVERY_TABLE = ("quality", "own")
 
 
 class View:
@@ -35,7 +37,7 @@ class View:
     def sweep_metrics(self) -> list[Metric]:
         """The workload's columns, any that are not built in, and then set-up and memory."""
         listed = [self.result.metric(name) for name in self.columns if name in self.metrics]
-        extra = [m for m in self.shown() if m.name not in BUILT_IN or m.section == "quality"]
+        extra = [m for m in self.shown() if m.name not in BUILT_IN or m.section in _IN_EVERY_TABLE]
         setup = [metric for metric in self.shown("setup") if metric.name != "load_s"]
         return [*listed, *extra, *setup, *self.shown("memory")]
 
@@ -45,6 +47,19 @@ class View:
         names = (*self.columns[:2], "audio_s_per_s", "output_tokens_per_s")
         rates = (m for m in map(self.result.metric, names) if m.unit == "per_s")
         return next((m for m in rates if m.name in self.metrics), BUILT_IN["items_per_s"])
+
+    @property
+    def cost(self) -> Metric:
+        """The job's headline cost, which it has only with a price."""
+        per_token = BUILT_IN["cost_per_million_output_tokens"]
+        counts_tokens = per_token.name in self.metrics and self.rate.name != "audio_s_per_s"
+        return per_token if counts_tokens else BUILT_IN["cost_per_thousand_items"]
+
+    @property
+    def cost_in_words(self) -> str:
+        if self.cost.name not in self.metrics:
+            return ABSENT
+        return f"{self.cost.show(self.metrics)} {self.cost.label.removeprefix('cost ')}"
 
     @property
     def score(self) -> Metric:

@@ -35,7 +35,7 @@ def varied_settings(configs: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def run_name(result: Result, varied: str) -> str:
-    config = result.config
+    (config,) = naming.configs([result])
     model = PurePath(naming.model_label(config["model"])).name if config["model"]["name"] else ""
     engine = f"{config['optimization']['name']} {config['precision']['name']}"
     setting = result.facts.winner or result.facts.fastest or engine

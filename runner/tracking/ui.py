@@ -25,6 +25,7 @@ _COLUMNS = {
     "metrics": (
         *("latency_p50_ms", *_THROUGHPUTS, "peak_rss_bytes"),
         *("speedup", "top1_agreement", "max_batch_size", "loss_last"),
+        *("score", "cost_per_million_output_tokens", "cost_per_thousand_items"),
     ),
     "params": ("precision.name", "optimization.name", _BATCH_SIZE),
     "tags": ("status",),
