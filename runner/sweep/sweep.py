@@ -11,7 +11,7 @@ from runner.config.compose import Command
 from runner.config.launcher import Launcher
 from runner.config.options import job_yaml
 from runner.errors import one_line
-from runner.execution import workers
+from runner.execution import scratch, workers
 from runner.job import Tracking
 from runner.reporting import frame, grids, markdown, naming, page, stored
 from runner.reporting.groups import grouped, groups_of
@@ -73,8 +73,11 @@ class Sweep:
             earlier = self._recover()
             if self.launcher:
                 self._run_with_launcher(self.launcher, earlier)
+            elif len(self.jobs) > 1:
+                with scratch.within(self.folder) as shared_scratch:
+                    self._run_locally(earlier, shared_scratch)
             else:
-                self._run_locally(earlier)
+                self._run_locally(earlier, None)
         finally:
             self._write_views(with_reports=True)
             for tracker, indices in grouped(sorted(self._done), self._tracker).items():
@@ -112,7 +115,7 @@ class Sweep:
         write_whole(folder / "config.yaml", job_yaml(redact(self.jobs[index].config())))
         return folder
 
-    def _run_locally(self, earlier: list[resume.Earlier]) -> None:
+    def _run_locally(self, earlier: list[resume.Earlier], shared_scratch: Path | None) -> None:
         matcher, memo = resume.Matcher(), dict[str, Any]()
         for index, job in enumerate(self.jobs):
             self._tracker(index).connect()  # so that a warning comes before the job's wait
@@ -123,7 +126,8 @@ class Sweep:
                 folder = self._save_config(index)
                 earlier[index].move_unfinished_work(folder)
                 with cache.running_job():
-                    self._record(index, run_job(job, folder, memo=memo), folder)
+                    result = run_job(job, folder, memo=memo, shared_scratch=shared_scratch)
+                    self._record(index, result, folder)
             self._publish()
 
     def _run_with_launcher(self, launcher: Launcher, earlier: list[resume.Earlier]) -> None:

@@ -1,5 +1,6 @@
 """Whether a candidate gives its baseline's answers, and what it saves."""
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from runner.runtime.generation import GenerationKeys
 from runner.schema import Count, Share
 from runner.session import Session
 from runner.tasks.task import Comparison, Task
-from runner.workloads import calibration, gate, inference, speculation, speed
+from runner.workloads import calibration, gate, inference, shared_baseline, speculation, speed
 from runner.workloads.encoder import Encoder
 from runner.workloads.generation import Generation
 
@@ -101,7 +102,11 @@ class Agreement(ComparisonKeys):
         task = inference.task_of(job, session)
         job = self.narrow(job, task, session)
         jobs = {"baseline": job.as_baseline(), "candidate": job}
-        alone = {side: answer(session, side, jobs[side], "fidelity") for side in jobs}
+        answer_baseline = functools.partial(
+            answer, session, "baseline", jobs["baseline"], "fidelity"
+        )
+        alone = {"baseline": shared_baseline.answers(session, jobs["baseline"], answer_baseline)}
+        alone["candidate"] = answer(session, "candidate", job, "fidelity")
         comparison = compare(task, job, session.scratch, alone["baseline"], alone["candidate"])
         if self.bounds:
             apply_gate(job, comparison, self.bounds)
