@@ -96,7 +96,7 @@ def built(model, backend, scheme=None):
         graph = openvino_builder._Builder(decoder, scheme).graph()
         return openvino_builder.Engine(Request(graph))
     folder = Path(tempfile.mkdtemp(dir="."))
-    onnx_builder._write(decoder, folder, half=False, scheme=scheme)
+    onnx_builder.write(decoder, folder, half=False, scheme=scheme)
     session = onnxruntime.InferenceSession(folder / onnx_builder.FILE)
     return onnx_builder.Engine(session, ("cpu", 0), folder)
 

@@ -28,7 +28,7 @@ def export(
     source: Harness, folder: Path, half: bool, scheme: Any, calibration: list[list[int]]
 ) -> None:
     def open_graph(decoder: Decoder) -> Engine:
-        _write(decoder, folder, half=False, scheme=None)
+        write(decoder, folder, half=False, scheme=None)
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("session.disable_prepacking", "1")  # a copy of each weight
         session = onnxruntime.InferenceSession(folder / FILE, options, ["CPUExecutionProvider"])
@@ -36,10 +36,10 @@ def export(
 
     scheme = restored(scheme)
     decoder = conversion.checked_decoder(source, folder, scheme, calibration, "ONNX", open_graph)
-    _write(decoder, folder, half, scheme)
+    write(decoder, folder, half, scheme)
 
 
-def _write(decoder: Decoder, folder: Path, half: bool, scheme: DecoderScheme | None) -> None:
+def write(decoder: Decoder, folder: Path, half: bool, scheme: DecoderScheme | None) -> None:
     with (folder / f"{FILE}.data").open("wb") as data:
         builder = _Builder(decoder, data, np.dtype("f2" if half else "f4"), scheme)
         graph = builder.graph()
