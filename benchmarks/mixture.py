@@ -1,7 +1,7 @@
 """A step of a mixture that uses 8 of its 64 experts, over that of a dense model of its active size.
 
-The weights are random, and a step reads over 100 MB of them. The two models take turns. It exits
-with 1 if a ratio is above 1.5.
+The weights are random and in the default recipe, and a step reads over 100 MB of them. The two
+models take turns. It exits with 1 if a ratio is above 1.5.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from runner.backends.native import compiler
 from runner.backends.ort.decoder import builder as onnx
 from runner.backends.scheme import NATIVE_DECODER, ONNX_DECODER
 from runner.metric import figure
-from runner.schemes.rotated import Rotated
+from runner.schemes.smooth import Smooth
 from runner.system import machine
 
 TARGET = 1.5
@@ -51,7 +51,7 @@ def engine(model, backend, precision, folder):
     # Larger than what the layers add, so that each token chooses experts of its own.
     decoder.embeddings = torch.randn_like(decoder.embeddings) * 10
     if precision != "fp32":
-        scheme = Rotated("", "", NATIVE_DECODER if backend == "native" else ONNX_DECODER, precision)
+        scheme = Smooth("", "", NATIVE_DECODER if backend == "native" else ONNX_DECODER, precision)
         for linear in decoder.matrices:
             linear.rounded = scheme.quantize(linear, linear is decoder.head)
     # The file gets each copy's weights anew.

@@ -19,6 +19,7 @@ from runner.backends.decoder import parts
 from runner.backends.decoder.blocks import Blocks
 from runner.backends.openvino.decoder import builder as openvino_builder
 from runner.backends.openvino.library import Request
+from runner.backends.ort import graph
 from runner.backends.ort.decoder import builder as onnx_builder
 from runner.backends.scheme import ONNX_DECODER
 from runner.schemes.dynamic import Dynamic
@@ -93,8 +94,7 @@ def built(model, backend, scheme=None):
         return engine_of(model, scheme)
     decoder = parts.read(model)
     if backend == OPENVINO:
-        graph = openvino_builder._Builder(decoder, scheme).graph()
-        return openvino_builder.Engine(Request(graph))
+        return openvino_builder.Engine(Request(openvino_builder._Builder(decoder, scheme).graph()))
     folder = Path(tempfile.mkdtemp(dir="."))
     onnx_builder.write(decoder, folder, half=False, scheme=scheme)
     session = onnxruntime.InferenceSession(folder / onnx_builder.FILE)
@@ -156,15 +156,20 @@ def assert_logits_of_the_rounded_model(model, backend, scheme):
         (NATIVE, scheme_of(Dynamic, 8, 64)),
         (ONNX, Rotated("", "", ONNX_DECODER, "int8")),
         (ONNX, scheme_of(WeightOnly, 4, 32, layers={"1.down": "float"})),
+        (ONNX, scheme_of(WeightOnly, 8, 32)),
+        (ONNX, scheme_of(Dynamic, 4, 32, layers={"1": "int8"})),
     ],
 )
 def test_a_mixture_in_integers_gives_the_logits_of_the_rounded_model(backend, scheme):
-    assert_logits_of_the_rounded_model(trained(MIXTURES["mixtral"]()), backend, scheme)
+    model = make_llama("Olmoe", num_experts=8, num_experts_per_tok=3, intermediate_size=96)
+    assert_logits_of_the_rounded_model(trained(model), backend, scheme)
 
 
 @dataclasses.dataclass(frozen=True)
 class AsPublished(Dynamic):
     """Blocks with zero points, whose columns lie in another order in each matrix."""
+
+    is_ordered: bool = True
 
     @property
     def int8_activations(self):
@@ -172,7 +177,7 @@ class AsPublished(Dynamic):
 
     def round(self, linear, bits):
         weight, most = linear.read(), 2**bits - 1
-        order = weight[0].argsort()
+        order = weight[0].argsort() if self.is_ordered else torch.arange(weight.shape[1])
         padded = torch.nn.functional.pad(weight[:, order], (0, -len(order) % 32))
         blocks = padded.view(len(weight), -1, 32)
         low, high = blocks.amin(-1).clamp(max=0), blocks.amax(-1).clamp(min=0)
@@ -180,7 +185,7 @@ class AsPublished(Dynamic):
         zeros = (-low / scales).round()
         levels = (blocks / scales[..., None] + zeros[..., None]).round().clamp(0, most).byte()
         packed = levels if bits == 8 else levels[..., ::2] | levels[..., 1::2] << 4
-        return Blocks(packed, scales, bits, 32, zeros.byte(), order)
+        return Blocks(packed, scales, bits, 32, zeros.byte(), order if self.is_ordered else None)
 
 
 @pytest.mark.parametrize(
@@ -189,6 +194,20 @@ class AsPublished(Dynamic):
 def test_blocks_take_zero_points_and_an_order_of_their_inputs(kind, backend, build):  # noqa: F811
     scheme = AsPublished("", backend, format="int4", layers={"0": "int8"})
     assert_logits_of_the_rounded_model(trained(FAMILIES[kind]()), backend, scheme)
+
+
+def test_onnx_runs_experts_in_plain_blocks_as_one_operator():
+    model = trained(make_llama("Mixtral", **EXPERTS | {"intermediate_size": 96}))
+    scheme = AsPublished("", ONNX, format="int4", is_ordered=False)
+    assert_logits_of_the_rounded_model(model, ONNX, scheme)
+    (path,) = Path().glob(f"*/{onnx_builder.FILE}")
+    assert path.read_bytes().count(b"expert_weight_bits") == 2
+    contents, matrices = graph.inspect([path]), parts.read(model).matrices
+    assert contents.quantized_layers == len(matrices)
+    assert contents.parameters[:2] == (
+        sum(linear.weight.numel() for linear in matrices),
+        model.num_parameters(),
+    )
 
 
 @pytest.mark.parametrize("backend", [NATIVE, ONNX])

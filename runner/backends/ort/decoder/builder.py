@@ -15,10 +15,10 @@ import onnxruntime
 from onnx import TensorProto, helper
 
 from runner.backends.decoder import conversion
-from runner.backends.decoder.linear import Linear
-from runner.backends.decoder.parts import Decoder, Layer, Mlp, Norm
+from runner.backends.decoder.parts import Decoder, Layer, Norm
 from runner.backends.harness import Harness
 from runner.backends.ort.decoder.engine import NOTES, Engine
+from runner.backends.ort.decoder.mixture import Mixtures
 from runner.backends.ort.decoder.writer import MICROSOFT, Writer
 from runner.backends.ort.model import FILE
 from runner.backends.scheme import DecoderScheme, restored
@@ -47,8 +47,8 @@ def write(decoder: Decoder, folder: Path, half: bool, scheme: DecoderScheme | No
     onnx.save(helper.make_model(graph, opset_imports=versions, ir_version=10), folder / FILE)
     notes = {
         "step_bytes": builder.step_bytes,
-        "expert_bytes": builder.expert_bytes,
-        "token_expert_bytes": builder.token_expert_bytes,
+        "expert_bytes": builder.mixtures.expert_bytes,
+        "token_expert_bytes": builder.mixtures.token_bytes,
         "rotaries": [dataclasses.asdict(rotary) for rotary in decoder.rotaries],
     }
     (folder / NOTES).write_text(json.dumps(notes))
@@ -60,9 +60,7 @@ class _Builder(Writer):
     ) -> None:
         super().__init__(data, dtype, scheme)
         self.decoder = decoder
-        self.expert_counts: list[str] = []  # of each mixture: the tokens that chose each expert
-        self.expert_bytes: list[int] = []
-        self.token_expert_bytes = 0
+        self.mixtures = Mixtures(self, decoder, self.activate)
         self.turned = 2 * len(decoder.rotaries[0].frequencies) if decoder.rotaries else 0
         # Attention can turn channels itself: 16 at a time, and by one table for all the rows.
         is_whole = self.turned % 16 == 0 and decoder.head_size % 16 == 0
@@ -96,17 +94,13 @@ class _Builder(Writer):
             attended = self.attention(layer, index, normed)
             if layer is decoder.layers[-1]:  # no later layer reads the other tokens
                 attended, residual = map(self.scored_tokens, (attended, residual))
-            added, _ = self.norm(layer.attention_output_norm, self.product([layer.out], attended))
+            added, _ = self.norm(layer.attention_output_norm, self.product(layer.out, attended))
             if decoder.is_parallel:
                 normed, _ = self.norm(layer.mlp_norm, residual)
                 residual = self.op("Add", residual, added)
             else:
                 normed, residual = self.norm(layer.mlp_norm, residual, added)
-            if layer.router:
-                added = self.mixture(layer.router, layer.mlps, normed)
-            else:
-                added = self.mlp(layer.mlps, normed)
-            added, _ = self.norm(layer.mlp_output_norm, added)
+            added, _ = self.norm(layer.mlp_output_norm, self.mlp(layer, normed))
         logits = self.head(self.norm(decoder.norm, residual, added)[0], table)
         self.nodes.append(helper.make_node("Cast", [logits], ["logits"], to=TensorProto.FLOAT))
 
@@ -117,10 +111,10 @@ class _Builder(Writer):
             "logits": (TensorProto.FLOAT, ["rows x scored", len(decoder.head.weight)])
         }
         outputs |= {f"present.{name}": cache for name in names}
-        if self.expert_counts:
-            counts = self.op("Concat", *self.expert_counts, axis=0)
+        if self.mixtures.counts:
+            counts = self.op("Concat", *self.mixtures.counts, axis=0)
             self.nodes.append(helper.make_node("Sign", [counts], ["is_read"]))
-            outputs["is_read"] = (TensorProto.INT64, [len(self.expert_bytes)])
+            outputs["is_read"] = (TensorProto.INT64, [len(self.mixtures.expert_bytes)])
         ends = (
             [helper.make_tensor_value_info(name, *typed) for name, typed in end.items()]
             for end in (inputs, outputs)
@@ -128,7 +122,7 @@ class _Builder(Writer):
         return helper.make_graph(self.nodes, "decoder", *ends, self.tensors)
 
     def attention(self, layer: Layer, index: int, x: str) -> str:
-        decoder, qkv = self.decoder, [self.product([layer.qkv], x), "", ""]
+        decoder, qkv = self.decoder, [self.product(layer.qkv, x), "", ""]
         tables = [] if layer.rotary is None else [f"cos.{layer.rotary}", f"sin.{layer.rotary}"]
         if layer.head_norms or (tables and not self.fuses_rotary):
             heads = (decoder.heads, decoder.kv_heads, decoder.kv_heads)
@@ -161,47 +155,19 @@ class _Builder(Writer):
         )
         return output
 
-    def mlp(self, mlps: list[Mlp], x: str, counts: str | None = None) -> str:
-        """See `product`."""
-        axes = 1 if counts else 2
-        parts = [self.product([mlp.up for mlp in mlps], x, axes, counts)]
-        if self.decoder.is_gated:
-            parts = self.ops("Split", parts, 2, axis=-1, num_outputs=2)
+    def mlp(self, layer: Layer, x: str) -> str:
+        if layer.router:
+            return self.mixtures.add(layer.router, layer.mlps, x)
+        (mlp,) = layer.mlps
+        return self.product(mlp.down, self.activate(self.product(mlp.up, x)))
+
+    def activate(self, x: str) -> str:
+        parts = self.ops("Split", [x], 2, axis=-1, num_outputs=2) if self.decoder.is_gated else [x]
         if self.decoder.activation == "silu":
             active = self.op("QuickGelu", parts[0], domain=MICROSOFT, alpha=1.0)
         else:
             active = self.op("FastGelu", parts[0], domain=MICROSOFT)
-        if parts[1:]:
-            active = self.op("Mul", active, parts[1])
-        return self.product([mlp.down for mlp in mlps], active, axes, counts)
-
-    def mixture(self, router: Linear, mlps: list[Mlp], x: str) -> str:
-        """Gives each choice of an expert a row, and sorts the rows by expert."""
-        chosen, tokens = self.decoder.chosen_experts, self.op("Flatten", x, axis=2)
-        chances = self.op("Softmax", self.multiply(router, None, tokens))
-        weights, experts = self.ops("TopK", [chances, self.constant([chosen])], 2)
-        if self.decoder.renormalizes:
-            weights = self.op("Div", weights, self.op("ReduceSum", weights, self.constant([1])))
-        experts = self.op("Reshape", experts, self.constant([-1]))
-        matches = self.op("Equal", experts, self.constant(np.arange(len(mlps))[:, None]))
-        matches = self.op("Cast", matches, to=TensorProto.INT64)
-        counts = self.op("ReduceSum", matches, self.constant([1]), keepdims=0)
-        order = self.sorting_order(experts)
-        rows = self.op("Gather", tokens, self.op("Div", order, self.constant(chosen)))
-        y = self.mlp(mlps, rows, counts)
-        places = self.op("Reshape", self.sorting_order(order), self.constant([-1, chosen]))
-        weights = self.op("Unsqueeze", weights, self.constant([1]))
-        total = self.op("MatMul", weights, self.op("Gather", y, places))
-
-        self.expert_counts.append(counts)
-        sizes = [self.bytes_by_matrix[mlp.up] + self.bytes_by_matrix[mlp.down] for mlp in mlps]
-        self.expert_bytes += sizes
-        self.token_expert_bytes += chosen * sizes[0]
-        self.step_bytes -= sum(sizes) - chosen * sizes[0]
-        return self.op("Reshape", total, self.op("Shape", x))
-
-    def sorting_order(self, values: str) -> str:
-        return self.ops("TopK", [values, self.op("Shape", values)], 2, largest=0)[1]
+        return self.op("Mul", active, parts[1]) if parts[1:] else active
 
     def head(self, x: str, table: str) -> str:
         decoder, head, x = self.decoder, self.decoder.head, self.op("Flatten", x, axis=2)
@@ -210,7 +176,7 @@ class _Builder(Writer):
             self.step_bytes += head.weight.numel() * self.dtype.itemsize
             y = self.add_bias(head, self.op("Gemm", x, table, transB=1))
         else:
-            y = self.product([head], x, axes=1)
+            y = self.product(head, x, axes=1)
         if decoder.logit_scale != 1:
             y = self.op("Mul", y, self.constant(decoder.logit_scale, self.dtype))
         if decoder.logit_cap:

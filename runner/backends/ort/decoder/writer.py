@@ -25,17 +25,21 @@ class Writer:
         self.nodes: list[Any] = []
         self.tensors: list[Any] = []
         self.step_bytes, self._numbers = 0, itertools.count()
-        self.bytes_by_matrix: dict[Linear, int] = {}
+        self.int8_activations = bool(scheme and scheme.int8_activations)
 
-    def product(
-        self, linears: list[Linear], x: str, axes: int = 2, counts: str | None = None
+    def product(self, linear: Linear, x: str, axes: int = 2) -> str:
+        """`x` has `axes` axes before its channels."""
+        return self.add_bias(linear, self.products({linear: self.rounded(linear)}, x, axes))
+
+    def products(
+        self, matrices: dict[Linear, Any], x: str, axes: int, counts: str | None = None
     ) -> str:
-        """Multiplies `x`, which has `axes` axes before its channels, by one matrix.
+        """Takes each matrix with what the scheme has made of it.
 
-        With `counts`, each of a mixture's matrices takes so many of its rows, in turn. One that
-        gets none is not read. All are of one type, so they share the work on their inputs.
+        With `counts`, each takes so many of the rows of `x`, in turn, and one that gets none is
+        not read. All are of one type, so they share the work on their inputs.
         """
-        rounded = [self.rounded(linear) for linear in linears]
+        linears, rounded = list(matrices), list(matrices.values())
         if isinstance(rounded[0], Rotated):
             x = self.rotate(x, rounded[0].rotation, axes)
             rounded = [one.integers for one in rounded]
@@ -46,21 +50,17 @@ class Writer:
         parts = self.ops("Split", [x, counts], len(linears), axis=0) if counts else [x]
         products = list(map(self.multiply, linears, rounded, parts))
         y = self.op("Concat", *products, axis=0) if counts else products[0]
-        return self.add_bias(linears[0], self.op("Mul", y, peak) if peak else y)
+        return self.op("Mul", y, peak) if peak else y
 
     def rounded(self, linear: Linear) -> Any:
         return self.scheme.quantize(linear, linear.name == HEAD) if self.scheme else None
 
     def multiply(self, linear: Linear, integers: Blocks | Rows | None, x: str) -> str:
-        before = self.step_bytes
         if isinstance(integers, Rows):
-            y = self.row_product(x, integers)
-        elif integers:
-            y = self.block_product(x, integers, inputs=linear.weight.shape[1])
-        else:
-            y = self.op("MatMul", x, self.weight(linear.read().T))
-        self.bytes_by_matrix[linear] = self.step_bytes - before
-        return y
+            return self.row_product(x, integers)
+        if integers:
+            return self.block_product(x, integers, inputs=linear.weight.shape[1])
+        return self.op("MatMul", x, self.weight(linear.read().T))
 
     def add_bias(self, linear: Linear, y: str) -> str:
         return y if linear.bias is None else self.op("Add", y, self.weight(linear.bias))
@@ -87,13 +87,10 @@ class Writer:
             )
             x = self.op("GatherElements", x, order, axis=-1)
         stored = [self.weight(blocks.packed), self.weight(blocks.scales)]
-        if (zeros := blocks.zeros) is not None:
-            if blocks.bits == 4:
-                zeros = torch.nn.functional.pad(zeros, (0, zeros.shape[1] % 2))
-                zeros = zeros[:, ::2] | zeros[:, 1::2] << 4
-            stored.append(self.weight(zeros))
+        if blocks.zeros is not None:
+            stored.append(self.weight(packed_zeros(blocks)))
         shape = {"N": len(blocks.packed), "K": inputs, "bits": blocks.bits}
-        level = {"accuracy_level": 4} if self.scheme and self.scheme.int8_activations else {}
+        level = {"accuracy_level": 4} if self.int8_activations else {}
         options: dict[str, Any] = {"domain": MICROSOFT, "block_size": blocks.size, **level}
         return self.op("MatMulNBits", x, *stored, **shape, **options)
 
@@ -125,3 +122,12 @@ class Writer:
         if is_read_whole:
             self.step_bytes += array.nbytes
         return tensor.name
+
+
+def packed_zeros(blocks: Blocks) -> torch.Tensor:
+    """As the levels are: two in a byte, if they have 4 bits."""
+    assert blocks.zeros is not None
+    if blocks.bits == 8:
+        return blocks.zeros
+    zeros = torch.nn.functional.pad(blocks.zeros, (0, blocks.zeros.shape[1] % 2))
+    return zeros[:, ::2] | zeros[:, 1::2] << 4
