@@ -49,6 +49,7 @@ class Facts(NamedTuple):
     # The inputs.
     data_kind: str | None = None
     data_texts: int = 0
+    data_queries: int = 0  # among those, in retrieval
     data_sha256: str | None = None
     data_files: int = 0
     data_builtin: str | None = None
@@ -59,6 +60,7 @@ class Facts(NamedTuple):
     data_short: int = 0
 
     conclusion: str | None = None  # of a gate, a tune, a load test or a confirmation
+    energy_covers: str | None = None
 
     # A load test.
     failures: str | None = None  # the commonest reasons
@@ -71,6 +73,7 @@ class Facts(NamedTuple):
     # An agreement or a tune.
     compared: str | None = None  # a plural noun for what `compared_items` counts
     agreement_counts: str | None = None
+    scored_by: str | None = None  # the metric that `score_change` is of
     timed_items: int = 0
     timed_tokens: int | None = None
     baseline_setting: str | None = None

@@ -1,9 +1,10 @@
-"""A probe measures something beside the time, around each timed call."""
+"""A probe measures something beside the time: around each timed call, or after them all."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+from runner.channel import Alone
 from runner.job import Job
 from runner.result import Measurement
 
@@ -19,9 +20,12 @@ class Probe(ABC):
         """False where it has nothing to read, such as on a machine without its counter."""
         return True
 
-    @abstractmethod
-    def around_call(self) -> AbstractContextManager[object]:
+    def around_call(self) -> contextlib.AbstractContextManager[object]:
         """Entered before the clock starts and left after it stops. Warm-up calls get none."""
+        return contextlib.nullcontext()
+
+    def after_timing(self, job: Job, channel: Alone, measurement: Measurement) -> None:  # noqa: B027
+        """May repeat the calls of `channel.timed`. All workers must `gather` equally often."""
 
     @abstractmethod
     def record(self, measurement: Measurement) -> None:

@@ -64,6 +64,7 @@ def _serve(channel: Channel) -> dict[str, Any]:
     if channel.timed and isinstance(answer, Measurement):
         answer.took_turns = channel.sides > 1
         for probe in channel.probes:
+            probe.after_timing(job, channel, answer)
             probe.record(answer)
     if job.profile:
         machine.limit_data(None)

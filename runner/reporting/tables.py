@@ -112,6 +112,7 @@ def sweep(results: Sequence[Result], numbers: Sequence[int | str] = ()) -> Table
     if "speedup" in shown:
         notes += _numbered(list(map(_method_notes, results)), numbers)
         notes.append(AGREEMENT_NOTE)
+    notes += _numbered(list(map(_energy_note, results)), numbers)
     notes += load.notes(results) + _numbered(list(map(_conclusion, results)), numbers)
     return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)], notes)
 
@@ -172,7 +173,8 @@ def detail(result: Result) -> Table:
     rows.append(["ran as" if result.samples or facts.served_model else "device", ran_as(facts)])
     rows.append(["status", status_of(result)])
     heading = facts.winner or labels(configs([result]))[0]
-    return Table(["", heading], rows, _interval_note(view.metrics) + _conclusion(result))
+    notes = _interval_note(view.metrics) + _energy_note(result) + _conclusion(result)
+    return Table(["", heading], rows, notes)
 
 
 def has_candidates(result: Result) -> bool:
@@ -242,6 +244,11 @@ def _conclusion(result: Result) -> list[str]:
     return [result.facts.conclusion] if result.facts.conclusion else []
 
 
+def _energy_note(result: Result) -> list[str]:
+    covers = result.facts.energy_covers
+    return [f"Energy and power are {covers}."] if covers else []
+
+
 def _interval_note(*metrics: dict[str, float]) -> list[str]:
     has_interval = any(name.endswith("_low") for values in metrics for name in values)
     return [INTERVAL_NOTE] if has_interval else []
@@ -253,7 +260,7 @@ def _side_by_side(result: Result) -> Table:
     if sides.has_unlike_perplexities(result):
         notes.append(_PERPLEXITY_NOTE)
     rows = sides.side_rows(result) + sides.comparison_rows(result)
-    return Table(sides.header(result), rows, notes + _conclusion(result))
+    return Table(sides.header(result), rows, notes + _energy_note(result) + _conclusion(result))
 
 
 def _method_notes(result: Result) -> list[str]:

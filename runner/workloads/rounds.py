@@ -133,8 +133,12 @@ def turns_of(measured: Round) -> str:
 
 
 def _with_runs(job: Job, runs: int) -> Job:
-    """A job that asked for no warm-up gets the usual one, since every round is a cold start."""
-    return dataclasses.replace(job, timing=Timing(runs=runs, warmup=job.timing.warmup or None))
+    """A job that asked for no warm-up gets the usual one, since every round is a cold start.
+
+    A paced round gives only times, so no probe adds to it.
+    """
+    timing = Timing(runs=runs, warmup=job.timing.warmup or None)
+    return dataclasses.replace(job, timing=timing, probes=[])
 
 
 def _paced(
