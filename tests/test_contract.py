@@ -275,7 +275,8 @@ def assert_same(actual, expected):
 
 
 def test_every_task_and_back_end_is_under_contract():
-    elsewhere = {"image-classification", "image-text-to-text"}  # test_images, test_vision_language
+    # In test_images, test_vision_language and test_retrieval.
+    elsewhere = {"image-classification", "image-text-to-text", "retrieval"}
     assert {case.task for case in TASKS.values()} | elsewhere == set(options.files("task")) - {
         "auto"
     }

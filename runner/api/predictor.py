@@ -85,15 +85,20 @@ class Predictor(contextlib.AbstractContextManager["Predictor"]):
             self.close()
             raise
 
-    def __call__(self, texts: Iterable[Any], new_tokens: int | None = None) -> list[Any]:
+    def __call__(
+        self, texts: Iterable[Any], new_tokens: int | None = None, *, role: str | None = None
+    ) -> list[Any]:
         """Returns the task's answer for each text, pair, chat, image or recording.
 
-        `new_tokens` is the most that a text generator may add, in place of its own limit.
+        `new_tokens` is the most that a text generator may add, in place of its own limit. In
+        retrieval, `role` says whether the texts are each a "query" or a "passage".
         """
         with self._workers.lock, forks.TemporaryFolder() as scratch:
             if not self._closer.alive:
                 raise RuntimeError("This predictor is closed. Call runner.load again.")
-            return engine.answer(self._predict, self._signature, texts, new_tokens, scratch)
+            return engine.answer(
+                self._predict, self._signature, texts, new_tokens, scratch, role=role
+            )
 
     def _predict(self, inputs: list[Any], new_tokens: int | None) -> engine.Reply:
         reply = engine.Reply({}, [])

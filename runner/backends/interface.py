@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from runner.tasks.task import Task
 
 _WORK = {"forward": "forward pass", "generate": "generation loop", "train": "training step"}
-_TEXT_KINDS = ("text", "pair", "chat")
+_TEXT_KINDS = ("text", "pair", "chat", "search_text")
 # The entries of a generation config that transformers' own loop applies. The others need code from
 # the Hub, or change the prompt or the number of answers.
 TRANSFORMERS_SETTINGS = (

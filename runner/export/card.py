@@ -30,7 +30,7 @@ pip install -r requirements.txt
 import mlflow.pyfunc
 
 model = mlflow.pyfunc.load_model(".")
-answers = model.predict(model.input_example)
+answers = model.predict(model.input_example{params})
 ```
 
 ```
@@ -55,7 +55,8 @@ def render(job: Job, result: Result | None, prepared: Prepared, checked: str) ->
         notes.append("Its kernels are compiled for Linux on an x86 CPU with AVX2 or newer.")
     title = f"# {markdown.escape(prepared.name)}: {prepared.task}"
     table = markdown.render(Table(["", ""], rows, notes))
-    parts = [title, table, _USE, _use(job, prepared), "## Files", _files(job, prepared)]
+    use = _USE.format(params=', params={"role": "query"}' if prepared.signature.takes_role else "")
+    parts = [title, table, use, _use(job, prepared), "## Files", _files(job, prepared)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -65,6 +66,8 @@ def _use(job: Job, prepared: Prepared) -> str:
     use += f"It returns a list with {_answer(predictions.loads(prepared.answers))} for each. "
     if prepared.signature.takes_new_tokens:
         use += 'A text ends at its end token, or at the limit: `params={"new_tokens": 200}`. '
+    if prepared.signature.takes_role:
+        use += 'The `role` in `params` is `"query"` or `"passage"`. '
     defaults = config.defaults(job, prepared.signature)
     keys = [f"`{key}` ({n:,})" if type(n) is int else f"`{key}`" for key, n in defaults.items()]
     use += f"`load_model` takes a `model_config` with {', '.join(keys)}."

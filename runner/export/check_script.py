@@ -3,10 +3,12 @@
 python check_script.py FOLDER REQUEST.json ANSWERS.json
 """
 
+import itertools
 import json
 import sys
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -35,14 +37,23 @@ def hide_the_rest(needed: set[str], hidden: list[str]) -> None:
         sys.modules.setdefault(module, None)  # type: ignore[arg-type]
 
 
+def role_of(given: Any) -> str | None:
+    """A text for retrieval comes with its role."""
+    return given.get("role") if isinstance(given, dict) else None
+
+
 def main(folder: Path, request_path: Path, answers_path: Path) -> None:
     request = json.loads(request_path.read_bytes())
     hide_the_rest(needed_by((folder / "requirements.txt").read_text().split()), request["hidden"])
     import mlflow.pyfunc
 
     model = mlflow.pyfunc.load_model(str(folder), model_config=request["model_config"])
-    model.predict(model.input_example, params=request.get("params"))
-    answers = model.predict(request["inputs"], params=request.get("params"))
+    answers = []
+    for role, group in itertools.groupby(request["inputs"], role_of):
+        inputs = [given["text"] if role else given for given in group]
+        params = {"role": role} if role else request.get("params")
+        model.predict(model.input_example, params=params)
+        answers += model.predict(inputs, params=params)
     answers_path.write_text(json.dumps(answers, default=lambda array: array.tolist()))
 
 

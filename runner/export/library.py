@@ -12,9 +12,10 @@ from runner.job import Job
 from runner.models.files import Files
 from runner.system import machine
 
-_EMBEDDING = "feature-extraction"
+_EMBEDDING = ("feature-extraction", "retrieval")
 # The tasks that library_script.py asks no pipeline for, besides those that generate.
-_CALLS = {"question-answering": "transformers' model", _EMBEDDING: "sentence-transformers' encode"}
+_CALLS = {"question-answering": "transformers' model"}
+_CALLS |= dict.fromkeys(_EMBEDDING, "sentence-transformers' encode")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt")
 
@@ -88,7 +89,7 @@ def _lengths(harness: Harness) -> dict[str, Any]:
     """Where texts are cut and, for an embedder, how it pools. None leaves that to the library."""
     task, job = harness.task, harness.job
     max_length = getattr(task, "max_length", None)
-    if task.name != _EMBEDDING:
+    if task.name not in _EMBEDDING:
         pair_max_length = getattr(harness.pair_task, "max_length", max_length)
         return {"max_length": max_length, "pair_max_length": pair_max_length}
     if harness.checkpoint.has_modules:
@@ -129,7 +130,7 @@ def interpreter(job: Job, task: str) -> str:
     """The user's own, if the job names one. A back end's has only that back end's libraries."""
     if job.hardware.interpreter:
         return job.hardware.interpreter
-    if task == _EMBEDDING and not find_spec("sentence_transformers"):
+    if task in _EMBEDDING and not find_spec("sentence_transformers"):
         raise JobError(
             "An embedder is checked against sentence-transformers, so nothing was written. "
             "Run pip install sentence-transformers."

@@ -160,7 +160,7 @@ def spans(request: Request) -> list[Any]:
     return answers
 
 
-def vectors(request: Request) -> list[Any]:
+def embedder(request: Request) -> Any:
     from sentence_transformers import SentenceTransformer
 
     where, keys = dict(request["model"]), request["keys"]
@@ -182,14 +182,36 @@ def vectors(request: Request) -> list[Any]:
     adapted(model[0].auto_model, request)
     if request["max_length"]:
         model.max_seq_length = request["max_length"]
+        model[0].query_length = model[0].document_length = None
     if request["pooling"]:
         pooling = type(model[1])
         size = model[0].auto_model.config.hidden_size
         model[1] = pooling(size, request["pooling"], include_prompt=model[1].include_prompt)
     while keys.get("normalize") is False and type(model[-1]).__name__ == "Normalize":
         del model[-1]
+    return model
+
+
+def vectors(request: Request) -> list[Any]:
+    model, keys = embedder(request), request["keys"]
     options = {"prompt": keys.get("prefix"), "normalize_embeddings": bool(keys.get("normalize"))}
     return list(model.encode(request["inputs"], batch_size=1, **options))
+
+
+def search_vectors(request: Request) -> list[Any]:
+    model, keys = embedder(request), request["keys"]
+    # encode_document takes the empty prompt that every model has under this name for a saved one.
+    saved = (model.prompts.get(name) for name in ("document", "passage", "corpus"))
+    model.prompts["document"] = next(filter(None, saved), "")
+    encode = {"query": model.encode_query, "passage": model.encode_document}
+    return [
+        encode[given["role"]](
+            given["text"],
+            prompt=keys.get(f"{given['role']}_prefix"),
+            normalize_embeddings=bool(keys.get("normalize")),
+        )
+        for given in request["inputs"]
+    ]
 
 
 def generator(request: Request, auto: Any) -> tuple[Any, dict[str, Any]]:
@@ -278,6 +300,7 @@ CALLS: dict[str, Callable[[Request], list[Any]]] = {
     "text-ranking": labels,
     "question-answering": spans,
     "feature-extraction": vectors,
+    "retrieval": search_vectors,
 }
 
 

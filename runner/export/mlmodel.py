@@ -22,13 +22,16 @@ def save(folder: Path, job: Job, prepared: Prepared, code: Path, loader_module: 
     mlflow = store.import_mlflow()
     logging.getLogger("mlflow.pyfunc").setLevel(logging.WARNING)
     pinned = [f"{name}=={metadata.version(name)}" for name in _PACKAGES]
+    example: Any = prepared.input_example
+    if prepared.signature.takes_role:
+        example = (example, {"role": "query"})
     mlflow.pyfunc.save_model(
         str(folder),
         loader_module=loader_module,
         code_paths=[str(code)],
         pip_requirements=pinned + prepared.requirements,
         signature=_signature(prepared),
-        input_example=prepared.input_example,
+        input_example=example,
         model_config=config.defaults(job, prepared.signature),
     )
 
@@ -40,10 +43,12 @@ def _signature(prepared: Prepared) -> Any:
     is_string = all(FORMS[kind].is_string for kind in prepared.signature.takes)
     inputs = Schema([ColSpec("string" if is_string else AnyType())])
     outputs = Schema([ColSpec(_type_of(predictions.loads(prepared.answers)))])
-    params = ParamSchema([ParamSpec("new_tokens", "long", None)])
-    signature = ModelSignature(
-        inputs, outputs, params if prepared.signature.takes_new_tokens else None
-    )
+    params = []
+    if prepared.signature.takes_new_tokens:
+        params.append(ParamSpec("new_tokens", "long", None))
+    if prepared.signature.takes_role:
+        params.append(ParamSpec("role", "string", None))
+    signature = ModelSignature(inputs, outputs, ParamSchema(params) if params else None)
     # As for a model with type hints, MLflow then hands over the list as it is. It would otherwise
     # make a DataFrame of it, which cannot hold texts beside pairs, or chats of several lengths.
     signature._is_signature_from_type_hint = True

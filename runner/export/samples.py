@@ -1,10 +1,10 @@
 """Chooses the built-in inputs that an export is checked on. None is the user's own."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from runner.errors import JobError, UnsupportedError
 from runner.inputs import examples
-from runner.inputs.records import Kind
+from runner.inputs.records import Kind, SearchRole
 from runner.runtime import replay
 from runner.runtime.engine import Engine
 from runner.runtime.generation import Generating, task_of
@@ -17,10 +17,16 @@ _MAX_CHECKED_TOKENS = 256
 class Samples(NamedTuple):
     by_kind: dict[Kind, list[Any]]  # of the kinds that this model takes, its usual one first
     new_tokens: int | None = None  # with None, each side of the check finds its own limit
+    takes_role: bool = False
 
     @property
     def inputs(self) -> list[Any]:
-        return [value for values in self.by_kind.values() for value in values]
+        inputs = [value for values in self.by_kind.values() for value in values]
+        if self.takes_role:
+            return [
+                {"role": role, "text": text} for role in get_args(SearchRole) for text in inputs
+            ]
+        return inputs
 
     def for_replay(self) -> list[Any]:
         """A few small ones, which the export answers each time that it loads."""
@@ -36,6 +42,9 @@ def choose(engine: Engine) -> Samples:
         count = min(_MAX_PROMPTS, max(_MIN_PROMPTS, job.get("workload.batch_size") + 2))
         prompts = {kind: examples.usual(kind, "prompts.txt", count) for kind in takes}
         return _prompts_that_fit(engine, prompts)
+    if engine.signature.takes_role:
+        texts = examples.usual("text", "comments.csv", _TEXTS) + examples.overlong("text")
+        return Samples({"text": texts}, takes_role=True)
     files = {"text": own_file or "comments.csv", "pair": None if "text" in takes else own_file}
     by_kind = {}
     for kind in sorted(takes, key=lambda kind: job.has_pairs and kind != "pair"):

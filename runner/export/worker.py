@@ -66,7 +66,7 @@ def prepare(job: Job, channel: Channel, folder: str) -> Prepared:
     max_length = getattr(harness.task, "max_length", None)
     return Prepared(
         job=_portable(harness),
-        setup=_setup(harness, conversions, draft, "torch" in packages),
+        setup=_setup(engine, conversions, draft, "torch" in packages),
         signature=dataclasses.replace(engine.signature, takes=list(chosen.by_kind)),
         requirements=[_pinned(name) for name in packages],
         python=sys.executable,
@@ -132,8 +132,9 @@ def _copy_draft(harness: Harness, target: Path) -> dict[str, Any] | None:
 
 
 def _setup(
-    harness: Harness, conversions: list[str], draft: dict[str, Any] | None, needs_torch: bool
+    engine: Engine, conversions: list[str], draft: dict[str, Any] | None, needs_torch: bool
 ) -> Setup:
+    harness = engine.harness
     device, task = harness.device, harness.task
     # Weights that were checked where sums overflow are right on any CPU.
     was_checked_with_vnni = not (machine.int8_overflows() or device.is_cuda)
@@ -147,7 +148,7 @@ def _setup(
         takes_token_types=task.has_tokenizer and harness.checkpoint.takes_token_types,
         needs_vnni=was_checked_with_vnni and harness.backend.needs_vnni(harness),
         conversions=conversions,
-        frame_kinds=["pair"] if needs_pairs else list(task.takes),
+        frame_kinds=["pair"] if needs_pairs else engine.signature.takes,
         draft=draft,
     )
 

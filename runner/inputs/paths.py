@@ -42,6 +42,21 @@ def format_of(path: Path) -> str | None:
     return FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
+def stem(path: Path) -> str:
+    return path.name.lower().partition(".")[0]
+
+
+def data_files(folder: Path) -> list[Path]:
+    """Those that lie in the folder itself."""
+    return sorted(_data(filter(format_of, folder.iterdir())))
+
+
+def beir_folder(path: Path) -> Path | None:
+    """The folder in BEIR's layout that `path` is, or of whose qrels it is a split."""
+    folder = path.parent.parent if path.parent.name == "qrels" else path
+    return folder if os.path.isdir(folder / "qrels") else None  # noqa: PTH112 (see `_all`)
+
+
 def medium_of(name: object) -> Medium | None:
     """Takes a file's name, or any cell of a table."""
     has_ending = isinstance(name, str) and "." in name[-5:]

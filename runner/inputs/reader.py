@@ -108,6 +108,10 @@ class Reader:
 
     def _records(self) -> Iterator[Record]:
         data, warnings = self.data, self.columns.warnings
+        if paths.beir_folder(self.path) == self.path:
+            raise FileError(
+                "it is in BEIR's layout. Use task=retrieval, or set data.path to one of its files."
+            )
         if not (kind := builtin.made_kind(self.takes)):
             yield from self._from_tables(self.path)
             return

@@ -9,7 +9,8 @@ Message = dict[str, Any]  # `role` and `content`, which is a text or a list of t
 Chat = list[Message] | dict[str, Any]
 Input = str | tuple[str, str] | Chat | Path  # what a task is handed
 Medium = Literal["image", "audio"]
-Kind = Literal["text", "pair", "chat", "image_chat", "image", "audio"]
+Kind = Literal["text", "pair", "chat", "image_chat", "image", "audio", "search_text"]
+SearchRole = Literal["query", "passage"]
 TEXTS: tuple[Kind, ...] = ("text", "chat")  # what a job takes until its task says otherwise
 
 ONE_MESSAGE_HINT = (
@@ -39,7 +40,16 @@ class Tag(NamedTuple):
     label: str
 
 
-Part = str | File | Messages
+class SearchText(NamedTuple):
+    """A query, or a passage of the corpus. A task gets these fields as a dict."""
+
+    role: SearchRole
+    text: str
+    id: str = ""  # of a passage
+    relevant: dict[str, str] | None = None  # to a query: each passage's id, and its label
+
+
+Part = str | File | Messages | SearchText
 
 
 class Record(NamedTuple):
@@ -56,11 +66,15 @@ class Record(NamedTuple):
                 return Path(file.location)
             case (Messages() as messages,):
                 return messages.chat
+            case (SearchText() as text,):
+                return text._asdict()
         return self.text if self.pair is None else (self.text, self.pair)
 
     @property
     def kind(self) -> Kind:
         first = self.parts[0]
+        if isinstance(first, SearchText):
+            return "search_text"
         return first.medium if isinstance(first, File) else kind_of(self.input)
 
     @property
@@ -87,6 +101,8 @@ class Record(NamedTuple):
 def _shown(part: Part) -> str:
     if isinstance(part, str):
         return part
+    if isinstance(part, SearchText):
+        return part.text
     return part.name if isinstance(part, File) else part.transcript
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.errors import JobError, RefusedError, UnsupportedError
-from runner.inputs import chats, locations, media
+from runner.inputs import chats, corpus, locations, media, paths
 from runner.inputs.reader import Reader
 from runner.inputs.records import (
     ONE_MESSAGE_HINT,
@@ -20,6 +20,7 @@ from runner.inputs.records import (
     Messages,
     Part,
     Record,
+    SearchText,
     Tag,
     image_parts,
     messages_of,
@@ -47,7 +48,8 @@ def check(jobs: Iterable[Job]) -> None:
     distinct = {(j.data, j.workload.builtin_texts, j.workload.takes_media): j for j in jobs}
     for (data, builtin, _), job in distinct.items():
         if builtin:
-            with _unless_the_task_may_read(job, reader := Reader(data, builtin)):
+            reader = corpus.reader_of(data, builtin) if _is_beir(job) else Reader(data, builtin)
+            with _unless_the_task_may_read(job, reader):
                 for _record in reader:
                     pass
 
@@ -56,9 +58,23 @@ def write_before_task(job: Job, scratch: Path) -> Reading:
     """Reads the job's inputs as texts. Where the result `needs_task`, call `write` too."""
     if not job.workload.builtin_texts:
         return Reading()
+    if _is_beir(job):
+        return Reading(needs_task=True)
     with _unless_the_task_may_read(job, reader := Reader(job.data, job.workload.builtin_texts)):
         return _write(reader, scratch)
     return Reading(needs_task=True, needs_files=True)
+
+
+def _is_beir(job: Job) -> bool:
+    """Whether the workload runs a task, and its data is in BEIR's layout."""
+    path = job.workload.takes_media and job.data.path
+    return bool(path and paths.beir_folder(paths.expanded(path)))
+
+
+def _reader(data: Data, builtin: str, takes: Collection[str], large: bool = False) -> Reader:
+    if "search_text" in takes:
+        return corpus.reader_of(data, builtin, large)
+    return Reader(data, builtin, takes, large)
 
 
 @contextlib.contextmanager
@@ -81,13 +97,13 @@ def write(
     """Copies the records to the scratch folder. `builtin` replaces the workload's own texts."""
     if not job.workload.builtin_texts:
         return Reading()
-    return _write(Reader(job.data, builtin or job.workload.builtin_texts, takes, large), scratch)
+    return _write(_reader(job.data, builtin or job.workload.builtin_texts, takes, large), scratch)
 
 
 def digest(data: Data, builtin: str, takes: Collection[str] = TEXTS) -> str:
     """Returns the `data_sha256` that `write` would."""
     with tempfile.TemporaryDirectory() as folder:
-        return str(_write(Reader(data, builtin, takes), Path(folder)).observed["data_sha256"])
+        return str(_write(_reader(data, builtin, takes), Path(folder)).observed["data_sha256"])
 
 
 def _write(reader: Reader, scratch: Path) -> Reading:
@@ -147,6 +163,8 @@ def _digested(record: Record, digests: dict[str, str]) -> list[Any]:
     part, label, references = record.parts[0], record.label, record.references
     if isinstance(part, File):
         return [digests[part.location], next(iter(record.answers), None)]
+    if isinstance(part, SearchText):
+        return list(part)
     if isinstance(part, str):
         if record.tags:
             return [part, record.tags]
@@ -180,6 +198,8 @@ def read(scratch: Path) -> Iterator[Record]:
 def _part(stored: Any) -> Part:
     if isinstance(stored, str):
         return stored
+    if "role" in stored:
+        return SearchText(**stored)
     return File(**stored) if "medium" in stored else Messages(**stored)
 
 

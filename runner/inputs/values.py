@@ -12,6 +12,7 @@ from runner.inputs.columns import DEFAULT_PROMPT, Columns, Fields
 from runner.inputs.records import File, Medium, Messages, Record, file_kind, noun
 from runner.inputs.source import FileError
 
+_BOOLEANS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -186,6 +187,15 @@ def _as_json(value: Any) -> str:
 def valid(text: str) -> str:
     """JSON can hold a lone surrogate, which tokenizers refuse."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def relevance(label: str) -> float | None:
+    """None for a label that is no number, and not true or false."""
+    try:
+        value = float(_BOOLEANS.get(label.lower(), label))
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
 
 
 def as_written(value: Any) -> str:

@@ -135,7 +135,12 @@ def what_was_read(result: Result) -> str | None:
     if not facts.data_kind:
         return None
     inputs = plural(noun(facts.data_kind), facts.data_texts)
-    source = f"read {facts.data_texts:,} {'built-in ' if facts.data_builtin else ''}{inputs}"
+    count = facts.data_queries or facts.data_texts
+    if facts.data_queries:
+        passages = facts.data_texts - count
+        inputs = "queries" if count > 1 else "query"
+        inputs += f" and {passages:,} {plural('passage', passages)}"
+    source = f"read {count:,} {'built-in ' if facts.data_builtin else ''}{inputs}"
     if facts.data_files > 1:
         source += f" in {facts.data_files:,} files"
     if facts.data_columns and not facts.data_builtin:

@@ -5,12 +5,13 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from runner.backends.harness import Harness
 from runner.inputs import requests
-from runner.inputs.records import Kind
+from runner.inputs.records import Kind, SearchRole
 from runner.runtime.predicting import Predicting
+from runner.tasks.forward import ForwardTask
 from runner.tasks.generative import GenerativeTask
 
 
@@ -20,6 +21,8 @@ class Signature:
 
     takes: list[Kind]
     takes_new_tokens: bool
+    takes_role: bool = False
+    needs_role: bool = False  # since a text has another vector in each
 
     def checked_length(self, new_tokens: Any) -> int | None:
         """Raises TypeError for a `new_tokens` that cannot be applied."""
@@ -31,6 +34,21 @@ class Signature:
         if not is_whole or new_tokens < 1:
             raise TypeError(f"new_tokens must be a whole number from 1 up, not {new_tokens!r:.40}.")
         return int(new_tokens)
+
+    def checked_role(self, role: Any) -> str | None:
+        """Raises TypeError for a `role` that cannot be applied, and for a lack of one."""
+        if role is None and not self.needs_role:
+            return None
+        if not self.takes_role:
+            raise TypeError("role is for task=retrieval. Leave it out.")
+        if role is None:
+            raise TypeError(
+                'This model embeds queries and passages differently. Pass role="query" or '
+                'role="passage".'
+            )
+        if role not in get_args(SearchRole):
+            raise TypeError(f'role must be "query" or "passage", not {role!r:.40}.')
+        return str(role)
 
 
 class Reply(NamedTuple):
@@ -48,6 +66,9 @@ class Engine:
         harness.load()
         takes_new_tokens = isinstance(task, GenerativeTask) and not task.answers_whole
         self.signature = Signature(list(task.takes), takes_new_tokens)
+        if isinstance(task, ForwardTask) and "search_text" in task.takes:
+            # A caller gives plain texts, and one role for them all.
+            self.signature = Signature(["text"], False, takes_role=True, needs_role=task.needs_role)
 
     def predict(self, inputs: list[Any], new_tokens: int | None) -> Reply:
         """Answers this worker's share of the inputs."""
@@ -65,11 +86,14 @@ def answer(
     scratch: Path,
     limits: requests.Limits | None = None,
     is_served: bool = False,
+    role: Any = None,
 ) -> list[Any]:
     """Checks a caller's values, and has `predict` answer them a chunk at a time."""
-    new_tokens = signature.checked_length(new_tokens)
+    new_tokens, role = signature.checked_length(new_tokens), signature.checked_role(role)
     answers = []
     for inputs in requests.to_inputs(values, signature.takes, scratch, limits, is_served):
+        if role:
+            inputs = [{"role": role, "text": text} for text in inputs]
         reply = predict(inputs, new_tokens)
         for warning in reply.warnings:
             warnings.warn(warning, stacklevel=3)

@@ -52,7 +52,7 @@ class ExportedModel:
         """Takes what `runner.load`'s function does, or a DataFrame of it."""
         with forks.TemporaryFolder() as scratch:
             try:
-                return self._answer(model_input, (params or {}).get("new_tokens"), scratch)
+                return self._answer(model_input, params or {}, scratch)
             except (TypeError, FileNotFoundError, JobError) as error:
                 reason = str(error).replace(f"{scratch}{os.sep}", "")
                 raise ModelError.invalid_parameter_value(reason) from None
@@ -63,15 +63,18 @@ class ExportedModel:
                 logging.getLogger(__name__).exception("The model failed on a request.")
                 raise ModelError("The model failed. The server's log says why.") from None
 
-    def _answer(self, model_input: Any, new_tokens: Any, scratch: Path) -> list[Any]:
+    def _answer(self, model_input: Any, params: dict[str, Any], scratch: Path) -> list[Any]:
         signature, limits = self._signature, self._limits
+        new_tokens, role = params.get("new_tokens"), params.get("role")
         if (signature.checked_length(new_tokens) or 0) > limits.max_new_tokens:
             raise TypeError(
                 f"new_tokens is over this model's max_new_tokens of {limits.max_new_tokens:,}. "
                 "Lower it."
             )
         values = frames.listed(model_input, self._setup.frame_kinds)
-        return engine.answer(self._run, signature, values, new_tokens, scratch, limits, is_served())
+        return engine.answer(
+            self._run, signature, values, new_tokens, scratch, limits, is_served(), role
+        )
 
     def _run(self, inputs: list[Any], new_tokens: int | None) -> engine.Reply:
         with self._lock:

@@ -73,22 +73,22 @@ class FeatureExtraction(EncoderTask):
             if not module["type"].startswith("sentence_transformers.") or name not in expected:
                 raise _unsupported(f"the module {module['type']}")
         self._settings: dict[str, Any] = {}
-        saved: dict[str, Any] = {}
+        self.saved: dict[str, Any] = {}  # its prompts, its similarity and the like
         if modules:
-            self._settings = _transformer_settings(checkpoint, modules[0]["path"])
-            saved = checkpoint.read_json(f"{modules[0]['path']}/config_sentence_transformers.json")
+            folder = modules[0]["path"]
+            self._settings = _transformer_settings(checkpoint, folder)
+            self.saved = checkpoint.read_json(f"{folder}/config_sentence_transformers.json")
         super().load(checkpoint, workload)
 
-        default_prompt = (saved.get("prompts") or {}).get(saved.get("default_prompt_name"))
-        self._prefix: str = (default_prompt or "") if self.prefix is None else self.prefix
-        self._dimensions: int | None = saved.get("truncate_dim")
+        self._prefix: str = (self.saved_prefix() or "") if self.prefix is None else self.prefix
+        self._dimensions: int | None = self.saved.get("truncate_dim")
 
         path = f"{modules[1]['path']}/config.json" if len(modules) > 1 else "1_Pooling/config.json"
         if len(modules) > 1:
             checkpoint.fetch(path)
         pooling = checkpoint.read_json(path)
         self._modes = [workload.pooling] if workload.pooling else _pooling_modes(pooling)
-        self._skipped = 0 if pooling.get("include_prompt", True) else self._prefix_length()
+        self.skipped_tokens = 0 if pooling.get("include_prompt", True) else self._prefix_length()
 
         self._layers = [
             _LAYERS[name](checkpoint, module["path"])
@@ -97,6 +97,9 @@ class FeatureExtraction(EncoderTask):
         if self.normalize is not None:
             while self._layers and isinstance(self._layers[-1], Normalize):
                 self._layers.pop()
+
+    def saved_prefix(self) -> str | None:
+        return (self.saved.get("prompts") or {}).get(self.saved.get("default_prompt_name"))
 
     def default_max_length(self) -> int:
         return int(self._settings.get("max_seq_length") or self.longest_input)
@@ -124,7 +127,7 @@ class FeatureExtraction(EncoderTask):
         vectors = output  # a ready-made graph may have pooled them already
         if output.ndim == 3:
             mask = xp.asarray(inputs["attention_mask"], dtype=output.dtype)
-            pooled = [_pool(mode, output, mask, self._skipped, xp) for mode in self._modes]
+            pooled = [_pool(mode, output, mask, self.skipped_tokens, xp) for mode in self._modes]
             vectors = xp.concatenate(pooled, axis=1)
         for layer in self._layers:
             vectors = layer(vectors, xp)

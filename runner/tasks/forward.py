@@ -34,6 +34,8 @@ class ForwardTask(Task):
     has_many_rows: ClassVar[bool] = False
     # Whether it scores a file's own answers, as SQuAD's, with no `data.label_column`.
     uses_references: ClassVar[bool] = False
+    # Whether a caller must tell queries from passages. `load` sets it.
+    needs_role = False
 
     @functools.cached_property
     def collate_s(self) -> dict[str, float]:

@@ -32,7 +32,7 @@ def compare(baseline: Vectors, candidate: Vectors, noun: str = "text") -> Compar
     else:
         same: list[bool] = []
         for old, new in zip(blocks(baseline), blocks(candidate), strict=True):
-            same += _finds_the_same(_unit_rows(old), _unit_rows(new), searched)
+            same += _finds_the_same(unit_rows(old), unit_rows(new), searched)
         comparison = Comparison.of_texts(same, counts)
     comparison.metrics |= stats.mean_near_one("cosine_mean", cosines)
     comparison.details["cosine_mean"] = cosines
@@ -64,10 +64,10 @@ def _overlap(old: np.ndarray, new: np.ndarray) -> list[float]:
 
 def _sample(vectors: Vectors, total: int) -> np.ndarray:
     """Returns the unit vectors of texts that are spread evenly over the file."""
-    return _unit_rows(list(batches.spread(vectors, total, _MAX_SEARCHED)))
+    return unit_rows(list(batches.spread(vectors, total, _MAX_SEARCHED)))
 
 
-def _unit_rows(vectors: Vectors) -> np.ndarray:
+def unit_rows(vectors: Vectors) -> np.ndarray:
     rows = np.array(vectors, np.float64)
     return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-30))
 

@@ -1,7 +1,6 @@
 """task=text-ranking: a query and a passage in, and a cross-encoder's score out."""
 
 import hashlib
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from runner import stats
 from runner.errors import JobError
+from runner.inputs import values
 from runner.job import Job
 from runner.models.files import Files
 from runner.result import Measurement
@@ -20,8 +20,6 @@ from runner.tasks.text_classification import TextClassification
 
 # A digest of the query, and the logit.
 Prediction = tuple[str, float]
-
-_BOOLEANS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
 class TextRanking(TextClassification):
@@ -107,11 +105,8 @@ def _is_top(logits: np.ndarray) -> np.ndarray:
 
 
 def _relevance(cell: str) -> float:
-    try:
-        value = float(_BOOLEANS.get(cell.lower(), cell))
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < math.inf:
+    value = values.relevance(cell)
+    if value is None or value < 0:
         raise JobError(
             f"The label '{cell[:40]}' is no relevance. Use numbers from 0 up, or true and false."
         )

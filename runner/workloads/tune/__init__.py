@@ -15,7 +15,7 @@ from runner.schema import build
 from runner.search.halving import Search
 from runner.session import Session
 from runner.workloads import inference
-from runner.workloads.tune import best_config, conclusion, trial_worker
+from runner.workloads.tune import best_config, conclusion, corpus, trial_worker
 from runner.workloads.tune.inputs import Inputs
 from runner.workloads.tune.keys import THREADS, TuneKeys
 from runner.workloads.tune.objective import Speed
@@ -130,5 +130,5 @@ def _search(workspace: Workspace, device: Device) -> Measurement:
         if profile.exists():
             shutil.move(profile, session.folder / "profile")
     measurement.metrics["trials"] = speed.count
-    measurement.warn(*workspace.warnings)
+    measurement.warn(*workspace.warnings, *corpus.doubts(measurement, session.reading))
     return measurement

@@ -7,6 +7,7 @@ by what the baseline has been measured to take.
 import functools
 import hashlib
 import heapq
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from runner.session import Session
 from runner.tasks.generative import GenerativeTask
 from runner.tasks.task import Task
 from runner.workloads import gate
+from runner.workloads.tune import corpus
 from runner.workloads.tune.keys import TuneKeys
 
 _MIN_TEXTS, _MIN_FOR_SEARCH = 4, 3
@@ -37,6 +39,11 @@ _LIKELY_MISSES = 0.75  # of those that the bound allows
 _TRIAL_TOKENS = 32
 # New tokens, and what they cost in tokens of a whole answer, since the prompt is as long as ever.
 _SHORTER_ANSWERS = {32: 32, 16: 24}
+
+_TOO_FEW = (
+    f"A tune needs {_MIN_TEXTS} different texts or queries, to hold some out for the validation. "
+    "Give data.path a larger file."
+)
 
 
 class _Amounts(NamedTuple):
@@ -69,7 +76,9 @@ class Inputs:
         self.job = tune.narrow(job, task, session)  # with the workload that runs the task
         self.searched: list[Drawn] = []
         self.held_out: list[Drawn] = []
-        if builtin := self.job.workload.builtin_texts:
+        if "search_text" in task.takes:
+            self.searched, self.held_out = split_queries(spool.read(session.scratch), job.seed)
+        elif builtin := self.job.workload.builtin_texts:
             self.searched, self.held_out = split(spool.read(session.scratch), job.seed, builtin)
         self.calibration: str | None = job.get(calibration.KEY)  # for the recipes that take it
         if self.job.workload.mode != "generate":
@@ -164,8 +173,9 @@ class Inputs:
         return min(len(self.held_out), math.ceil(needed * rows_per_input))
 
     def evidence(self, plan: Plan) -> int:
-        """How many inputs the gate will count. Pairs with one query are one."""
-        return len({drawn.record.text for drawn in self.held_out[: plan.count]})
+        """How many inputs the gate will count. A query is one, whatever its passages."""
+        records = (drawn.record for drawn in self.held_out[: plan.count])
+        return len({record.text for record in records if not corpus.is_passage(record)})
 
     def are_too_few(self, plan: Plan) -> bool:
         """Whether a lower precision would fail the gate even with no miss."""
@@ -198,7 +208,7 @@ def split(records: Iterable[Record], seed: int, builtin: str) -> tuple[list[Draw
         if len(drawn) >= 2 * _MAX_TEXTS:
             drawn = {item.rank: item for item in heapq.nsmallest(_MAX_TEXTS, drawn.values())}
     shuffled = sorted(drawn.values())[:_MAX_TEXTS]
-    count = min(_MAX_FOR_SEARCH, max(_MIN_FOR_SEARCH, round(len(shuffled) * _SHARE_FOR_SEARCH)))
+    count = _count_for_search(len(shuffled))
     while count < len(shuffled) and shuffled[count].record.text == shuffled[count - 1].record.text:
         count += 1
     # Quantization is calibrated on these, except in the workload whose inputs they are.
@@ -211,8 +221,23 @@ def split(records: Iterable[Record], seed: int, builtin: str) -> tuple[list[Draw
         item for item in shuffled[count:] if (item.record.text, item.record.pair) not in seen
     ]
     if not held_out or count + len(held_out) < _MIN_TEXTS:
-        raise UnsupportedError(
-            f"A tune needs {_MIN_TEXTS} different texts or queries, to hold some out for the "
-            "validation. Give data.path a larger file."
-        )
+        raise UnsupportedError(_TOO_FEW)
     return shuffled[:count], held_out
+
+
+def split_queries(records: Iterable[Record], seed: int) -> tuple[list[Drawn], list[Drawn]]:
+    """As `split`, for queries and a corpus. The parts share passages, and no query."""
+    queries, passages = corpus.shuffled(records, seed)
+    if len(queries) < _MIN_TEXTS:
+        raise UnsupportedError(_TOO_FEW)
+
+    def part(own: list[corpus.Placed], most: int) -> list[Drawn]:
+        placed = itertools.islice(corpus.with_passages(own, passages), most)
+        return [Drawn(b"", place, record) for place, record in placed]
+
+    count = _count_for_search(len(queries))
+    return part(queries[:count], _MAX_FOR_SEARCH), part(queries[count:], _MAX_TEXTS)
+
+
+def _count_for_search(total: int) -> int:
+    return min(_MAX_FOR_SEARCH, max(_MIN_FOR_SEARCH, round(total * _SHARE_FOR_SEARCH)))
