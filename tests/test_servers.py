@@ -105,11 +105,10 @@ def test_no_request_goes_to_a_redirect_or_a_proxy(monkeypatch):
         (["optimization=server", "optimization.command=serve --api-key abc"], "would be stored"),
         (["optimization=vllm", "optimization.args=--api_key abc"], "would be stored"),
         (["optimization=server", "optimization.command=serve 'a"], "Cannot split"),
-        (["optimization=llama_cpp"], "GGUF"),
+        (["optimization=llama_cpp", "model.name=null"], "GGUF"),
         (["optimization=llama_cpp", "model.file=a.gguf", "optimization.args=--port 1"], "itself"),
         ([*at("http://127.0.0.1:1"), "workload=generation", "model.name=null"], "model.name"),
         (["workload=agreement", "baseline.optimization=server"], "baseline.server.url="),
-        (["workload=agreement", "baseline.optimization=llama_cpp"], "baseline.model.file"),
         (["workload=agreement", "baseline.server.uri=x"], "Did you mean 'url'"),
     ],
 )

@@ -27,6 +27,12 @@ def check(job: Job) -> Task:
 
 def task_for(job: Job, files: Files) -> Task:
     """Chooses the task, which the job's back end must be able to run."""
+    if files.is_gguf_only and not backend_of(job).is_served:
+        raise UnsupportedError(
+            f"'{files.name}' has only GGUF weights, which optimization={job.optimization.name} "
+            "cannot run. Use optimization=llama_cpp, and to compare them with their base model, "
+            "name that with baseline.model.name."
+        )
     task = selection.task_for(job, files)
     if not backend_of(job).runs(task):
         raise UnsupportedError(

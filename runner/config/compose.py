@@ -152,9 +152,10 @@ def _with_servers(catalog: Catalog, job: Job, given: set[str]) -> Job:
             baseline = dataclasses.replace(baseline, precision=SERVED)
     elif baseline.server:
         raise RefusedError(f"{baseline.optimization} is no server. Unset baseline.server.")
-    needs_name = is_served or has_served_baseline or job.model.is_gguf
     would_default = job.workload.default_model and not job.model.name
-    if needs_name and would_default and job.workload.takes_server:
+    if would_default and job.model.is_gguf:
+        job = job.updated({"model.name": job.model.file})
+    elif would_default and (is_served or has_served_baseline) and job.workload.takes_server:
         raise RefusedError(
             "Name the checkpoint that the served model comes from with model.name. It gives the "
             "tokenizer and the baseline."

@@ -12,7 +12,7 @@ import transformers
 
 from runner.errors import JobError, UnsupportedError, one_line, suggest
 from runner.job import Model
-from runner.models import generation_config, versions
+from runner.models import generation_config, gguf_header, versions
 from runner.models.files import Files
 from runner.models.tables import BASE_MODELS
 
@@ -44,6 +44,8 @@ class Checkpoint(Files):
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
+        if self.is_gguf_only:
+            return
         try:
             self.config = transformers.AutoConfig.from_pretrained(self.name, **self.where)
         except ValueError as error:
@@ -67,6 +69,11 @@ class Checkpoint(Files):
             # As in peft's auto classes, the embeddings grow to the adapter's tokenizer.
             self.added_tokens = max(0, len(self.tokenizer) - self.vocabulary)
             self.config.get_text_config().vocab_size += self.added_tokens
+
+    @functools.cached_property
+    def config(self) -> Any:
+        """Set by `__init__`, unless it lies in a GGUF file, whose download a refusal can save."""
+        return transformers.PretrainedConfig(**gguf_header.read(self.fetch_gguf()).config)
 
     @property
     def is_causal(self) -> bool:
@@ -124,7 +131,7 @@ class Checkpoint(Files):
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        """From `model.tokenizer`, or else beside the adapter, the weights, or in the top folder."""
+        """From `model.tokenizer`, or else beside the adapter or the weights, above, or in them."""
         name, places = self.name, [self.where]
         if self.subfolder:
             places.append(self.where | {"subfolder": ""})
@@ -133,6 +140,8 @@ class Checkpoint(Files):
         if self.model.tokenizer:
             name = str(Path(self.model.tokenizer).expanduser())
             places = [{"trust_remote_code": self.model.trust_remote_code}]
+        elif self.is_gguf_only:
+            name, places = str(gguf_header.tokenizer_folder(self.fetch_gguf())), [{}]
         reason = "it has no vocabulary"
         for place in places:
             try:

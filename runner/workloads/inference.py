@@ -14,7 +14,6 @@ from runner.job import Job
 from runner.result import Measurement
 from runner.runtime.predicting import Predicting
 from runner.session import Session
-from runner.tasks import selection
 from runner.tasks.task import Comparison, Task
 from runner.workloads.timed import TimedCall, TimedWorkload
 
@@ -112,9 +111,11 @@ def task_of(job: Job, session: Session) -> Task:
 def _choose_task(job: Job, _: Channel) -> Task:
     from runner.models.files import Files
 
-    task = suitability.task_for(job, Files(job.model))
-    if job.reference and job.reference.model != job.model:
-        other = selection.task_for(job, Files(job.reference.model))
+    task = suitability.task_for(job, files := Files(job.model))
+    if job.reference:
+        if job.reference.model != job.model:
+            files = Files(job.reference.model)
+        other = suitability.task_for(job.as_baseline(), files)
         if (other.name, type(other)) != (task.name, type(task)):
             candidate = "another kind of it" if other.name == task.name else task.name
             raise UnsupportedError(

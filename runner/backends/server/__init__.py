@@ -25,6 +25,7 @@ from runner.system import machine, redact
 
 if TYPE_CHECKING:
     from runner.backends.server.connection import Connection
+    from runner.models.files import Files
 
 HOST = "127.0.0.1"
 Words = Text | list[Any] | None  # a command line, or its words
@@ -48,6 +49,7 @@ class Server(Backend):
     precisions: ClassVar[tuple[str, ...]] = (SERVED,)
     media = ("image_chat",)
     is_served = True
+    needs_gguf: ClassVar[bool] = False
     # Those of any engine. Once connected, `Connection.check_decoding` knows which it is.
     decoding_settings = tuple(set().union(*HONOURED.values()))
 
@@ -141,6 +143,10 @@ class Server(Backend):
                 "optimization.command."
             )
 
+    def check_files(self, job: Job, files: "Files") -> None:
+        if job.dry_run and files.is_gguf_only and not files.model.folder:
+            raise Planned  # any more checks need its config, and so its download
+
     def command_line(self, job: Job, port: int, file: Path | None) -> list[str]:
         values = {
             "{port}": port,
@@ -151,7 +157,7 @@ class Server(Backend):
         if not any("{port}" in word for word in line):
             line += ["--port", "{port}"]
         if file and not any("{model}" in word or file.name in word for word in line):
-            raise UnsupportedError("The command does not use model.file. Put {model} in it.")
+            raise UnsupportedError("The command does not use the GGUF file. Put {model} in it.")
         for mark, value in values.items():
             if value is None and any(mark in word for word in line):
                 raise UnsupportedError("The command's {model} needs model.name or model.file.")
@@ -171,9 +177,7 @@ class Server(Backend):
         from runner.backends.server import gguf_file
 
         self.check(job)
-        # A dry run downloads no weights.
-        if not job.dry_run or job.model.local_file or not job.model.name:
-            gguf_file.of(job)
+        gguf_file.of(job, channel)
         if self.url and not job.dry_run:
             with contextlib.closing(self.connect(job, channel)) as connection:
                 connection.check_routes()

@@ -49,7 +49,7 @@ class Connection:
     def __init__(self, backend: Server, job: Job, channel: Alone) -> None:
         gc.collect()  # ends any earlier connection and its server, while no event loop runs
         self._backend, self._job, self._channel = backend, job, channel
-        key, self._gguf, self._tally = backend.api_key(), gguf_file.of(job), Tally()
+        key, self._gguf, self._tally = backend.api_key(), gguf_file.of(job, channel), Tally()
         if version := job.model.gguf_version:
             name = "baseline_model_gguf" if channel.name == "baseline" else "model_gguf"
             channel.send(environment={name: version})

@@ -33,6 +33,7 @@ class LlamaCpp(KnownServer):
 
     precisions = (SERVED, "fp32", "fp16", "bf16", "int8", "int4")  # which the file must hold
     decoding_settings = HONOURED[LLAMA_CPP]
+    needs_gguf = True
 
     @property
     def sizes_context(self) -> bool:
@@ -44,7 +45,7 @@ class LlamaCpp(KnownServer):
 
     def check_config(self, job: Job) -> None:
         super().check_config(job)
-        if not job.model.is_gguf:
+        if not (job.model.is_gguf or job.model.name):
             raise RefusedError("llama-server runs a GGUF file. Name one with model.file.")
 
     def is_offered(self, job: Job) -> bool:

@@ -8,6 +8,7 @@ from runner.backends.server import KnownServer
 from runner.backends.server.fields import HONOURED, VLLM
 from runner.errors import RefusedError, UnsupportedError
 from runner.job import DTYPE_NAMES, SERVED, Job
+from runner.models.files import Files
 from runner.result import Measurement
 
 
@@ -29,8 +30,9 @@ class Vllm(KnownServer):
     def flags(self, job: Job, file: Path | None) -> list[str]:
         model = job.model
         name = str(model.folder or model.name)
+        has_tokenizer = file and not Files(model).is_gguf_only
         values = {
-            "--tokenizer": model.tokenizer or (file and name),
+            "--tokenizer": model.tokenizer or (has_tokenizer and name),
             "--revision": model.revision,
             "--served-model-name": self.served_name,
             "--dtype": DTYPE_NAMES.get(job.precision.format),
