@@ -66,6 +66,10 @@ class Facts(NamedTuple):
     failures: str | None = None  # the commonest reasons
     client_overloaded: bool = False
 
+    # Training.
+    trained: str | None = None
+    gradient_checkpointing: bool = False
+
     # A batch search.
     input_tokens: int | None = None
     limited_by: str | None = None

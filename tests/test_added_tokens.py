@@ -20,6 +20,8 @@ from conftest import (
 )
 
 from runner.inputs import synthetic
+from runner.system import machine
+from runner.workloads.training import feed
 
 pytestmark = pytest.mark.usefixtures("exports_here")
 
@@ -74,10 +76,15 @@ def test_a_lora_that_lacks_its_tokenizer_is_told_so():
 
 
 @pytest.mark.parametrize("keys", ["model.name=lora", "model.name=base model.adapter=lora"])
-def test_training_does_not_take_an_adapter_for_a_whole_model(keys):
-    save_lora()
-    result = run_here(one_job("workload=training", "hardware=cpu", *keys.split()))
-    assert result.status == "unsupported" and "cannot train the adapter" in result.error
+def test_a_lora_with_added_tokens_trains_from_pefts_loss(keys):
+    tokenizer = save_lora()
+    Path("text.txt").write_text(PROMPTS[0])
+    given = ("workload=training", "hardware=cpu", "timing.runs=1", "data.path=text.txt")
+    result = run_here(one_job(*given, *keys.split()))
+    machine.limit_data(None)
+    ids = torch.tensor(feed.pack(tokenizer, PROMPTS[:1], 4, 128))
+    loss = peft.AutoPeftModelForCausalLM.from_pretrained("lora")(input_ids=ids, labels=ids).loss
+    assert result.metrics["loss_first"] == pytest.approx(loss.item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("backend", ["eager", "ctranslate2"])

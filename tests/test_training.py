@@ -13,6 +13,7 @@ from runner.result import Result
 from runner.session import run_job
 from runner.system import machine
 from runner.workloads import inference, training
+from runner.workloads.training import feed
 
 
 @pytest.fixture(autouse=True)
@@ -33,14 +34,14 @@ def train(model, *overrides):
 def test_text_is_packed_to_full_rows_and_repeated():
     tokenizer = make_tokenizer()
     a, b = tokenizer.encode("#$")
-    assert training.pack(tokenizer, ["#$", "$"], 3, 4) == [[a, b, 1, b], [1, a, b, 1], [b, 1, a, b]]
+    assert feed.pack(tokenizer, ["#$", "$"], 3, 4) == [[a, b, 1, b], [1, a, b, 1], [b, 1, a, b]]
 
 
 def test_the_steps_are_those_of_a_plain_adamw_loop():
     model = make_gpt(attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
     Path("text.txt").write_text("one two three")
     found = train(save("model", model), "data.path=text.txt")
-    rows = training.pack(make_tokenizer(), ["one two three"], 12 * 4, 16)
+    rows = feed.pack(make_tokenizer(), ["one two three"], 12 * 4, 16)
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-4), []
     for ids in torch.tensor(rows).split(4):
         losses.append(model(ids, labels=ids).loss)
@@ -74,8 +75,7 @@ def test_a_loss_that_is_not_finite_fails_and_saves_nothing(gpt):
     assert not Path("saved").exists()
 
 
-def test_quantized_and_onnx_training_are_unsupported(gpt):
-    assert run_job(job_for(gpt, "precision=nf4"), Path("job")).status == "unsupported"
+def test_onnx_training_is_unsupported(gpt):
     with pytest.raises(JobError, match="optimization=eager") as caught:
         train(gpt, "optimization=onnx")
     assert caught.value.status == "unsupported"

@@ -7,3 +7,6 @@ min_batch_size: 1
 max_batch_size: 10000
 tolerance: 0.05
 max_latency_ms: null
+train: false
+lora_rank: null
+gradient_checkpointing: null

@@ -218,6 +218,10 @@ def ran_as(facts: Facts) -> str:
         parts.append(f"{facts.quantization or 'quantized'} weights turned into floats")
     if facts.adapter:
         parts.append("adapter merged")
+    if facts.trained:
+        parts.append(f"training {facts.trained}")
+    if facts.gradient_checkpointing:
+        parts.append("gradient checkpointing")
     if facts.attention:
         parts.append(f"{facts.attention} attention")
     if facts.autocast:

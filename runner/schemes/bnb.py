@@ -62,7 +62,11 @@ class BitsAndBytes(TorchScheme):
             return options
         if self.format == "int8":
             return options | {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
+        # PEFT trains a classifier's head whole, which takes floats.
+        is_classifier = harness.checkpoint.head == "SequenceClassification"
+        trains_head = is_classifier and harness.job.workload.mode == "train"
         config = BitsAndBytesConfig(
+            llm_int8_skip_modules=["classifier", "score"] if trains_head else None,
             load_in_4bit=True,
             bnb_4bit_quant_type=self.format,
             bnb_4bit_compute_dtype=dtype,
@@ -134,6 +138,7 @@ def layers(model: Any) -> list[Any]:
         module
         for module in model.modules()
         if type(module).__name__ in ("Linear4bit", "Linear8bitLt")
+        and type(module).__module__.startswith("bitsandbytes")  # peft's wrappers have these names
         and not module.weight.is_floating_point()
     ]
 

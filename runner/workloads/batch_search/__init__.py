@@ -16,16 +16,18 @@ from runner.runtime.generation import GenerationKeys
 from runner.schema import Count, Positive, Rule
 from runner.session import Session
 from runner.system import machine
-from runner.workloads import forward, inference
+from runner.workloads import forward, inference, training
 from runner.workloads.batch_search import size_search
 from runner.workloads.batch_search.parts import Estimate
 from runner.workloads.generation import Generation
+from runner.workloads.timed import TimedCall
 
 SAFE_SHARE = 0.95
 _TRIAL_METRICS = (
     *("peak_limited_bytes", "peak_rss_bytes", "peak_cuda_allocated_bytes"),
     *("latency_p50_ms", "items_per_s", "output_tokens_per_s"),
 )
+_LEARNING_RATE = 1e-4  # of a trial, whose memory and time do not depend on it
 
 Tolerance = Annotated[float, Rule("a number from 0 to below 1", lambda x: 0 <= x < 1)]
 
@@ -36,6 +38,9 @@ class BatchSearch(GenerationKeys, Workload):
     max_batch_size: Count
     tolerance: Tolerance
     max_latency_ms: Positive | None
+    train: bool = False
+    lora_rank: Count | None = None
+    gradient_checkpointing: bool | None = None
 
     default_model = "distilbert/distilgpt2"
     takes_media = True
@@ -46,8 +51,39 @@ class BatchSearch(GenerationKeys, Workload):
     tuning_keys = ("batch_size", "resident", "min_batch_size", "tolerance")
 
     @property
+    def trains(self) -> bool:
+        """Either key of training implies it, so a sweep over checkpointing has one kind of job."""
+        return bool(self.train or self.lora_rank) or self.gradient_checkpointing is not None
+
+    @property
     def builtin_texts(self) -> str | None:
+        if self.trains:
+            return "comments.csv"
         return None if self.input_tokens else "prompts.txt"
+
+    def training_job(self, job: Job, size: int) -> Job:
+        assert self.input_tokens
+        workload = training.Training(
+            _target_="runner.workloads.training.Training",
+            name="training",
+            batch_size=size,
+            input_tokens=self.input_tokens,
+            learning_rate=_LEARNING_RATE,
+            save_to=None,
+            lora_rank=self.lora_rank,
+            gradient_checkpointing=bool(self.gradient_checkpointing),
+        )
+        return dataclasses.replace(job, workload=workload)
+
+    def trial(self, job: Job, size: int, estimate: Estimate) -> TimedCall:
+        """The plain job that shows whether a size fits."""
+        job = dataclasses.replace(job, data=Data())
+        if self.trains:
+            return TimedCall(self.training_job(job, size), training.measure)
+        keys = {"batch_size": size, "input_tokens": estimate.input_tokens}
+        if estimate.generates:
+            return TimedCall(job.narrowed(Generation, **keys, fixed_length=True), inference.measure)
+        return TimedCall(job.narrowed(forward.Forward, **keys), forward.measure)
 
     def check(self, job: Job) -> None:
         if self.min_batch_size > self.max_batch_size:
@@ -59,6 +95,15 @@ class BatchSearch(GenerationKeys, Workload):
             raise RefusedError(
                 "The search chooses batch_size. Set min_batch_size and max_batch_size."
             )
+        if not self.trains:
+            return
+        if not self.input_tokens or self.resident or job.data.path:
+            raise RefusedError(
+                "A search for training fills rows of workload.input_tokens with built-in texts, "
+                "and holds one model. Set that key, and unset data.path and workload.resident."
+            )
+        trial = self.training_job(job, 1)
+        trial.workload.check(trial)
 
     def plan(self, job: Job, session: Session) -> Measurement:
         return self._estimate(job, session).measurement
@@ -66,7 +111,7 @@ class BatchSearch(GenerationKeys, Workload):
     def _estimate(self, job: Job, session: Session) -> Estimate:
         if isinstance(job.optimization, SpeculatingBackend) and (key := job.optimization.row_key):
             raise UnsupportedError(f"{key} takes one prompt at a time, and so no batch. Unset it.")
-        if job.workload.builtin_texts:
+        if not self.input_tokens:
             inference.settle_inputs(job, session)
         estimate = session.call(job, measure_estimate, "estimating")
         measurement, metrics = estimate.measurement, estimate.measurement.metrics
@@ -82,8 +127,7 @@ class BatchSearch(GenerationKeys, Workload):
             limit = free
         # A dry run may plan for an absent GPU. The estimate covers memory, so an OOM is ignored.
         if job.dry_run and not estimate.is_cuda:
-            kind = Generation if estimate.generates else forward.Forward
-            trial = job.narrowed(kind, input_tokens=estimate.input_tokens)
+            trial = self.trial(job, 1, estimate).job
             unlimited = dataclasses.replace(job.hardware, memory_limit=None)
             try:
                 trial.workload.plan(dataclasses.replace(trial, hardware=unlimited), session)
@@ -143,8 +187,8 @@ class _Trials:
         return self.estimate.measurement
 
     def passes(self, size: int, confirming: bool) -> bool:
-        job, number = self._job(size, confirming), len(self.measurement.trials) + 1
-        function = inference.measure if self.estimate.generates else forward.measure
+        job, function = self.search.trial(self.job, size, self.estimate)
+        job, number = self._limited(job, confirming), len(self.measurement.trials) + 1
         stage = f"trial {number}, {'confirming ' if confirming else ''}batch {size}"
         row: dict[str, Any] = {"batch_size": size, "result": "oom", "confirming": confirming}
         try:
@@ -162,24 +206,21 @@ class _Trials:
         self.measurement.trials.append(row)
         return bool(row["result"] == "fits")
 
-    def _job(self, size: int, confirming: bool) -> Job:
-        changes = {"batch_size": size, "input_tokens": self.estimate.input_tokens}
-        if self.estimate.generates:
-            job = self.job.narrowed(Generation, **changes, fixed_length=True)
-        else:
-            job = self.job.narrowed(forward.Forward, **changes)
+    def _limited(self, job: Job, confirming: bool) -> Job:
         # One call shows whether it fits. A latency needs a warm median, and a confirmation needs
         # a second call, which starts with the memory that the first one left allocated.
         warmup = job.timing.warmup
         if warmup is None:
             warmup = 1 if self.search.max_latency_ms or confirming else 0
+        if self.search.trains:  # only the second step starts with the optimizer's state
+            warmup = max(1, warmup)
         runs = job.timing.runs or (3 if self.search.max_latency_ms else 1)
         limit = int(self.measurement.metrics["memory_limit_bytes"])
         processes = job.timing.processes if confirming else 1
         return dataclasses.replace(
             job,
-            data=Data(),
             profile=job.profile and confirming,
+            probes=job.probes if confirming else [],
             timing=dataclasses.replace(job.timing, warmup=warmup, runs=runs, processes=processes),
             # The heap behaves as it will in the user's own jobs, with or without their limit.
             hardware=dataclasses.replace(

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from runner.backends import resident, scheme_choice
+from runner.backends import resident, scheme_choice, suitability
 from runner.backends.decoding import Decoding, resolve
 from runner.backends.interface import backend_of
 from runner.channel import Channel
@@ -17,12 +17,13 @@ from runner.models.checkpoint import Checkpoint
 from runner.result import Measurement
 from runner.system import machine
 from runner.system.device import open_device
-from runner.tasks import selection
 from runner.tasks.examples import examples_of
 from runner.tasks.forward import Arrays
 from runner.tasks.generative import GenerativeTask
 from runner.tasks.task import Task
+from runner.workloads.batch_search import training_memory
 from runner.workloads.batch_search.parts import Estimate
+from runner.workloads.training import trainable
 
 # Tensors as wide as the model that are alive inside a block: embeddings, residuals, norms.
 _HIDDEN_COPIES = 6
@@ -34,7 +35,10 @@ def estimate(job: Job, channel: Channel) -> Estimate:
     """Reads configs only. In a dry run, the GPU that it plans for need not be here."""
     search: Any = job.workload
     hardware, measurement, (checkpoint, task) = job.hardware, Measurement(), _open(job)
-    generates = isinstance(task, GenerativeTask)
+    generates = isinstance(task, GenerativeTask) and not search.trains
+    if search.trains:
+        job = search.training_job(job, 1)
+        trainable.check(job, checkpoint, task)
     if job.dry_run and hardware.device == "cuda" and not torch.cuda.is_available():
         if not hardware.limit_bytes:
             raise UnsupportedError("There is no GPU here. Plan for one with hardware.memory_limit.")
@@ -50,7 +54,10 @@ def estimate(job: Job, channel: Channel) -> Estimate:
     if on_cpu and task.has_tokenizer:
         _ = checkpoint.tokenizer  # it stays loaded, and on the CPU the limit counts it too
     others = [_open(resident.job_of(job, other))[0] for other in search.resident]
-    if task.takes_files and not generates:
+    if search.trains:
+        checkpoint.need_positions(length, f"{length:,} tokens")
+        per_row = training_memory.per_item(job, checkpoint, dtype, on_cpu)
+    elif task.takes_files and not generates:
         timed = examples_of(task, checkpoint, job).to_time(1, length, job.seed)
         length = timed.tokens
         per_row = {"activations": _activations(checkpoint, timed.batch) * dtype.itemsize}
@@ -67,6 +74,8 @@ def estimate(job: Job, channel: Channel) -> Estimate:
     quantized = scheme_choice.bytes_per_weight(job, backend_of(job).engine(job.workload.mode))
     weights = [memory.weights_bytes(model, quantized, dtype) for model in (checkpoint, *others)]
     parts = {"weights": weights[0]} | ({"resident": sum(weights[1:])} if others else {})
+    if search.trains:
+        parts |= training_memory.fixed(job, checkpoint, dtype)
     parts |= {"runtime": machine.data_bytes() + _FIRST_CALL_BYTES} if on_cpu else {}
     parts |= {f"{part}_per_item": size for part, size in per_row.items()}
     measurement.metrics |= {f"estimate.{part}_bytes": size for part, size in parts.items()}
@@ -76,7 +85,7 @@ def estimate(job: Job, channel: Channel) -> Estimate:
 
 def _open(job: Job) -> tuple[Checkpoint, Task]:
     checkpoint = Checkpoint(job.model)
-    task = selection.task_for(job, checkpoint)
+    task = suitability.task_for(job, checkpoint)
     checkpoint.head = task.head_for(checkpoint)
     return checkpoint, task
 
