@@ -10,10 +10,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from runner.probe import Probe
+
+T = TypeVar("T")
 
 _PROGRESS_INTERVAL_S = 1.0
 # Thread pools spin briefly after their work, so wait until the other side's are idle.
@@ -63,6 +65,27 @@ class Alone:
             self._progress_at = time.monotonic()
             self.stage(text)
 
+    def countdown(self, text: str, total: float) -> Callable[[float], None]:
+        """Starts a stage with so much work. Returns what to call with each part that is done."""
+        self.stage(text)
+        start, done = time.monotonic(), 0.0
+
+        def advance(part: float) -> None:
+            nonlocal done
+            done = min(done + part, total)
+            if done:
+                left_s = (time.monotonic() - start) * (total - done) / done
+                self.progress(f"{text}: {done / total:.0%}, about {_duration(left_s)} left")
+
+        return advance
+
+    def steps(self, text: str, items: Sequence[T]) -> Iterator[T]:
+        """A `countdown` over items that take about equally long."""
+        advance = self.countdown(text, len(items))
+        for item in items:
+            yield item
+            advance(1)
+
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Runs the block while the other side of a comparison sleeps."""
@@ -73,6 +96,10 @@ class Alone:
         yield
         for _ in range(self.sides - self.side):
             self.gather()
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
 
 
 class Channel(Alone):

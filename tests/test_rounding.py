@@ -44,7 +44,7 @@ def correlated(tokens, inputs):
 def test_gptq_gives_the_levels_of_the_papers_own_steps():
     x, weight = correlated(400, 150), torch.randn(7, 150)
     hessian, weight, scales = (x.T @ x).double(), weight.double(), torch.full((7, 1), 0.4).double()
-    found = gptq.levels(weight, scales, (torch.tensor(-8), torch.tensor(7)), hessian)
+    found = gptq.Gptq(hessian).levels(weight, scales, (torch.tensor(-8), torch.tensor(7)))
     order = hessian.diagonal().argsort(descending=True)
     hessian.diagonal().copy_(gptq.damped_diagonal(hessian))
     inverse, left = hessian.inverse(), weight.clone()

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import inspect
 import json
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from runner.backends.harness import Harness
 
 WARNINGS = "warnings.json"  # in a conversion's folder
+_HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # PyTorch's
 
 
 def converted(
@@ -44,8 +46,7 @@ def converted(
     }
 
     def make(folder: Path) -> None:
-        channel = harness.channel
-        answer = workers.call_from_worker(job, channel, worker, folder=str(folder), **arguments)
+        answer = _call(harness, worker, folder=str(folder), **arguments)
         harness.measurement.metrics["export_s"] = answer["metrics"]["export_s"]
         (folder / WARNINGS).write_text(json.dumps(answer["warnings"]))
 
@@ -78,7 +79,7 @@ def merged(harness: Harness) -> Files:
         raise UnsupportedError("An adapter merges into float weights. Name such a base model.")
 
     def make(folder: Path) -> None:
-        answer = workers.call_from_worker(job, harness.channel, _merge, folder=str(folder))
+        answer = _call(harness, _merge, folder=str(folder))
         harness.measurement.metrics |= answer["metrics"]
 
     libraries = environment.library_versions()
@@ -98,6 +99,17 @@ def unsupported_on_error(message: str) -> Iterator[None]:
         if is_out_of_memory(str(error)):
             raise
         raise UnsupportedError(f"{message} ({one_line(error)})") from error
+
+
+def _call(harness: Harness, function: Callable[..., Measurement], **arguments: Any) -> Any:
+    """It gets huge pages. With small ones, filling a fresh matrix is mostly page faults."""
+    is_chosen = _HUGE_PAGES in os.environ
+    os.environ.setdefault(_HUGE_PAGES, "1")
+    try:
+        return workers.call_from_worker(harness.job, harness.channel, function, **arguments)
+    finally:
+        if not is_chosen:
+            del os.environ[_HUGE_PAGES]
 
 
 def _merge(job: Job, channel: Channel, folder: str) -> Measurement:

@@ -34,9 +34,9 @@ Force = Callable[[Call], Iterable[np.ndarray]]  # teacher forcing in the convers
 class Reference:
     """transformers' own model. An encoder-decoder needs its decoder's `start_id`."""
 
-    def __init__(self, model: Any, start_id: int | None = None) -> None:
+    def __init__(self, model: Any, start_id: int | None = None, seed: int = 0) -> None:
         self._model, self._start_id = model, start_id
-        self._random = np.random.default_rng(0)
+        self._random = np.random.default_rng(seed)
         text = model.config.get_text_config()
         pad_id = getattr(text, "pad_token_id", None)  # which some models give no position
         self._tokens = [i for i in _ORDINARY_TOKENS if i < text.vocab_size and i != pad_id]
@@ -76,10 +76,9 @@ class Reference:
 
 
 def real_calls(
-    source: Harness, limit: Limit | None, start_id: int | None = None, is_rotary: bool = False
+    source: Harness, reference: Reference, limit: Limit | None, is_rotary: bool = False
 ) -> list[Call]:
     """Returns short calls for the real weights. With `is_rotary`, one is at the last positions."""
-    reference = Reference(source.model, start_id)
     most = limit.length if limit else source.checkpoint.positions
     length = min(_REAL_LENGTH, most or _REAL_LENGTH)
     calls = reference.calls(length, _REAL_STEPS, short=3)

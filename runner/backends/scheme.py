@@ -22,7 +22,9 @@ from runner.schema import Text, build, hints
 from runner.system import machine
 
 if TYPE_CHECKING:
-    from runner.backends.decoder.parts import Decoder, Linear
+    from runner.backends.decoder.linear import Linear
+    from runner.backends.decoder.original import Original
+    from runner.backends.decoder.parts import Decoder
     from runner.backends.harness import Harness
 
 # The engines, which are the parts of back ends that run a scheme's weights, as messages name them.
@@ -203,16 +205,17 @@ class DecoderScheme(Scheme):
     def cannot_convert(self, harness: Harness) -> str | None:
         if not (self.layers and self.engine in DECODERS):
             return None
-        return layer_types.fault(self.layers, harness.config.num_hidden_layers, self.format)
+        count = harness.config.get_text_config().num_hidden_layers
+        return layer_types.fault(self.layers, count, self.format)
 
     @property
     def weights_per_block(self) -> int:
         return self.block_size or 32
 
-    def prepare(self, decoder: Decoder, model: Any, calibration: list[list[int]]) -> None:
+    def prepare(self, decoder: Decoder, original: Original, calibration: list[list[int]]) -> None:
         """Changes the float weights, but not the logits, nor the cached keys and values.
 
-        `model` is transformers' own. For GPTQ, a matrix's `input_scale` must tell of a change.
+        A matrix is changed by its `divide_inputs` and `divide_outputs`, which hold no copy of it.
         """
 
     def round(self, linear: Linear, bits: int) -> Any:
@@ -229,12 +232,14 @@ class DecoderScheme(Scheme):
         return int(self.format.removeprefix("int"))
 
     def observe_decoder(self, config: Any) -> dict[str, Any]:
-        widths = map(self.bits_of, layer_types.names(config.num_hidden_layers))
+        widths = map(self.bits_of, layer_types.names(config.get_text_config().num_hidden_layers))
         counts = Counter(f"int{bits}" if bits else layer_types.FLOAT for bits in widths)
         mixed = {"layers_by_type": dict(counts.most_common())} if len(counts) > 1 else {}
         return {"rounding": self.rounding, **mixed}
 
     def quantize(self, linear: Linear, is_head: bool) -> Any:
         """Returns what `round` does, or None for a matrix that stays in floats."""
+        if linear.rounded:
+            return linear.rounded()
         bits = self.bits_of(linear.name)
-        return linear.rounded or (self.round(linear, bits) if bits else None)
+        return self.round(linear.loaded(), bits) if bits else None

@@ -65,8 +65,11 @@ _INNER_KEYS = (
     "ffn_dim",
     "ffn_hidden_size",
     "intermediate_size",
+    "moe_intermediate_size",
     "n_inner",
+    "shared_intermediate_size",
 )
+_MOST = {"num_experts": 8, "num_local_experts": 8, "num_experts_per_tok": 3}
 _TOKEN_KEYS = ("bos_token_id", "decoder_start_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -127,6 +130,9 @@ def _shorten_lengths(config: Any, below: float) -> dict[int, int]:
 
 def _drop_layers(settings: dict[str, Any]) -> None:
     """Keeps the first layer of each kind, and the last layer."""
+    if "decoder_sparse_step" in settings:  # which would leave no mixture among so few layers
+        has_dense = settings["decoder_sparse_step"] > 1 or settings.get("mlp_only_layers")
+        settings |= {"decoder_sparse_step": 1, "mlp_only_layers": [0] if has_dense else []}
     lists = [key for key in _PER_LAYER_KEYS if settings.get(key)]
     if lists:
         kinds = list(zip(*(settings[key] for key in lists), strict=False))
@@ -140,6 +146,8 @@ def _drop_layers(settings: dict[str, Any]) -> None:
 def _narrow(settings: dict[str, Any]) -> None:
     for key in _integer_keys(settings, _INNER_KEYS):
         settings[key] = _INNER_SIZE
+    for key in _integer_keys(settings, tuple(_MOST)):
+        settings[key] = min(settings[key], _MOST[key])
     head_keys = _integer_keys(settings, _HEAD_KEYS)
     heads = min((settings[key] for key in head_keys), default=0)
     if heads <= _HEADS:

@@ -28,10 +28,10 @@ class Smooth(Dynamic):
             return [int8, self.setting("int4", -1, block_size=32)]
         return [int8] if machine.has_vnni() else []
 
-    def prepare(self, decoder: Any, model: Any, calibration: list[list[int]]) -> None:
+    def prepare(self, decoder: Any, original: Any, calibration: list[list[int]]) -> None:
         from runner.backends.decoder import smoothing
 
-        smoothing.smooth(decoder, model, calibration)
+        smoothing.smooth(decoder, original, calibration)
 
     def convert_onnx(self, path: Path, samples: list[dict[str, Any]]) -> Any:
         from runner.backends.ort import smoothing

@@ -55,7 +55,7 @@ def _convert_text_model(source: Harness, folder: Path) -> None:
     source.channel.stage("checking the conversion to CTranslate2")
     limit = _check_twin(source, start_id)
     source.load()
-    calls = logit_check.real_calls(source, limit, start_id)
+    calls = logit_check.real_calls(source, logit_check.Reference(source.model, start_id), limit)
     source.channel.stage("converting to CTranslate2")
     _write(source, source.model, folder, start_id, limit)
     source.unload()

@@ -4,7 +4,11 @@ from typing import Any
 
 from runner.errors import UnsupportedError
 
-_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "gemma", "gpt2")
+MIXTURES = ("qwen3_moe", "mixtral", "olmoe", "granitemoe")
+_DENSE = (
+    *("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi", "phi3", "olmo2"),
+    *("gemma", "gemma2", "gemma3", "gemma3_text", "granite", "granitemoehybrid", "gpt2"),
+)
 
 
 def check_model_type(config: dict[str, Any], backend: str) -> None:
@@ -12,8 +16,16 @@ def check_model_type(config: dict[str, Any], backend: str) -> None:
     fix = "Use optimization=ctranslate2, compile or optimum."
     if config.get("is_encoder_decoder"):
         raise UnsupportedError(f"optimization={backend} generates with causal models only. {fix}")
-    if config.get("model_type") not in _MODEL_TYPES:
+    model_type = config.get("model_type")
+    # Its products take weights that are constants, so a step would read every expert.
+    types = _DENSE if backend == "openvino" else _DENSE + MIXTURES
+    if model_type in MIXTURES and model_type not in types:
         raise UnsupportedError(
-            f"optimization={backend} generates with {', '.join(_MODEL_TYPES)}, and this model is "
-            f"{config.get('model_type')}. {fix}"
+            f"optimization={backend} has no mixtures of experts, and this model is {model_type}. "
+            "Use optimization=native or onnx."
+        )
+    if model_type not in types:
+        raise UnsupportedError(
+            f"optimization={backend} generates with {', '.join(types)}, and this model is "
+            f"{model_type}. {fix}"
         )

@@ -8,6 +8,7 @@ from runner.backends.decoder import gptq
 
 # Of the scale that fits a block's largest weight exactly. With 16 levels, another often errs less.
 _SCALE_FACTORS = (0.94, 1.06)
+_WEIGHTS_AT_ONCE = 2**18  # to round to the nearest level, within the CPU's cache
 
 
 @dataclass
@@ -49,27 +50,41 @@ def to_blocks(
     weight: torch.Tensor, bits: int, size: int, hessian: torch.Tensor | None = None
 ) -> Blocks:
     """Rounds by GPTQ where there is a `hessian`, and else to the nearest level."""
-    blocks, zero = _in_blocks(weight, size), 2 ** (bits - 1)
-    # There is one more level below zero than above. The scale's sign gives it to the largest value.
-    scales = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / -zero
-    if hessian is None:
-        levels = _nearest(blocks, scales, zero)
-    else:
-        if bits == 4:
+    outputs, count = len(weight), -(-weight.shape[1] // size)
+    packed = torch.empty(outputs, count, size * bits // 8, dtype=torch.uint8)
+    scales, zero = torch.empty(outputs, count), 2 ** (bits - 1)
+    by_gptq = None if hessian is None else gptq.Gptq(hessian)
+    for rows in row_slices(weight, gptq.WEIGHTS_AT_ONCE if by_gptq else _WEIGHTS_AT_ONCE):
+        blocks = _in_blocks(weight[rows], size)
+        # There is one more level below zero than above. The scale's sign gives it to the largest.
+        low, high = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
+        own = high.where(high > -low, low) / -zero
+        if hessian is not None and bits == 4:
             importance = _in_blocks(gptq.damped_diagonal(hessian)[None], size)
-            scales = _best_scales(blocks, scales, zero, importance)
-        # A block of zeros has the scale 0, which nothing can be divided by.
-        steps = scales.where(scales != 0, 1e-30).expand_as(blocks).flatten(1)[:, : len(hessian)]
-        bounds = torch.tensor(-zero), torch.tensor(zero - 1)
-        levels = _in_blocks(gptq.levels(weight, steps, bounds, hessian), size)
-    levels = levels.add_(zero).byte()
-    packed = levels if bits == 8 else levels[..., ::2] | levels[..., 1::2] << 4
-    return Blocks(packed, scales[..., 0], bits, size)
+            own = _best_scales(blocks, own, zero, importance)
+        if by_gptq:
+            # A block of zeros has the scale 0, which nothing can be divided by.
+            steps = own.where(own != 0, 1e-30).expand_as(blocks).flatten(1)[:, : weight.shape[1]]
+            bounds = torch.tensor(-zero), torch.tensor(zero - 1)
+            levels = _in_blocks(by_gptq.levels(weight[rows], steps, bounds), size)
+        else:
+            levels = _nearest(blocks, own, zero)
+        levels = levels.add_(zero).to(torch.int32).byte()  # faster than in one step
+        packed[rows] = levels if bits == 8 else levels[..., ::2] | levels[..., 1::2] << 4
+        scales[rows] = own[..., 0]
+    return Blocks(packed, scales, bits, size)
+
+
+def row_slices(matrix: torch.Tensor, weights: int) -> list[slice]:
+    """Splits the rows into runs of about so many weights."""
+    rows = max(1, weights // matrix.shape[1])
+    return [slice(first, first + rows) for first in range(0, len(matrix), rows)]
 
 
 def _in_blocks(matrix: torch.Tensor, size: int) -> torch.Tensor:
-    padded = torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % size))
-    return padded.reshape(len(matrix), -1, size)
+    if padding := -matrix.shape[1] % size:
+        matrix = torch.nn.functional.pad(matrix, (0, padding))
+    return matrix.reshape(len(matrix), -1, size)
 
 
 def _nearest(blocks: torch.Tensor, scales: torch.Tensor, zero: int) -> torch.Tensor:

@@ -1,37 +1,34 @@
 """Runs a causal model on sample prompts and its own answers, to see what each matrix reads."""
 
 import contextlib
-import dataclasses
-import json
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
+import pickle
+import tempfile
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import DynamicCache
 
-from runner.backends import conversions
-from runner.backends.compiled.step import cache_argument
-from runner.backends.decoder.parts import Decoder, Linear
+from runner.backends.decoder import answers, parts
+from runner.backends.decoder.linear import Linear, times
+from runner.backends.decoder.original import Original
 from runner.backends.harness import Harness
 from runner.backends.scheme import DecoderScheme
 from runner.inputs import batches, calibration
-from runner.models import check_inputs
-from runner.system import cache, machine
 from runner.tasks.generative import GenerativeTask
 
-_PROMPT_TOKENS, _ANSWER_TOKENS = 320, 96
-_TEMPERATURE = 0.8  # greedy answers of a small model repeat themselves, and so show less
-_PARAMETERS_PER_THREAD = 50_000_000
+FEWEST_TOKENS = 32  # that say something of an expert's inputs
+_LINE_TOKENS = 1024
+_HESSIAN_ROWS = 1024  # at a time
 
 
 def prompts(harness: Harness, scheme: DecoderScheme | None) -> list[list[int]]:
-    """Returns the tokens that the scheme calibrates on: the user's, filled up with built-in ones.
-
-    A long prompt loses its middle, so that a chat keeps the marks at both of its ends.
-    """
+    """Returns the scheme's calibration, in tokens: the user's, filled up with built-in ones."""
     if not (scheme and scheme.needs_calibration):
         return []
     task = harness.task
@@ -41,121 +38,119 @@ def prompts(harness: Harness, scheme: DecoderScheme | None) -> list[list[int]]:
     rows = task.tokenize([*given, *map(task.built_in, built_in)])
     # A tokenizer may have tokens that the model lacks, and that no job can give it.
     rows = [[token for token in row if token < harness.checkpoint.vocabulary] for row in rows]
-    most = min(_PROMPT_TOKENS, _positions(harness) // 2)
-    rows = [row[: most // 2] + row[-most // 2 :] if len(row) > most else row for row in rows]
-    return [row for row in rows if row]
+    most = min(answers.PROMPT_TOKENS, answers.positions(harness) // 2)
+    return [shortened(row, most) for row in rows if row]
 
 
-def _positions(harness: Harness) -> int:
-    """A longer row would pass the last position, or change the rotary frequencies."""
-    positions = harness.checkpoint.positions
-    limit = check_inputs.limit(harness.config, positions)
-    return limit.length if limit else positions or 2 * _PROMPT_TOKENS
+def shortened(row: list[int], most: int) -> list[int]:
+    """A long prompt loses its middle, so that a chat keeps the marks at both of its ends."""
+    return row[: most // 2] + row[-most // 2 :] if len(row) > most else row
 
 
 @dataclass
-class Batch:
-    """Rows that are padded on the left."""
+class Packed:
+    """Rows one after the other, in lines of one length. transformers tells them apart by position.
+
+    A line is filled up with its own first tokens, so there is no padding to compute or to mask.
+    """
 
     ids: torch.Tensor
-    mask: torch.Tensor
+    positions: torch.Tensor
+    tokens_left: torch.Tensor  # of its row, after each token
 
     @classmethod
-    def of(cls, rows: list[list[int]]) -> "Batch":
-        padded = batches.pad(rows, 0, left=True)
-        return cls(torch.tensor(padded["input_ids"]), torch.tensor(padded["attention_mask"]))
+    def of(cls, rows: list[list[int]]) -> "Packed":
+        lengths, lines = [len(row) for row in rows], []
+        for shard in batches.shards(lengths, math.ceil(sum(lengths) / _LINE_TOKENS)):
+            own = (rows[index] for index in shard)
+            lines.append(
+                [(id_, at, len(row) - at - 1) for row in own for at, id_ in enumerate(row)]
+            )
+        width = max(map(len, lines))
+        filled = [list(itertools.islice(itertools.cycle(line), width)) for line in lines]
+        return cls(*torch.tensor(filled).permute(2, 0, 1).contiguous())
 
-    def run(self, model: Any, **options: Any) -> Any:
-        """Stops before the head. With a cache, `ids` holds only the last tokens of `mask`."""
-        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -self.ids.shape[1] :]
-        inputs = {"input_ids": self.ids, "attention_mask": self.mask, "position_ids": positions}
-        return model.base_model(**inputs, **{"use_cache": False} | options)
-
-
-@contextlib.contextmanager
-def fixed_threads(model: Any) -> Iterator[None]:
-    """A sum's last bit depends on the threads, and can tip a rounding. So a job's do not count."""
-    before = torch.get_num_threads()
-    wanted = math.ceil(model.num_parameters() / _PARAMETERS_PER_THREAD)
-    torch.set_num_threads(min(wanted, machine.usable_cores()))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def answered(source: Harness, rows: list[list[int]]) -> list[list[int]]:
-    """Returns each prompt with the model's answer. All the recipes share them, in the cache."""
-    count = min(_ANSWER_TOKENS, _positions(source) - max(map(len, rows)))
-
-    def make(folder: Path) -> None:
-        source.channel.stage("answering the calibration's prompts")
-        (folder / "answers.json").write_text(json.dumps(_sample(source, Batch.of(rows), count)))
-
-    key = conversions.identity(source) | {"prompts": rows, "new_tokens": count}
-    folder = cache.entry("calibration", key, make, model=source.job.model.name)
-    answers = json.loads((folder / "answers.json").read_bytes())
-    return [row + answer for row, answer in zip(rows, answers, strict=True)]
-
-
-@torch.no_grad()
-def _sample(source: Harness, batch: Batch, count: int) -> list[list[int]]:
-    """Goes on past an answer's end, where a chat model writes the next turn."""
-    model, generator = source.model, torch.Generator().manual_seed(0)
-    past, chosen = {cache_argument(model): DynamicCache()}, []
-    for _ in range(count):
-        hidden = batch.run(model, use_cache=True, **past).last_hidden_state[:, -1]
-        tokens = draw(source, model.lm_head(hidden) / _TEMPERATURE, generator)
-        chosen.append(tokens)
-        batch = Batch(tokens, torch.nn.functional.pad(batch.mask, (0, 1), value=1))
-    return torch.cat(chosen, 1).tolist()
-
-
-def draw(source: Harness, logits: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Samples a token for each row, with one random number. `multinomial` takes one a logit."""
-    running = logits.softmax(-1).cumsum(-1)
-    if running[:, -1].isnan().any():
-        raise source.not_finite()
-    points = torch.rand(len(logits), 1, generator=generator) * running[:, -1:]
-    return torch.searchsorted(running, points)
+    def hidden_states(self, model: Any) -> Any:
+        """Stops before the head."""
+        inputs = {"input_ids": self.ids, "position_ids": self.positions}
+        return parts.body(model)(**inputs, use_cache=False).last_hidden_state
 
 
 @torch.no_grad()
 def watch(
-    decoder: Decoder, model: Any, batch: Batch, see: Callable[[Linear, torch.Tensor], None]
+    original: Original,
+    linears: list[Linear],
+    rows: list[list[int]],
+    see: Callable[[Linear, torch.Tensor], None],
+    stage: str,
 ) -> None:
-    """Makes one pass, in which `see` gets each matrix with its tokens x inputs, in their order."""
+    """One pass, in which `see` gets each matrix with its tokens x inputs. The head comes last."""
+    advance = original.source.channel.countdown(stage, sum(one.weight.numel() for one in linears))
 
-    def show(linear: Linear, x: torch.Tensor) -> None:
-        see(linear, x[batch.mask.bool()] / linear.input_scale)
+    def show(linear: Linear, _: Any, given: tuple[torch.Tensor, ...]) -> None:
+        see(linear, linear.inputs_from(given[0]))
+        advance(linear.weight.numel())
 
     with contextlib.ExitStack() as hooks:
-        for linear in decoder.matrices[:-1]:
-            hook = linear.modules[0].register_forward_pre_hook(
-                lambda _, inputs, linear=linear: show(linear, inputs[0])
-            )
+        for linear in linears[:-1]:
+            hook = linear.modules[0].register_forward_pre_hook(functools.partial(show, linear))
             hooks.enter_context(hook)
-        show(decoder.head, batch.run(model).last_hidden_state)
+        show(linears[-1], None, (Packed.of(rows).hidden_states(original.model),))
 
 
 def round_by_gptq(
-    source: Harness, decoder: Decoder, scheme: DecoderScheme, rows: list[list[int]]
+    original: Original,
+    decoder: parts.Decoder,
+    scheme: DecoderScheme,
+    rows: list[list[int]],
+    folder: Path,
 ) -> None:
     """Rounds each matrix as the pass reaches it, so that only one Hessian exists at a time.
 
     The inputs are the float model's. So a matrix's integers do not depend on the others' types.
     """
+    shelf = _Shelf(folder)
 
     def round_one(linear: Linear, x: torch.Tensor) -> None:
-        if not scheme.bits_of(linear.name):
+        bits = scheme.bits_of(linear.name)
+        if not bits or len(x) < FEWEST_TOKENS:
             return
-        source.channel.progress(f"rounding {linear.name} of {len(decoder.layers)} layers")
-        hessian = x.T @ x
+        hessian = _hessian(x)
         if not hessian.diagonal().isfinite().all():
-            raise source.not_finite()
-        seen = dataclasses.replace(linear, hessian=hessian)
-        linear.rounded = scheme.quantize(seen, is_head=linear is decoder.head)
+            raise original.source.not_finite()
+        linear.rounded = shelf.put(scheme.round(linear.loaded(hessian), bits))
 
-    batch = Batch.of(answered(source, rows))
-    source.channel.stage("rounding by GPTQ")
-    watch(decoder, source.model, batch, round_one)
+    watch(
+        original, decoder.matrices, answers.answered(original, rows), round_one, "rounding by GPTQ"
+    )
+
+
+def _hessian(x: torch.Tensor) -> torch.Tensor:
+    """x.T @ x, of which half is computed and half mirrored."""
+    inputs = x.T.contiguous()
+    hessian = torch.empty(len(inputs), len(inputs))
+    for first in range(0, len(inputs), _HESSIAN_ROWS):
+        own = slice(first, first + _HESSIAN_ROWS)
+        products = times(inputs[own], inputs[first:])
+        hessian[own, first:], hessian[first:, own] = products, products.T
+    return hessian
+
+
+class _Shelf:
+    """Keeps rounded matrices out of the memory, in a file that has no name and ends with it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._size = 0
+
+    def put(self, value: Any) -> Callable[[], Any]:
+        """Returns what reads it back."""
+        offset = self._file.seek(self._size)
+        pickle.dump(value, self._file)
+        self._size = self._file.tell()
+        return functools.partial(self._get, offset)
+
+    def _get(self, offset: int) -> Any:
+        self._file.seek(offset)
+        return pickle.load(self._file)

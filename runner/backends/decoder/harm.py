@@ -4,25 +4,30 @@ One backward pass serves all the matrices. With g, the gradient of a sampled tok
 at a matrix's output, an error d in that output adds about (g·d)² / 2 to the KL.
 """
 
-import contextlib
 import dataclasses
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from runner.backends import layer_types
 from runner.backends.decoder import parts
-from runner.backends.decoder.calibration import Batch, answered, draw, fixed_threads, prompts
-from runner.backends.decoder.parts import Decoder, Linear
+from runner.backends.decoder.answers import answered, draw
+from runner.backends.decoder.calibration import Packed, prompts
+from runner.backends.decoder.linear import Linear, times
+from runner.backends.decoder.original import Original
 from runner.backends.harness import Harness
 from runner.backends.scheme import DecoderScheme, restored
-from runner.inputs import batches
 
 _FILE = "harm.json"
-_ROWS, _ROWS_AT_ONCE = 9, 3  # few at once, since a backward pass keeps every activation
+_ROWS, _ROWS_OF_A_LARGE_MODEL = 9, 4
+
+See = Callable[[Linear, torch.Tensor, torch.Tensor], None]  # its inputs, and its outputs' gradients
 
 
 def of(harness: Harness, scheme: DecoderScheme) -> dict[str, Any]:
@@ -34,59 +39,82 @@ def of(harness: Harness, scheme: DecoderScheme) -> dict[str, Any]:
 
 def measure(source: Harness, folder: Path, scheme: Any, calibration: list[list[int]]) -> None:
     """A conversion, which fills `folder`. It rounds to the nearest level."""
-    scheme = restored(scheme)
-    source.load()
-    decoder = parts.read(source.model)
-    with fixed_threads(source.model):
-        scheme.prepare(decoder, source.model, calibration)
-        rows = answered(source, calibration)[:_ROWS]
-    source.channel.stage("measuring each layer's harm")
-    count = len(rows[0]) - len(calibration[0])
-    rounded = {linear: _roundings(linear, scheme) for linear in decoder.matrices}
-    sums: dict[tuple[Linear, str], float] = defaultdict(float)
-    generator = torch.Generator().manual_seed(0)
-    for group in batches.chunks(rows, _ROWS_AT_ONCE):
-        for linear, x, gradient in _gradients(source, decoder, Batch.of(group), count, generator):
-            exact = x @ linear.weight.T
-            for kind, weights in rounded[linear].items():
-                error = weights.times(x, scheme.int8_activations) - exact
-                sums[linear, kind] += float((gradient * error).sum(1).square().sum())
-    steps = {}
-    for linear, kinds in rounded.items():
-        steps[linear.name] = [
-            layer_types.Step(kind, sums[linear, kind] / (2 * len(rows) * count), weights.nbytes)
-            for kind, weights in kinds.items()
-        ]
-        steps[linear.name].append(layer_types.Step(layer_types.FLOAT, 0, linear.weight.nbytes))
+    scheme, original = restored(scheme), Original(source)
+    decoder = parts.read(original.model)
+    with original.calibrating():
+        scheme.prepare(decoder, original, calibration)
+        rows = answered(original, calibration)
+    packed = Packed.of(rows[: _ROWS_OF_A_LARGE_MODEL if original.is_large else _ROWS])
+    is_scored = packed.tokens_left < len(rows[0]) - len(calibration[0])
+    # By name and type. A layer's experts share their names.
+    harms: dict[tuple[str, str], float] = defaultdict(float)
+    sizes: dict[str, Counter[str]] = {linear.name: Counter() for linear in decoder.matrices}
+    total = sum(linear.weight.numel() for linear in decoder.matrices)
+    advance = source.channel.countdown("measuring each layer's harm", total)
+
+    def add(linear: Linear, x: torch.Tensor, gradient: torch.Tensor) -> None:
+        loaded = linear.loaded()
+        exact = times(x, loaded.weight)
+        for bits in _widths(scheme, linear):
+            weights = scheme.round(loaded, bits)
+            sizes[linear.name][f"int{bits}"] += weights.nbytes
+            if len(x):
+                effects = (
+                    weights.times(x, scheme.int8_activations).sub_(exact).mul_(gradient).sum(1)
+                )
+                harms[linear.name, f"int{bits}"] += (
+                    float(effects.square().sum() / is_scored.sum()) / 2
+                )
+        sizes[linear.name][layer_types.FLOAT] += loaded.weight.nbytes
+        advance(loaded.weight.numel())
+
+    _backward(original, decoder, packed, is_scored, add)
+    steps = {
+        name: [layer_types.Step(kind, harms[name, kind], size) for kind, size in kinds.items()]
+        for name, kinds in sizes.items()
+    }
     (folder / _FILE).write_text(json.dumps(steps))
 
 
-def _roundings(linear: Linear, scheme: DecoderScheme) -> dict[str, Any]:
-    """By type: the matrix in its own, and in each wider integer."""
+def _widths(scheme: DecoderScheme, linear: Linear) -> list[int]:
+    """The bits of the matrix's own type, and of each wider integer."""
     own = scheme.bits_of(linear.name)
-    return {f"int{bits}": scheme.round(linear, bits) for bits in (4, 8) if own and bits >= own}
+    return [bits for bits in (4, 8) if own and bits >= own]
 
 
-def _gradients(
-    source: Harness, decoder: Decoder, batch: Batch, count: int, generator: torch.Generator
-) -> list[tuple[Linear, torch.Tensor, torch.Tensor]]:
-    """Each matrix with its inputs and its outputs' gradients, for each row's last `count` steps."""
-    model, inputs, outputs = source.model, {}, {}
+@torch.enable_grad()
+def _backward(
+    original: Original, decoder: parts.Decoder, packed: Packed, is_scored: torch.Tensor, see: See
+) -> None:
+    """Shows each matrix once, from the last on. It leaves its hooks in the model.
 
-    def keep(module: Any, given: Any, output: torch.Tensor) -> None:
-        inputs[module], outputs[module] = given[0].detach(), output.requires_grad_()
+    Each layer runs again when the gradient reaches it, so only one layer's activations exist.
+    """
+    gradients: dict[Any, torch.Tensor] = {}
 
-    with contextlib.ExitStack() as hooks, torch.enable_grad():
-        for linear in decoder.matrices:
-            for module in linear.modules:
-                hooks.enter_context(module.register_forward_hook(keep))
-        logits = model.lm_head(batch.run(model).last_hidden_state[:, -count:]).flatten(0, 1)
-        tokens = draw(source, logits.detach(), generator)[:, 0]
-        loss = torch.nn.functional.cross_entropy(logits, tokens, reduction="sum")
-        gradients = dict(zip(outputs, torch.autograd.grad(loss, [*outputs.values()]), strict=True))
-    found = []
+    def on_output(linear: Linear, module: Any, given: Any, output: torch.Tensor) -> None:
+        if output.requires_grad:
+            output.register_hook(partial(on_gradient, linear, module, given[0].detach()))
+
+    def on_gradient(linear: Linear, module: Any, x: torch.Tensor, gradient: torch.Tensor) -> None:
+        gradients[module] = gradient.flatten(0, -2)
+        if all(one in gradients for one in linear.modules):
+            whole = torch.cat([gradients.pop(one) for one in linear.modules], -1)
+            if linear.output_scale is not None:
+                whole *= linear.output_scale
+            see(linear, linear.inputs_from(x), whole)
+
+    model = original.model
     for linear in decoder.matrices:
-        x = inputs[linear.modules[0]] / linear.input_scale
-        gradient = torch.cat([gradients.pop(module) for module in linear.modules], -1)
-        found.append((linear, x.flatten(0, 1), (gradient * linear.output_scale).flatten(0, 1)))
-    return found
+        for module in linear.modules:
+            module.register_forward_hook(partial(on_output, linear))
+    for layer in original.layers:
+        layer.forward = partial(_checkpointed, layer.forward)
+    model.enable_input_require_grads()
+    logits = parts.logits(model, packed.hidden_states(model)[is_scored])
+    tokens = draw(original.source, logits.detach(), torch.Generator().manual_seed(0))[:, 0]
+    torch.nn.functional.cross_entropy(logits, tokens, reduction="sum").backward()
+
+
+def _checkpointed(forward: Callable[..., Any], *given: Any, **options: Any) -> Any:
+    return checkpoint(partial(forward, **options), *given, use_reentrant=True)

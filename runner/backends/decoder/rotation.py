@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from runner.backends.decoder import gptq
-from runner.backends.decoder.blocks import Blocks, in_int8, to_blocks
+from runner.backends.decoder.blocks import Blocks, in_int8, row_slices, to_blocks
 
 _GROUP = 32
 
@@ -64,9 +64,13 @@ def _to_rows(weight: torch.Tensor, bits: int, hessian: torch.Tensor | None) -> R
     low, high, half = weight.amin(1).clamp(max=0), weight.amax(1).clamp(min=0), 2 ** (bits - 1)
     scales = ((high - low) / (2 * half - 1)).clamp(min=1e-30)
     zeros = (-low / scales).round() - half
-    if hessian is None:
-        levels = weight / scales[:, None]
-    else:
-        levels = gptq.levels(weight, scales[:, None], (-half - zeros, half - 1 - zeros), hessian)
-    levels = levels.add_(zeros[:, None]).round_().clamp_(-half, half - 1)
-    return Rows(levels.to(torch.int8), scales, zeros.to(torch.int8))
+    levels = torch.empty(weight.shape, dtype=torch.int8)
+    by_gptq = None if hessian is None else gptq.Gptq(hessian)
+    for rows in row_slices(weight, gptq.WEIGHTS_AT_ONCE):
+        if by_gptq:
+            bounds = -half - zeros[rows], half - 1 - zeros[rows]
+            own = by_gptq.levels(weight[rows], scales[rows, None], bounds)
+        else:
+            own = weight[rows] / scales[rows, None]
+        levels[rows] = own.add_(zeros[rows, None]).round_().clamp_(-half, half - 1)
+    return Rows(levels, scales, zeros.to(torch.int8))

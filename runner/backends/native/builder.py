@@ -34,7 +34,9 @@ def export(
     compiler.copy_to(folder, kernels)
     scheme = restored(scheme)
     name = "the native engine"
-    decoder = conversion.checked_decoder(source, folder, scheme, calibration, name, open_engine)
+    decoder = conversion.checked_decoder(
+        source, folder, scheme, calibration, name, open_engine, kernels
+    )
     write(decoder, folder, scheme)
 
 
