@@ -216,6 +216,7 @@ class Workload(ABC):
     mode: ClassVar[Mode] = "forward"
     takes_media: ClassVar[bool] = False  # whether `data.path` may hold images or recordings
     takes_server: ClassVar[bool] = False  # whether it can measure a served model
+    takes_scorer: ClassVar[bool] = False  # whether `task.scorer` can score its answers
     # The metrics in a sweep's table. The first has its interval shown, and ranks the settings.
     columns: ClassVar[tuple[str, ...]] = ("items_per_s", "latency_p50_ms")
     # Keys that change only how the work is done. Jobs that differ in others are ranked separately.

@@ -30,7 +30,6 @@ class Measurement:
     samples: Samples = field(default_factory=dict)
     outputs: list[dict[str, Any]] = field(default_factory=list)
     trials: list[dict[str, Any]] = field(default_factory=list)
-    scores: dict[str, Any] = field(default_factory=dict)  # the fields of a `runner.scores.Scores`
     regressions: list[dict[str, Any]] = field(default_factory=list)  # the inputs whose score fell
     # Of the metrics that are not built in, so that a report needs no plug-in to show them.
     definitions: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -38,6 +37,7 @@ class Measurement:
     workers: int = 1  # that shared each run
     took_turns: bool = False  # with another side of a comparison
     new_tokens: int | None = None  # the length that was set for each answer, where one can be
+    scores: dict[str, Any] = field(default_factory=dict)  # the fields of a `runner.scores.Scores`
 
     @property
     def facts(self) -> Facts:
@@ -99,10 +99,9 @@ class Result(Measurement):
     def to_json(self) -> str:
         first = ("schema", "id", "status", "error", "warnings", "started_at", "duration_s")
         ordered = dict.fromkeys((*first, "config", "environment")) | vars(self)
-        del ordered["workers"], ordered["took_turns"], ordered["new_tokens"]
-        for key in ("scores", "regressions"):
-            if not ordered[key]:
-                del ordered[key]
+        del ordered["workers"], ordered["took_turns"], ordered["new_tokens"], ordered["scores"]
+        if not self.regressions:
+            del ordered["regressions"]
         return json.dumps(ordered, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
     def save(self, path: Path) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from runner.errors import JobError, RefusedError, is_disk_full, one_line
-from runner.execution import cost, locks, scratch, summary, workers
+from runner.execution import cost, locks, scorer, scratch, summary, workers
 from runner.inputs import calibration, spool
 from runner.inputs.records import TEXTS
 from runner.job import Job
@@ -38,6 +39,8 @@ class Session:
         self.result = Result(config=redact(job.config()), environment=dict(machine))
         if digest := calibration.digest(job):  # so that `resume` notices a changed file
             self.result.environment["calibration_sha256"] = digest
+        if digest := scorer.digest(job):
+            self.result.environment["scorer_sha256"] = digest
         self.result.layout = job.workload.layout()
         self._start, self._progress = time.monotonic(), Progress()
         self._timeout = job.timing.timeout
@@ -46,6 +49,15 @@ class Session:
     @property
     def elapsed_s(self) -> float:
         return round(time.monotonic() - self._start, 3)
+
+    @property
+    def left_s(self) -> float:
+        """Until a call times out."""
+        return self._deadline - time.monotonic() if self._deadline else math.inf
+
+    def show(self, text: str) -> None:
+        """Tells the user what the parent itself is doing."""
+        self._progress.show(text)
 
     @property
     def is_overdue(self) -> bool:

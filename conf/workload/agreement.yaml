@@ -11,6 +11,7 @@ workload:
   fixed_length: false
   min_agreement: null
   min_exact_match: null
+  max_score_drop: null
   timed_items: null
   timed_tokens: null
 

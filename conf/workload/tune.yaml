@@ -6,7 +6,7 @@ defaults:
 workload:
   _target_: runner.workloads.tune.Tune
   name: tune
-  min_agreement: 0.99
+  min_agreement: auto  # 0.99, or null where max_score_drop is set
   max_latency_ms: null
   max_memory: null
   budget_s: 600

@@ -116,6 +116,9 @@ def _programs(config: dict[str, Any]) -> Iterator[_Use]:
             yield _Use(key, value, [_absolute(word) for word in str(value).split()])
         elif name in _SERVER_KEYS:
             yield _Use(key, value, [section.get("command"), section.get("url")])
+        elif key == "task.scorer":
+            if ":" in str(value):  # a built-in one has no colon
+                yield _Use(key, value)
         elif name == "_target_" or key == "baseline.optimization":
             yield _Use(key, value)
         elif "config" in groups and re.search("implementation|auto_map", key):

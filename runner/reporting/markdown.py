@@ -44,6 +44,11 @@ def report(results: Sequence[Result]) -> str:
         if len(results) > 1:
             parts.append(render(tables.detail(result)))
         parts += ["### What ran", render(_observed(result.observed))]
+        if result.regressions:
+            title = "Inputs whose score fell"
+            if len(result.regressions) < result.metrics.get("regressed_items", 0):
+                title += f" (the {len(result.regressions):,} that fell most)"
+            parts += [f"### {title}", render(_records(result.regressions))]
         if result.outputs:
             title = "Texts that changed" if "changed_items" in result.metrics else "Outputs"
             # A comparison lists every pair; a plain job's outputs are only a sample to look at.

@@ -62,6 +62,10 @@ def comparison_rows(result: Result) -> list[list[str]]:
     for metric in View(result).shown("fidelity", "own"):
         if metric.name in metrics:
             rows.append([metric.label, "", metric.show(metrics), ""])
+        if metric.name == "score_change" and facts.scored_by not in (None, "score"):
+            own = result.metric(str(facts.scored_by))
+            negated = ", negated" if own.better == "lower" else ""
+            rows.append(["  that of", "", own.label + negated, ""])
         if metric.name == "top1_agreement":
             lines = textwrap.wrap(facts.agreement_counts or "", 45)
             rows += [["" if i else "  the share of", "", text, ""] for i, text in enumerate(lines)]
@@ -72,6 +76,8 @@ def comparison_rows(result: Result) -> list[list[str]]:
             "exact match": keys.get("min_exact_match"),
         }
         bounds = [f"{name} >= {bound}" for name, bound in gates.items() if bound is not None]
+        if keys.get("max_score_drop") is not None:
+            bounds.append(f"score drop <= {keys['max_score_drop']}")
         missed = "MISSED: too few" if "needed_items" in metrics else "MISSED"
         remark = "passed" if metrics["gate_passed"] else missed
         rows.append(["gate", "", ", ".join(bounds), remark])

@@ -7,7 +7,7 @@ import yaml
 from runner.errors import RefusedError, UnsupportedError, suggest
 from runner.job import Job
 from runner.models.files import Files
-from runner.schema import build, hints
+from runner.schema import build, check, hints
 from runner.system.environment import CONFIG_ROOT
 from runner.tasks.task import Match, Task
 
@@ -70,16 +70,26 @@ def _hint(files: Files) -> str:
 
 def check_keys(job: Job) -> None:
     """Refuses a key that no task has, or a value that none takes."""
+    if check(hints(Task)["scorer"], job.task.get("scorer"), "task.scorer"):
+        _check_scored(job)
     if "_target_" in job.task:
         build(Task, job.task, "task")
         return
-    for key in job.task.keys() - {"name"}:
+    for key in job.task.keys() - {"name", "scorer"}:
         owners = [option for option in job.task_options if key in option]
         if not owners:
             known = {name for option in job.task_options for name in option} - {"_target_", "name"}
-            raise RefusedError(f"Unknown key 'task.{key}'. {suggest(key, known)}")
+            raise RefusedError(f"Unknown key 'task.{key}'. {suggest(key, [*known, 'scorer'])}")
         if job.task[key] is not None:
             build(Task, owners[0] | {key: job.task[key]}, "task")
+
+
+def _check_scored(job: Job) -> None:
+    if not job.workload.takes_scorer:
+        raise RefusedError(
+            f"workload={job.workload.name} keeps no answers to score. Unset task.scorer, or use "
+            "workload=generation, encoder, agreement or tune."
+        )
 
 
 def _built_in() -> list[dict[str, Any]]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
+import re
 from abc import ABC
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 from runner import stats
 from runner.errors import UnsupportedError
@@ -15,9 +16,19 @@ from runner.job import Job
 from runner.models.files import Files
 from runner.models.tables import BASE_MODELS
 from runner.result import Measurement
+from runner.schema import Rule
 
 if TYPE_CHECKING:
     from runner.models.checkpoint import Checkpoint
+
+_SCORER = re.compile(r"exact|number|json|(?!__main__:)\w+(\.\w+)*:\w+(\.\w+)*")
+ScorerName = Annotated[
+    str,
+    Rule(
+        "exact, number, json, or a function in a module, as my_module:my_function",
+        lambda name: bool(_SCORER.fullmatch(name)),
+    ),
+]
 
 
 class Match(enum.IntEnum):
@@ -36,6 +47,7 @@ class Task(ABC):
 
     _target_: str
     name: str
+    scorer: ScorerName | None = field(default=None, kw_only=True)  # needs no line in that file
 
     # The end of the name of its transformers auto class: AutoModelFor<head>.
     head: ClassVar[str]
@@ -155,6 +167,7 @@ class Comparison(Measurement):
     is_vacuous: bool = False  # neither side gave anything to compare, so no gate is passed
     details: dict[str, Sequence[Any]] = field(default_factory=dict)  # listed with those texts
     expected_agreement: float | None = None  # a guess at `top1_agreement` on many more texts
+    change: dict[str, float] | None = None  # the fields of `score_change`'s `scores.Change`
 
     @classmethod
     def of_texts(cls, same: Sequence[bool], counts: str) -> Comparison:

@@ -253,6 +253,7 @@ class Tracker:
         }
         # In `log_table`'s format. Calling it would append to a table that a crash has left.
         tables = {"outputs.json": result.outputs, "trials.json": result.trials}
+        tables["regressions.json"] = result.regressions
         for name, rows in tables.items():
             if keys := list(dict.fromkeys(key for row in rows for key in row)):
                 data = [[row.get(key) for key in keys] for row in rows]

@@ -5,7 +5,7 @@ import itertools
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from runner.errors import IncomparableError, UnsupportedError
 from runner.inputs import builtin, spool
@@ -13,16 +13,26 @@ from runner.job import Job, Workload
 from runner.result import Measurement
 from runner.runtime.encoder import EncoderKeys
 from runner.runtime.generation import GenerationKeys
-from runner.schema import Count, Share
+from runner.schema import Count, Rule, Share
+from runner.scores import Change
 from runner.session import Session
 from runner.tasks.task import Comparison, Task
-from runner.workloads import calibration, gate, inference, shared_baseline, speculation, speed
+from runner.workloads import (
+    calibration,
+    gate,
+    inference,
+    score,
+    shared_baseline,
+    speculation,
+    speed,
+)
 from runner.workloads.encoder import Encoder
-from runner.workloads.generation import Generation
+from runner.workloads.generation import Generation, check_scorable
 
 _CHECKED_FOR_REPEATS = 100_000
 # With the quality metrics, these come from the pass over all the inputs, which also exports.
 _OF_WHOLE_PASS = ("labelled_items", "truncated_items", "export_s", "merge_s", *speculation.METRICS)
+Drop = Annotated[float, Rule("a number of 0 or more", lambda drop: drop >= 0)]
 
 
 @dataclass(frozen=True)
@@ -34,14 +44,16 @@ class ComparisonKeys(GenerationKeys, EncoderKeys, Workload):
     timed_items: Count | None
     timed_tokens: Count | None
     min_exact_match: Share | None = field(default=None, kw_only=True)
+    max_score_drop: Drop | None = field(default=None, kw_only=True)
 
-    uses_baseline = takes_media = takes_server = True
+    uses_baseline = takes_media = takes_server = takes_scorer = True
     has_large_builtin: ClassVar[bool] = False  # with no file, enough inputs for any gate
     tuning_keys: ClassVar[tuple[str, ...]] = (
         *Encoder.tuning_keys,
         *Generation.tuning_keys,
         "min_agreement",
         "min_exact_match",
+        "max_score_drop",
         "timed_items",
     )
 
@@ -55,6 +67,14 @@ class ComparisonKeys(GenerationKeys, EncoderKeys, Workload):
         """The gates that are set, by their metric."""
         bounds = {metric: getattr(self, own.key) for metric, own in gate.GATES.items()}
         return {metric: bound for metric, bound in bounds.items() if bound is not None}
+
+    def is_scored(self, job: Job) -> bool:
+        """Whether the user has asked for a score, or for a gate on one."""
+        return bool(job.task.get("scorer")) or self.max_score_drop is not None
+
+    def check(self, job: Job) -> None:
+        if self.is_scored(job):
+            check_scorable(self)
 
     def narrow(self, job: Job, task: Task, session: Session) -> Job:
         """Returns the job with the workload that runs its task, and reads that one's texts."""
@@ -75,10 +95,13 @@ class ComparisonKeys(GenerationKeys, EncoderKeys, Workload):
         session.read_inputs(job, task.takes, task.builtin_texts, self.has_large_builtin)
         calibration.leave_out(job, session)
         inference.of(job).check_workers(session)
+        if self.is_scored(job) and not score.may_have_scores(job, task, session):
+            raise score.no_scores()
         return job
 
     def plan(self, job: Job, session: Session) -> Measurement:
         job = self.narrow(job, inference.task_of(job, session), session)
+        score.check_scorer(job, session)
         for side in (job.as_baseline(), job):
             session.rehearse(side, inference.measure)
         return Measurement()
@@ -89,6 +112,7 @@ class Agreement(ComparisonKeys):
     default_model = "google/flan-t5-small"
     columns: ClassVar[tuple[str, ...]] = (
         "speedup",
+        "score_change",
         "exact_match_rate",
         "top1_agreement",
         "kl_mean",
@@ -101,6 +125,7 @@ class Agreement(ComparisonKeys):
     def run(self, job: Job, session: Session) -> Measurement:
         task = inference.task_of(job, session)
         job = self.narrow(job, task, session)
+        score.check_scorer(job, session)
         jobs = {"baseline": job.as_baseline(), "candidate": job}
         answer_baseline = functools.partial(
             answer, session, "baseline", jobs["baseline"], "fidelity"
@@ -108,6 +133,8 @@ class Agreement(ComparisonKeys):
         alone = {"baseline": shared_baseline.answers(session, jobs["baseline"], answer_baseline)}
         alone["candidate"] = answer(session, "candidate", job, "fidelity")
         comparison = compare(task, job, session.scratch, alone["baseline"], alone["candidate"])
+        if self.max_score_drop is not None and not comparison.change:
+            raise score.no_scores(*alone.values())
         if self.bounds:
             apply_gate(job, comparison, self.bounds)
         jobs, items = inference.of(job).for_timing(jobs, self.timed_items, self.timed_tokens)
@@ -117,7 +144,10 @@ class Agreement(ComparisonKeys):
 
 
 def answer(session: Session, side: str, job: Job, stage: str) -> Measurement:
-    return session.call_sides({side: job}, inference.answer, stage, side=side)[side]
+    """One side's answers to all the inputs, scored."""
+    answered = session.call_sides({side: job}, inference.answer, stage, side=side)[side]
+    score.add_score(job, session, side, answered)
+    return answered
 
 
 def compare(
@@ -133,6 +163,7 @@ def compare(
     if job.workload.builtin_texts and (share := _distinct_share(scratch)) < 1:
         comparison.metrics["distinct_share"] = share
     comparison.observed["compared"] = comparison.inputs
+    score.add_change(comparison, scratch, baseline, candidate)
     return comparison
 
 
@@ -157,7 +188,7 @@ def apply_gate(job: Job, comparison: Comparison, bounds: dict[str, float]) -> No
         comparison.observed["conclusion"] = "The gate is missed: there was nothing to compare."
         return
     check_comparable(comparison, bounds.get("top1_agreement"))
-    verdict = gate.judge_all(comparison.metrics, bounds, comparison.inputs)
+    verdict = judge(comparison, bounds, comparison.inputs)
     comparison.metrics["gate_passed"] = int(verdict.passed)
     conclusion = f"The gate is {'passed' if verdict.passed else 'missed'}: {verdict.reason}."
     if verdict.needed:
@@ -167,9 +198,17 @@ def apply_gate(job: Job, comparison: Comparison, bounds: dict[str, float]) -> No
     comparison.observed["conclusion"] = conclusion
 
 
+def judge(
+    comparison: Comparison, bounds: dict[str, float], inputs: str, risk: float = gate.RISK
+) -> gate.Verdict:
+    change = Change(**comparison.change) if comparison.change else None
+    return gate.judge_all(comparison.metrics, bounds, inputs, risk, change)
+
+
 def how_to_get_evidence(job: Job, verdict: gate.Verdict) -> str:
     if verdict.needed == math.inf:
-        return f"Set workload.{gate.GATES[verdict.metric].key} below 1"
+        looser = "above 0" if verdict.metric == gate.SCORE else "below 1"
+        return f"Set workload.{gate.GATES[verdict.metric].key} {looser}"
     if not job.workload.builtin_texts:
         return "Unset workload.input_tokens, which makes only one batch of prompts"
     return "Raise data.limit, or give data.path more" if job.data.limit else "Give data.path more"
@@ -179,19 +218,23 @@ def join(timed: Measurement, comparison: Comparison, alone: dict[str, Measuremen
     """Adds to `timed` the comparison, and what only the pass over all the inputs has shown."""
     timed.include(comparison)
     timed.warn(*comparison.warnings)
-    timed.outputs = comparison.outputs
+    timed.outputs, timed.regressions = comparison.outputs, comparison.regressions
     timed.observed |= comparison.observed
     timed.observed["timed_items"] = timed.metrics["candidate.items"]
     if "top1_agreement" in comparison.metrics:
         timed.observed["agreement_counts"] = comparison.counts
     for side, whole_pass in alone.items():
-        timed.definitions |= whole_pass.definitions
+        add_whole_pass(timed, side, whole_pass)
         timed.warn(*(f"{side.capitalize()}: {warning}" for warning in whole_pass.warnings))
-        # The timed calls had a fixed length, and scored no references.
-        record = {k: v for k, v in whole_pass.observed.items() if k in ("decoding", "vocabulary")}
-        timed.side(side).observed.update(record)
-        for name, value in whole_pass.metrics.items():
-            stem = name.removesuffix("_low").removesuffix("_high")
-            if stem in _OF_WHOLE_PASS or whole_pass.metric(stem).section == "quality":
-                timed.metrics[f"{side}.{name}"] = value
     return timed
+
+
+def add_whole_pass(timed: Measurement, side: str, whole_pass: Measurement) -> None:
+    timed.definitions |= whole_pass.definitions
+    # The timed calls had a fixed length, and scored no references.
+    record = {k: v for k, v in whole_pass.observed.items() if k in ("decoding", "vocabulary")}
+    timed.side(side).observed.update(record)
+    for name, value in whole_pass.metrics.items():
+        stem = name.removesuffix("_low").removesuffix("_high")
+        if stem in _OF_WHOLE_PASS or whole_pass.metric(stem).section == "quality":
+            timed.metrics[f"{side}.{name}"] = value

@@ -1,21 +1,27 @@
 """The one rule by which a candidate keeps its baseline's answers, in an agreement and in a tune.
 
-The estimate must meet the bound, and the data must rule out twice the allowed share of misses. A
-candidate that differs from the baseline only by rounding needs no count.
+The estimate must meet the bound, and the data must rule out twice the allowed share of misses, or
+twice the allowed drop in score. A candidate that differs from the baseline only by rounding needs
+no count.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from runner import stats
 from runner.metric import figure
+from runner.scores import Change
 
 # Of the outputs' size. Two engines in FP32 differ by less, and FP16 by several times more.
 ROUNDING = 3e-4
 _ROUNDED_TEXTS = 0.9  # rounding may turn a near-tie, and so a rare text
 RISK = 0.05  # of passing a candidate that has twice the allowed misses
 _MAX_COUNT = 1e12
+SCORE = "score_change"  # whose bound is the largest drop, where the others' is the least share
+_FLOAT_ERROR = 1e-12  # of a score's range: 0.99 - 1 is just below -0.01
+_BY_ROUNDING = "the candidate differs from the baseline only by rounding"
 
 
 class Verdict(NamedTuple):
@@ -34,6 +40,7 @@ class Gate(NamedTuple):
 GATES = {
     "top1_agreement": Gate("min_agreement", "agreement"),
     "exact_match_rate": Gate("min_exact_match", "exact match"),
+    SCORE: Gate("max_score_drop", "score"),
 }
 
 
@@ -42,12 +49,17 @@ def judge_all(
     bounds: Mapping[str, float],
     inputs: str = "texts",
     risk: float = RISK,
+    change: Change | None = None,
 ) -> Verdict:
     """`bounds` are by metric. Of several misses, it returns the one that is hardest to mend."""
-    verdicts = [
-        judge(metrics, bound, inputs, risk, metric)._replace(metric=metric)
-        for metric, bound in bounds.items()
-    ]
+    verdicts = []
+    for metric, bound in bounds.items():
+        if metric == SCORE:
+            assert change, "a bound on the score needs its change"
+            verdict = judge_score(metrics, change, bound, inputs, risk)
+        else:
+            verdict = judge(metrics, bound, inputs, risk, metric)
+        verdicts.append(verdict._replace(metric=metric))
     if missed := [verdict for verdict in verdicts if not verdict.passed]:
         return max(missed, key=lambda verdict: (verdict.needed is None, verdict.needed))
     return Verdict(True, "; ".join(dict.fromkeys(verdict.reason for verdict in verdicts)))
@@ -65,7 +77,7 @@ def judge(
     if share < bound:
         return Verdict(False, shortfall(metrics, bound, metric))
     if is_rounding(metrics):
-        return Verdict(True, "the candidate differs from the baseline only by rounding")
+        return Verdict(True, _BY_ROUNDING)
     if bound == 1:
         reason = (
             f"no number of {inputs} can show 100% {noun}, where the outputs differ by more "
@@ -87,7 +99,44 @@ def judge(
     return Verdict(False, reason, needed)
 
 
+def judge_score(
+    metrics: Mapping[str, float],
+    change: Change,
+    max_drop: float,
+    inputs: str = "texts",
+    risk: float = RISK,
+) -> Verdict:
+    if change.mean < -max_drop - _FLOAT_ERROR * change.extreme:
+        return Verdict(False, shortfall(metrics, max_drop, SCORE))
+    if is_rounding(metrics):
+        return Verdict(True, _BY_ROUNDING)
+    if not max_drop and change.mean <= _FLOAT_ERROR * change.extreme:
+        reason = (
+            f"no number of {inputs} can show that the score does not drop at all, where it has "
+            "not risen and the outputs differ by more than rounding"
+        )
+        return Verdict(False, reason, math.inf)
+    count = change.count
+    if distinct := metrics.get("distinct_share"):  # a repeat is no more evidence
+        count, inputs = round(count * distinct, 3), f"different {inputs}"
+
+    def is_shown(count: float) -> bool:
+        return dataclasses.replace(change, count=count).lowest(risk) > -2 * max_drop
+
+    if is_shown(count):
+        reason = f"score drops by {max_drop:g} at most, and the data rule out {2 * max_drop:g}"
+        return Verdict(True, reason if max_drop else "the data show that the score has risen")
+    needed = max(math.ceil(count) + 1, math.ceil(_least_count(is_shown)))
+    reason = (
+        f"too few scored {inputs} ({math.ceil(count):,}) for a drop of {max_drop:g} at most, where "
+        f"the data must rule out {2 * max_drop:g}: at this rate, about {needed:,} would do"
+    )
+    return Verdict(False, reason, needed)
+
+
 def shortfall(metrics: Mapping[str, float], bound: float, metric: str) -> str:
+    if metric == SCORE:
+        return f"score changes by {figure(metrics, SCORE)}, a drop of more than {bound:g}"
     return f"{GATES[metric].noun} is {figure(metrics, metric)}, below {_percent(bound)}"
 
 

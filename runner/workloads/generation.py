@@ -14,17 +14,17 @@ from typing import ClassVar, Self
 from runner.backends import resident
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
-from runner.errors import UnsupportedError
+from runner.errors import RefusedError, UnsupportedError
 from runner.inputs import batches, spool
 from runner.job import Job
 from runner.models import padding
 from runner.models.protocols import Generated, Prompt
 from runner.result import Measurement
-from runner.runtime.generation import Generating, task_of
+from runner.runtime.generation import Generating, GenerationKeys, task_of
 from runner.session import Session
 from runner.tasks.generative import Batch, GenerativeTask, Question
 from runner.tasks.task import Comparison
-from runner.workloads import inference, references, speculation, teacher_forcing
+from runner.workloads import answers, inference, references, speculation, teacher_forcing
 
 TIMED_PROMPTS = 4
 _TIMED_WITH_DRAFT = 8  # whose gain differs from prompt to prompt
@@ -45,10 +45,15 @@ class Generation(Generating, inference.Inference):
         return None if self.input_tokens else "prompts.txt"
 
     def given(self, job: Job, keys: Collection[str]) -> Self:
-        """A draft is timed on natural answers."""
-        if speculation.has_draft(job) and "workload.fixed_length" not in keys:
+        """A draft is timed on natural answers, and only those are scored."""
+        needs_natural = speculation.has_draft(job) or job.task.get("scorer")
+        if needs_natural and "workload.fixed_length" not in keys:
             return dataclasses.replace(self, fixed_length=False)
         return self
+
+    def check(self, job: Job) -> None:
+        if job.task.get("scorer"):
+            check_scorable(self)
 
     def run(self, job: Job, session: Session) -> Measurement:
         return with_bandwidth_share(super().run(job, session))
@@ -63,7 +68,7 @@ class Generation(Generating, inference.Inference):
         measurement = self._time(harness, questions, decoding, probes_bandwidth=max_items is None)
         if max_items is None:
             outputs = [row["output"] for row in measurement.outputs]
-            references.review(harness, questions, outputs, decoding)
+            references.review(harness, questions, outputs, decoding, answers.TIMED)
             references.add_perplexity(harness, questions, self.batch_size)
         return measurement
 
@@ -226,9 +231,9 @@ class Generation(Generating, inference.Inference):
         batch_at(shapes[0])  # a server makes room for the longest prompt now, and not amid a run
         measurement = harness.measure(bench, range(len(groups)), shapes)
         measurement.metrics |= preparing_s
-        answers = [(groups[index][0], generated) for index, generated in latest.items()]
-        speculation.add_figures(harness, answers)
-        speculation.add_cached_share(harness, answers)
+        answered = [(groups[index][0], generated) for index, generated in latest.items()]
+        speculation.add_figures(harness, answered)
+        speculation.add_cached_share(harness, answered)
         measurement.observed["batch_size"] = len(groups[0])
         texts = [text for index in range(len(groups)) for text in task.texts(latest[index])]
         measurement.outputs = [
@@ -246,6 +251,14 @@ class Generation(Generating, inference.Inference):
             rows = self.batch_size * decoding.num_beams
             measurement.metrics |= bandwidth.figures(harness, rows, prompt_tokens + new_tokens / 2)
         return measurement
+
+
+def check_scorable(keys: GenerationKeys) -> None:
+    if keys.input_tokens or keys.fixed_length:
+        raise RefusedError(
+            "A score needs the model's own answers to real prompts. Unset workload.input_tokens, "
+            "and set workload.fixed_length=false."
+        )
 
 
 def _answers_whole(harness: Harness) -> bool:

@@ -15,6 +15,7 @@ from runner.result import Measurement
 from runner.runtime.predicting import Predicting
 from runner.session import Session
 from runner.tasks.task import Comparison, Task
+from runner.workloads import answers, score
 from runner.workloads.timed import TimedCall, TimedWorkload
 
 
@@ -22,7 +23,7 @@ from runner.workloads.timed import TimedCall, TimedWorkload
 class Inference(TimedWorkload, Predicting):
     """A workload that runs every task of one type. A method that takes a harness is a worker's."""
 
-    takes_media = True
+    takes_media = takes_scorer = True
 
     def timed_call(self, job: Job, session: Session) -> TimedCall:
         check_servers(job, session)
@@ -32,7 +33,16 @@ class Inference(TimedWorkload, Predicting):
         return TimedCall(job, measure)
 
     def plan(self, job: Job, session: Session) -> Measurement:
-        return session.rehearse(*self.timed_call(job, session))
+        call = self.timed_call(job, session)
+        score.check_scorer(job, session)
+        return session.rehearse(*call)
+
+    def run(self, job: Job, session: Session) -> Measurement:
+        call = self.timed_call(job, session)
+        score.check_scorer(job, session)
+        measurement = session.repeat(*call)
+        score.add_score(job, session, answers.TIMED, measurement)
+        return measurement
 
     def check_workers(self, session: Session) -> None:
         """Raises JobError where the inputs or the memory do not suffice for the workers."""

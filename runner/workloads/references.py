@@ -14,20 +14,27 @@ from runner.inputs.batches import chunks
 from runner.models.protocols import ServerModel
 from runner.runtime.generation import task_of
 from runner.tasks.generative import Question
+from runner.tasks.task import Answered
+from runner.workloads import answers
 
 _MAX_LOSS = 600  # nats; its exponential is still a number that a result can hold
 
 
 def review(
-    harness: Harness, questions: list[Question], outputs: list[str], decoding: Decoding
+    harness: Harness, questions: list[Question], outputs: list[str], decoding: Decoding, side: str
 ) -> None:
+    """Adds the task's own quality, and leaves the answers for the parent to score and compare."""
     if decoding.fixed_length:  # a text that is held to a length is not the model's answer
         return
     inputs = [question.prompt.source for question in questions if question.prompt.source]
     references = [question.record.answers for question in questions]
-    scores = task_of(harness).review(inputs, outputs, references)
-    harness.measurement.include(scores)
-    harness.warn(*scores.warnings)
+    quality = task_of(harness).review(inputs, outputs, references)
+    harness.measurement.include(quality)
+    harness.measurement.scores = quality.scores
+    harness.warn(*quality.warnings)
+    if quality.scores or harness.task.scorer:
+        answered = map(Answered, range(len(outputs)), outputs, references, outputs)
+        answers.write(harness.channel.scratch, side, answered)
 
 
 def add_perplexity(harness: Harness, questions: list[Question], batch_size: int) -> None:
@@ -77,5 +84,7 @@ def _losses(
 
 def vocabulary_id(harness: Harness) -> str:
     """The same for two models whose ids mean the same."""
-    vocabulary = sorted(harness.tokenizer.get_vocab().items())
+    # GGUF lists a token for each of the model's rows: no more, and a filler where there is none.
+    size, tokens = harness.checkpoint.vocabulary, harness.tokenizer.get_vocab().items()
+    vocabulary = sorted((token, i) for token, i in tokens if i < size and token != f"[PAD{i}]")
     return hashlib.sha256(json.dumps([harness.checkpoint.head, vocabulary]).encode()).hexdigest()

@@ -22,6 +22,7 @@ from runner.runtime import rows as row_file
 from runner.runtime.encoder import Batch, ForwardPass, RowOutputs
 from runner.runtime.rows import Rows
 from runner.tasks.forward import Batching
+from runner.workloads import answers
 from runner.workloads.predictions import Entry, Predictions
 
 MAX_OUTPUTS = 1000
@@ -36,6 +37,7 @@ class Shard:
         self.task = workload.load_task(harness)
         self._total = spool.count(self.channel.scratch)
         self._count = min(self._total, max_items or self._total)
+        self._has_scorer = bool(self.task.scorer) and max_items is None
         self._check_inputs()
         # A part of the file would have another quality, and only parts of its queries.
         self.labels = self._read_labels() if self._count == self._total else None
@@ -59,7 +61,8 @@ class Shard:
         """With a side, it leaves all the predictions, as `answer` does."""
         # Outputs wait on disk, since decoding them between timed calls would hold up the others.
         with tempfile.TemporaryFile(dir=self.channel.scratch) as kept:
-            measurement = self._time(kept, keeps_all=bool(side) or self.labels is not None)
+            keeps_all = bool(side) or self._has_scorer or self.labels is not None
+            measurement = self._time(kept, keeps_all)
             predictions = self._save(_read_outputs(kept), side or f"timed{self.channel.side}")
         one_pass = Counter[str]()
         for seconds in self._collate_s.values():
@@ -93,18 +96,20 @@ class Shard:
 
     def _read_labels(self) -> Any:
         task = self.task
-        if self.harness.job.data.label_column is not None:
+        is_given = self.harness.job.data.label_column is not None
+        has_own_scorer = ":" in (task.scorer or "")
+        if is_given and not has_own_scorer:
             labels = task.labels_of(self._records())
             if labels is None:
                 self.harness.warn("This model gives no labels, so there is no accuracy.")
             return labels
         if task.uses_references:
             return task.labels_of(self._records())
-        if not (task.takes_files and any(record.label for record in self._records())):
+        if not ((task.takes_files or is_given) and any(record.label for record in self._records())):
             return None
         try:
             return task.labels_of(self._records())
-        except JobError as error:  # nobody asked for these, and subfolders may mean anything
+        except JobError as error:  # subfolders, and a scorer's references, may mean anything
             self.harness.warn(f"There is no accuracy. {error}")
             return None
 
@@ -183,7 +188,12 @@ class Shard:
         self.channel.gather()
         reports = [self.task.report(self._batching)]
         if self.channel.rank == 0 and self.labels is not None:
-            reports.append(self.task.quality(self.labels, predictions))
+            reports.append(quality := self.task.quality(self.labels, predictions))
+            self.harness.measurement.scores = quality.scores
+        is_compared = side in ("baseline", "candidate") and self.labels is not None
+        if self.channel.rank == 0 and (self._has_scorer or is_compared):
+            answered = self.task.answered(self._records(), predictions)
+            answers.write(self.channel.scratch, side, answered)
         for report in reports:
             self.harness.measurement.include(report)
             self.harness.measurement.observed |= report.observed
@@ -200,7 +210,7 @@ class Shard:
             if entry.description is None:
                 continue
             cells: dict[str, Any] = {**record.cells(), "output": entry.description}
-            if self.labels is not None:
+            if self.labels is not None or (self._has_scorer and record.answers):
                 cells["label"] = " | ".join(record.answers) or None
             listed.append(cells)
         return listed

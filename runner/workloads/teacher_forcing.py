@@ -48,7 +48,10 @@ def answer(
             questions = task_of(harness).synthetic(len(baseline.ids), length, harness.job.seed)
         pairs = _answer_as_candidate(harness, questions, baseline, decoding, batch_size)
         texts = [pair["candidate"] for pair in pairs]
-    references.review(harness, questions, texts, decoding)
+        if baseline.is_served or isinstance(harness.loaded, ServerModel):
+            for pair in pairs:
+                pair |= {name: _trimmed(pair[name]) for name in ("baseline", "candidate")}
+    references.review(harness, questions, texts, decoding, side)
     return pairs
 
 
@@ -106,8 +109,6 @@ def _answer_as_candidate(
             figures[index] = sketch.combined(figures[index], sketch.divergence(old_steps, steps))
     if unforced:
         figures = [{"unforced": unforced} for _ in prompts]
-    if baseline.is_served or isinstance(harness.loaded, ServerModel):
-        texts, baseline.texts = list(map(_trimmed, texts)), list(map(_trimmed, baseline.texts))
     return [
         question.cells() | {"baseline": old, "candidate": new} | more
         for question, old, new, more in zip(questions, baseline.texts, texts, figures, strict=True)

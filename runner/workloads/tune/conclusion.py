@@ -12,7 +12,8 @@ from runner.search.problem import Candidate, Exit
 from runner.workloads import agreement, gate
 from runner.workloads.tune.keys import verdict_of
 
-_SHOWN = ("speedup", "top1_agreement", "items_per_s", "output_tokens_per_s", "latency_p50_ms")
+_OF_ANSWERS = ("top1_agreement", "score_change")
+_SHOWN = ("speedup", *_OF_ANSWERS, "items_per_s", "output_tokens_per_s", "latency_p50_ms")
 _RAISE_BUDGET = "Raise workload.budget_s"
 
 
@@ -69,6 +70,8 @@ def _of_winner(winner: Candidate[Job]) -> str:
             speed += f" and {figure(metrics, 'exact_match_rate')} exact matches"
     else:
         speed += f", at {figure(metrics, 'exact_match_rate')} exact matches"
+    if "score_change" in metrics:
+        speed += f", with a change in score of {figure(metrics, 'score_change')}"
     if not winner.figures.is_gain:
         text = (
             f"Nothing beats the baseline. Within your bounds and given values, the best is {speed}."
@@ -131,7 +134,7 @@ def _row(candidate: Candidate[Job], search: Search[Job]) -> dict[str, Any]:
     if candidate.trials and candidate.family.first:
         stage = "proof" if candidate.rounds else "search"  # results store a validation as "proof"
         of_family = candidate.family.first.metrics
-        metrics = {name: of_family[name] for name in of_family if name.startswith("top1_agreement")}
+        metrics = {name: of_family[name] for name in of_family if name.startswith(_OF_ANSWERS)}
         metrics |= {"speedup": search.ratio(candidate)} | candidate.figures.metrics
     names = [*(name + end for name in _SHOWN for end in ("", "_low", "_high")), "memory_bytes"]
     row = {"candidate": candidate.name, "stage": stage, "outcome": _outcome(candidate, search)}

@@ -1,9 +1,9 @@
-"""A tune's keys: what it may vary, and its bounds on agreement, latency and memory."""
+"""A tune's keys: what it may vary, and its bounds on agreement, score, latency and memory."""
 
 import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Self
+from typing import Annotated, Any, Self
 
 from runner.backends import scheme_choice
 from runner.backends.speculation import SpeculatingBackend
@@ -11,7 +11,7 @@ from runner.errors import RefusedError, suggest
 from runner.job import Job, Optimization
 from runner.metric import lookup, number
 from runner.result import Measurement
-from runner.schema import Positive, Size, hints, size_in_bytes
+from runner.schema import Positive, Rule, Size, hints, size_in_bytes
 from runner.search.problem import Constraint, Figures, Miss
 from runner.workloads import gate
 from runner.workloads.agreement import ComparisonKeys
@@ -32,10 +32,16 @@ SEARCHED = {
     WORKERS: 1,
 }
 _UNKNOWN = 1e6  # the excess where there is no figure
+_AUTO, _DEFAULT_AGREEMENT = "auto", 0.99
+ShareOrAuto = Annotated[
+    Any,
+    Rule("a number from 0 to 1", lambda x: x == _AUTO or (type(x) in (int, float) and 0 <= x <= 1)),
+]
 
 
 @dataclass(frozen=True)
 class TuneKeys(ComparisonKeys):
+    min_agreement: ShareOrAuto | None  # `given` replaces auto
     max_latency_ms: Positive | None
     max_memory: Size | None
     budget_s: Positive
@@ -46,12 +52,16 @@ class TuneKeys(ComparisonKeys):
         changed = [key for key, value in unset.items() if job.get(key) not in (value, None)]
         held = [key for key in _searched_keys(job) if key in (*keys, *changed)]
         tune = dataclasses.replace(self, hold=list(dict.fromkeys([*held, *self.hold])))
+        if self.min_agreement == _AUTO:
+            default = _DEFAULT_AGREEMENT if self.max_score_drop is None else None
+            tune = dataclasses.replace(tune, min_agreement=default)
         backend = job.optimization
         if isinstance(backend, SpeculatingBackend) and backend.row_key and not self.batch_size:
             return dataclasses.replace(tune, batch_size=1, hold=[*tune.hold, BATCH_SIZE])
         return tune
 
     def check(self, job: Job) -> None:
+        super().check(job)
         keys = _searched_keys(job)
         for key in self.hold:
             if key not in keys:
@@ -61,12 +71,17 @@ class TuneKeys(ComparisonKeys):
 
     @property
     def active_bounds(self) -> dict[str, float]:
-        """Without those of 0, which everything passes."""
-        return {metric: bound for metric, bound in self.bounds.items() if bound}
+        """Without a share of 0, which everything passes."""
+        return {name: bound for name, bound in self.bounds.items() if bound or name == gate.SCORE}
+
+    @property
+    def planned_bounds(self) -> list[float]:
+        """As shares. A drop in score takes at least as many inputs as that share of misses."""
+        return [1 - bound if name == gate.SCORE else bound for name, bound in self.bounds.items()]
 
     @property
     def strictest_bound(self) -> float:
-        return max(self.bounds.values(), default=0)
+        return max([0, *self.planned_bounds])
 
     @property
     def constraints(self) -> list[Constraint]:
@@ -74,12 +89,13 @@ class TuneKeys(ComparisonKeys):
 
     def _agreement_miss(self, figures: Figures) -> Miss | None:
         metrics, bounds = figures.metrics, self.active_bounds
-        excess = sum(max(0.0, 1 - metrics.get(name, 1) / bound) for name, bound in bounds.items())
+        excess = sum(_excess(metrics, name, bound) for name, bound in bounds.items())
         if verdict := verdict_of(figures):
             return None if verdict.passed else Miss(verdict.reason, excess, spoils_family=True)
         # The search's inputs are so few that they can only show that the bound is out of reach.
         for name, bound in bounds.items():
-            if metrics.get(f"{name}_high", 1) < bound:
+            least = -bound if name == gate.SCORE else bound
+            if metrics.get(f"{name}_high", 1) < least:
                 return Miss(gate.shortfall(metrics, bound, name), excess, spoils_family=True)
         return None
 
@@ -99,6 +115,12 @@ class TuneKeys(ComparisonKeys):
         limit = size_in_bytes(self.max_memory)
         text = f"memory is {lookup('memory_bytes').format(peak)}, above {self.max_memory}"
         return Miss(text, peak / limit - 1) if peak > limit else None
+
+
+def _excess(metrics: dict[str, float], name: str, bound: float) -> float:
+    if name == gate.SCORE:
+        return max(0.0, -metrics.get(name, 0) - bound)
+    return max(0.0, 1 - metrics.get(name, 1) / bound)
 
 
 def _searched_keys(job: Job) -> list[str]:

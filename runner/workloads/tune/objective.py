@@ -9,7 +9,7 @@ from runner.job import Job, Timing
 from runner.result import Measurement
 from runner.search.problem import Candidate, Figures, Objective
 from runner.search.trials import Trials
-from runner.workloads import agreement, gate
+from runner.workloads import agreement, gate, score
 from runner.workloads.tune import repair, trial_worker
 from runner.workloads.tune.inputs import Drawn, Plan
 from runner.workloads.tune.keys import SORTED, bounded_metrics, verdict_of
@@ -25,6 +25,10 @@ class Speed(Objective[Job]):
         self._workspace, self._inputs, self._trials = workspace, workspace.inputs, trials
         self._session, self._tune = workspace.session, workspace.inputs.tune
         self.rounds = workspace.inputs.job.timing.processes
+        score.check_scorer(self._inputs.job, self._session)
+        # A generator's trials cut its answers short, and have too few to show a drop.
+        is_forward = self._inputs.job.workload.mode != "generate"
+        self._scores_trials = is_forward and self._tune.max_score_drop is not None
 
     @property
     def count(self) -> int:
@@ -47,6 +51,7 @@ class Speed(Objective[Job]):
                     timed = self._session.call(job, trial_worker.run, stage, side=side)
                     trial = summary.pool([timed])
                     if reference:
+                        self._score(job, "candidate", trial)
                         doubt = self._compare(job, trial, reference, notes)
             except JobError as error:
                 self._session.save_inner(name, job, Measurement(), error)
@@ -64,9 +69,15 @@ class Speed(Objective[Job]):
             return self.validation(candidate, baseline).run_round(earlier_misses)
 
     def validation(self, candidate: Candidate[Job], baseline: Candidate[Job]) -> Validation:
-        plan = self._inputs.most_held_out
-        if not candidate.is_baseline:
-            plan = self._workspace.kept("plan", Plan, lambda: self._plan(self._reference(baseline)))
+        def first_plan() -> Plan:
+            with self._workspace.on("search", self._searched(self._trial_job(baseline.setting))):
+                return self._plan(self._reference(baseline))
+
+        def plan() -> Plan:
+            if candidate.is_baseline and not self._tune.is_scored(baseline.setting):
+                return self._inputs.most_held_out
+            return self._workspace.kept("plan", Plan, first_plan)
+
         return Validation(self._workspace, candidate, baseline, plan)
 
     def repair(self, candidate: Candidate[Job], lead: float, limit_s: float) -> dict[str, Any]:
@@ -84,7 +95,8 @@ class Speed(Objective[Job]):
     def _trial_job(self, job: Job) -> Job:
         seconds = min(2.0, self._tune.budget_s / 400)
         timing = Timing(warmup=job.timing.warmup, runs=job.timing.runs, max_seconds=seconds)
-        return self._inputs.shortened(dataclasses.replace(job, timing=timing, profile=False))
+        job = dataclasses.replace(job, timing=timing, profile=False, probes=[])
+        return self._inputs.shortened(job)
 
     def _searched(self, job: Job) -> list[Drawn]:
         """The first trial, which is the baseline's, finds how many inputs there is time for."""
@@ -105,9 +117,17 @@ class Speed(Objective[Job]):
         job = self._trial_job(baseline.setting)
 
         def answer() -> Measurement:
-            return self._session.call(job, trial_worker.answer, "the baseline's answers")
+            answered = self._session.call(job, trial_worker.answer, "the baseline's answers")
+            self._score(job, "baseline", answered)
+            return answered
 
         return self._workspace.kept("reference", Measurement, answer)
+
+    def _score(self, job: Job, side: str, answered: Measurement) -> None:
+        if self._scores_trials:
+            score.add_score(job, self._session, side, answered)
+        else:
+            answered.scores = {}
 
     def _plan(self, reference: Measurement) -> Plan:
         return self._inputs.plan(reference.metrics["answer_s"], self._trials.left_s)

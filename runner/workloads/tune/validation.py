@@ -5,7 +5,9 @@ candidates share, the candidate's answers, their comparison, and each round.
 """
 
 import dataclasses
+import functools
 import shutil
+from collections.abc import Callable
 from typing import Any
 
 from runner.execution import summary
@@ -13,7 +15,7 @@ from runner.job import Job
 from runner.result import Measurement
 from runner.search.problem import Candidate, Figures
 from runner.tasks.task import Comparison
-from runner.workloads import agreement, gate, inference, speculation, speed
+from runner.workloads import agreement, gate, inference, score, speculation, speed
 from runner.workloads.rounds import Round
 from runner.workloads.tune.inputs import Plan
 from runner.workloads.tune.keys import bounded_metrics, verdict_of
@@ -25,12 +27,16 @@ _MORE_WITH_DRAFT = 3  # times the timed prompts, since its gain differs from pro
 
 
 class Validation:
-    """The candidate may be the baseline, which is then timed alone."""
+    """The candidate may be the baseline, which is then timed and scored alone."""
 
     def __init__(
-        self, workspace: Workspace, candidate: Candidate[Job], baseline: Candidate[Job], plan: Plan
+        self,
+        workspace: Workspace,
+        candidate: Candidate[Job],
+        baseline: Candidate[Job],
+        plan: Callable[[], Plan],
     ) -> None:
-        self._workspace, self._candidate, self._plan = workspace, candidate, plan
+        self._workspace, self._candidate, self._make_plan = workspace, candidate, plan
         self._session, self._inputs = workspace.session, workspace.inputs
         self._tune = workspace.inputs.tune
         self._sides = {"baseline": baseline}
@@ -45,10 +51,18 @@ class Validation:
         }
         self.profile = workspace.path(f"profile of {candidate.key}")
 
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        """Making it may take a worker, for which a tune that has ended has no time."""
+        return self._make_plan()
+
     def run_round(self, earlier_misses: int) -> Figures:
         """The first round comes after the gate, and not at all where that is missed."""
         rounds, held_out = self._candidate.rounds, self._inputs.held_out[: self._plan.count]
         if self._candidate.is_baseline:
+            if self._tune.is_scored(self._inputs.job):
+                with self._workspace.on("held-out", held_out):
+                    self._answers("baseline")
             with self._workspace.on("alone", held_out):
                 timed = self.result(len(rounds) + 1).side("baseline")
             return Figures(1, bounded_metrics(timed) | {"speedup": 1.0})
@@ -77,6 +91,9 @@ class Validation:
         both = Measurement(observed=timed.observed | {"baseline": timed.observed})
         for side in speed.SIDES:
             both.include(timed, f"{side}.")
+            if self._tune.is_scored(self._inputs.job):
+                agreement.add_whole_pass(both, side, answers := self._answers("baseline"))
+                both.warn(*answers.warnings)
         return both
 
     def _answers(self, side: str) -> Measurement:
@@ -98,6 +115,8 @@ class Validation:
             task, scratch = self._inputs.task, self._session.scratch
             found = agreement.compare(task, job, scratch, answers["baseline"], answers["candidate"])
             agreement.check_comparable(found, self._tune.min_agreement)
+            if self._tune.max_score_drop is not None and not found.change:
+                raise score.no_scores(*answers.values())
             return dataclasses.replace(found, changed=(), details={})
 
         return self._workspace.kept(f"comparison of {self._candidate.key}", Comparison, compare)
@@ -110,7 +129,7 @@ class Validation:
         if not (bounds := self._tune.active_bounds):
             return {}
         comparison, risk = self._comparison(), gate.RISK / 2**earlier_misses
-        verdict = gate.judge_all(comparison.metrics, bounds, f"held-out {comparison.inputs}", risk)
+        verdict = agreement.judge(comparison, bounds, f"held-out {comparison.inputs}", risk)
         is_cut_short = self._plan.count < len(self._inputs.held_out)
         return {"verdict": verdict, "earlier_misses": earlier_misses, "is_cut_short": is_cut_short}
 
