@@ -59,9 +59,12 @@ _BUILT_IN = [
             *(("weights", "weights"), ("resident", "resident models"), ("runtime", "libraries")),
             *(("kv_cache_per_item", "KV cache an item"), ("logits_per_item", "logits an item")),
             ("activations_per_item", "activations an item"),
+            *(("adapter", "adapter"), ("gradients", "gradients"), ("optimizer", "optimizer")),
+            ("cast_weights", "autocast's weights"),
         )
     ),
     Metric("parameters", "parameters", section="detail"),
+    Metric("trainable_parameters", "trainable", section="detail"),
     Metric("checkpoint_bytes", "weights' files", "bytes", "lower", section="memory"),
     Metric("weights_bytes", "weights", "bytes", "lower", section="memory"),
     Metric("bits_per_weight", "bits a weight", "", "lower", section="detail"),

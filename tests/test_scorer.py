@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 import transformers
 from conftest import PROMPTS, agree, make_bert, make_gpt, one_job, run_here, save
+from serving import at
 from test_entities import WORDS, tagger  # noqa: F401
 
 import runner
+from benchmarks import mock_server
 from runner.api.job_file import job_of
 from runner.config import trust
 from runner.config.compose import compose_command
@@ -86,6 +88,8 @@ def labels(folder, texts):
         ("exact", " Paris\n", "Paris", 1),
         ("exact", "paris", "Paris", 0),
         ("exact", {"answer": "Paris", "score": 0.5}, "Paris", 1),
+        ("exact", ["found first", "second"], ["second"], 0),
+        ("exact", [], [{"entity_group": "PER", "start": 0, "end": 2}], 0),
         ("number", "3 times 400 is $1,200.00.", "so 3*400=1200\n#### 1200", 1),
         ("number", "It is \u22125", "-5", 1),
         ("number", "pages 3-5", "5", 1),
@@ -239,6 +243,15 @@ def test_other_answers_pass_where_enough_of_them_are_as_good(gpt):
     assert passed["exact_match_rate"] < 0.5
     missed = agree(other, gpt, *given, "workload.max_score_drop=0.01").metrics
     assert (missed["gate_passed"], 145 < missed["needed_items"] < 150) == (0, True)
+
+
+def test_servers_answers_are_scored_as_they_came(gpt):
+    Path("spaces.py").write_text("count = lambda text, answer, _: answer.count(' ')")
+    with mock_server.running() as old, mock_server.running(length=1) as new:
+        given = (*at(new.url), f"baseline.server.url={old.url}", "workload.new_tokens=4")
+        result = agree(gpt, gpt, *given, "data.limit=2", "task.scorer=spaces:count")
+    scores = [result.metrics[f"{side}.score"] for side in ("baseline", "candidate")]
+    assert (scores, result.metrics["score_change"]) == ([4, 1], -3)
 
 
 def test_a_bound_on_the_score_alone_replaces_a_tunes_default_bound_on_agreement():

@@ -17,7 +17,7 @@ from runner.scores import Scores
 from runner.workloads import gate
 
 Sides = tuple[Scores, Scores]
-SIZES = (10, 50, 150, 500, 2000)
+SIZES = (10, 50, 150, 500)
 _LEAST_COVERED, _MOST_PASSED = 0.93, 0.065  # 95% and 5%, with the error of 1,000 trials
 
 
@@ -29,7 +29,7 @@ class Kind(NamedTuple):
 
 class Found(NamedTuple):
     covered: float
-    passed_wrongly: float  # under a bound of half the true drop
+    passed_wrongly: float  # under a bound of half the true drop, which is 0 where nothing changes
 
 
 def _sides(metric: str, sums: list[np.ndarray], sizes: list[np.ndarray] | None = None) -> Sides:

@@ -106,7 +106,7 @@ def word_error_rate(outputs: list[str], references: list[str]) -> Measurement:
     if not lengths:
         return Measurement()
     rate = stats.error_rate("wer", errors, lengths)
-    scores = Scores("wer", inputs, errors, lengths)
+    scores = Scores("wer", inputs, list(map(float, errors)), lengths)
     return Measurement(metrics={"labelled_items": len(lengths), **rate}, scores=vars(scores))
 
 

@@ -71,7 +71,8 @@ def no_scores(*sides: Measurement) -> IncomparableError:
 
 
 def _has_references(session: Session) -> bool:
-    return any(record.answers or record.tags for record in spool.read(session.scratch))
+    records = spool.read(session.scratch)
+    return any(record.answers or record.tags or record.kind == "search_text" for record in records)
 
 
 @contextlib.contextmanager

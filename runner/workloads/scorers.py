@@ -18,13 +18,15 @@ _NUMBER = re.compile(
 
 
 def exact(_: Any, answer: Any, reference: Any) -> bool:
-    if isinstance(reference, list) and all(isinstance(item, dict) for item in reference):
-        return _spans(answer) == _spans(reference)
-    return _text(answer).strip() == _text(reference).strip()
+    if not isinstance(reference, list):
+        return _text(answer).strip() == reference.strip()
+    if answer and isinstance(answer[0], str):  # the passages that a query has found
+        return answer[0] in reference
+    return _spans(answer) == _spans(reference)
 
 
 def number(_: Any, answer: Any, reference: Any) -> bool:
-    given, wanted = _last_number(_text(answer)), _last_number(_text(reference))
+    given, wanted = _last_number(_text(answer)), _last_number(reference)
     if wanted is None:
         raise ScoringError(f"found no number in the reference {reference[:60]!r}")
     return given == wanted
@@ -32,7 +34,7 @@ def number(_: Any, answer: Any, reference: Any) -> bool:
 
 def is_json(_: Any, answer: Any, reference: Any) -> bool:
     """Where the reference is JSON too, the answer must have its value."""
-    given, wanted = _parsed(_text(answer)), _parsed(_text(reference or ""))
+    given, wanted = _parsed(_text(answer)), _parsed(reference or "")
     return bool(given) and (given == wanted or not wanted)
 
 
