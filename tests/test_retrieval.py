@@ -216,7 +216,7 @@ def test_an_agreement_counts_the_same_top_passages_in_each_sides_index_and_in_th
     base = make_bert().bert
     for weight in base.parameters():
         weight.data += 0.03 * torch.randn(weight.shape)
-    result = agreement(old, new := embedder(base=base))
+    result = agreement(old, new := embedder(base=base), "workload.max_score_drop=0.01")
     before, after = (SentenceTransformer(str(model), device="cpu") for model in (old, new))
 
     def cosines(asking, indexed):
@@ -229,9 +229,10 @@ def test_an_agreement_counts_the_same_top_passages_in_each_sides_index_and_in_th
         "top1_agreement": np.mean(cosines(after, after).argmax(1) == top),
         "old_index_agreement": np.mean(mixed.argmax(1) == top),
         "old_index_ndcg_at_10": ndcg_score(grades, mixed, k=10),
-        "candidate.ndcg_at_10": evaluated(new)["ndcg_at_10"],
+        "score_change": evaluated(new)["ndcg_at_10"] - evaluated(old)["ndcg_at_10"],
     }
     assert {name: result.metrics[name] for name in expected} == pytest.approx(expected)
+    assert (result.observed["scored_by"], result.metrics["gate_passed"]) == ("ndcg_at_10", 0)
     assert 0 < expected["top1_agreement"] < 1
     assert len(result.outputs) == result.metrics["changed_items"]
     first = result.outputs[0]
@@ -247,6 +248,17 @@ def test_a_candidate_that_searches_as_well_in_another_space_needs_a_new_index(wi
     assert result.metrics["top1_agreement"] == 1
     assert result.metrics.get("old_index_agreement") == (0 if width == 64 else None)
     assert any("Embed the corpus again" in warning for warning in result.warnings)
+
+
+def test_a_scorer_gets_each_query_with_the_texts_that_it_found(importable):
+    Path("hits.py").write_text(
+        "def recall(query, found, relevant):\n"
+        "    assert isinstance(query, str) and len(found) == 10\n"
+        "    return len(set(found) & set(relevant)) / len(relevant)\n"
+    )
+    importable(Path.cwd())
+    result = searched(model := embedder(), beir(), "task.scorer=hits:recall")
+    assert result.metrics["score"] == pytest.approx(evaluated(model)["recall_at_10"])
 
 
 @given(st.integers(1, 700), st.sampled_from([1, 3, 1100]), st.integers(0, 99))

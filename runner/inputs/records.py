@@ -78,6 +78,11 @@ class Record(NamedTuple):
         return first.medium if isinstance(first, File) else kind_of(self.input)
 
     @property
+    def is_passage(self) -> bool:
+        """Whether it belongs to a corpus, and so is no sample of what is asked."""
+        return isinstance(part := self.parts[0], SearchText) and part.role == "passage"
+
+    @property
     def text(self) -> str:
         """The first part, to show: a text itself, a chat's transcript or a file's name."""
         return _shown(self.parts[0])

@@ -109,7 +109,7 @@ def _values(name: str, session: Session, side: str, measurement: Measurement) ->
             for record, (position, answer, references, _) in answers.read(session.scratch, side):
                 session.show(f"scoring answer {position + 1:,}")
                 if references or name not in scorers.NEED_REFERENCES:
-                    given = record.input
+                    given = record.text if record.kind == "search_text" else record.input
                     values[position] = max(scorer(given, answer, r) for r in references or [None])
                 else:
                     left_out += 1

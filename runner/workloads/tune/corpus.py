@@ -11,10 +11,6 @@ from runner.result import Measurement
 Placed = tuple[int, Record]  # with its position in the file
 
 
-def is_passage(record: Record) -> bool:
-    return isinstance(part := record.parts[0], SearchText) and part.role == "passage"
-
-
 def shuffled(records: Iterable[Record], seed: int) -> tuple[list[Placed], dict[str, Placed]]:
     """Returns the distinct queries, and the passages by their ids."""
     placed = list(enumerate(records))
@@ -22,7 +18,7 @@ def shuffled(records: Iterable[Record], seed: int) -> tuple[list[Placed], dict[s
     queries: dict[str, Placed] = {}
     passages: dict[str, Placed] = {}
     for place, record in placed:
-        if is_passage(record):
+        if record.is_passage:
             passages[_part(record).id] = place, record
         else:
             queries.setdefault(record.text, (place, record))

@@ -175,7 +175,7 @@ class Inputs:
     def evidence(self, plan: Plan) -> int:
         """How many inputs the gate will count. A query is one, whatever its passages."""
         records = (drawn.record for drawn in self.held_out[: plan.count])
-        return len({record.text for record in records if not corpus.is_passage(record)})
+        return len({record.text for record in records if not record.is_passage})
 
     def are_too_few(self, plan: Plan) -> bool:
         """Whether a lower precision would fail the gate even with no miss."""
