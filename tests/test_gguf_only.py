@@ -97,6 +97,13 @@ def test_what_is_missing_gets_one_message(base, keys, words):
     assert words in run_here(one_job("model.name=repo", *program, *keys.split())).error
 
 
+@pytest.mark.parametrize("kept", [0, 3, 500, 50_000])
+def test_a_download_that_was_cut_short_is_named(base, kept):
+    Path("m.gguf").write_bytes(base.with_name("F32.gguf").read_bytes()[:kept])
+    with pytest.raises(JobError, match="no whole GGUF file"):
+        _ = Checkpoint(Model("m.gguf")).tokenizer
+
+
 @pytest.mark.parametrize("name", ["repo", "repo/m.gguf"])
 def test_the_version_follows_the_file_alone(base, name):
     repository(base, "m.gguf")

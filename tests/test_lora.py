@@ -142,6 +142,20 @@ def test_an_architecture_with_no_default_in_peft_adapts_every_linear_layer():
     assert found.observed["trained"] == f"LORA of rank 2 on {layers}"
 
 
+def test_a_decoder_with_no_pad_token_classifies_pairs_as_it_does_each_alone():
+    model = transformers.LlamaForSequenceClassification(make_llama().config)
+    pairs, tokenizer = [("Why?", "So."), ("It is", "a train")], make_tokenizer()
+    Path("pairs.csv").write_text("a,b,label\nWhy?,So.,0\nIt is,a train,1")
+    given = ("workload=training", f"model.name={save('base', model)}", "timing.runs=1", *USUAL)
+    given += ("data.path=pairs.csv", "data.column=a", "data.pair_column=b")
+    result = run_here(one_job(*given, "data.label_column=label", "workload.lora_rank=2"))
+    alone = [
+        model(tokenizer(*pair, return_tensors="pt")["input_ids"], labels=torch.tensor([label])).loss
+        for label, pair in enumerate(pairs)
+    ]
+    assert result.metrics["loss_first"] == pytest.approx(sum(alone).item() / 2, rel=1e-4)
+
+
 @pytest.mark.parametrize("keys", ["optimization.attention=math", "precision=bf16"])
 def test_checkpointing_runs_each_layer_twice_with_the_same_arithmetic(keys):
     save_base("llama")

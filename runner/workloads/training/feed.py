@@ -47,6 +47,8 @@ def _labelled_rows(harness: Harness, count: int, length: int) -> Arrays:
     """A row for each text or pair, cut or padded to `length`."""
     task: Any = harness.task
     task.load(harness.checkpoint, harness.job.workload)
+    if harness.config.pad_token_id is None:  # a decoder finds each row's last token by this id
+        harness.config.pad_token_id = harness.checkpoint.special_tokens.pad_id
     records = list(itertools.islice(spool.read(harness.channel.scratch), count))
     task.check_kind(records[0].kind)
     rows = [row for (row,) in task.encode([record.input for record in records])]
