@@ -179,6 +179,18 @@ def test_training_lowers_the_loss(gpt, precision):
         assert result.metrics["peak_cuda_allocated_bytes"] > 3 * result.metrics["weights_bytes"]
 
 
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_a_lora_over_nf4_lowers_the_loss(dtype):
+    require("bitsandbytes", "peft")
+    Path("text.txt").write_text(PROMPTS[0])
+    given = ("workload=training", HARDWARE, "precision=nf4", f"precision.compute_dtype={dtype}")
+    given += ("workload.lora_rank=8", "workload.gradient_checkpointing=true", "data.path=text.txt")
+    given += ("workload.input_tokens=16", "workload.learning_rate=0.01")
+    result = run_here(one_job(f"model.name={save('llama', make_llama())}", *given))
+    assert (result.error, result.observed["gradient_checkpointing"]) == (None, True)
+    assert result.metrics["loss_last"] < 0.9 * result.metrics["loss_first"]
+
+
 @pytest.mark.parametrize("kind", [pytest.param("gpt", marks=gpu_only), "t5"])
 def test_compiled_generation_says_what_eager_does(kind, request):
     require_backend("compile")
