@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -12,6 +13,7 @@ from test_conversion_checks import NATIVE, ONNX, OPENVINO, loaded
 from test_families import FAMILIES, MIXTURES
 
 from runner import channel
+from runner.backends import layer_types
 from runner.backends.decoder import answers, check, original, parts
 from runner.backends.decoder.calibration import Packed
 from runner.backends.harness import Harness
@@ -171,3 +173,47 @@ def test_a_countdown_tells_the_share_that_is_done_and_the_time_left(monkeypatch)
         clock[0] += 60
     shown = ["25%, about 3 min", "50%, about 2 min", "75%, about 60 s", "100%, about 0 s"]
     assert said == ["rounding", *(f"rounding: {text} left" for text in shown)]
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "is_by_layer"),
+    [
+        (make_llama, {"target_modules": ["q_proj"], "modules_to_save": ["down_proj"]}, True),
+        (make_llama, {"target_modules": "all-linear", "use_dora": True}, True),
+        (make_gpt, {"target_modules": ["c_attn"], "fan_in_fan_out": True}, True),
+        (MIXTURES["mixtral"], {"target_parameters": ["experts.down_proj"]}, True),
+        (make_llama, {"target_modules": ["q_proj"], "init_lora_weights": "pissa"}, False),
+    ],
+)
+@torch.no_grad()
+def test_a_lora_is_merged_a_layer_at_a_time_to_pefts_logits(make, settings, is_by_layer):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    save("base", trained(make()).bfloat16())
+    model = peft.get_peft_model(load("base", dtype=torch.float32), peft.LoraConfig(**settings))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight += 0.05 * torch.randn(weight.shape)
+    model.eval().save_pretrained("lora")
+    save("tokens", make_gpt())
+    job = one_job("model.name=base", "model.adapter=lora", "model.tokenizer=tokens", "hardware=cpu")
+    (source := Harness(job, channel_for(job))).merge_adapter()
+    folder, ids = source.checkpoint.merged.name, torch.tensor(ROWS[:1])
+    merged = load(folder, dtype=torch.float32)
+    np.testing.assert_allclose(merged(ids).logits, model(ids).logits, atol=1e-3)
+    assert_same_logits(original.Original(source), folder)
+    shards = len(list(Path(folder).glob("*.safetensors")))
+    assert shards == (merged.config.num_hidden_layers + 1 if is_by_layer else 1)
+
+
+def test_a_mixture_is_smoothed_rounded_by_gptq_and_measured_by_layer(in_pieces):
+    model = trained(MIXTURES["qwen3_moe"]())
+    engine = loaded(model, NATIVE, "precision=int8", "precision.recipe=rotated")
+    (actual,) = engine.teacher_force(ROWS[:1], [ROWS[3]])
+    with torch.no_grad():
+        expected = model(torch.tensor([ROWS[0] + ROWS[3][:-1]])).logits[0, len(ROWS[0]) - 1 :]
+    assert np.median(np.abs(actual - expected.numpy())) < 0.05 * expected.std()
+    harms, decoder = engine.layer_harms(), parts.read(model)
+    assert list(harms) == layer_types.names(len(decoder.layers))
+    assert all(steps[0][1] > 0 for steps in harms.values())
+    float_bytes = sum(steps[-1][2] for steps in harms.values())
+    assert float_bytes == sum(4 * linear.weight.numel() for linear in decoder.matrices)

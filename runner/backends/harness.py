@@ -228,6 +228,15 @@ class Harness(DeviceHarness):
                 "stay as they were."
             )
 
+    @property
+    def needs(self) -> dict[str, Any]:
+        """For `fit_check`. A conversion that comes after the loading makes no files for an engine."""
+        if self._loaded:
+            return {"disk_copies": 0, "runs_in_memory": False}
+        # GPTQ's results wait on the disk until the engine's file is whole.
+        by_gptq = self.measurement.observed.get("rounding") == "gptq"
+        return {"disk_copies": 2 if by_gptq else 1, "runs_in_memory": not self.device.is_cuda}
+
     def export(self, convert: Callable[..., None], *sources: Path, **settings: Any) -> Path:
         """Returns the cached folder that `convert(source, folder, **settings)` fills.
 
@@ -235,9 +244,11 @@ class Harness(DeviceHarness):
         a process of its own, so that it is in no peak of this one. A change to `convert`'s module,
         or to the files in `sources`, makes a new export.
         """
-        self.stop_if_dry_run()
-        from runner.backends import conversions  # which an export does not hold
+        from runner.backends import conversions, fit_check  # which an export does not hold
 
+        if self.job.dry_run:
+            fit_check.check(self.job, self.checkpoint, **self.needs)
+        self.stop_if_dry_run()
         self.conversions.append(conversions.converted(self, _convert, convert, sources, settings))
         return self.conversions[-1]
 
@@ -289,8 +300,16 @@ def open_backend(job: Job, channel: Channel) -> Harness:
 
 
 def _convert(
-    job: Job, channel: Channel, convert: str, folder: str, positions: int | None, settings: Any
+    job: Job,
+    channel: Channel,
+    convert: str,
+    folder: str,
+    positions: int | None,
+    settings: Any,
+    needs: dict[str, Any],
 ) -> Measurement:
+    from runner.backends import fit_check  # which an export does not hold
+
     plain = dataclasses.replace(
         job, precision=Precision(), optimization=Optimization(), hardware=Hardware(device="cpu")
     )
@@ -298,6 +317,7 @@ def _convert(
     source.checkpoint.need_positions(positions or 0, "The texts")
     source.measurement = Measurement()  # only what loading and converting warn of is kept
     function = locate(convert)
+    fit_check.check(job, source.checkpoint, **needs)
     if not job.model.random_weights:
         source.checkpoint.fetch_weights()
         source.merge_adapter()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import importlib
 import math
 import tempfile
@@ -13,8 +14,11 @@ from typing import Any
 import torch
 
 from runner.errors import JobError, UnsupportedError, one_line
+from runner.models import memory
 from runner.models.checkpoint import Checkpoint
 from runner.models.files import ADAPTER_CONFIG
+from runner.models.unread_layers import Steps, UnreadLayers
+from runner.system import room
 
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _MERGE_YOURSELF = "Merge it with peft, save the model, and name that folder."
@@ -58,27 +62,50 @@ def _as_misfit(checkpoint: Checkpoint) -> Iterator[None]:
         ) from error
 
 
-def merge(checkpoint: Checkpoint, folder: Path) -> float:
-    """Saves the merged model in FP32, and returns the seconds that it took without downloads."""
+def merge(checkpoint: Checkpoint, folder: Path, has_plain_layers: bool, steps: Steps) -> float:
+    """Saves the merged model, and returns the seconds that it took without downloads.
+
+    With `has_plain_layers`, `mapped` can read the model, and a LoRA is merged layer by layer.
+    """
     importlib.import_module("peft")  # before the clock starts
     _fetch(checkpoint)
+    assert checkpoint.adapter
+    settings = checkpoint.adapter.read_json(ADAPTER_CONFIG)
+    is_by_layer = has_plain_layers and _only_adds_to_weights(settings)
+    if not is_by_layer:
+        whole_bytes = 4 * sum(memory.parameter_counts(checkpoint))
+        room.need_memory(whole_bytes, "Merging this adapter in FP32", _MERGE_YOURSELF)
+        room.need_disk(folder, whole_bytes, "The merged model", room.CACHE_FIX)
     files = checkpoint.fetch_weights()
     start = time.perf_counter()
+    config = copy.deepcopy(checkpoint.config)
     if checkpoint.added_tokens:
-        base = _load(checkpoint, files, checkpoint.vocabulary - checkpoint.added_tokens)
+        config.get_text_config().vocab_size -= checkpoint.added_tokens
+    layers = None
+    if is_by_layer:  # peft copies the modules that an adapter replaces
+        layers = UnreadLayers(checkpoint, config, files, settings.get("modules_to_save") or ())
+    base = layers.model if layers else _load(checkpoint, config, files)
+    if checkpoint.added_tokens:
         torch.manual_seed(0)  # for new rows that the adapter does not hold
         base.resize_token_embeddings(checkpoint.vocabulary)
-    else:
-        base = _load(checkpoint, files)
     model = attach(checkpoint, base).eval()
     with _as_misfit(checkpoint):
         expected = _output(model.get_base_model())
         _untie(base)
-        merged = model.merge_and_unload(safe_merge=True)
-    merged.save_pretrained(folder)
-    del base, model, merged
+        if layers:
+            layers.save_merged(model, folder, steps)
+        else:
+            model.merge_and_unload(safe_merge=True)
+    if not layers:
+        base.save_pretrained(folder)
+    del base, model, layers
+    gc.collect()  # hooks tie a model into cycles
     saved = [path for path in folder.iterdir() if "model" in path.name]
-    actual = _output(_load(checkpoint, saved))
+    config = copy.deepcopy(checkpoint.config)
+    if is_by_layer:
+        actual = _output(UnreadLayers(checkpoint, config, saved).model)
+    else:
+        actual = _output(_load(checkpoint, config, saved))
     if not torch.allclose(actual, expected, atol=1e-3 * expected.abs().max().item()):
         raise UnsupportedError(
             "Merged and loaded again, this adapter gives other answers. If it changes tied "
@@ -87,11 +114,16 @@ def merge(checkpoint: Checkpoint, folder: Path) -> float:
     return time.perf_counter() - start
 
 
-def _load(checkpoint: Checkpoint, files: list[Path], vocabulary: int | None = None) -> Any:
+def _only_adds_to_weights(settings: dict[str, Any]) -> bool:
+    """PiSSA and its like change the base model's weights when they are loaded."""
+    is_plain = settings.get("init_lora_weights", True) in (True, False, "gaussian")
+    return (
+        settings.get("peft_type") == "LORA" and is_plain and not settings.get("layer_replication")
+    )
+
+
+def _load(checkpoint: Checkpoint, config: Any, files: list[Path]) -> Any:
     """From links to the weights alone: transformers would load an adapter that lies beside them."""
-    config = copy.deepcopy(checkpoint.config)
-    if vocabulary:
-        config.get_text_config().vocab_size = vocabulary
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         for file in files:

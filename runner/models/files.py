@@ -13,7 +13,7 @@ import huggingface_hub  # which loads its parts at first use
 
 from runner.errors import JobError, one_line
 from runner.job import Model
-from runner.models import gguf_names, tables
+from runner.models import downloads, gguf_names, tables
 from runner.result import write_whole
 from runner.system import cache
 
@@ -319,7 +319,8 @@ class Files:
             is_cached = huggingface_hub.try_to_load_from_cache(self.name, name, revision=revision)
             if not (is_cached or constants.HF_HUB_OFFLINE):
                 self.on_download(name)
-            return Path(huggingface_hub.hf_hub_download(self.name, name, revision=revision))
+            with downloads.only_with_room(f"{name} of '{self.name}'"):
+                return Path(huggingface_hub.hf_hub_download(self.name, name, revision=revision))
         except (OSError, ValueError, errors.EntryNotFoundError) as error:
             # Behind a mirror, the Hub client wraps the 404 in another error.
             answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
@@ -349,9 +350,22 @@ class Files:
             )
         if path.suffix != ".json":
             return [path]
-        if not (shards := _read_json(path, dict).get("weight_map")):
+        index = _read_json(path, dict)
+        if not (shards := sorted(set((index.get("weight_map") or {}).values()))):
             raise _damaged(path)
-        return [path, *map(self.fetch, sorted(set(shards.values())))]
+        if not (self.model.folder or huggingface_hub.constants.HF_HUB_OFFLINE):
+            total_bytes = (index.get("metadata") or {}).get("total_size")
+            downloads.check_shards(self.name, path, shards, total_bytes)
+        return [path, *map(self.fetch, shards)]
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether they are on this machine, or their download has at least begun."""
+        if self.model.folder:
+            return True
+        names = (str(PurePosixPath(self.subfolder, file)) for file in _WEIGHTS)
+        cached = functools.partial(huggingface_hub.try_to_load_from_cache, revision=self.commit)
+        return any(isinstance(cached(self.name, name), str) for name in names)
 
     def first_of(self, *files: str) -> Path | None:
         """Offline, a later file may be cached where nothing is known of an earlier one."""

@@ -1,5 +1,6 @@
 """A model's sizes, by arithmetic on its config."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +69,17 @@ def weights_bytes(
     if is_tied and is_saved_untied and not checkpoint.model.random_weights:
         total += head.weight.numel() * dtype.itemsize
     return total
+
+
+def parameter_counts(checkpoint: Checkpoint) -> tuple[int, int]:
+    """Those in the layers, and those in tables of embeddings, of which a call reads few rows."""
+    own = copy.copy(checkpoint)
+    own.config = copy.deepcopy(checkpoint.config)  # which building a model changes
+    with torch.device("meta"):
+        model = own.random_model(own.head)
+    tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    in_tables = sum(table.numel() for table in tables)
+    return sum(weight.numel() for weight in model.parameters()) - in_tables, in_tables
 
 
 def uses_autocast(job: Job) -> bool:
