@@ -230,7 +230,7 @@ class Harness(DeviceHarness):
 
     @property
     def needs(self) -> dict[str, Any]:
-        """For `fit_check`. A conversion that comes after the loading makes no files for an engine."""
+        """For `fit_check`. A conversion after the loading makes no files for an engine."""
         if self._loaded:
             return {"disk_copies": 0, "runs_in_memory": False}
         # GPTQ's results wait on the disk until the engine's file is whole.
