@@ -67,6 +67,7 @@ def test_tags_are_found_in_a_text_as_it_was_written():
     row = {"text": "Hi, Bo!", "tokens": ["Hi", ",", "Bo", "!"], "tags": ["O", "O", "B-PER", "O"]}
     (record,) = read("a.jsonl", [row], column="text")
     assert (record.text, record.tags[2]) == ("Hi, Bo!", (4, 6, "B-PER"))
+    assert record.shown_label == "Bo (B-PER)"
 
 
 def test_a_posts_own_tags_are_no_tags_of_its_words():

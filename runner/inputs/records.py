@@ -97,6 +97,13 @@ class Record(NamedTuple):
         """What a text that the model gives is scored against."""
         return self.references or ([self.label] if self.label else [])
 
+    @property
+    def shown_label(self) -> str | None:
+        """Its reference answers, or its words that have a tag, for a table."""
+        tagged = (tag for tag in self.tags or () if tag.label not in ("O", "0"))
+        words = ", ".join(f"{self.text[tag.start : tag.end]} ({tag.label})" for tag in tagged)
+        return " | ".join(self.answers) or words or None
+
     def cells(self) -> dict[str, str]:
         """Its columns in a table of outputs."""
         first = "file" if isinstance(self.parts[0], File) else "prompt"

@@ -29,7 +29,7 @@ def read(scratch: Path, side: str) -> Iterator[tuple[Record, Answered]]:
 
 def cells(record: Record) -> dict[str, str]:
     """What a table shows of a scored input."""
-    row = {"place": record.place, **record.cells(), "label": " | ".join(record.answers)}
+    row = {"place": record.place, **record.cells(), "label": record.shown_label}
     return {key: cell for key, cell in row.items() if cell}
 
 

@@ -211,7 +211,7 @@ class Shard:
                 continue
             cells: dict[str, Any] = {**record.cells(), "output": entry.description}
             if self.labels is not None or (self._has_scorer and record.answers):
-                cells["label"] = " | ".join(record.answers) or None
+                cells["label"] = record.shown_label
             listed.append(cells)
         return listed
 
