@@ -9,10 +9,10 @@ import collections
 import contextlib
 import csv
 import io
-import multiprocessing
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -20,6 +20,7 @@ from benchmarks.common import heading
 from runner import session
 from runner.__main__ import main
 from runner.channel import Alone
+from runner.reporting import stored
 from runner.sweep.sweep import Sweep
 from runner.workloads import score
 from runner.workloads.shard import Shard
@@ -70,15 +71,16 @@ def measure(copies, overrides):
             stack.enter_context(mock.patch.object(owner, name, timed))
         command = [*JOB, "data.path=texts.txt", "task.scorer=trivial:score", *overrides]
         assert clocked(main, seconds, "command")(command) == 0
-    return len(texts) * copies, dict(seconds)
+        (result,) = stored.read([Path("outputs")]).results
+    return result.facts.data_texts, dict(seconds)
 
 
 if __name__ == "__main__":
     heading()
     shares = []
     for copies in (1, 10):
-        with multiprocessing.get_context("spawn").Pool(1) as fresh:  # so that imports count
-            count, seconds = fresh.apply(measure, (copies, sys.argv[1:]))
+        with ProcessPoolExecutor(1) as fresh:  # so that the libraries' imports count each time
+            count, seconds = fresh.submit(measure, copies, sys.argv[1:]).result()
         whole = seconds.pop("command")
         shares.append(sum(seconds.values()) / (whole - sum(seconds.values())))
         steps = ", ".join(f"{step} {value:.2f} s" for step, value in seconds.items())

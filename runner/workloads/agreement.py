@@ -168,9 +168,10 @@ def compare(
 
 
 def _distinct_share(scratch: Path) -> float:
-    records = itertools.islice(spool.read(scratch), _CHECKED_FOR_REPEATS)
-    hashes = [hash(repr(record.input)) for record in records]
-    return len(set(hashes)) / len(hashes)
+    records = (record for record in spool.read(scratch) if not record.is_passage)
+    first = itertools.islice(records, _CHECKED_FOR_REPEATS)
+    hashes = [hash(repr(record.input)) for record in first]
+    return len(set(hashes)) / len(hashes) if hashes else 1
 
 
 def check_comparable(comparison: Comparison, bound: float | None) -> None:
