@@ -126,7 +126,7 @@ def test_a_scheme_in_the_users_folder_brings_a_format_to_pytorch(float8):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("precision.recipe=smoth", "must be one of bitsandbytes, dynamic, rotated"),
+        ("precision.recipe=smoth", "must be one of bitsandbytes, dynamic, published"),
         ("precision.clip=2", "precision.clip must be a number from 0 to 1"),
         ("precision.clipp=1", "Did you mean 'precision.clip'"),
         ("+precision.clipp=1", "Did you mean 'clip'"),

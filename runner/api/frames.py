@@ -33,7 +33,7 @@ def run(*overrides: str) -> pd.DataFrame:
     for arg in arguments:
         if not isinstance(arg, str) or not ("=" in arg or arg.startswith("~")):
             raise RefusedError(f"{arg!r} is no key=value. Pass texts such as 'model=distilgpt2'.")
-    command = compose_command(arguments)
+    command = compose_command(arguments, may_download=True)
     if command.jobs[0].dry_run:
         return frame.to_frame(plan(command))
     sweep, variables = Sweep(command), dict(os.environ)

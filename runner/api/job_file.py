@@ -37,7 +37,7 @@ def job_of(path: str | os.PathLike[str], trust: bool = False) -> Job:
     composer = Composer([f"+experiment={file}", *no_data], multirun=True)
     if not trust:
         trusted_values.check(composer, f"'{path}'")
-    job, *others = command_of(composer).jobs
+    job, *others = command_of(composer, may_download=True).jobs
     is_agreement = isinstance(job.workload, Agreement)
     if others or not (is_agreement or isinstance(job.workload, inference.Inference)):
         raise RefusedError(

@@ -12,6 +12,9 @@ from runner.job import Job, Mode, Precision
 if TYPE_CHECKING:
     from runner.tasks.task import Task
 
+# The recipe of any job on a GPTQ, AWQ, compressed-tensors or FP8 checkpoint, in floats too.
+PUBLISHED = "published"
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -29,7 +32,8 @@ class Setting:
     def applied_to(self, job: Job, hold: Collection[str] = ()) -> Job:
         """Returns the job in this precision. The keys in `hold` keep the job's values."""
         precision = Precision(self.precision, self.precision, autocast=job.precision.autocast)
-        values = {f"precision.{k}": v for k, v in ({"recipe": self.recipe} | self.keys).items()}
+        recipe = PUBLISHED if job.precision.recipe == PUBLISHED else self.recipe
+        values = {f"precision.{k}": v for k, v in ({"recipe": recipe} | self.keys).items()}
         values |= {key: job.get(key) for key in hold if key.startswith("precision.")}
         if "precision" in hold:
             values["precision.name"] = job.precision.name

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from runner.backends.harness import Harness
 
 WARNINGS = "warnings.json"  # in a conversion's folder
+_DEQUANTIZED = "dequantized"  # is there if some of a published checkpoint's weights became floats
 _HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # PyTorch's
 
 
@@ -49,11 +50,15 @@ def converted(
         answer = _call(harness, worker, folder=str(folder), needs=harness.needs, **arguments)
         harness.measurement.metrics["export_s"] = answer["metrics"]["export_s"]
         (folder / WARNINGS).write_text(json.dumps(answer["warnings"]))
+        if answer["observed"].get("dequantized"):
+            (folder / _DEQUANTIZED).touch()
 
     module = Path(inspect.getfile(convert))
     key = arguments | identity(harness) | {"sources": _digest(module, *sources)}
     folder = cache.entry(module.stem, key, make, model=job.model.name)
     harness.warn(*json.loads((folder / WARNINGS).read_text()))
+    if (folder / _DEQUANTIZED).exists():
+        harness.measurement.observed["dequantized"] = True
     return folder
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.backends import scheme_choice, suitability
+from runner.backends import saved, scheme_choice, suitability
 from runner.backends.decoding import Decoding, DecodingKeys, resolve
 from runner.backends.interface import backend_of
 from runner.backends.loaded import LoadedModel
@@ -134,6 +134,7 @@ class Harness(DeviceHarness):
         self.task = suitability.task_for(job, checkpoint)
         if not self.exported:
             self.backend.check_files(job, checkpoint)
+            saved.check(job, checkpoint)
         self.config = checkpoint.config  # after the checks, since it may take a download
         self._head = checkpoint.head = self.task.head_for(checkpoint)
         self.tokenizer: Any = checkpoint.tokenizer if self.task.has_tokenizer else None
@@ -260,6 +261,7 @@ class Harness(DeviceHarness):
             if unused := self.checkpoint.unused_head:
                 observed["unused_head"] = unused
         observed |= self.loaded.observe()
+        saved.record(self)
         if self.checkpoint.is_convolutional:
             observed.pop("attention", None)
         if kernels := hub_kernels.loaded():

@@ -13,7 +13,7 @@ from runner.backends import scheme_choice
 from runner.backends.candidates import Setting, Target, Tried
 from runner.backends.decoding import Decoding
 from runner.errors import UnsupportedError
-from runner.job import Job, Mode, Optimization
+from runner.job import Job, Mode, Optimization, Precision
 from runner.schema import build
 
 if TYPE_CHECKING:
@@ -147,6 +147,8 @@ class Backend(Optimization, ABC):
     def settings(self, job: Job, target: Target) -> list[Setting]:
         """Its own candidates and those of its schemes, the likeliest first."""
         settings = list(self.candidates(target))
+        if scheme_choice.is_published(job):  # whose weights are not rounded again
+            settings = [own for own in settings if not Precision(format=own.precision).quantized]
         if engine := self.engine(target.mode):
             for scheme in scheme_choice.installed(job, engine):
                 if scheme.runs_on_cuda or not target.is_cuda:

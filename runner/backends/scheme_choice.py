@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from runner.backends.candidates import PUBLISHED
 from runner.backends.scheme import DECODERS, ONNX_ENCODER, DecoderScheme, Scheme, bytes_of_format
 from runner.errors import RefusedError, UnsupportedError, suggest
 from runner.job import BUILT_IN_FORMATS, Job
@@ -22,10 +23,19 @@ _DEFAULTS = ("bitsandbytes", "smooth", "static", "weight_only")
 CALIBRATION_KEYS = ("rounding", "calibration", "layers")
 
 
+def is_published(job: Job) -> bool:
+    return job.precision.recipe == PUBLISHED
+
+
 def installed(job: Job, engine: str = "") -> list[Scheme]:
-    """Every scheme, or those of one engine, each with the job's format and keys."""
+    """Every scheme, or those of one engine, each with the job's format and keys.
+
+    A published checkpoint has its own scheme alone, since the others round float weights.
+    """
     schemes = []
     for option in job.scheme_options:
+        if (option["name"] == PUBLISHED) != is_published(job):
+            continue
         try:
             scheme = build(Scheme, option, "precision")
         except RefusedError:
@@ -49,11 +59,11 @@ def describe(job: Job, engine: str | None) -> list[str]:
     precision = job.precision
     words = [precision.name]
     if not precision.quantized:
-        return words
+        return [*words, "dequantized"] if is_published(job) else words
     makers = {scheme.name: scheme for scheme in _makers(job)}
     if precision.recipe in makers:
         scheme = dataclasses.replace(makers[precision.recipe], engine=engine or "")
-        if len(makers) > 1:
+        if len(makers) > 1 or is_published(job):
             words.append(scheme.name)
         for key in scheme.keys:
             value = getattr(scheme, key)
@@ -94,6 +104,11 @@ def possible(job: Job, engine: str) -> list[Scheme]:
     if not job.precision.quantized:
         return []
     schemes = {scheme.name: scheme for scheme in able(job, engine)}
+    if not schemes and is_published(job):
+        raise UnsupportedError(
+            f"There is no kernel for published {job.precision.format} weights in {engine}. Use "
+            "optimization=eager, or precision=fp32, which turns them into floats."
+        )
     if not schemes:
         raise UnsupportedError(
             f"There is {job.precision.format} only for {_places(_makers(job))}. Use int8 here."
@@ -115,7 +130,7 @@ def possible(job: Job, engine: str) -> list[Scheme]:
 
 def of_decoder(job: Job, engine: str | None) -> DecoderScheme | None:
     """The scheme that a job prefers, where it quantizes a decoder for one of the DECODERS."""
-    if not (engine and engine in DECODERS):
+    if not (engine and engine in DECODERS) or is_published(job):
         return None
     try:
         schemes = possible(job, engine)
@@ -131,8 +146,11 @@ def choose(
 
     It becomes `harness.scheme`. `cannot_run(scheme)` gives the engine's own reason against one.
     """
-    reasons = []
-    for scheme in possible(harness.job, engine):
+    job, reasons = harness.job, []
+    # Such as a draft's job, which has the precision of another model.
+    if bool(harness.checkpoint.published) != is_published(job):
+        job = job.updated({"precision.recipe": None if is_published(job) else PUBLISHED})
+    for scheme in possible(job, engine):
         # An export names the scheme that it was made with.
         if harness.exported or not (reason := _objection(scheme, harness) or cannot_run(scheme)):
             harness.scheme = scheme
@@ -154,13 +172,14 @@ def unused_keys(job: Job, schemes: list[Scheme]) -> list[str]:
     unused = [key for key in unused if precision.scheme_keys[key] is not False]
     unused = [key for key in unused if precision.scheme_keys[key] != "nearest"]
     only_warns = not precision.quantized or any(scheme.engine in DECODERS for scheme in schemes)
-    for key in unused:
+    for key in [] if is_published(job) else unused:  # so that a sweep can hold a float model too
         if key in hints(DecoderScheme) and not (key in CALIBRATION_KEYS and only_warns):
             raise UnsupportedError(
                 f"precision.{key} is for generation with optimization=native, onnx or openvino, in "
                 "int8 or int4. Unset it."
             )
-    if precision.recipe and precision.recipe not in [scheme.name for scheme in schemes]:
+    is_dequantized = is_published(job) and not precision.quantized
+    if precision.recipe not in [None, *(scheme.name for scheme in schemes)] and not is_dequantized:
         unused.append("recipe")
     # A ready-made or traced ONNX graph computes in the type that it holds.
     has_own_dtype = job.model.file or any(scheme.engine == ONNX_ENCODER for scheme in schemes)
@@ -173,24 +192,6 @@ def unused_keys(job: Job, schemes: list[Scheme]) -> list[str]:
         ]
     # Only a warning, so that one sweep can hold floats and integers.
     return [f"precision.{key} is for quantized models, and does not apply here." for key in unused]
-
-
-def check_saved(job: Job, saved: dict[str, Any] | None) -> None:
-    """Refuses a checkpoint with this `quantization_config` under any precision but its own."""
-    if not saved:
-        return
-    stored = [name for scheme in installed(job) if (name := scheme.saved_format(saved))]
-    if not stored:
-        raise UnsupportedError(
-            f"The checkpoint holds {saved.get('quant_method')} weights, which cannot run here. "
-            "Use a plain or bitsandbytes checkpoint."
-        )
-    if job.precision.format not in stored:
-        raise UnsupportedError(
-            f"The checkpoint holds {stored[0]} weights, so it cannot run as "
-            f"{job.precision.format}. Use precision={stored[0]}, and name an unquantized baseline "
-            "with baseline.model.name."
-        )
 
 
 def bytes_per_weight(job: Job, engine: str | None) -> float | None:

@@ -16,12 +16,14 @@ if TYPE_CHECKING:
 
 def check(job: Job) -> Task:
     """Returns the job's task, or raises UnsupportedError. It reads no weights and no tokenizer."""
+    from runner.backends import saved
     from runner.models.files import Files  # imports the Hub's client
 
     backend = backend_of(job)
     backend.check(job)
     task = task_for(job, files := Files(job.model))
     backend.check_files(job, files)
+    saved.check(job, files)
     return task
 
 

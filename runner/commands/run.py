@@ -32,7 +32,7 @@ def run(args: Namespace) -> int:
         elif args.info:
             text = hydra_flags.info(composer, args.info)
         else:
-            return _run_jobs(compose.command_of(composer))
+            return _run_jobs(compose.command_of(composer, may_download=True))
     show(text.removesuffix("\n"))
     return 0
 

@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from runner.backends.interface import Backend, backend_of
-from runner.config import launcher, options, schemes
+from runner.config import launcher, options, saved, schemes
 from runner.config.catalog import Catalog
 from runner.config.composer import Composer
 from runner.config.launcher import Launcher
@@ -49,20 +49,26 @@ def compose_jobs(overrides: Sequence[str], multirun: bool = True) -> list[Job]:
     return compose_command(overrides, multirun).jobs
 
 
-def compose_command(overrides: Sequence[str], multirun: bool = True) -> Command:
-    return command_of(Composer(overrides, multirun))
+def compose_command(
+    overrides: Sequence[str], multirun: bool = True, may_download: bool = False
+) -> Command:
+    return command_of(Composer(overrides, multirun), may_download)
 
 
-def command_of(composer: Composer) -> Command:
-    """Composes and validates every job. Raises RefusedError at the first problem."""
+def command_of(composer: Composer, may_download: bool = False) -> Command:
+    """Composes and validates every job. Raises RefusedError at the first problem.
+
+    With `may_download`, it fetches the configs that tell whether a model was saved quantized.
+    """
     jobs, progress, count = [], Progress(), len(composer)
     if count >= _MANY_JOBS:
         say(f"Checking {count:,} jobs.")
-    compositions = {}
+    compositions, settler = {}, saved.Settler(may_download)
     for number, overrides in enumerate(composer):
         if count >= _MANY_JOBS:
             progress.show(f"job {number + 1:,} of {count:,}")
-        jobs.append(to_job(composer, composer.values(overrides, number), overrides))
+        job = to_job(composer, composer.values(overrides, number), overrides)
+        jobs.append(settler.settled(job, is_given="precision" in map(key_of, overrides)))
         config = composer.base(overrides).whole
         compositions[id(config)] = config
     first, *others = compositions.values()

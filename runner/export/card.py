@@ -161,7 +161,14 @@ def _files(job: Job, prepared: Prepared) -> str:
     rows += [["examples.json", "Built-in inputs, whose answers it must give again as it loads"]]
     rows += [["code/", "The task's and the back end's code"]]
     notes = []
-    if job.precision.format != "fp32" and backend_of(job).casts_at_load:
+    if prepared.published and not job.precision.quantized:
+        notes.append(
+            f"The source's {prepared.published} weights run as {job.precision.format}. The memory "
+            "and the speed are not the quantized model's."
+        )
+    elif prepared.published:
+        notes.append(f"The weights are the source's own {prepared.published} levels and scales.")
+    elif job.precision.format != "fp32" and backend_of(job).casts_at_load:
         notes.append(
             f"The weights are saved as they were, and become {job.precision.format} as they load."
         )

@@ -50,6 +50,8 @@ class Check:
             say(f"Warning: It was not checked against the model's own library: {reason}.")
             return f"Not checked against the model's own library: {reason}. {same_as_loaded}"
         call = library.call_name(self.job, prepared.task)
+        if prepared.published:
+            call += f" on the {prepared.published} weights in floats"
         by_index = self._by_library(call)
         inputs, expected = [prepared.inputs[index] for index in by_index], list(by_index.values())
         actual = [exported[index] for index in by_index]
@@ -77,12 +79,9 @@ class Check:
 
     def _by_library(self, call: str) -> dict[int, Any]:
         """Returns the library's answers to the inputs that it has a call for, by their index."""
-        say(f"Asking {call}")
         prepared = self.prepared
-        command = [library.interpreter(self.job, prepared.task), "-P", _script("library")]
         request = library.request(self.job, prepared.source, prepared.inputs, prepared.new_tokens)
-        failure = f"The source model does not run in {call}, so nothing was written."
-        found = _run(command, request, self.scratch, os.environ | _LIBRARY_VARIABLES, failure)
+        found = ask_library(self.job, request, self.scratch, call, "The source model")
         by_index = {index: answer for index, answer in enumerate(found) if answer is not None}
         if not by_index:
             raise JobError(f"No built-in input fits {call}. Raise workload.max_length.")
@@ -103,6 +102,13 @@ class Check:
         by_index = dict(predictions.loads(reply.answers))
         actual = [by_index[index] for index in range(len(inputs))]
         compare(inputs, expected, actual, f"those of {call}", f"The FP32 answers of {name}")
+
+
+def ask_library(job: Job, request: dict[str, Any], scratch: Path, call: str, who: str) -> list[Any]:
+    say(f"Asking {call}")
+    command = [library.interpreter(job, request["task"]), "-P", _script("library")]
+    failure = f"{who} does not run in {call}, so nothing was written."
+    return _run(command, request, scratch, os.environ | _LIBRARY_VARIABLES, failure)
 
 
 def with_one_worker(job: Job) -> Job:

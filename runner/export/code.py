@@ -22,6 +22,7 @@ _NEVER_PREDICTS = (
     *("runner.backends.*.export", "runner.backends.*.builder", "runner.backends.*.converter"),
     *("runner.backends.*.smoothing", "runner.backends.*.rotation"),
     *("runner.backends.decoder.parts", "runner.backends.decoder.blocks"),
+    "runner.backends.decoder.published",
     *("runner.backends.decoder.calibration", "runner.backends.decoder.harm"),
     *("runner.backends.ctranslate2.architectures", "runner.backends.native.compiler"),
 )

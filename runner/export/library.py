@@ -1,6 +1,7 @@
 """What the model's own library is asked, for the check of an export."""
 
 import dataclasses
+import json
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,8 +9,8 @@ from typing import Any
 
 from runner.backends.harness import Harness
 from runner.errors import JobError
+from runner.export import model_files
 from runner.job import Job
-from runner.models.files import Files
 from runner.system import machine
 
 _EMBEDDING = ("feature-extraction", "retrieval")
@@ -26,6 +27,7 @@ class Source:
 
     no_call: str | None = None  # why the library cannot be asked
     is_quantized: bool = False
+    file_bytes: int = 0
     fp32_bytes: int = 0
     request: dict[str, Any] = dataclasses.field(default_factory=dict)  # the worker's part of it
 
@@ -36,14 +38,47 @@ class Source:
         return self.no_call
 
 
-def source(harness: Harness) -> Source:
-    """Runs in the worker."""
+def source(harness: Harness, scratch: Path) -> Source:
+    """Runs in the worker. The library gets a published checkpoint as a copy in floats."""
+    found = as_saved(harness)
+    if not (quantization := harness.checkpoint.published) or found.no_call:
+        return found
+    found.is_quantized = False
+    found.fp32_bytes = found.file_bytes * (8 if "int4" in quantization.formats else 4)
+    found.no_call = found.why_no_call()
+    if not found.no_call:
+        place = {"name": str(scratch), "revision": None, "subfolder": ""}
+        found.request["model"] = found.request["model"] | place
+        _save_in_floats(harness, scratch)
+    return found
+
+
+def _save_in_floats(harness: Harness, folder: Path) -> None:
+    """A file for each tensor, so that they are never all in memory."""
+    from safetensors.torch import save_file
+
+    from runner.models.published.weights import Weights
+
+    # Another one, since the harness's copies all that it has found into the export.
+    checkpoint = type(harness.checkpoint)(harness.job.model)
+    folder.mkdir()
+    model_files.copy_settings(harness, folder)
+    checkpoint.config.save_pretrained(folder)
+    files = {}
+    for number, (name, tensor) in enumerate(Weights(checkpoint).items()):
+        files[name] = f"{number}.safetensors"
+        save_file({name: tensor}, folder / files[name], {"format": "pt"})
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def as_saved(harness: Harness) -> Source:
     checkpoint, task, model = harness.checkpoint, harness.task, harness.job.model
     if not type(task).__module__.startswith("runner."):
         return Source(no_call=f"the task {task.name} is a plug-in's")
     try:
         # Other files than the checkpoint's, which copies all that it has found into the export.
-        weights = Files(model).fetch_weights()
+        weights = type(checkpoint)(model).fetch_weights()
     except JobError:
         if not model.file:
             raise
@@ -52,6 +87,7 @@ def source(harness: Harness) -> Source:
     dtype = checkpoint.saved_config.get("dtype") or checkpoint.saved_config.get("torch_dtype")
     return Source(
         is_quantized=bool(checkpoint.saved_quantization),
+        file_bytes=size,
         fp32_bytes=2 * size if dtype in ("float16", "bfloat16") else size,
         request={"task": task.name, "takes": task.takes} | _places(harness) | _lengths(harness),
     )

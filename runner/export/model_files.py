@@ -27,15 +27,22 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 def copy(harness: Harness, target: Path) -> list[str]:
     """Returns the names of the folders that hold the back end's conversions."""
-    checkpoint, model = harness.checkpoint, harness.job.model
     target.mkdir(parents=True, exist_ok=True)
-    checkpoint.read_json("generation_config.json")  # so that it counts as used
-    _copy_used_files(checkpoint, target)
+    _copy_used_files(harness.checkpoint, target)
+    copy_settings(harness, target)
+    return copy_conversions(harness, target)
+
+
+def copy_settings(harness: Harness, target: Path) -> None:
+    """Writes the configs with the job's changes, the tokenizer, and the model's own code."""
+    checkpoint, model = harness.checkpoint, harness.job.model
     config = checkpoint.saved_config | (model.config or {})
     (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     if model.generation_config:
         changed = json.dumps(checkpoint.generation_config, indent=2)
         (target / "generation_config.json").write_text(changed + "\n")
+    elif saved := checkpoint.find("generation_config.json"):
+        shutil.copyfile(saved, target / saved.name)
     if harness.task.has_tokenizer:
         # A new one, since a tokenizer saves the truncation that it was last called with.
         tokenizer = type(checkpoint)(model).tokenizer
@@ -44,7 +51,6 @@ def copy(harness: Harness, target: Path) -> list[str]:
     if model.trust_remote_code:
         for source in checkpoint.fetch("config.json").parent.glob("*.py"):
             shutil.copyfile(source, target / source.name)
-    return copy_conversions(harness, target)
 
 
 def copy_conversions(harness: Harness, target: Path) -> list[str]:
@@ -75,7 +81,7 @@ def _copy_used_files(checkpoint: Checkpoint, target: Path) -> None:
             shutil.copyfile(used[name], destination)
 
 
-def origin(harness: Harness, target: Path) -> dict[str, str]:
+def origin(harness: Harness, target: Path, shown_as: str = "model/") -> dict[str, str]:
     """Says for the card where the weights come from, and copies their licence files."""
     sources = {"model": harness.checkpoint, "adapter": harness.checkpoint.adapter}
     if draft := other_draft(harness):
@@ -86,7 +92,7 @@ def origin(harness: Harness, target: Path) -> dict[str, str]:
             commit = f"commit {files.commit}" if files.commit else "a folder, with no commit"
             rows[f"source {role}"] = f"{name_of(files)}, {commit}"
             prefix = "" if role == "model" else f"{role.upper()}-"
-            rows[f"the {role}'s licence"] = _licence(files, target, prefix)
+            rows[f"the {role}'s licence"] = _licence(files, target, prefix, shown_as)
     return rows
 
 
@@ -99,7 +105,7 @@ def name_of(files: Files) -> str:
     return files.model.folder.resolve().name if files.model.folder else files.name
 
 
-def _licence(files: Files, target: Path, prefix: str) -> str:
+def _licence(files: Files, target: Path, prefix: str, shown_as: str) -> str:
     try:
         card = files.find("/README.md")
         stated = (huggingface_hub.metadata_load(card) if card else None) or {}
@@ -107,7 +113,7 @@ def _licence(files: Files, target: Path, prefix: str) -> str:
         for name in _LICENCES:
             if path := files.find(f"/{name}"):
                 shutil.copyfile(path, target / f"{prefix}{name}")
-                text += f"; see model/{prefix}{name}"
+                text += f"; see {shown_as}{prefix}{name}"
     except (FetchError, ValueError, yaml.YAMLError):
         return "its model card could not be read"
     return text

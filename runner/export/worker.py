@@ -47,6 +47,7 @@ class Prepared:
     version: dict[str, str]  # as `Files.version`
     revision: str | None
     model_digest: str | None
+    published: str | None  # the method of a checkpoint that was published quantized
     generation_settings: list[str]  # the entries of the generation config that change a token
 
 
@@ -64,6 +65,7 @@ def prepare(job: Job, channel: Channel, folder: str) -> Prepared:
     packages = _packages(harness, list(chosen.by_kind), target / MODEL)
     decoding, generation_settings = _decoding(engine)
     max_length = getattr(harness.task, "max_length", None)
+    quantization = harness.checkpoint.published
     return Prepared(
         job=_portable(harness),
         setup=_setup(engine, conversions, draft, "torch" in packages),
@@ -74,7 +76,7 @@ def prepare(job: Job, channel: Channel, folder: str) -> Prepared:
         inputs=chosen.inputs,
         new_tokens=chosen.new_tokens,
         answers=predictions.dumps([by_index[index] for index in range(len(by_index))]),
-        source=library.source(harness),
+        source=library.source(harness, target / "floats"),
         task=harness.task.name,
         task_keys=harness.task.observe() | {"max_length": max_length} | decoding,
         name=model_files.name_of(harness.checkpoint),
@@ -82,6 +84,7 @@ def prepare(job: Job, channel: Channel, folder: str) -> Prepared:
         version=harness.checkpoint.version,
         revision=harness.checkpoint.revision,
         model_digest=harness.measurement.facts.model_digest,
+        published=quantization.method if quantization else None,
         generation_settings=generation_settings,
     )
 

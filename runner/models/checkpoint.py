@@ -12,8 +12,9 @@ import transformers
 
 from runner.errors import JobError, UnsupportedError, one_line, suggest
 from runner.job import Model
-from runner.models import generation_config, gguf_header, versions
+from runner.models import generation_config, gguf_header, published, versions
 from runner.models.files import Files
+from runner.models.published.config import Quantization
 from runner.models.tables import BASE_MODELS
 
 # These count positions from after the pad id, so RoBERTa's 514 hold 512 tokens.
@@ -65,6 +66,9 @@ class Checkpoint(Files):
                 hint = suggest(key, self.config.to_dict())
                 raise JobError(f"model.config: this model has no '{key}'. {hint}")
             setattr(self.config, key, value)
+        if published.is_published(self):  # which we read ourselves, into a float model
+            for config in (self.config, self.config.get_text_config()):
+                vars(config).pop("quantization_config", None)
         if self.adapter and self.adapter.find("tokenizer_config.json"):
             # As in peft's auto classes, the embeddings grow to the adapter's tokenizer.
             self.added_tokens = max(0, len(self.tokenizer) - self.vocabulary)
@@ -220,8 +224,20 @@ class Checkpoint(Files):
 
     @property
     def saved_quantization(self) -> dict[str, Any]:
-        saved = getattr(self.config, "quantization_config", None) or {}
-        return saved if isinstance(saved, dict) else dict(saved.to_dict())
+        return published.saved_config(self)[1]
+
+    @functools.cached_property
+    def published(self) -> Quantization | None:
+        """How a GPTQ, AWQ, compressed-tensors or FP8 checkpoint is quantized."""
+        return published.of(self)
+
+    def fetch_weights(self) -> list[Path]:
+        try:
+            return super().fetch_weights()
+        except JobError:
+            if path := published.gptq_weights(self):
+                return [path]
+            raise
 
     @property
     def vocabulary(self) -> int:

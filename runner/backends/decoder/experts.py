@@ -6,13 +6,17 @@ import torch
 from torch import nn
 
 
-def unfuse(model: Any) -> None:
-    """transformers 5 holds all of a layer's experts in two tensors. The modules are their views."""
+def unfuse(model: Any, calls_all: bool = True) -> None:
+    """transformers 5 holds all of a layer's experts in two tensors. The modules are their views.
+
+    With `calls_all`, an expert that no token chose is called too, so that its hooks always run.
+    """
     for module in list(model.modules()):
         fused = getattr(module, "experts", None)
         if fused is not None and hasattr(fused, "gate_up_proj"):
             pairs = zip(fused.gate_up_proj.data, fused.down_proj.data, strict=True)
             module.experts = _Experts(_Expert(up, down, fused.act_fn) for up, down in pairs)
+            module.experts.calls_all = calls_all
 
 
 class _Expert(nn.Module):
@@ -26,12 +30,14 @@ class _Expert(nn.Module):
 
 
 class _Experts(nn.ModuleList):
+    calls_all: bool
+
     def forward(self, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """Calls an expert that no token chose too, so that its hooks run in every pass."""
         total = torch.zeros_like(x)
-        for index, expert in enumerate(self):
+        for index in range(len(self)) if self.calls_all else chosen.unique().tolist():
             tokens, ranks = torch.where(chosen == index)
-            total.index_add_(0, tokens, expert(x[tokens]) * weights[tokens, ranks, None])
+            weighted = self[index](x[tokens]) * weights[tokens, ranks, None]
+            total.index_add_(0, tokens, weighted.to(total.dtype))
         return total
 
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from runner.backends import scheme_choice
 from runner.backends.decoder import experts
 from runner.backends.decoder.linear import times, weight_of
 from runner.backends.harness import Harness
 from runner.models import mapped
+from runner.models.published.weights import Weights
 from runner.system import machine
 
 _KEPT_PARAMETERS = 200_000_000  # a smaller model keeps what it has read, which saves time
@@ -90,5 +90,6 @@ def _tensors(source: Harness) -> Mapping[str, torch.Tensor]:
     if source.job.model.random_weights:  # which only a whole model draws as the baseline does
         source.load()
         return dict(source.model.state_dict())
-    scheme_choice.check_saved(source.job, checkpoint.saved_quantization)
+    if checkpoint.published:
+        return Weights(checkpoint)
     return mapped.Tensors((checkpoint.merged or checkpoint).fetch_weights())

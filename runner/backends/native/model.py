@@ -33,7 +33,9 @@ class NativeDecoder(DecoderModel):
         with harness.timed("load_s"):
             self.use(Engine(folder, harness.device.threads), folder)
         notes = self.engine.notes
-        harness.measurement.metrics["weights_bytes"] = sum(notes["bytes_by_dtype"].values())
+        metrics = harness.measurement.metrics
+        metrics["weights_bytes"] = sum(notes["bytes_by_dtype"].values())
+        metrics["bits_per_weight"] = 8 * metrics["weights_bytes"] / notes["parameters"][1]
         if self.scheme:
             harness.record_quantized(*notes["parameters"])
 

@@ -52,6 +52,7 @@ def inspect(model: Any) -> Contents:
         sizes[names[_type(node)]] += node.get_byte_size()
     tables = [node for node, readers in weights.items() if readers == {"Gather"}]
     scales = {node for path, _ in paths for step in path for node in _sources(step)[1:]}
+    scales |= {node for converted in scales for node in _sources(converted)}  # zero points
     parameters = (
         [node for node in weights if _type(node) in _INTEGERS],
         [node for node in constants if node not in scales],

@@ -8,6 +8,8 @@ from runner.backends.interface import TRANSFORMERS_SETTINGS, Backend, Target, Tr
 from runner.backends.loaded import LoadedModel
 from runner.errors import UnsupportedError
 from runner.job import Job
+from runner.models import published
+from runner.models.files import Files
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ class Optimum(Backend):
                 "Optimum exports FP32 here. For another precision, set a ready-made model.file, "
                 "or use optimization=onnx."
             )
+
+    def check_files(self, job: Job, files: Files) -> None:
+        if published.is_published(files) and not job.model.file:
+            raise UnsupportedError("Optimum exports a float checkpoint. Use optimization=onnx.")
 
     def load(self, harness: Harness, head: str) -> LoadedModel:
         from runner.backends.ort.optimum_model import OptimumModel

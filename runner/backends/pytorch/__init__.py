@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from runner.backends import scheme, scheme_choice
+from runner.backends import scheme
 from runner.backends.interface import TRANSFORMERS_SETTINGS, Setting, Target
 from runner.backends.loaded import LoadedModel
 from runner.backends.speculation import LOOKUP, SpeculatingBackend
@@ -12,7 +12,6 @@ from runner.job import Job, Mode
 
 if TYPE_CHECKING:
     from runner.backends.harness import Harness
-    from runner.models.files import Files
 
 
 @dataclass(frozen=True)
@@ -28,10 +27,6 @@ class PyTorchBackend(SpeculatingBackend):
         super().check(job)
         if job.model.file:
             raise UnsupportedError("model.file is an ONNX file. Use optimization=onnx.")
-
-    def check_files(self, job: Job, files: "Files") -> None:
-        config = files.saved_config | (job.model.config or {})
-        scheme_choice.check_saved(job, config.get("quantization_config"))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from runner.backends import scheme_choice
 from runner.backends.harness import Harness
-from runner.backends.pytorch import attention, last_eos, quantization
+from runner.backends.pytorch import attention, last_eos, published, quantization
 from runner.backends.scheme import EAGER, TorchScheme
 from runner.backends.transformers_model import TransformersModel, decoder_bytes
 from runner.errors import JobError, UnsupportedError, out_of_memory
@@ -28,13 +28,13 @@ class EagerModel(TransformersModel):
     def __init__(self, harness: Harness, head: str, engine: str = EAGER) -> None:
         super().__init__(harness)
         self.head, self.config, self.device = head, harness.config, harness.device
-        scheme_choice.check_saved(self.job, self.checkpoint.saved_quantization)
         self.scheme: TorchScheme | None = scheme_choice.choose(harness, engine, self._cannot_run)
         dtype = self.autocast_dtype or self.dtype
         attention.check(self.job.optimization.attention, self.device.name, dtype)
         harness.warn_if_emulated(dtype)
         loader = self._import_class()
-        if self.job.dry_run:
+        must_download = not (self.job.model.random_weights or self.checkpoint.has_weights)
+        if self.job.dry_run or must_download:
             self._check_memory()
         harness.stop_if_dry_run()
         if self.job.model.random_weights:
@@ -89,7 +89,9 @@ class EagerModel(TransformersModel):
     def _cannot_run(self, scheme: TorchScheme) -> str | None:
         saved = self.checkpoint.saved_quantization
         fix = "Use optimization=eager, and unset precision.recipe."
-        if saved and not scheme.saved_format(saved):
+        if self.checkpoint.published:
+            fix = "Unset hardware.device_map, or use precision=bf16."
+        elif saved and not scheme.saved_format(saved):
             return f"The recipe {scheme.name} takes float weights. {fix}"
         if self.is_sharded and not scheme.takes_device_map:
             return f"The recipe {scheme.name} takes weights on one device. {fix}"
@@ -126,7 +128,10 @@ class EagerModel(TransformersModel):
         options = where | self._options() | {"local_files_only": True, "output_loading_info": True}
         self.harness.channel.stage("loading the model")
         with self.harness.timed("load_s"):
-            self.model, report = loader.from_pretrained(name, **options)
+            if self.checkpoint.published:
+                self.model, report = published.load(self.harness, loader, options)
+            else:
+                self.model, report = loader.from_pretrained(name, **options)
             self._count_and_quantize()
             _make_resident(self.model)
         task = self.harness.task

@@ -22,6 +22,7 @@ FORMATS = tuple(_FIRST_GPUS)
 _FP8 = torch.float8_e4m3fn
 _LEAST_SCALE = 1e-12
 _INNER_K_TILES = 8  # of 16 columns each. With 8, a thread loads 16 bytes at once
+INT4_COLUMNS = 16 * _INNER_K_TILES  # the int4 kernel takes a multiple of these
 
 
 class Packed(torch.nn.Module, ABC):
@@ -82,10 +83,8 @@ class Int8(Packed):
         x, count = x / scales, x.shape[0]
         high = x.round()
         digits = torch.cat([high, ((x - high) * 254).round()]).to(torch.int8)
-        # On CUDA, the kernel takes no fewer than 17 rows.
-        digits = torch.nn.functional.pad(digits, (0, 0, 0, -2 * count % 32))
-        sums = torch._int_mm(digits, self.packed.T)
-        return (sums[:count] + sums[count : 2 * count] / 254) * scales
+        sums = int8_product(digits, self.packed)
+        return (sums[:count] + sums[count:] / 254) * scales
 
 
 class Int4(Packed):
@@ -98,7 +97,7 @@ class Int4(Packed):
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, block_size: int) -> None:
         self._block_size = block_size
-        super().__init__(weight, bias, max(block_size, 16 * _INNER_K_TILES))
+        super().__init__(weight, bias, max(block_size, INT4_COLUMNS))
 
     def _pack(self, weight: torch.Tensor) -> torch.Tensor:
         blocks = weight.float().unflatten(1, (-1, self._block_size))
@@ -110,15 +109,10 @@ class Int4(Packed):
         levels = (steps.round() + 8).clamp(0, 15).flatten(1)
         pairs = torch.cat([scales, offsets], 2).transpose(0, 1).contiguous()
         self.register_buffer("scales_and_offsets", pairs)
-        if weight.is_cpu:
-            return torch._convert_weight_to_int4pack_for_cpu(levels.int(), _INNER_K_TILES)
-        nibbles = levels.to(torch.uint8)
-        two_in_a_byte = nibbles[:, ::2] << 4 | nibbles[:, 1::2]
-        return torch._convert_weight_to_int4pack(two_in_a_byte.contiguous(), _INNER_K_TILES)
+        return pack_int4(levels)
 
     def _product(self, x: torch.Tensor) -> torch.Tensor:
-        kernel = torch._weight_int4pack_mm_for_cpu if x.is_cpu else torch._weight_int4pack_mm
-        return kernel(x.bfloat16(), self.packed, self._block_size, self.scales_and_offsets)
+        return int4_product(x, self.packed, self._block_size, self.scales_and_offsets)
 
 
 class Fp8(Packed):
@@ -135,9 +129,35 @@ class Fp8(Packed):
 
     def _product(self, x: torch.Tensor) -> torch.Tensor:
         levels, scales = _in_fp8(x)
-        # The kernels that take a scale for each row differ by GPU, and some give only bf16.
-        sums = torch._scaled_mm(levels, self.packed.T, self.one, self.one, out_dtype=torch.float32)
-        return sums * scales * self.rows
+        return fp8_product(levels, self.packed, self.one) * scales * self.rows
+
+
+def pack_int4(levels: torch.Tensor) -> torch.Tensor:
+    """Takes outputs x inputs, from 0 to 15."""
+    if levels.is_cpu:
+        return torch._convert_weight_to_int4pack_for_cpu(levels.int(), _INNER_K_TILES)
+    nibbles = levels.to(torch.uint8)
+    two_in_a_byte = nibbles[:, ::2] << 4 | nibbles[:, 1::2]
+    return torch._convert_weight_to_int4pack(two_in_a_byte.contiguous(), _INNER_K_TILES)
+
+
+def int4_product(
+    x: torch.Tensor, packed: torch.Tensor, block_size: int, scales_and_offsets: torch.Tensor
+) -> torch.Tensor:
+    kernel = torch._weight_int4pack_mm_for_cpu if x.is_cpu else torch._weight_int4pack_mm
+    return kernel(x.bfloat16(), packed, block_size, scales_and_offsets)
+
+
+def int8_product(levels: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """On CUDA, the kernel takes no fewer than 17 rows."""
+    count = levels.shape[0]
+    padded = torch.nn.functional.pad(levels, (0, 0, 0, -count % 32))
+    return torch._int_mm(padded, weight.T)[:count]
+
+
+def fp8_product(levels: torch.Tensor, weight: torch.Tensor, one: torch.Tensor) -> torch.Tensor:
+    """The kernels that take a scale for each row differ by GPU, and some give only bf16."""
+    return torch._scaled_mm(levels, weight.T, one, one, out_dtype=torch.float32)
 
 
 def convert(model: Any, format: str, block_size: int = 32) -> None:
