@@ -88,6 +88,9 @@ def _subcommands() -> dict[str, argparse.ArgumentParser]:
     export = add(subcommands.export, "Make an MLflow model that runs a winner without runner.")
     export.add_argument("config", type=path, metavar="BEST_YAML")
     export.add_argument("--out", type=path, required=True, metavar="DIR", help="new, or empty")
+    about = "or a checkpoint of its int4 or int8, for transformers and vLLM"
+    formats = ("mlflow", "compressed-tensors")
+    export.add_argument("--format", choices=formats, default=formats[0], help=about)
     export.add_argument("--register", metavar="NAME", help="add it to MLflow's model registry")
 
     sync = add(subcommands.sync, "Log the stored results that MLflow lacks.")

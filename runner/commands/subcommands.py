@@ -92,7 +92,7 @@ def export(args: Namespace) -> int:
     from runner.export import command
 
     with disk_cache.bounded(), disk_cache.running_job():
-        command.export(args.config, args.out, args.register, args.trust)
+        command.export(args.config, args.out, args.register, args.trust, args.format)
     return 0
 
 

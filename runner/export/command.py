@@ -14,10 +14,11 @@ from runner.api.predictor import Workers
 from runner.backends.interface import backend_of
 from runner.errors import JobError, RefusedError, one_line
 from runner.execution import scratch
-from runner.export import card, figures, mlmodel, worker
+from runner.export import card, compressed, figures, mlmodel, worker
 from runner.export.check import Check, with_one_worker, without_sampling
 from runner.export.code import Code
 from runner.job import Job, Workload
+from runner.models.published.config import COMPRESSED_TENSORS
 from runner.result import Result
 from runner.runtime.exported import EXAMPLES, MODEL, SETTINGS
 from runner.system import machine
@@ -28,18 +29,26 @@ from runner.tracking.tracker import Tracker
 from runner.workloads.tune.space import describe
 
 
-def export(config: Path, out: Path, name: str | None = None, trust: bool = False) -> None:
+def export(
+    config: Path, out: Path, name: str | None = None, trust: bool = False, format: str = "mlflow"
+) -> None:
     """Raises RefusedError before it begins, and JobError where the model or the check fails."""
     job, target = job_of(config, trust), out.resolve()
     _check_job(job)
+    is_checkpoint = format == COMPRESSED_TENSORS
+    if is_checkpoint:
+        compressed.check_job(job, name)
     _check_target(target, out)
-    result = figures.of_setting(config, job)
+    result = None if is_checkpoint else figures.of_setting(config, job)
     tracker = None if name is None else _registry(name, result, config.parent)
     for leftover in target.parent.glob(".*"):
         if scratch.is_scratch(leftover.name):
             scratch.remove_if_abandoned(leftover)
     with scratch.within(target.parent) as work:
-        folder = _make(job, result, work, needs_figures=bool(tracker))
+        if is_checkpoint:
+            folder = compressed.make(_in_one_process(job), work)
+        else:
+            folder = _make(job, result, work, needs_figures=bool(tracker))
         _check_target(target, out)
         folder.rename(target)  # which fails if the target holds anything by now
     size = sum(path.stat().st_size for path in target.rglob("*") if path.is_file())
