@@ -18,7 +18,7 @@ class Gptq:
     def __init__(self, hessian: torch.Tensor) -> None:
         # The loop runs backwards. So the largest inputs come first, while most others can move.
         order = self._order = hessian.diagonal().argsort(stable=True)
-        hessian = hessian[order][:, order]
+        hessian = hessian.index_select(0, order).index_select(1, order)
         hessian.diagonal().copy_(damped_diagonal(hessian))
         # With H = RᵀR, errors e cost |R e|². Row i of R holds only the inputs from i on.
         self._shares = torch.linalg.cholesky(hessian).T

@@ -50,7 +50,9 @@ def quantize(
         rotation = torch.kron(rotation, torch.tensor([[1, 1], [1, -1]]) / math.sqrt(2))
     mixed = _mixed(weight, rotation)
     if hessian is not None:
-        hessian = _mixed(_mixed(hessian, rotation).T, rotation)
+        groups = _mixed(hessian, rotation).view(-1, len(rotation), len(hessian))
+        hessian = (rotation.T @ groups).view(hessian.shape)
+        del groups
     if block_size:
         return Rotated(rotation, to_blocks(mixed, bits, block_size, hessian))
     return Rotated(rotation, _to_rows(mixed, bits, hessian))

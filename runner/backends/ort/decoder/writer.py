@@ -108,7 +108,7 @@ class Writer:
 
     def weight(self, values: torch.Tensor, is_read_whole: bool = True) -> str:
         """Goes to the data file at once, so that the graph never holds a copy of the model."""
-        array = values.numpy()
+        array = values.contiguous().numpy()  # NumPy transposes several times as slowly
         array = np.ascontiguousarray(array, self.dtype if values.is_floating_point() else None)
         self.data.seek(offset := -(-self.data.tell() // _ALIGNMENT) * _ALIGNMENT)
         self.data.write(array.data)
