@@ -151,24 +151,34 @@ class Forward {
         });
         finish(INPUTS);
         team.share(matrix.tiles(), [&](int begin, int end, int) {
-            for (int index = begin; index < end; index++) multiply(matrix, index, 0, count, y);
+            multiply(matrix, begin, end, 0, count, y);
         });
         finish(phase);
     }
 
-    // One tile of a matrix, by `count` rows from `first` on.
-    void multiply(const Matrix& matrix, long index, int first, int count, Rows<float> y) {
-        const int lines = matrix.lines();
-        const int32_t* tile = matrix.words + index * lines * TILE;
-        const Rows<float> x = inputs.from(first), own = y.from(first, index * TILE);
+    // The tiles of a matrix from `begin` to `end`, by `count` rows from `first` on.
+    // With the products inlined, a tile costs no call.
+    [[gnu::flatten, gnu::noinline]]
+    void multiply(const Matrix& matrix, int begin, int end, int first, int count, Rows<float> y) {
+        const int lines = matrix.lines(), bits = matrix.bits;
+        const Rows<float> x = inputs.from(first);
         const Rows<int32_t> rounded = levels.from(first);
         const Rows<Scale> steps = scales.from(first);
-        if (matrix.bits == 32) float_product<32>({tile, TILE}, lines, x, count, own);
-        if (matrix.bits == 16) float_product<16>({tile, TILE}, lines, x, count, own);
-        if (matrix.bits == 8) integer_product<8>(matrix, tile, rounded, steps, count, own);
-        if (matrix.bits == 4) integer_product<4>(matrix, tile, rounded, steps, count, own);
-        if (!matrix.bias) return;
-        for (int t = 0; t < count; t++) add(own[t], matrix.bias + index * TILE, TILE);
+        for (long index = begin; index < end; index++) {
+            const int32_t* tile = matrix.words + index * lines * TILE;
+            const Rows<float> own = y.from(first, index * TILE);
+            if (bits == 32) float_product<32>({tile, TILE}, lines, x, count, own);
+            if (bits == 16) float_product<16>({tile, TILE}, lines, x, count, own);
+            if (matrix.has_zeros) {
+                if (bits == 8) integer_product<8, true>(matrix, tile, rounded, steps, count, own);
+                if (bits == 4) integer_product<4, true>(matrix, tile, rounded, steps, count, own);
+            } else {
+                if (bits == 8) integer_product<8, false>(matrix, tile, rounded, steps, count, own);
+                if (bits == 4) integer_product<4, false>(matrix, tile, rounded, steps, count, own);
+            }
+            if (!matrix.bias) continue;
+            for (int t = 0; t < count; t++) add(own[t], matrix.bias + index * TILE, TILE);
+        }
     }
 
     // A mixture's MLP, from the router's logits in `outputs`. Each choice of an expert gets a row
@@ -203,7 +213,8 @@ class Forward {
             team.share(used * tiles, [&](int begin, int end, int) {
                 for (int i = begin; i < end; i++) {
                     const Group& group = groups[i / tiles];
-                    multiply(group.mlp->*part, i % tiles, group.first, group.count, outputs);
+                    const int tile = i % tiles;
+                    multiply(group.mlp->*part, tile, tile + 1, group.first, group.count, outputs);
                 }
             });
             finish(phase);

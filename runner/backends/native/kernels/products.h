@@ -37,8 +37,8 @@ struct Rows {
 // Of a block of one token's inputs in int8.
 struct Scale {
     float step;
-    int32_t offset;  // takes the weights' `excess` out of a sum
-    int32_t sum;
+    // Takes the weights' `excess` out of a sum. With zero points it is the sum of the levels.
+    int32_t offset;
 };
 
 // Reading ahead across the end of a page makes a step a tenth faster.
@@ -85,7 +85,7 @@ void float_product(Rows<const int32_t> tile, int lines, Rows<float> x, int token
 }
 
 // y = x times a tile of integers. A word of `x` holds four inputs.
-template <int BITS>
+template <int BITS, bool HAS_ZEROS>
 void integer_product(const Matrix& matrix, const int32_t* tile, Rows<int32_t> x,
                      Rows<Scale> scales, int tokens, Rows<float> y) {
     const int blocks = matrix.blocks(), lines = matrix.block * BITS / 32;
@@ -95,7 +95,9 @@ void integer_product(const Matrix& matrix, const int32_t* tile, Rows<int32_t> x,
         const int32_t *line = tile, *inputs = x[first];
         for (int block = 0; block < blocks; block++, line += TILE) {
             Ints sums[TOKENS][VECTORS];
-            EACH(t, TOKENS) EACH(v, VECTORS) sums[t][v] = Ints{} + scales[first + t][block].offset;
+            EACH(t, TOKENS) EACH(v, VECTORS) {
+                sums[t][v] = Ints{} + (HAS_ZEROS ? 0 : scales[first + t][block].offset);
+            }
             for (int left = lines; left; left--, line += TILE, inputs += PARTS) {
                 prefetch(line);
                 EACH(part, PARTS) EACH(v, VECTORS) {
@@ -106,11 +108,11 @@ void integer_product(const Matrix& matrix, const int32_t* tile, Rows<int32_t> x,
                     }
                 }
             }
-            if (matrix.has_zeros) {
+            if (HAS_ZEROS) {
                 prefetch(line);
                 EACH(t, TOKENS) EACH(v, VECTORS) {
-                    const Ints shifts = reinterpret_cast<const Ints*>(line)[v];
-                    sums[t][v] += shifts * scales[first + t][block].sum;
+                    const Ints shifts = reinterpret_cast<const Ints*>(line)[v] - excess(BITS);
+                    sums[t][v] += shifts * scales[first + t][block].offset;
                 }
                 line += TILE;
             }
@@ -125,14 +127,17 @@ void integer_product(const Matrix& matrix, const int32_t* tile, Rows<int32_t> x,
     });
 }
 
+[[gnu::noinline]]
+static void reorder(float* x, const int32_t* order, int size) {
+    float given[size];
+    memcpy(given, x, sizeof(given));
+    for (int i = 0; i < size; i++) x[i] = given[order[i]];
+}
+
 // Rounds one token's inputs for `matrix`. A NaN among them reaches the block's step.
 inline void quantize(const Matrix& matrix, float* x, int8_t* __restrict levels, Scale* scales) {
     const int size = matrix.block, padded = matrix.blocks() * size;
-    if (matrix.order) {
-        float given[matrix.inputs];
-        memcpy(given, x, sizeof(given));
-        for (int i = 0; i < matrix.inputs; i++) x[i] = given[matrix.order[i]];
-    }
+    if (matrix.order) reorder(x, matrix.order, matrix.inputs);
     memset(x + matrix.inputs, 0, (padded - matrix.inputs) * sizeof(float));
     if (matrix.rotation) {
         float_product<32>({matrix.rotation, TILE}, TILE, {x, TILE}, padded / TILE, {x, TILE});
@@ -150,6 +155,6 @@ inline void quantize(const Matrix& matrix, float* x, int8_t* __restrict levels, 
             levels[i] = level;
             sum += level;
         }
-        *scales++ = {peak / 127, -excess(matrix.bits) * sum, sum};
+        *scales++ = {peak / 127, matrix.has_zeros ? sum : -excess(matrix.bits) * sum};
     }
 }
