@@ -19,7 +19,7 @@ RUN_ON = {
     "eager": [row.model_type for row in VARIED],
     "onnx": ["gpt2", "llama", "roberta", "modernbert", "deberta-v2", "xlnet", "vit", "resnet"],
     "openvino": ["gpt2", "llama", "roberta", "modernbert", "deberta-v2", "qwen2", "vit", "resnet"],
-    "native": ["gpt2", "llama", "mistral"],
+    "native": ["gpt2", "llama", "mistral", "gemma3_text", "phi3", "qwen3_moe"],
     "ctranslate2": ["gpt2", "llama", "t5", "bart"],
     "optimum": ["gpt2", "t5", "roberta"],
 }

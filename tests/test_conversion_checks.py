@@ -38,10 +38,12 @@ def rotary(kind="default", **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 100.0, **settings}}
 
 
-def make_longrope(original, positions):
+def make_longrope(original, positions, kind="Phi3"):
     factors = {"short_factor": [1 + n / 8 for n in range(8)], "long_factor": [4.0] * 8}
     lengths = {"original_max_position_embeddings": original, "max_position_embeddings": positions}
-    return make_llama("Phi3", pad_token_id=0, **lengths, **rotary("longrope", **factors))
+    if kind != "Phi3":
+        factors["original_max_position_embeddings"] = original
+    return make_llama(kind, pad_token_id=0, **lengths, **rotary("longrope", **factors))
 
 
 def loaded(model, backend, *overrides):
@@ -159,7 +161,8 @@ def test_marian_translates_as_transformers_does_from_a_pad_token_that_was_traine
 
 @pytest.mark.parametrize("backend", [NATIVE, ONNX, OPENVINO, CT2])
 def test_rotary_positions_that_change_are_followed_up_to_the_change_and_refused_past_it(backend):
-    model = trained(make_longrope(64, 256))
+    """Only Phi-3 fills its cache anew there, which the decoders that we build follow."""
+    model = trained(make_longrope(64, 256, "Phi3" if backend == CT2 else "Llama"))
     engine = loaded(model, backend)
     assert_transformers_text(model, engine, 3, 64 - NEW_TOKENS)
     with pytest.raises(UnsupportedError, match="rotary positions that change past 64 tokens"):
@@ -216,6 +219,10 @@ def test_a_graph_that_is_wrong_only_near_the_last_position_is_refused(monkeypatc
         (CT2, "Gemma", {"attention_bias": True}, "attention_bias=True"),
         (CT2, "Phi", {}, "generates with no phi models"),
         (CT2, "Mistral", {"sliding_window": 1}, "sliding_window=1"),
+        (ONNX, "Olmoe", {"clip_qkv": 8.0}, "clip_qkv=8.0"),
+        (NATIVE, "GraniteMoeHybrid", {"num_local_experts": 0}, "layer_types=linear_attention"),
+        (NATIVE, "Gemma2", {"hidden_activation": "relu"}, "hidden_activation=relu"),
+        (OPENVINO, "Mixtral", {}, "no mixtures of experts, and this model is mixtral"),
         (ONNX, "Llama", {"is_causal": False}, "is_causal=False"),
         (OPENVINO, "Gemma", {"use_bidirectional_attention": True}, "bidirectional_attention=True"),
     ],

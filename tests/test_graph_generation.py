@@ -213,7 +213,7 @@ def test_calibration_sees_none_of_the_built_in_prompts(gpt):
     ("make", "overrides", "reason"),
     [
         (lambda: make_llama("Olmo"), "", "this model is olmo"),
-        (lambda: make_llama(head_dim=24), "", "no multiple of 16"),
+        (lambda: make_llama(head_dim=20), "", "no multiple of 8"),
         (lambda: make_llama(hidden_act="relu"), "", "hidden_act=relu"),
         (lambda: make_gpt(scale_attn_by_inverse_layer_idx=True), "", "inverse_layer_idx=True"),
         (make_gpt, "workload.num_beams=2", "no beam search"),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.backends import twin
+from runner.backends import layer_settings, twin
 from runner.backends.harness import Harness
 from runner.errors import UnsupportedError
 from runner.models import check_inputs
@@ -67,12 +67,19 @@ class Reference:
             fed = torch.tensor([[self._start_id, *target[:-1]]])
             output = self._model(input_ids=torch.tensor([prompt]), decoder_input_ids=fed)
             return np.asarray(output.logits[0].numpy())
-        ids = torch.tensor([prompt + target[:-1]])
+        ids = prompt + target[:-1]
+        logits = self._forward(ids, first_position)
+        short = (layer_settings.refill_length(self._model.config) or 0) - first_position
+        if len(prompt) <= short < len(ids):  # the steps before `generate` changes its frequencies
+            logits[:short] = self._forward(ids[:short], first_position)
+        return logits[len(prompt) - 1 :]
+
+    def _forward(self, row: list[int], first_position: int) -> np.ndarray:
+        ids = torch.tensor([row])
         inputs = {"input_ids": ids}
         if first_position:
             inputs["position_ids"] = first_position + torch.arange(ids.shape[1])[None]
-        logits = self._model(**inputs, use_cache=False).logits
-        return np.asarray(logits[0, len(prompt) - 1 :].numpy())
+        return np.asarray(self._model(**inputs, use_cache=False).logits[0].numpy())
 
 
 def real_calls(
@@ -80,10 +87,12 @@ def real_calls(
 ) -> list[Call]:
     """Returns short calls for the real weights. With `is_rotary`, one is at the last positions."""
     most = limit.length if limit else source.checkpoint.positions
-    length = min(_REAL_LENGTH, most or _REAL_LENGTH)
+    original = layer_settings.refill_length(source.config) or 0  # which only the twin walks past
+    length = min(_REAL_LENGTH, most or _REAL_LENGTH, original or _REAL_LENGTH)
     calls = reference.calls(length, _REAL_STEPS, short=3)
     if is_rotary and most and most > length:
-        calls += reference.calls(length, _REAL_STEPS, short=3, first_position=most - length)[1:]
+        first = original if most - length < original < most else most - length
+        calls += reference.calls(length, _REAL_STEPS, short=3, first_position=first)[1:]
     if any(np.isnan(table).any() for call in calls for table in call.logits):
         raise source.not_finite()
     return calls

@@ -81,9 +81,10 @@ class Twin:
     limit: Limit | None  # that the real config sets to any conversion
 
 
-def of(checkpoint: Checkpoint) -> Twin:
+def of(checkpoint: Checkpoint, refills: bool = False) -> Twin:
+    """See `check_inputs.limit`."""
     config = copy.deepcopy(checkpoint.config)
-    limit = check_inputs.limit(config, checkpoint.positions)
+    limit = check_inputs.limit(config, checkpoint.positions, refills)
     shorter = _shorten_lengths(config, below=limit.length if limit else math.inf)
     for part in configs_in(config):
         _drop_layers(vars(part))

@@ -70,9 +70,13 @@ def boundaries(config: Any, positions: int | None) -> dict[int, str]:
     return dict(sorted(found.items()))
 
 
-def limit(config: Any, positions: int | None) -> Limit | None:
-    """Returns the length past which `generate` does what no conversion of ours does, if any."""
-    return min([*_rotary_changes(config, positions), *_cache_windows(config)], default=None)
+def limit(config: Any, positions: int | None, refills: bool = False) -> Limit | None:
+    """Returns the length past which `generate` does what a conversion does not, if any.
+
+    One that `refills` its cache follows the change of the rotary positions.
+    """
+    changes = [] if refills else _rotary_changes(config, positions)
+    return min([*changes, *_cache_windows(config)], default=None)
 
 
 def _rotary_changes(config: Any, positions: int | None) -> Iterator[Limit]:

@@ -21,6 +21,7 @@ from runner.backends.decoder import parts
 from runner.backends.decoder.linear import Linear
 from runner.backends.decoder.model import Steps
 from runner.backends.decoder.original import Original
+from runner.backends.decoder.refill import refilling
 from runner.backends.logit_check import Call
 from runner.models.check_inputs import Limit
 
@@ -51,8 +52,9 @@ def check(
             path.unlink()
 
     source.channel.stage(f"checking the conversion to {name}")
-    small = twin.of(source.checkpoint)
-    engine = open_graph(parts.read(copy.deepcopy(small.model)))
+    small = twin.of(source.checkpoint, refills=bool(decoder.original_length))
+    small_decoder = parts.read(copy.deepcopy(small.model))
+    engine = refilling(open_graph(small_decoder), small_decoder.original_length)
     limit = logit_check.check_twin(source, small, partial(_force, engine), name)
     del engine
     clear()

@@ -10,7 +10,7 @@ from typing import Any
 from runner.backends import conversions
 from runner.backends.decoder import check, parts
 from runner.backends.decoder.calibration import round_by_gptq
-from runner.backends.decoder.model import LIMIT
+from runner.backends.decoder.model import LIMIT, ORIGINAL_LENGTH
 from runner.backends.decoder.original import Original
 from runner.backends.harness import Harness
 from runner.backends.scheme import DecoderScheme
@@ -42,6 +42,7 @@ def checked_decoder(
     key = conversions.identity(source) | {"engine": [name, engine_version], "prepared": prepared}
     checked = cache.entry("check", key, make, model=source.job.model.name)
     shutil.copyfile(checked / LIMIT, folder / LIMIT)
+    (folder / ORIGINAL_LENGTH).write_text(json.dumps(decoder.original_length))
     _round(original, decoder, folder, scheme, calibration, f"converting to {name}")
     return decoder
 

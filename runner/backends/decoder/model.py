@@ -7,11 +7,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from runner.backends.decoder.refill import refilling
 from runner.backends.scheme import DecoderScheme
 from runner.backends.stepping import SteppedModel
 from runner.errors import UnsupportedError
 
 LIMIT = "limit.json"  # beside the graph: the most tokens that it takes and why, or null
+ORIGINAL_LENGTH = "original_length.json"  # see `Decoder.original_length`
 
 
 class Steps(Protocol):
@@ -31,6 +33,8 @@ class DecoderModel(SteppedModel):
         """Takes the engine that runs the graph in `folder`."""
         self.engine = engine
         self.limit: tuple[int, str] | None = json.loads((folder / LIMIT).read_bytes())
+        self.original_length: int | None = json.loads((folder / ORIGINAL_LENGTH).read_bytes())
+        self._steps = refilling(engine, self.original_length)
 
     def export(self, convert: Callable[..., None], **settings: Any) -> Path:
         """Returns the graph's folder. `convert` also gets `scheme` and `calibration`."""
@@ -57,7 +61,7 @@ class DecoderModel(SteppedModel):
                 f"this model, which has {reason}. The prompt has {longest:,}, and up to "
                 f"{new_tokens:,} new ones follow. Use fewer tokens, or optimization=eager."
             )
-        return self.engine.prefill(prompts, new_tokens)
+        return self._steps.prefill(prompts, new_tokens)
 
     def step(self, tokens: np.ndarray) -> np.ndarray:
-        return self.engine.step(tokens)
+        return self._steps.step(tokens)
