@@ -68,6 +68,7 @@ def test_no_drop_at_all_takes_a_gain_that_is_shown():
     assert [passes(change(100, 0, gains), 0).passed for gains in (1, 10)] == [False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", changes.KINDS, ids=lambda kind: kind.name)
 def test_the_interval_covers_and_the_gates_risk_holds(kind):
     found = changes.simulate(kind, 150, trials=200)
@@ -101,6 +102,7 @@ def tuned(engines, function, *overrides):
     return job.workload.run(job, machine), machine
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("function", "winner"), [("either", "dynamic"), ("first", "smooth")])
 def test_a_tune_takes_the_fastest_setting_whose_answers_are_as_good(function, winner):
     found, _ = tuned(ENGINES, function)
@@ -111,6 +113,7 @@ def test_a_tune_takes_the_fastest_setting_whose_answers_are_as_good(function, wi
     assert yaml.safe_load(Path("job/best.yaml").read_text())["task"].keys() == {"scorer"}
 
 
+@pytest.mark.slow
 def test_a_baseline_that_wins_has_its_score_and_a_clear_drop_needs_no_validation():
     engines = {"eager fp32": (1, 0, 0), "onnx fp32": (2, 0.5, 0.5)}
     found, machine = tuned(

@@ -133,6 +133,7 @@ def test_exact_takes_a_classifiers_labels_by_id_too(bert):
     assert result.metrics["score"] == result.metrics["accuracy"] == 0.75
 
 
+@pytest.mark.slow
 def test_a_function_gets_vectors_and_entities_as_load_returns_them(tagger):  # noqa: F811
     folder = save("embedder", transformers.BertModel(make_bert().config))
     rows(TEXTS[:1], [""])
@@ -234,6 +235,7 @@ def test_an_agreement_pairs_the_scores_and_lists_those_that_fell(bert, shifted, 
     assert ["gate", "", "score drop <= 0.01", "MISSED"] in tables.detail(result).rows
 
 
+@pytest.mark.slow
 def test_other_answers_pass_where_enough_of_them_are_as_good(gpt):
     other = save("other", make_gpt(seed=1))
     given = (*rows(TEXTS[:16], [""] * 16), "workload.new_tokens=2", "workload.batch_size=16")
@@ -245,6 +247,7 @@ def test_other_answers_pass_where_enough_of_them_are_as_good(gpt):
     assert (missed["gate_passed"], 145 < missed["needed_items"] < 150) == (0, True)
 
 
+@pytest.mark.slow
 def test_servers_answers_are_scored_as_they_came(gpt):
     Path("spaces.py").write_text("count = lambda text, answer, _: answer.count(' ')")
     with mock_server.running() as old, mock_server.running(length=1) as new:
