@@ -247,6 +247,20 @@ def test_other_answers_pass_where_enough_of_them_are_as_good(gpt):
     assert (missed["gate_passed"], 145 < missed["needed_items"] < 150) == (0, True)
 
 
+def test_a_score_that_is_always_0_is_flagged(bert):
+    Path("never.py").write_text("right = lambda *_: False")
+    result = agree(bert, bert, "data.limit=2", "task.scorer=never:right")
+    assert "Every answer of both sides scores 0" in " ".join(result.warnings)
+
+
+@pytest.mark.slow
+def test_a_time_out_ends_a_scorer_and_the_answers_are_kept(bert):
+    given = (*rows(TEXTS[:5], range(5)), "task.scorer=mine:hangs", "timing.timeout=6")
+    result = run(bert, "encoder", *given)
+    assert (result.status, "ran out in task.scorer=mine:hangs" in result.error) == ("timeout", True)
+    assert len(Path("job/answers.jsonl").read_text().splitlines()) == 5
+
+
 @pytest.mark.slow
 def test_servers_answers_are_scored_as_they_came(gpt):
     Path("spaces.py").write_text("count = lambda text, answer, _: answer.count(' ')")

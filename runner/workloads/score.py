@@ -172,6 +172,11 @@ def add_change(
     interval = change.lowest(), change.highest()
     comparison.metrics |= stats.with_interval("score_change", change.mean, interval)
     comparison.change, comparison.observed["scored_by"] = dataclasses.asdict(change), old.metric
+    if old.sign > 0 and not any(old.sums) and not any(new.sums):
+        comparison.warn(
+            "Every answer of both sides scores 0, so the score cannot tell them apart. Check the "
+            "scorer and the references, and for generated texts workload.new_tokens."
+        )
 
     fallen = _fallen(old, new)
     comparison.metrics["regressed_items"] = len(fallen)
