@@ -123,21 +123,8 @@ def _merge(job: Job, channel: Channel, folder: str) -> Measurement:
     checkpoint = Checkpoint(job.model)
     checkpoint.head = selection.task_for(job, checkpoint).head_for(checkpoint)
     channel.stage("merging the adapter")
-    seconds = adapter.merge(checkpoint, Path(folder), _has_plain_layers(checkpoint), channel.steps)
+    seconds = adapter.merge(checkpoint, Path(folder), channel.steps)
     return Measurement(metrics={"merge_s": seconds})
-
-
-def _has_plain_layers(checkpoint: Checkpoint) -> bool:
-    """Whether it is a model of texts alone that `models.mapped` reads as transformers does."""
-    from runner.backends.decoder import parts  # imports torch
-
-    config = checkpoint.config
-    try:
-        parts.check(config, "native")
-    except UnsupportedError:
-        return False
-    has_own_code = "auto_map" in checkpoint.saved_config and checkpoint.model.trust_remote_code
-    return checkpoint.head == "CausalLM" and config.get_text_config() is config and not has_own_code
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -187,6 +188,11 @@ class TransformersModel(LoadedModel):
         start = 1 if given is None else given.shape[1]
         rows = list(map(self.checkpoint.special_tokens.until_end, sequences[:, start:].tolist()))
         return Generated(rows, list(torch.stack(logits, 1).numpy()) if logits else None)
+
+
+def cache_argument(model: Any) -> str:
+    """transformers renamed it in the course of version 5."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def main_output(output: Any, name: str | None = None) -> torch.Tensor:

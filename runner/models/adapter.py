@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from runner.errors import JobError, UnsupportedError, one_line
-from runner.models import memory
+from runner.models import mapped, memory
 from runner.models.checkpoint import Checkpoint
 from runner.models.files import ADAPTER_CONFIG
 from runner.models.unread_layers import Steps, UnreadLayers
@@ -62,16 +62,13 @@ def _as_misfit(checkpoint: Checkpoint) -> Iterator[None]:
         ) from error
 
 
-def merge(checkpoint: Checkpoint, folder: Path, has_plain_layers: bool, steps: Steps) -> float:
-    """Saves the merged model, and returns the seconds that it took without downloads.
-
-    With `has_plain_layers`, `mapped` can read the model, and a LoRA is merged layer by layer.
-    """
+def merge(checkpoint: Checkpoint, folder: Path, steps: Steps) -> float:
+    """Saves the merged model, and returns the seconds that it took without downloads."""
     importlib.import_module("peft")  # before the clock starts
     _fetch(checkpoint)
     assert checkpoint.adapter
     settings = checkpoint.adapter.read_json(ADAPTER_CONFIG)
-    is_by_layer = has_plain_layers and _only_adds_to_weights(settings)
+    is_by_layer = mapped.reads_all_of(checkpoint) and _only_adds_to_weights(settings)
     if not is_by_layer:
         whole_bytes = 4 * sum(memory.parameter_counts(checkpoint))
         room.need_memory(whole_bytes, "Merging this adapter in FP32", _MERGE_YOURSELF)

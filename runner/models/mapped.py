@@ -20,6 +20,12 @@ from runner.models.checkpoint import Checkpoint
 
 Read = Callable[[], torch.Tensor]  # gives a weight in the type that it was saved in
 
+# Those whose files hold the weights as the model uses them, under names that are known here.
+_MODEL_TYPES = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "smollm3", "phi", "phi3"),
+    *("olmo2", "olmoe", "gemma", "gemma2", "gemma3_text", "gpt2"),
+    *("granite", "granitemoe", "granitemoehybrid"),
+)
 _FOR_IMAGES = re.compile("vision_tower|multi_modal_projector")  # which no text reaches
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _ALL_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
@@ -84,10 +90,17 @@ def _read_safetensor(path: Path, name: str) -> Any:
         return file.get_tensor(name)
 
 
+def reads_all_of(checkpoint: Checkpoint) -> bool:
+    """Whether `fill` gives every weight of this model as transformers would."""
+    has_own_code = "auto_map" in checkpoint.saved_config and checkpoint.model.trust_remote_code
+    is_known = checkpoint.head == "CausalLM" and checkpoint.config.model_type in _MODEL_TYPES
+    return is_known and not has_own_code
+
+
 def empty_model(checkpoint: Checkpoint, config: Any = None) -> Any:
     """In FP32, with parameters on the meta device, and real buffers such as rotary frequencies."""
 
-    def to_meta(module: nn.Module, name: str, weight: Any) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, weight: Any) -> Any:
         return None if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)
 
     options = {"dtype": torch.float32, "trust_remote_code": checkpoint.model.trust_remote_code}
@@ -117,7 +130,8 @@ def fill(
     for name, weight in model.named_parameters(remove_duplicate=False):
         if not _FOR_IMAGES.search(name):
             names_by_weight[weight].append(name)
-    matrices, missing = {}, []
+    matrices: dict[str, Read] = {}
+    missing = []
     for weight, names in names_by_weight.items():
         reads = {name: read for name in names if (read := saved.read_of(name, weight.shape))}
         if not reads:

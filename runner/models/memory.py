@@ -58,6 +58,8 @@ def weights_bytes(
         model = checkpoint.random_model(checkpoint.head)
     linear = (m for m in model.modules() if type(m).__name__ in ("Linear", "Conv1D"))
     quantized = {id(m.weight) for m in linear if m is not model.get_output_embeddings()}
+    if checkpoint.published:  # whose experts are quantized too
+        quantized |= {id(weight) for weight in model.parameters() if weight.ndim == 3}
     small = bytes_per_weight or dtype.itemsize
     sizes = (
         p.numel() * (small if id(p) in quantized else dtype.itemsize) for p in model.parameters()

@@ -7,8 +7,9 @@ import torch
 import transformers
 
 from runner.backends.compiled import aot
-from runner.backends.compiled.step import State, Step, cache_argument
+from runner.backends.compiled.step import State, Step
 from runner.backends.pytorch import attention, linear
+from runner.backends.transformers_model import cache_argument
 
 _ARGUMENTS = {
     *("inputs", "input_ids", "attention_mask"),

@@ -8,6 +8,8 @@ import torch
 import transformers
 from transformers.cache_utils import Cache, DynamicLayer
 
+from runner.backends.transformers_model import cache_argument
+
 
 @dataclass
 class State:
@@ -87,11 +89,6 @@ class _Layer(DynamicLayer):
 def _cache(tensors: list[torch.Tensor], slot: Any = None) -> Any:
     pairs = zip(tensors[::2], tensors[1::2], strict=True)
     return Cache(layers=[_Layer(keys, values, slot) for keys, values in pairs])
-
-
-def cache_argument(model: Any) -> str:
-    """transformers renamed it in the course of version 5."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 class Step(torch.nn.Module):

@@ -8,10 +8,10 @@ import torch
 from transformers import DynamicCache
 
 from runner.backends import conversions, layer_settings
-from runner.backends.compiled.step import cache_argument
 from runner.backends.decoder import parts
 from runner.backends.decoder.original import Original
 from runner.backends.harness import Harness
+from runner.backends.transformers_model import cache_argument
 from runner.inputs import batches
 from runner.models import check_inputs
 from runner.system import cache
@@ -36,7 +36,8 @@ def answered(original: Original, rows: list[list[int]]) -> list[list[int]]:
     count = min(most, positions(source) - max(map(len, rows)))
 
     def make(folder: Path) -> None:
-        groups, answers = _groups(original, [len(row) + count for row in rows]), {}
+        groups = _groups(original, [len(row) + count for row in rows])
+        answers: dict[int, list[int]] = {}
         advance = source.channel.countdown(
             "answering the calibration's prompts", count * len(groups)
         )

@@ -57,8 +57,7 @@ def to_blocks(
     for rows in row_slices(weight, gptq.WEIGHTS_AT_ONCE if by_gptq else _WEIGHTS_AT_ONCE):
         blocks = _in_blocks(weight[rows], size)
         # There is one more level below zero than above. The scale's sign gives it to the largest.
-        low, high = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
-        own = high.where(high > -low, low) / -zero
+        own = _largest(blocks) / -zero
         if hessian is not None and bits == 4:
             importance = _in_blocks(gptq.damped_diagonal(hessian)[None], size)
             own = _best_scales(blocks, own, zero, importance)
@@ -85,6 +84,15 @@ def _in_blocks(matrix: torch.Tensor, size: int) -> torch.Tensor:
     if padding := -matrix.shape[1] % size:
         matrix = torch.nn.functional.pad(matrix, (0, padding))
     return matrix.reshape(len(matrix), -1, size)
+
+
+def _largest(blocks: torch.Tensor) -> torch.Tensor:
+    """Each block's first value of the largest size. `argmax` is slow, so it settles only ties."""
+    low, high = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
+    largest, is_tie = high.where(high > -low, low), (high == -low)[..., 0]
+    tied = blocks[is_tie]
+    largest[is_tie] = tied.gather(-1, tied.abs().argmax(-1, keepdim=True))
+    return largest
 
 
 def _nearest(blocks: torch.Tensor, scales: torch.Tensor, zero: int) -> torch.Tensor:
