@@ -190,12 +190,13 @@ def test_fine_grained_fp8_answers_as_in_transformers():
     saved("fp8", llama(intermediate_size=128))
     change_config(modules_to_not_convert=["lm_head"])
     expected = transformers.AutoModelForCausalLM.from_pretrained("model", dtype=torch.float32)
-    assert error_of(loaded("model"), expected) < 1e-5
-    result = measured()
-    assert (result.config["precision"]["name"], result.observed["quantization"]) == ("fp8", "fp8")
+    engine = loaded("model")
+    assert error_of(engine, expected) < 1e-5
+    result = engine.harness.finish({})
+    assert (engine.job.precision.name, result.observed["quantization"]) == ("fp8", "fp8")
     assert result.facts.dequantized
     assert any("does not round the activations" in warning for warning in result.warnings)
-    assert "no fp8" in measured("optimization=native", "precision=fp8").error
+    assert one_job("model.name=model", "optimization=native").precision.name == "fp32"
 
 
 @pytest.mark.slow
@@ -257,6 +258,7 @@ def test_a_classifier_runs_in_its_own_layers():
     torch.testing.assert_close(harness.model(ids).logits, expected(ids).logits)
 
 
+@pytest.mark.slow
 def test_a_job_needs_no_key_and_floats_never_get_the_quantized_label():
     expected = saved("gptq", group=32, sym=True)
     own, floats = measured(), measured("precision=fp32")

@@ -224,6 +224,8 @@ class Checkpoint(Files):
 
     @property
     def saved_quantization(self) -> dict[str, Any]:
+        if self.model.random_weights and published.is_published(self):
+            return {}
         return published.saved_config(self)[1]
 
     @functools.cached_property

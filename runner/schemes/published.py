@@ -52,7 +52,7 @@ class Published(DecoderScheme, TorchScheme):
         return [self.setting(self.format, -2, Setting.SAVES_MEMORY)]
 
     def observe_decoder(self, config: Any) -> dict[str, Any]:
-        return {}
+        return {"int8_activations": self.int8_activations}
 
     def prepare(self, decoder: Any, original: Any, calibration: list[list[int]]) -> None:
         from runner.backends.decoder import published
@@ -64,7 +64,11 @@ class Published(DecoderScheme, TorchScheme):
         return 8 if name == layer_types.HEAD and self.float_head is False else None
 
     def convert(self, model: Any, harness: Harness) -> None:
-        """The loader has put the layers in, so that the floats never had to fit in memory."""
+        from runner.backends.decoder import experts
+        from runner.backends.pytorch import published
+
+        experts.unfuse(model, calls_all=False)
+        published.put_layers_in(model, harness)
 
     def quantized_layers(self, model: Any) -> list[Any]:
         from runner.backends.pytorch.stored import Stored

@@ -5,17 +5,20 @@ from typing import Any
 
 import torch
 
-from runner.backends.decoder import experts
 from runner.backends.harness import Harness
 from runner.backends.pytorch import stored
 from runner.errors import JobError, UnsupportedError
+from runner.models import memory
 from runner.models.published.weights import Weights
 
 _IN_FLOATS = "Use precision=fp32 or bf16, which turns them into floats."
 
 
 def load(harness: Harness, auto: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Returns what `auto.from_pretrained(name, **options)` does for a float model."""
+    """Returns what `auto.from_pretrained(name, **options)` does for a float model.
+
+    Under a scheme, the model is on the CPU and lacks its matrices until `put_layers_in`.
+    """
     weights, dtype = Weights(harness.checkpoint), options["dtype"]
     with torch.device("meta"):
         config, trusted = copy.deepcopy(options["config"]), options["trust_remote_code"]
@@ -26,14 +29,15 @@ def load(harness: Harness, auto: Any, options: dict[str, Any]) -> tuple[Any, dic
         tensors |= {key: weights[key].to(dtype) for key in weights if key not in tensors}
         return type(empty).from_pretrained(None, state_dict=tensors, **options)
 
+    gates = {module._apply_gate.__name__ for module in empty.modules() if _is_fused(module)}
+    if gates - {"_default_apply_gate"}:
+        raise UnsupportedError(f"This model's experts cannot hold quantized weights. {_IN_FLOATS}")
     # A quantized matrix loads as one NaN that is repeated to its shape, which takes no memory.
     for key, parameter in empty.named_parameters(remove_duplicate=False):
         if weights.is_quantized(_module_of(key)):
             tensors[key] = torch.tensor(torch.nan, dtype=dtype).expand(parameter.shape)
     options.pop("device_map", None)
-    model, report = type(empty).from_pretrained(None, state_dict=tensors, **options)
-    _put_layers_in(model, weights, harness, dtype)
-    return model.to(harness.device.name), report
+    return type(empty).from_pretrained(None, state_dict=tensors, **options)
 
 
 def _module_of(key: str) -> str:
@@ -44,12 +48,10 @@ def _module_of(key: str) -> str:
     return path if name == "weight" else key
 
 
-def _put_layers_in(model: Any, weights: Weights, harness: Harness, dtype: torch.dtype) -> None:
-    gates = {module._apply_gate.__name__ for module in model.modules() if _is_fused(module)}
-    if gates - {"_default_apply_gate"}:
-        raise UnsupportedError(f"This model's experts cannot hold quantized weights. {_IN_FLOATS}")
-    experts.unfuse(model, calls_all=False)
-    device = torch.device(harness.device.name)
+def put_layers_in(model: Any, harness: Harness) -> None:
+    """Each of a mixture's experts must have its own modules by now."""
+    weights, device = Weights(harness.checkpoint), torch.device(harness.device.name)
+    dtype = memory.weights_dtype(harness.job, harness.device.compute_dtype)
     for path, module in list(model.named_modules()):
         if not weights.is_quantized(path):
             continue
@@ -65,6 +67,7 @@ def _put_layers_in(model: Any, weights: Weights, harness: Harness, dtype: torch.
     for key, parameter in model.named_parameters():
         if parameter.ndim > 1 and 0 in parameter.stride():
             raise UnsupportedError(f"{key} cannot hold this checkpoint's weights. {_IN_FLOATS}")
+    model.to(device)
 
 
 def _is_fused(module: Any) -> bool:
