@@ -434,7 +434,8 @@ def test_a_trial_is_not_blamed_for_the_padding_of_a_small_sample():
 )
 def test_answers_are_shortened_to_get_enough_prompts(tokens_per_s, given, tokens, least):
     _, inputs = planned("text-generation", *(f"workload.{key}" for key in given))
-    plan = inputs.plan(32 / tokens_per_s, left_s=500)
+    baseline = inputs.job.updated({"workload.batch_size": 2})
+    plan = inputs.plan(baseline, 32 / tokens_per_s, first_token_s=0, left_s=500)
     assert inputs.job.updated(plan.keys).workload.measured_tokens == tokens
     assert plan.count >= least
 

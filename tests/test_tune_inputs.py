@@ -58,3 +58,12 @@ def test_a_winner_keeps_the_decoding_that_the_user_gave_and_no_other(new_tokens)
     assert (best.workload.new_tokens, best.workload.num_beams) == (new_tokens, None)
     assert dataclasses.asdict(best.model)["generation_config"] == {"repetition_penalty": 1.5}
     assert best.task["template_kwargs"] == {"think": False}
+
+
+@pytest.mark.parametrize(("given", "is_cut"), [("seed=0", True), ("task.scorer=json", False)])
+def test_a_short_budget_cuts_no_answer_that_is_scored(given, is_cut):
+    job = one_job("workload=tune", given)
+    task = build(Task, options.load("task", "text-generation"))
+    inputs = Inputs(job.workload, job, task, Session(job, Path("job"), Path.cwd()))
+    plan = inputs.plan(inputs.job, trial_answer_s=1, first_token_s=0, left_s=600)
+    assert bool(plan.keys) == is_cut

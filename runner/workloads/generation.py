@@ -78,6 +78,13 @@ class Generation(Generating, inference.Inference):
         references.add_perplexity(harness, questions, self.batch_size)
         return dataclasses.replace(harness.finish({}), outputs=pairs)
 
+    def answer_in_bulk(self, harness: Harness) -> Measurement:
+        """The baseline's `answer`, for a job that `bulk` suits."""
+        questions, decoding = self._load(harness)
+        teacher_forcing.answer_in_bulk(harness, questions, decoding)
+        references.add_perplexity(harness, questions, self.batch_size)
+        return harness.finish({})
+
     def trial(self, harness: Harness, side: str | None) -> Measurement:
         """Times one batch at a fixed length, or else all the inputs, whose costs then differ.
 

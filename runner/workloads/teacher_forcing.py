@@ -6,7 +6,7 @@ prompt has a file of its own, so they need not share a batch size either.
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from runner.inputs.batches import chunks
 from runner.models.protocols import Generated, Prompt, ServerModel, TopTokens, ignore_step
 from runner.runtime.generation import task_of
 from runner.tasks.generative import Batch, Question, Steps
-from runner.workloads import references, sketch, speculation
+from runner.workloads import bulk, references, sketch, speculation
 
 _BASELINE = "baseline.json"
 
@@ -30,8 +30,8 @@ class _Baseline:
     is_served: bool
     ids: list[list[int]]
     sources: list[Any]
-    texts: list[str] = field(default_factory=list)
-    targets: list[Any] = field(default_factory=list)
+    texts: list[str]
+    targets: list[Any]
     unforced: str | None = None  # why there are no token-level figures
 
 
@@ -40,7 +40,8 @@ def answer(
 ) -> list[dict[str, Any]]:
     """Answers every prompt. For the candidate, returns each one's two texts and its figures."""
     if side == "baseline":
-        pairs, texts = [], _answer_as_baseline(harness, questions, decoding, batch_size)
+        groups = chunks(range(len(questions)), batch_size)
+        pairs, texts = [], _answer_as_baseline(harness, questions, decoding, groups)
     else:
         baseline = _Baseline(**json.loads((harness.channel.scratch / _BASELINE).read_text()))
         if length := harness.job.get("workload.input_tokens"):
@@ -55,8 +56,15 @@ def answer(
     return pairs
 
 
+def answer_in_bulk(harness: Harness, questions: list[Question], decoding: Decoding) -> None:
+    """Answers as the baseline, in the batches that cost least."""
+    groups = bulk.groups(harness, [question.prompt for question in questions], decoding.new_tokens)
+    texts = _answer_as_baseline(harness, questions, decoding, groups)
+    references.review(harness, questions, texts, decoding, "baseline")
+
+
 def _answer_as_baseline(
-    harness: Harness, questions: list[Question], decoding: Decoding, batch_size: int
+    harness: Harness, questions: list[Question], decoding: Decoding, groups: list[list[int]]
 ) -> list[str]:
     prompts = [question.prompt for question in questions]
     baseline = _Baseline(
@@ -64,10 +72,13 @@ def _answer_as_baseline(
         is_served=isinstance(harness.loaded, ServerModel),
         ids=list(prompts),
         sources=[prompt.source for prompt in prompts],
+        texts=[""] * len(prompts),
+        targets=[None] * len(prompts),
     )
-    for indices, batch, generated in _generate(harness, prompts, decoding, batch_size):
-        baseline.texts += task_of(harness).texts(generated)
-        baseline.targets += (targets := batch.targets(generated, decoding))
+    for indices, batch, generated in _generate(harness, prompts, decoding, groups):
+        texts, targets = task_of(harness).texts(generated), batch.targets(generated, decoding)
+        for index, text, target in zip(indices, texts, targets, strict=True):
+            baseline.texts[index], baseline.targets[index] = text, target
         if baseline.unforced:
             continue
         for index in indices:
@@ -94,7 +105,8 @@ def _answer_as_candidate(
     texts: list[str] = []
     figures: list[dict[str, Any]] = [{} for _ in prompts]
     kind = TopTokens if baseline.is_served else sketch.Sketch
-    for indices, batch, generated in _generate(harness, prompts, decoding, size):
+    groups = chunks(range(len(prompts)), size)
+    for indices, batch, generated in _generate(harness, prompts, decoding, groups):
         texts += task_of(harness).texts(generated)
         if unforced:
             continue
@@ -116,10 +128,10 @@ def _answer_as_candidate(
 
 
 def _generate(
-    harness: Harness, prompts: list[Prompt], decoding: Decoding, batch_size: int
+    harness: Harness, prompts: list[Prompt], decoding: Decoding, groups: list[list[int]]
 ) -> Iterator[tuple[list[int], Batch, Generated]]:
     """Yields each batch with its free answers, and their logits where no setting has bent them."""
-    groups, answers = chunks(range(len(prompts)), batch_size), []
+    answers = []
     for number, indices in enumerate(groups, 1):
         harness.channel.progress(f"comparing outputs, batch {number} of {len(groups)}")
         batch = task_of(harness).batch(harness.loaded, [prompts[index] for index in indices])

@@ -29,7 +29,7 @@ _SAMPLE_S = 0.5
 @dataclass(frozen=True)
 class Tune(TuneKeys):
     default_model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    columns = ("speedup", "top1_agreement", "items_per_s", "output_tokens_per_s")
+    columns = ("speedup", "score_change", "top1_agreement", "items_per_s", "output_tokens_per_s")
     tuning_keys = (*TuneKeys.tuning_keys, "budget_s", "hold")
     has_large_builtin = True
 

@@ -23,9 +23,9 @@ from runner.search.problem import Candidate
 from runner.session import Session
 from runner.tasks.generative import GenerativeTask
 from runner.tasks.task import Task
-from runner.workloads import gate
+from runner.workloads import bulk, gate
 from runner.workloads.tune import corpus
-from runner.workloads.tune.keys import TuneKeys
+from runner.workloads.tune.keys import BATCH_SIZE, TuneKeys
 
 _MIN_TEXTS, _MIN_FOR_SEARCH = 4, 3
 _MAX_TEXTS, _MAX_FOR_SEARCH, _SHARE_FOR_SEARCH = 20_000, 512, 0.2
@@ -37,8 +37,7 @@ _AFFORDABLE_ROWS = 16
 _MIN_HELD_OUT = 3
 _LIKELY_MISSES = 0.75  # of those that the bound allows
 _TRIAL_TOKENS = 32
-# New tokens, and what they cost in tokens of a whole answer, since the prompt is as long as ever.
-_SHORTER_ANSWERS = {32: 32, 16: 24}
+_SHORTER_ANSWERS = (32, 16)  # new tokens
 
 _TOO_FEW = (
     f"A tune needs {_MIN_TEXTS} different texts or queries, to hold some out for the validation. "
@@ -140,32 +139,45 @@ class Inputs:
         wanted = self.tune.timed_items or max(self._amounts.least_timed, affordable)
         return min(wanted, plan.count) or 1
 
-    def plan(self, trial_answer_s: float, left_s: float) -> Plan:
-        """Takes the baseline's time for one answer of a trial.
+    def answers_in_bulk(self, baseline: Job) -> bool:
+        """A bound on whole answers is on those of the baseline's own call."""
+        if not self.counts_tokens or self.task.takes_files or self.tune.min_exact_match:
+            return False
+        return bulk.suits(baseline)
+
+    def plan(
+        self, baseline: Job, trial_answer_s: float, first_token_s: float, left_s: float
+    ) -> Plan:
+        """Takes the baseline's time for one answer of a trial, and for a batch's first token.
 
         The gate counts inputs. To get enough, answers are shortened, and then get more time.
         """
         share_s = min(_ANSWERS_SHARE * self.tune.budget_s, _SHARE_OF_TIME_LEFT * left_s)
-        wanted, whole_s = self._wanted_for_gate, trial_answer_s / self._trial_share
-        keys, answer_s = {}, whole_s
-        for tokens, cost in _SHORTER_ANSWERS.items():
+        prompt_s = min(trial_answer_s, first_token_s / baseline.get(BATCH_SIZE))
+        token_s = (trial_answer_s - prompt_s) / (self._trial_share * self.tune.measured_tokens)
+        if self.answers_in_bulk(baseline):
+            token_s *= bulk.STEP_COST
+        wanted = self._wanted_for_gate
+        keys, answer_s = {}, prompt_s + self.tune.measured_tokens * token_s
+        for tokens in _SHORTER_ANSWERS:
             if wanted * answer_s > share_s and self._may_shorten_to(tokens):
                 keys = {"workload.default_new_tokens": tokens}
-                answer_s = whole_s * cost / self.tune.measured_tokens
+                answer_s = prompt_s + tokens * token_s
         affordable = int(share_s / answer_s)
         count = max(_MIN_HELD_OUT, affordable, min(wanted, 2 * affordable))
         return Plan(min(count, len(self.held_out)), keys)
 
     def _may_shorten_to(self, tokens: int) -> bool:
-        """A given length stays. Exact matches and a user's recordings take whole answers."""
+        """A given length stays. Exact matches, scores and recordings take whole answers."""
         tune = self.tune
-        if self.job.workload.mode != "generate" or tune.new_tokens or tune.min_exact_match:
+        needs_whole = tune.min_exact_match or tune.is_scored(self.job)
+        if self.job.workload.mode != "generate" or tune.new_tokens or needs_whole:
             return False
         return tokens < self.tune.measured_tokens and (self.counts_tokens or not self.job.data.path)
 
     @functools.cached_property
     def _wanted_for_gate(self) -> int:
-        bound = max((bound for bound in self.tune.bounds.values() if bound < 1), default=0)
+        bound = max((bound for bound in self.tune.planned_bounds if 0 < bound < 1), default=0)
         if not (bound and self.held_out):
             return 0
         needed = gate.count_to_pass(1 - _LIKELY_MISSES * (1 - bound), bound)

@@ -52,7 +52,7 @@ class Speed(Objective[Job]):
                     trial = summary.pool([timed])
                     if reference:
                         self._score(job, "candidate", trial)
-                        doubt = self._compare(job, trial, reference, notes)
+                        doubt = self._compare(job, trial, baseline, notes)
             except JobError as error:
                 self._session.save_inner(name, job, Measurement(), error)
                 raise
@@ -71,7 +71,7 @@ class Speed(Objective[Job]):
     def validation(self, candidate: Candidate[Job], baseline: Candidate[Job]) -> Validation:
         def first_plan() -> Plan:
             with self._workspace.on("search", self._searched(self._trial_job(baseline.setting))):
-                return self._plan(self._reference(baseline))
+                return self._plan(baseline)
 
         def plan() -> Plan:
             if candidate.is_baseline and not self._tune.is_scored(baseline.setting):
@@ -129,14 +129,16 @@ class Speed(Objective[Job]):
         else:
             answered.scores = {}
 
-    def _plan(self, reference: Measurement) -> Plan:
-        return self._inputs.plan(reference.metrics["answer_s"], self._trials.left_s)
+    def _plan(self, baseline: Candidate[Job]) -> Plan:
+        answer_s = self._reference(baseline).metrics["answer_s"]
+        prompt_s = baseline.trials[0].metrics.get("ttft_ms", 0) / 1000
+        return self._inputs.plan(baseline.setting, answer_s, prompt_s, self._trials.left_s)
 
     def _compare(
-        self, job: Job, trial: Measurement, reference: Measurement, notes: dict[str, float]
+        self, job: Job, trial: Measurement, baseline: Candidate[Job], notes: dict[str, float]
     ) -> str | None:
         """Returns why its validation is likely to miss. `notes` gets what a repair goes by."""
-        inputs, bound = self._inputs, self._tune.min_agreement
+        inputs, bound, reference = self._inputs, self._tune.min_agreement, self._reference(baseline)
         comparison = agreement.compare(inputs.task, job, self._session.scratch, reference, trial)
         if comparison.is_vacuous:  # so few inputs may just hold nothing to compare
             return None
@@ -144,7 +146,7 @@ class Speed(Objective[Job]):
         trial.include(comparison)
         if not self._tune.active_bounds:
             return None
-        plan, needs_evidence = self._plan(reference), inputs.is_lossy(job) and inputs.held_out
+        plan, needs_evidence = self._plan(baseline), inputs.is_lossy(job) and inputs.held_out
         if needs_evidence and inputs.are_too_few(plan):
             return _TOO_FEW
         if not bound:

@@ -12,8 +12,10 @@ from runner.inputs import spool
 from runner.job import Job
 from runner.result import Measurement
 from runner.workloads import inference
+from runner.workloads.generation import Generation
 
 _LAYER_COUNTS = ("num_decoder_layers", "decoder_layers", "num_hidden_layers", "n_layer")
+_SIZES = ("weights_bytes", "quantized_share", "bits_per_weight")
 _kept: dict[str, Harness] = {}
 
 
@@ -56,6 +58,11 @@ def answer(job: Job, channel: Channel) -> Measurement:
     return measurement
 
 
+def answer_in_bulk(job: Job, channel: Channel) -> Measurement:
+    assert isinstance(job.workload, Generation)
+    return job.workload.answer_in_bulk(open_backend(job, channel))
+
+
 @contextlib.contextmanager
 def _harness(job: Job, channel: Channel) -> Iterator[Harness]:
     """Yields the kept one if it has the job's model. One that raises is not kept."""
@@ -65,7 +72,7 @@ def _harness(job: Job, channel: Channel) -> Iterator[Harness]:
     key = repr((id(channel), job.model, job.precision, job.optimization, job.hardware, workers))
     if harness := _kept.pop(key, None):
         metrics = harness.measurement.metrics
-        sizes = {k: v for k, v in metrics.items() if k in ("weights_bytes", "quantized_share")}
+        sizes = {k: v for k, v in metrics.items() if k in _SIZES}
         harness.measurement = dataclasses.replace(harness.measurement, metrics=sizes)
         harness.job = harness.loaded.job = job
         if harness.device.limit:  # a kept worker starts each call with none

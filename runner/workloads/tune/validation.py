@@ -17,6 +17,7 @@ from runner.search.problem import Candidate, Figures
 from runner.tasks.task import Comparison
 from runner.workloads import agreement, gate, inference, score, speculation, speed
 from runner.workloads.rounds import Round
+from runner.workloads.tune import trial_worker
 from runner.workloads.tune.inputs import Plan
 from runner.workloads.tune.keys import bounded_metrics, verdict_of
 from runner.workloads.tune.workspace import Workspace
@@ -99,11 +100,15 @@ class Validation:
     def _answers(self, side: str) -> Measurement:
         job, candidate = self._jobs[side].updated(self._plan.keys), self._sides[side]
         stage = f"held-out answers of {candidate.name}"
-        return self._workspace.kept(
-            f"answers of {candidate.key}",
-            Measurement,
-            lambda: agreement.answer(self._session, side, job, stage),
-        )
+
+        def answer() -> Measurement:
+            if side == "candidate" or not self._inputs.answers_in_bulk(job):
+                return agreement.answer(self._session, side, job, stage)
+            answered = self._session.call(job, trial_worker.answer_in_bulk, stage)
+            score.add_score(job, self._session, side, answered)
+            return answered
+
+        return self._workspace.kept(f"answers of {candidate.key}", Measurement, answer)
 
     def _all_answers(self) -> dict[str, Measurement]:
         """The baseline alone has none to differ from."""

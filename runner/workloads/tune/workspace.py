@@ -24,7 +24,7 @@ _FOLDER, _TRIALS = "unfinished", "trials.json"
 _IGNORED_KEYS = ("tracking.", "output_dir", "resume", "timing.timeout", "data.path")
 _MACHINE_KEYS = (
     *("cpu_model", "cpu_instruction_sets", "cpu_usable_cores", "gpus", "gpu", "gpu_driver"),
-    *("runner_version", "python", "libraries", "use_hub_kernels"),
+    *("runner_version", "python", "libraries", "use_hub_kernels", "scorer_sha256"),
 )
 
 
