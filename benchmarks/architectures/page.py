@@ -66,6 +66,7 @@ def _words(row: Row, cell: Cell, notes: dict[str, int]) -> str:
     cause = cell.reason.partition(". ")[0].rstrip(".")  # the fix follows
     cause = re.sub(r"'[^']*/model'", "MODEL", cause)
     cause = re.sub(r"(?<=this model is )\S+|(?<=model type `)[^`]+", "TYPE", cause)
+    cause = re.sub(r"(?<=generates with ).+(?=, and this model is)", "OTHER TYPES", cause)
     cause = re.sub(rf"(?<= ){re.escape(row.model_type)}\w*(?= )", "TYPE", cause)
     reason = textwrap.shorten(cause, 200)
     return f"{cell.outcome} ({notes.setdefault(reason, len(notes) + 1)})"
