@@ -28,7 +28,12 @@ if TYPE_CHECKING:
 
 WARNINGS = "warnings.json"  # in a conversion's folder
 _DEQUANTIZED = "dequantized"  # is there if some of a published checkpoint's weights became floats
-_HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # PyTorch's
+_VARIABLES = {
+    # Huge pages for PyTorch. With small ones, filling a fresh matrix is mostly page faults.
+    "THP_MEM_ALLOC_ENABLE": "1",
+    # On a busy machine, a thread would spin for milliseconds after each of many short operations.
+    "GOMP_SPINCOUNT": "10000",
+}
 
 
 def converted(
@@ -107,14 +112,14 @@ def unsupported_on_error(message: str) -> Iterator[None]:
 
 
 def _call(harness: Harness, function: Callable[..., Measurement], **arguments: Any) -> Any:
-    """It gets huge pages. With small ones, filling a fresh matrix is mostly page faults."""
-    is_chosen = _HUGE_PAGES in os.environ
-    os.environ.setdefault(_HUGE_PAGES, "1")
+    """The process gets those of `_VARIABLES` that the user has not set."""
+    added = {name: value for name, value in _VARIABLES.items() if name not in os.environ}
+    os.environ.update(added)
     try:
         return workers.call_from_worker(harness.job, harness.channel, function, **arguments)
     finally:
-        if not is_chosen:
-            del os.environ[_HUGE_PAGES]
+        for name in added:
+            del os.environ[name]
 
 
 def _merge(job: Job, channel: Channel, folder: str) -> Measurement:

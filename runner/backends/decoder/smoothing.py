@@ -85,4 +85,4 @@ def _squares(
 
 def _column_squares(matrix: torch.Tensor) -> torch.Tensor:
     """A few rows at a time, whose squares stay in the CPU's cache."""
-    return torch.stack([rows.square().sum(0) for rows in matrix.split(128)]).sum(0)
+    return torch.stack([rows.square().sum(0) for rows in matrix.split(512)]).sum(0)
