@@ -52,7 +52,7 @@ def test_transformers_gives_the_logits_of_our_own_integers():
     ("kind", "changes"),
     [
         ("Llama", {"mlp_bias": True, "tie_word_embeddings": True}),
-        ("Gemma2", {"head_dim": 16}),
+        ("Gemma", {"head_dim": 16}),
         ("Qwen3Moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
     ],
 )
@@ -66,10 +66,12 @@ def test_smoothing_is_written_into_the_norms(kind, changes):
     assert 0 < (found - wanted).abs().median() < 0.05 * wanted.std()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "overrides", "reason"),
     [
         (llama, "precision.recipe=weight_only precision.block_size=64", "160 inputs, no multiple"),
+        (lambda: llama("Gemma2", head_dim=16), "precision.recipe=weight_only", "for its head"),
         (make_gpt, "precision.recipe=weight_only", "plain linear layers"),
     ],
 )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from runner.backends import layer_types
 from runner.backends.decoder import conversion, parts
 from runner.backends.decoder.blocks import Blocks
 from runner.backends.decoder.linear import Linear
@@ -30,6 +31,12 @@ Tensors = dict[str, torch.Tensor]
 def write(source: Harness, folder: Path, scheme: Any, calibration: list[list[int]]) -> None:
     scheme, checkpoint = restored(scheme), source.checkpoint
     tensors = dict(mapped.Tensors((checkpoint.merged or checkpoint).fetch_weights()))
+    changes_head = scheme.calibrates or scheme.bits_of(layer_types.HEAD)
+    if checkpoint.config.model_type == "gemma2" and changes_head:
+        raise UnsupportedError(
+            "vLLM takes Gemma 2's embeddings for its head, so that cannot be rounded or smoothed. "
+            "Use precision.recipe=dynamic and precision.float_head=true."
+        )
     _check_fit(parts.read(Original(source).model), scheme, tensors)
     decoder = conversion.rounded_decoder(source, folder, scheme, calibration)
     targets: dict[int, list[str]] = defaultdict(list)  # by their bits
