@@ -24,6 +24,7 @@ class Facts(NamedTuple):
     quantization: str | None = None
     quantized_layers: int = 0
     dequantized: bool = False  # a published checkpoint's weights were multiplied as floats
+    int8_activations: bool = False  # an engine rounded them, for a published checkpoint's integers
     layers_by_type: dict[str, int] | None = None  # of a decoder that has several
     recipe: str | None = None
     compiled_graphs: int = 0

@@ -49,6 +49,16 @@ WORKLOADS = {
     "pipeline": ("gpt", f"data.limit=2 {' '.join(QUICK)}", "output_tokens_per_s"),
     "sdpa": (None, RUNS, "flops_per_s"),
     "tokenizer": ("gpt", f"hardware=cpu {RUNS}", "bytes_per_s"),
+    "which_model": (
+        "bert",
+        f"optimization=eager timing.processes=2 data.limit=32 workload.budget_s=200 {RUNS}",
+        "items_per_s",
+    ),
+    "which_quantization": (
+        "t5",
+        f"precision=bf16 timing.processes=1 data.limit=2 {' '.join(QUICK)}",
+        "candidate.checkpoint_bytes",
+    ),
     "training": ("gpt", RUNS, "loss_last"),
 }
 BACKENDS = {

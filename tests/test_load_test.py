@@ -311,7 +311,7 @@ def test_a_sweep_marks_the_knee_and_the_objective_in_the_report_and_in_mlflow():
     assert (done.returncode, "The knee is at concurrency=4" in done.stdout) == (0, True)
     client, runs = mlflow_runs()
     html = Path(client.download_artifacts(runs[0].info.run_id, "sweep/report.html")).read_text()
-    assert (html.count('class="knee"'), html.count("objective: 250 ms")) == (3, 1)
+    assert (html.count(">knee<"), html.count("objective: 250 ms")) == (3, 1)
     assert re.search(r"<td>server concurrency=4</td><td>\d\d\.\d", html) and "<b>own" not in html
     assert [run.data.metrics["attainment"] < 0.5 for run in runs] == [False, False, True]
 

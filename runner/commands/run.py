@@ -74,7 +74,7 @@ def _sum_up(sweep: "Sweep") -> None:
     show(grids.overview(sweep.results).as_text())
     for warning in tables.warnings(sweep.results):
         say(f"Warning: {warning}")
-    for path in sweep.files("best.yaml"):
+    for path in sweep.winners():
         say(f"Winner: {path}")
     if (sweep.folder / "report.html").exists():
         say(f"Report: {sweep.folder / 'report.html'} and report.md")

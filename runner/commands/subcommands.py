@@ -28,14 +28,18 @@ def ui(args: Namespace) -> int:
 
 
 def report(args: Namespace) -> int:
-    from runner.reporting import costs, frame, page, ranking
+    from runner.reporting import costs, decisions, frame, page, ranking
 
     loaded = _read(*args.paths)
     if args.out.exists() and not args.out.is_dir():
         raise RefusedError(f"'{args.out}' is a file. Give --out a folder.")
     write_whole(args.out / "results.csv", frame.to_csv(loaded.results))
     write_whole(args.out / "report.html", page.render(loaded.results, loaded.skipped))
-    show(ranking.best_settings(loaded.results).as_text())
+    decided = decisions.of(loaded.results)
+    for decision in decided:
+        show(f"{printable(decision.title)}\n{decision.as_table().as_text()}")
+    if (best := ranking.best_settings(loaded.results)).rows or not decided:
+        show(best.as_text())
     if by_machine := costs.across_machines(loaded.results):
         show(by_machine.as_text())
     say(f"Report: {args.out / 'report.html'}")

@@ -67,7 +67,7 @@ def command_of(composer: Composer, may_download: bool = False) -> Command:
     for number, overrides in enumerate(composer):
         if count >= _MANY_JOBS:
             progress.show(f"job {number + 1:,} of {count:,}")
-        job = to_job(composer, composer.values(overrides, number), overrides)
+        job = to_job(composer, composer.values(overrides, number), overrides, count)
         jobs.append(settler.settled(job, is_given="precision" in map(key_of, overrides)))
         config = composer.base(overrides).whole
         compositions[id(config)] = config
@@ -107,7 +107,13 @@ def _check_written_folders(command: Command) -> None:
             raise RefusedError(f"Cannot write to '{folder}'. Name another folder.")
 
 
-def to_job(composer: Composer, values: dict[str, Any], overrides: Sequence[str]) -> Job:
+def to_job(
+    composer: Composer,
+    values: dict[str, Any],
+    overrides: Sequence[str],
+    job_count: int | None = None,
+) -> Job:
+    """With no `job_count`, it is only to be shown, and its workload looks at no model."""
     catalog, choices = composer.catalog, composer.base(overrides).choices
     values = options.upgraded(values, "a file that the config includes")
     if "experiment" in values:
@@ -130,6 +136,8 @@ def to_job(composer: Composer, values: dict[str, Any], overrides: Sequence[str])
     selection.check_keys(job)
     redact.remember_address(job.tracking.uri or "")
     given = set(map(key_of, overrides))
+    if job_count:
+        job = job.workload.in_command(job, given, job_count)
     job = _with_servers(catalog, job, given)
     name = job.model.name or job.workload.default_model
     preset = _preset(catalog, job.model, choices.get("model"))

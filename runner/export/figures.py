@@ -70,7 +70,7 @@ def _warn(problem: str) -> None:
 
 def _changed_key(result: Result, job: Job) -> str | None:
     groups = ["model", "workload"]
-    is_tune = result.config["workload"]["name"] == "tune"
+    is_tune = bool(result.facts.winner)
     if not is_tune:
         groups += ["precision", "optimization", "hardware"]
     elif result.facts.winner != describe(job):  # which says what a tune has chosen of those

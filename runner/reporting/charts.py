@@ -62,7 +62,7 @@ class Chart:
     series: list[Series]
     front: list[Point] = field(default_factory=list)
     limits: dict[str, float] = field(default_factory=dict)  # levels of y, by their labels
-    knees: list[Point] = field(default_factory=list)
+    marks: list[tuple[str, Point]] = field(default_factory=list)  # a ring, with a word
     note: str = ""
 
 

@@ -22,7 +22,7 @@ _MAX_PROCESSES = 100
 _IGNORED_KEYS = (
     *("tracking.", "timing.", "data.", "output_dir", "resume", "dry_run", "profile"),
     *("hardware.python", "optimization.python", "workload.save_to", "workload.min_agreement"),
-    *("workload.min_exact_match", "hardware.price_per_hour"),
+    *("workload.min_exact_match", "workload.max_score_drop", "hardware.price_per_hour"),
 )
 _WORK_UNITS = ("output_tokens", "flops", "bytes", "input_tokens", "items")
 

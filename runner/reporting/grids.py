@@ -3,13 +3,18 @@
 from collections.abc import Callable, Sequence
 
 from runner.metric import ABSENT, figure
-from runner.reporting import naming, tables
+from runner.reporting import decisions, naming, tables
+from runner.reporting.groups import is_in_decision
 from runner.reporting.tables import Table
 from runner.result import Result
 
 
 def overview(results: Sequence[Result]) -> Table:
     """Chooses the table that a command prints."""
+    if all(map(is_in_decision, results)) and not results[0].config.get("dry_run"):
+        decision, *others = decisions.of(results)
+        if not others:
+            return decision.as_table()
     if len(results) == 1 and results[0].metrics:
         return tables.detail(results[0])
     return training(results) or tables.sweep(results)

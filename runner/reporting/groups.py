@@ -58,6 +58,11 @@ def _work(result: Result) -> dict[str, str]:
     return {key: str(value) for key, value in work.items() if value is not None}
 
 
+def is_in_decision(result: Result) -> bool:
+    """Such a job is ranked against other models, by `decisions`, and is in no group."""
+    return result.config["workload"]["name"] in ("which_quantization", "which_model")
+
+
 def is_timed(result: Result) -> bool:
     """Whether `confirm` can time it again. A tune and a search for a rate check themselves."""
     if result.facts.winner or result.config["workload"].get("find_rate"):
@@ -195,6 +200,7 @@ class Group:
 
 def groups_of(results: Sequence[Result]) -> list[Group]:
     ran = [result for result in confirmation.jobs_of(results) if result.status == "ok"]
+    ran = [result for result in ran if not is_in_decision(result)]
     confirmations, groups = confirmation.finished(results), []
     for (model, workload, machine), jobs in grouped(ran, subject).items():
         by_work = grouped(jobs, lambda result: tuple(_work(result).items()))

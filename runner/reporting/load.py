@@ -120,7 +120,7 @@ def _plot(curves: dict[str, list[Run]], stem: str, results: Sequence[Result]) ->
         charts.fitting(f"{label} (ms)", [*(p.y for p in points), *bounds], charts.Y_PIXELS),
         charts.limit_series(series),
         limits={f"objective: {number(bound)} ms": bound for bound in bounds},
-        knees=[_point(run, median) for runs in curves.values() if (run := knee(runs))],
+        marks=[("knee", _point(run, median)) for runs in curves.values() if (run := knee(runs))],
         note=note,
     )
 

@@ -32,7 +32,7 @@ def report(results: Sequence[Result]) -> str:
     parts = ["# Benchmark report", render(grids.overview(results))]
     if warnings := tables.warnings(results):
         parts += ["## Warnings", "\n".join(f"- {escape(warning)}" for warning in warnings)]
-    labels = naming.labels([result.config for result in results])
+    labels = naming.labels(naming.configs(results))
     for index, (result, label) in enumerate(zip(results, labels, strict=True), 1):
         parts.append(f"## Job {index}: {escape(label)}")
         if result.error:

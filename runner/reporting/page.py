@@ -1,6 +1,7 @@
 """report.html: one file that needs no network. The template escapes every text."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from runner.reporting import (
     charts,
     confirmation,
     costs,
+    decisions,
     grids,
     groups,
     naming,
@@ -32,7 +34,7 @@ def _template() -> jinja2.Template:
 def render(results: Sequence[Result], skipped: Sequence[str] = ()) -> str:
     everything, results = results, confirmation.jobs_of(results)
     ran = [result for result in results if result.status == "ok"]
-    subjects = grouped(ran, groups.subject)
+    subjects = grouped(itertools.filterfalse(groups.is_in_decision, ran), groups.subject)
     has_machines = len({machine for *_, machine in subjects}) > 1
     sections = [
         (", ".join(subject if has_machines else subject[:2]).removeprefix("-, "), figures)
@@ -49,10 +51,15 @@ def render(results: Sequence[Result], skipped: Sequence[str] = ()) -> str:
     for result in filter(tables.has_candidates, results):
         title = f"Candidates for {naming.model_label(result.config['model'])}, {result.started_at}"
         extra_tables[title] = tables.candidates(result)
+    for result in results:
+        if result.regressions:
+            title = f"Inputs whose score fell in job {numbers[id(result)]}"
+            extra_tables[title] = tables.regressions(result)
     for result in filter(tables.has_rates, results):
         extra_tables[f"Rates that job {numbers[id(result)]} tried"] = tables.rates(result)
     return _template().render(
         summary=_summary(results or everything),
+        decisions=decisions.of(results),
         best=ranking.best_settings(everything),
         costs=costs.across_machines(results),
         detail=tables.detail(ran[0]) if len(results) == len(ran) == 1 else None,

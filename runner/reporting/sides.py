@@ -6,13 +6,13 @@ from runner.inputs.records import noun
 from runner.job import SERVED, Optimization
 from runner.metric import figure, lookup
 from runner.reporting.difference import Verdict
-from runner.reporting.naming import model_label, plural, ran_as, task_of
+from runner.reporting.naming import configs, model_label, plural, ran_as, task_of
 from runner.reporting.view import View
 from runner.result import Result
 
 
 def header(result: Result) -> list[str]:
-    config, facts = result.config, result.facts
+    (config,), facts = configs([result]), result.facts
     model = model_label(config["model"])
     if facts.winner:
         return [model, f"baseline: {facts.baseline_setting}", f"winner: {facts.winner}", ""]

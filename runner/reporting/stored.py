@@ -63,6 +63,7 @@ class _ResultFile(BaseModel, strict=True):
     metrics: dict[str, _Number]
     samples: dict[str, list[list[_Number]]] = {}
     outputs: list[dict] = []
+    regressions: list[dict] = []
     trials: list[dict] = []
     definitions: Annotated[dict[str, dict], AfterValidator(_check_definitions)] = {}
     layout: dict[str, list[str]] = {}

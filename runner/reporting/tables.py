@@ -21,7 +21,7 @@ AGREEMENT_NOTE = (
 _PERPLEXITY_NOTE = (
     "Perplexities of different tokenizers cannot be compared. Each is in results.csv."
 )
-_MAX_LISTED = 12
+_MAX_LISTED, _MAX_REGRESSIONS = 12, 50
 _STAGES = {"proof": "validation"}  # results store the held-out validation as "proof"
 
 
@@ -183,12 +183,15 @@ def has_candidates(result: Result) -> bool:
 
 def candidates(result: Result) -> Table:
     """A row for each candidate that a tune considered, with its outcome."""
-    names = ["speedup", "top1_agreement", "latency_p50_ms", "memory_bytes"]
+    with_interval = ["speedup", "top1_agreement"]
+    if any("score_change" in trial for trial in result.trials):
+        with_interval.append("score_change")
+    names = [*with_interval, "latency_p50_ms", "memory_bytes"]
     rows = [
         [
             str(trial.get("candidate")),
             _STAGES.get(stage := str(trial.get("stage")), stage),
-            *(figure(trial, name, name in names[:2]) for name in names),
+            *(figure(trial, name, name in with_interval) for name in names),
             str(trial.get("outcome")),
         ]
         for trial in result.trials
@@ -196,6 +199,17 @@ def candidates(result: Result) -> Table:
     header = ["candidate", "got to", *(lookup(name).label for name in names), "outcome"]
     note = "Only a validation is on held-out inputs. A speedup with no interval is a rough one."
     return Table(header, rows, [note, *_conclusion(result)], is_prose=True)
+
+
+def regressions(result: Result) -> Table:
+    """The inputs whose score fell, the largest fall first."""
+    listed, count = result.regressions[:_MAX_REGRESSIONS], result.metrics["regressed_items"]
+    header = list(dict.fromkeys(key for row in listed for key in row))
+    rows = [[cell(key, row.get(key, ABSENT)) for key in header] for row in listed]
+    notes = []
+    if len(listed) < count:
+        notes.append(f"These {len(listed)} of {count:,} fell most. report.md lists more.")
+    return Table(header, rows, notes, is_prose=True)
 
 
 def rates(result: Result) -> Table:

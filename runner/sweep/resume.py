@@ -15,7 +15,7 @@ from runner.backends.speculation import draft_model
 from runner.channel import Channel
 from runner.config import options
 from runner.errors import JobError, RefusedError
-from runner.execution import scratch, workers
+from runner.execution import scorer, scratch, workers
 from runner.inputs import calibration, spool
 from runner.job import Job
 from runner.reporting import stored
@@ -123,9 +123,14 @@ class Matcher:
 
     def match(self, job: Job, paths: Sequence[Path]) -> Path | None:
         try:
-            return next((path for path in paths if not self.changes(job, stored.load(path))), None)
+            return next((path for path in paths if self._repeats(job, stored.load(path))), None)
         except (JobError, RefusedError):
             return None  # running the job reports the error
+
+    def _repeats(self, job: Job, result: Result) -> bool:
+        """An edited scorer is none of the `changes`, since `confirm` only times a job."""
+        has_same_scorer = result.environment.get("scorer_sha256") == scorer.digest(job)
+        return has_same_scorer and not self.changes(job, result)
 
     @functools.cached_property
     def _machine(self) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Runs a command's jobs, and keeps its files and MLflow up to date."""
 
+import contextlib
 import json
+import os
 import platform
 import tempfile
 import threading
@@ -13,8 +15,8 @@ from runner.config.options import job_yaml
 from runner.errors import one_line
 from runner.execution import scratch, workers
 from runner.job import Tracking
-from runner.reporting import frame, grids, markdown, naming, page, stored
-from runner.reporting.groups import grouped, groups_of
+from runner.reporting import decisions, frame, grids, markdown, naming, page, stored
+from runner.reporting.groups import grouped, groups_of, is_in_decision
 from runner.result import Result, write_whole
 from runner.session import run_job
 from runner.sweep import folders, launchers, resume
@@ -47,9 +49,13 @@ class Sweep:
         """The finished results, including resumed ones, in job order."""
         return [self._done[index] for index in sorted(self._done)]
 
-    def files(self, name: str) -> list[Path]:
-        """Returns the path of this file in each finished job that has it."""
-        return [folder / name for folder in self._folders.values() if (folder / name).exists()]
+    def winners(self) -> list[Path]:
+        """The best.yaml of each tune. Of a decision between models, only the chosen ones'."""
+        chosen = [job for decision in decisions.of(self.results) for job in decision.winners]
+        chosen += [result for result in self.results if not is_in_decision(result)]
+        folders = {result.id: self._folders[index] for index, result in self._done.items()}
+        paths = (folders[result.id] / "best.yaml" for result in chosen)
+        return [path for path in paths if path.exists()]
 
     def unsure_folders(self) -> list[Path]:
         """Where the results lie, if they leave open which setting is the fastest."""
@@ -80,6 +86,7 @@ class Sweep:
                 self._run_locally(earlier, None)
         finally:
             self._write_views(with_reports=True)
+            self._link_winner()
             for tracker, indices in grouped(sorted(self._done), self._tracker).items():
                 tracker.attach_report(self.folder, [self._done[index] for index in indices])
 
@@ -204,11 +211,24 @@ class Sweep:
         if sizes := grids.batch_sizes(results):
             write_whole(self.folder / "batch_sizes.json", json.dumps(sizes, indent=1) + "\n")
 
+    def _link_winner(self) -> None:
+        """Gives the folder of the model that was chosen a name that a script can know."""
+        if not any(map(is_in_decision, self.results)):
+            return
+        link = self.folder / "winner"
+        with contextlib.suppress(OSError):  # the command prints the folder's own path too
+            if link.is_symlink():
+                link.unlink()
+            if len(self._done) == len(self.jobs) and (winners := self.winners()):
+                link.symlink_to(os.path.relpath(winners[0].parent, self.folder))
+
     @property
     def succeeded(self) -> bool:
-        statuses = {result.status for result in self.results}
-        gates_passed = all(result.metrics.get("gate_passed", 1) for result in self.results)
-        return "ok" in statuses and not statuses & {"failed", "timeout"} and gates_passed
+        results = self.results
+        statuses = {result.status for result in results}
+        gates = [r.metrics.get("gate_passed", 1) for r in results if not is_in_decision(r)]
+        gates += [decision.passed for decision in decisions.of(results)]
+        return "ok" in statuses and not statuses & {"failed", "timeout"} and all(gates)
 
 
 def plan(command: Command) -> list[Result]:

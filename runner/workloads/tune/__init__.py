@@ -43,7 +43,9 @@ class Tune(TuneKeys):
             # A trial of the baseline would report its model as the job's.
             versions = {k: v for k, v in session.result.environment.items() if "model_" in k}
             try:
-                measurement = _search(workspace, device)
+                measurement, winner = _search(workspace, device)
+                if winner:
+                    self.measure_winner(winner, workspace, measurement)
             except JobError:
                 if not session.is_overdue:
                     workspace.remove()
@@ -53,6 +55,9 @@ class Tune(TuneKeys):
                 session.result.environment |= versions
         workspace.remove()
         return measurement
+
+    def measure_winner(self, winner: Job, workspace: Workspace, found: Measurement) -> None:
+        """Lets a subclass add to the tune's figures, while an interrupt still loses no trial."""
 
 
 def _probe(workspace: Workspace) -> Device:
@@ -88,7 +93,8 @@ def _cores(inputs: Inputs, device: Device, session: Session) -> Cores:
     return Cores(min(free, device.threads), others_are_busy=free < device.threads)
 
 
-def _search(workspace: Workspace, device: Device) -> Measurement:
+def _search(workspace: Workspace, device: Device) -> tuple[Measurement, Job | None]:
+    """Returns the tune's figures, and its winner."""
     from runner.config import options  # imports Hydra, which a worker must not
 
     session, inputs, trials = workspace.session, workspace.inputs, workspace.open_trials()
@@ -131,4 +137,4 @@ def _search(workspace: Workspace, device: Device) -> Measurement:
             shutil.move(profile, session.folder / "profile")
     measurement.metrics["trials"] = speed.count
     measurement.warn(*workspace.warnings, *corpus.doubts(measurement, session.reading))
-    return measurement
+    return measurement, search.answer.setting if search.answer else None
