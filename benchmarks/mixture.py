@@ -53,7 +53,8 @@ def engine(model, backend, precision, folder):
     if precision != "fp32":
         scheme = Smooth("", "", NATIVE_DECODER if backend == "native" else ONNX_DECODER, precision)
         for linear in decoder.matrices:
-            linear.rounded = scheme.quantize(linear, linear is decoder.head)
+            blocks = scheme.quantize(linear, linear is decoder.head)
+            linear.rounded = lambda blocks=blocks: blocks  # for all the copies
     # The file gets each copy's weights anew.
     decoder.layers = [copy.copy(decoder.layers[0]) for _ in range(LAYERS[precision])]
     folder.mkdir()

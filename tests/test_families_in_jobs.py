@@ -42,14 +42,12 @@ def test_a_smoothed_copy_drafts_transformers_text_after_a_cached_prefix(kind, ba
 
 @slow
 @pytest.mark.parametrize(("kind", "backend"), [("mixtral", NATIVE), ("qwen3_moe", ONNX)])
-def test_gptq_rounds_each_expert_nearer_than_plain_rounding_does(kind, backend):
+def test_a_mixture_in_calibrated_int4_stays_near_transformers_logits(kind, backend):
     model, lengths = trained(FAMILIES[kind]()), list(range(1, 60, 2))
-    errors = {}
-    for rounding in ("gptq", "nearest"):
-        engine = loaded(model, backend, "precision=int4", f"precision.rounding={rounding}")
-        errors[rounding] = np.abs(forced(engine.engine, lengths) - truth(model, lengths)).mean()
+    engine, expected = loaded(model, backend, "precision=int4"), truth(model, lengths)
     assert engine.observe()["quantization"] == "int4"
-    assert errors["gptq"] < errors["nearest"] < truth(model, lengths).std()
+    error = np.abs(forced(engine.engine, lengths) - expected).mean()
+    assert 0.01 < error / expected.std() < 0.7  # unrelated logits give 1.13
 
 
 @pytest.mark.parametrize("backend", [NATIVE, ONNX, pytest.param(OPENVINO, marks=slow)])

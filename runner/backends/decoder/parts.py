@@ -115,7 +115,8 @@ def read(model: Any) -> Decoder:
 
 def body(model: Any) -> Any:
     """The module that takes a text's tokens to their last hidden states."""
-    return getattr(model.base_model, "language_model", model.base_model)
+    inner = _first(model, "model", "transformer")
+    return getattr(inner, "language_model", inner)
 
 
 def logits(model: Any, hidden: torch.Tensor) -> Any:
@@ -154,7 +155,7 @@ def _read_llama(model: Any) -> Decoder:
         config.num_attention_heads,
         config.num_key_value_heads,
         attention.head_dim,
-        attention.scaling,
+        getattr(attention, "scaling", attention.head_dim**-0.5),
         known.activation(config),
         rotaries=rotaries,
         is_parallel=kind == "phi",
@@ -164,7 +165,8 @@ def _read_llama(model: Any) -> Decoder:
         decoder.embedding_scale = config.hidden_size**0.5
     if kind.startswith("granite"):
         decoder.embedding_scale = config.embedding_multiplier
-    if kind == "gemma2":  # Gemma 3 has the key too, and does not read it
+    # Gemma 3 has the key too, and does not read it. Nor does SDPA, transformers 4's default.
+    if kind == "gemma2" and config._attn_implementation != "sdpa":
         decoder.attention_cap = config.attn_logit_softcapping
     if any(layer.router for layer in layers):
         decoder.chosen_experts = config.num_experts_per_tok
