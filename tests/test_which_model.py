@@ -49,11 +49,11 @@ def test_the_cheapest_that_meets_both_bounds_wins():
     assert [row[-1] for row in decision.table.rows] == [
         "its score is below 0.800",
         "its latency is above 20 ms",
-        "cheapest",
+        "cheapest within the bounds",
         "costs more",
     ]
     ((word, point),) = decision.chart.marks
-    assert (word, point.x, point.y) == ("cheapest", 3, 0.85)
+    assert (word, point.x, point.y) == ("chosen", 3, 0.85)
     assert [*point.x_range, *point.y_range] == pytest.approx([3 / 1.05, 3.15, 0.83, 0.87])
 
 

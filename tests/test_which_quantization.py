@@ -64,6 +64,7 @@ def test_a_copy_is_never_compared_with_the_experiments_own_base(name):
         one_job("+experiment=which_quantization", f"model.name={name}")
 
 
+@pytest.mark.slow
 def test_a_sweep_computes_the_baseline_once_and_goes_on_past_a_copy_that_cannot_run(capsys):
     base = make_llama()
     save("base", base)

@@ -67,8 +67,10 @@ def _gguf_model(job: Job) -> Model:
     name, base = str(job.model.name), _base_model(job)
     parts = name.split("/", 2)
     if len(parts) < 3 or name.startswith(("/", "~", ".")) or Path(parts[0]).exists():
-        given = {key: job.baseline.model.get(key) for key in ("revision", "subfolder")}
-        return dataclasses.replace(job.model, name=base, file=name, **given)
+        revision, subfolder = map(job.baseline.model.get, ("revision", "subfolder"))
+        return dataclasses.replace(
+            job.model, name=base, file=name, revision=revision, subfolder=subfolder
+        )
     tokenizer = job.model.tokenizer or base
     return dataclasses.replace(
         job.model, name=f"{parts[0]}/{parts[1]}", file=parts[2], tokenizer=tokenizer

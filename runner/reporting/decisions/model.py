@@ -161,7 +161,7 @@ def _table(
 
 def _verdict(model: Judged, winners: Sequence[Judged]) -> str:
     if model in winners:
-        return "cheapest" if len(winners) == 1 else "among the cheapest"
+        return "cheapest within the bounds" if len(winners) == 1 else "tied within the bounds"
     return model.reason or "costs more"
 
 
@@ -188,7 +188,7 @@ def _chart(
         )
         series.append(Series(model.entry.label, [point]))
         if model in winners:
-            marks.append(("cheapest", point))
+            marks.append(("chosen", point))
     if not series:
         return None
     points = [line.points[0] for line in series]

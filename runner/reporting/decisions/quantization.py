@@ -115,7 +115,7 @@ def _table(entries: Sequence[Entry], places: Sequence[_Place]) -> Table:
         place = next((place for place in places if place.entry is entry), None)
         standing = _standing(place, places) if place else ""
         rows.append([entry.label, _ran_as(entry), naming.status_of(result), *cells, standing])
-    return Table([*header, "front"], rows, _notes(entries, places))
+    return Table([*header, "front"], rows, _notes(entries, places), is_prose=True)
 
 
 def _cells(
@@ -175,7 +175,7 @@ def _notes(entries: Sequence[Entry], places: Sequence[_Place]) -> list[str]:
 def _chart(places: Sequence[_Place], front: Sequence[_Place]) -> Chart:
     ordered = [*front, *(place for place in places if place not in front)]
     points = [place.point for place in places]
-    kls = [y for point in points for y in (point.y, *(point.y_range or ())[1:])]
+    kls = [y for point in points for y in (point.y, *(point.y_range or ()))]
     note = "The dashed line joins the front."
     if any(place.is_lower_bound for place in places):
         note += " A hollow point is a server's, whose true KL is at least that."
