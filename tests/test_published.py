@@ -354,7 +354,7 @@ def group(**weights):
         ("gptq", {"quant_method": "hqq"}, "quantization_config.quant_method is hqq"),
         ("gptq", {"bits": 3}, "quantization_config.bits is 3"),
         ("gptq", {"bits": 8}, "quantization_config.bits and group_size"),
-        ("gptq", {"group_size": 64}, "quantization_config.bits and group_size"),
+        ("gptq", {"group_size": 64}, "groups of 64 need "),
         ("gptq", {"group_size": "32"}, 'quantization_config.group_size is "32"'),
         ("gptq", {"checkpoint_format": "marlin"}, "quantization_config.checkpoint_format"),
         ("gptq", {"checkpoint_format": "gptq_v2"}, "checkpoint_format names the wrong one"),
@@ -375,6 +375,16 @@ def test_a_damaged_or_unknown_config_gets_one_message_that_names_the_key(method,
     saved(method, llama(num_hidden_layers=1), sym=True)
     change_config(**changes)
     assert named in refusal()
+
+
+def test_zero_points_and_input_scales_that_the_config_denies_are_not_dropped():
+    saved(CT, llama(num_hidden_layers=1))
+    change_tensors(
+        lambda own: own.update({"model.layers.0.mlp.up_proj.input_scale": torch.ones(1)})
+    )
+    assert "has an input_scale, and no input_activations" in refusal()
+    change_config(**group(num_bits=4, group_size=32, symmetric=True))
+    assert "config_groups.g.weights.symmetric is true" in refusal()
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from runner.errors import JobError
-from runner.models.published.config import AWQ, GPTQ, Layout, Quantization
+from runner.models.published.config import AWQ, COMPRESSED_TENSORS, GPTQ, Layout, Quantization
 from runner.models.published.matrix import Matrix
 
 # What the methods store beside a layer's levels.
@@ -70,16 +70,31 @@ class Layer:
             if layout.format == "fp8" or outputs != len(levels) or padding not in range(8):
                 raise self._misfit("weight_packed")
             levels = _signed(levels[:, :inputs], layout.bits)
-        if not layout.is_symmetric:
+        if not layout.is_symmetric or self._find("weight_zero_point") is not None:
             zeros = self._tensor("weight_zero_point", ndim=None)
             if zeros.dtype == torch.int32:  # packed along the outputs
                 zeros = _signed(_unpacked(zeros.T, layout.bits).T[: len(levels)], layout.bits)
+            zeros = zeros.float()  # an FP8 file may hold them too
+            if layout.is_symmetric and zeros.any():
+                raise _damaged(f"{layout.keys}.symmetric is true, and {self.name} has zero points")
         matrix = self._matrix(levels, scales, zeros, self._find("weight_g_idx"))
-        if layout.activations and not layout.activations.is_dynamic:
-            matrix.input_scale = self._tensor("input_scale", ndim=None).float().clone()
-            if not layout.activations.is_symmetric:
-                matrix.input_zero = self._tensor("input_zero_point", ndim=None).float()
+        if self.quantization.method == COMPRESSED_TENSORS:
+            self._read_input_scale(matrix)
         return matrix
+
+    def _read_input_scale(self, matrix: Matrix) -> None:
+        activations, zero = self.layout.activations, self._find("input_zero_point")
+        if not activations:
+            if self._find("input_scale") is not None:
+                raise _damaged(f"{self.name} has an input_scale, and no input_activations")
+        elif not activations.is_dynamic:
+            matrix.input_scale = self._tensor("input_scale", ndim=None).float().clone()
+            if not activations.is_symmetric:
+                matrix.input_zero = self._tensor("input_zero_point", ndim=None).float()
+            elif zero is not None and zero.float().any():
+                raise _damaged(
+                    f"input_activations.symmetric is true, and {self.name} has a zero point"
+                )
 
     def _matrix(
         self,
@@ -99,7 +114,12 @@ class Layer:
             if values.ndim < 2:
                 values = values.reshape(-1, 1)
             if values.shape != grid:
-                raise self._misfit(part)
+                found = " x ".join(map(str, values.shape))
+                raise self._misfit(
+                    part,
+                    f": {layout.bits} bits in groups of {size} need {grid[0]} x {grid[1]} for "
+                    f"{outputs} x {inputs} weights, and the file has {found}",
+                )
             return values.repeat_interleave(min(rows, outputs), 0)[:outputs].contiguous()
 
         if not (scales.is_floating_point() and scales.float().isfinite().all()):
@@ -130,10 +150,9 @@ class Layer:
             raise self._misfit(part)
         return tensor
 
-    def _misfit(self, part: str) -> JobError:
-        return _damaged(
-            f"The checkpoint's {self.layout.keys} cannot give the {part} of {self.name}"
-        )
+    def _misfit(self, part: str, detail: str = "") -> JobError:
+        keys = self.layout.keys
+        return _damaged(f"The checkpoint's {keys} cannot give the {part} of {self.name}{detail}")
 
 
 def _damaged(problem: str) -> JobError:
