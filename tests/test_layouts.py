@@ -130,6 +130,11 @@ def test_an_instruction_comes_before_its_input():
     assert inputs(texts) == ["1 and 2"] and "2 of 3 rows were blank" in texts.warnings[0]
 
 
+def test_an_empty_line_of_json_lines_casts_no_doubt_on_the_column():
+    texts = read('{"text": "One."}\n\n{"text": "Two."}\n\n', "a.jsonl")
+    assert (inputs(texts), texts.warnings) == (["One.", "Two."], [])
+
+
 def test_only_the_first_of_a_users_turns_is_asked():
     assert inputs(read([{"question_id": 1, "turns": ["One", "Two"]}])) == ["One"]
 

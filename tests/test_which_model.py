@@ -86,6 +86,13 @@ def test_with_no_price_the_machines_time_decides_and_a_name_stays_text():
     assert "<b>quick" not in page.render(jobs)
 
 
+def test_a_model_that_had_no_time_for_its_tune_is_named():
+    jobs = [tuned("hasty", 2, 0.9), tuned("thorough", 1, 0.9)]
+    jobs[1].metrics["candidate.items_per_s"] = 1
+    notes = decide(*jobs)[0].table.notes
+    assert [note.split()[0] for note in notes if "was not tuned" in note] == ["hasty"]
+
+
 def test_the_models_share_one_budget():
     jobs = compose_jobs(
         ["+experiment=which_model", "model.name=a,b,c", "workload.budget_s=90"], False

@@ -39,6 +39,7 @@ class Reader:
 
     def _reset(self) -> None:
         self.count = self.blank = self.short = self.files = 0
+        self._empty_lines = 0  # of JSON Lines, which are blank whatever the column
         self.kind: Kind = "text"
         self.columns = Columns(self.data, self.takes)
         self._reading = self.path  # the file that a refusal names
@@ -102,7 +103,7 @@ class Reader:
             warnings.append(beside.warning(self._unapplied))
         rows = self.count + self.blank + self.short
         # Empty lines in a plain file only set its texts apart.
-        if self.columns.chosen and self.blank > _MANY_BLANK * rows:
+        if self.columns.chosen and self.blank - self._empty_lines > _MANY_BLANK * rows:
             warnings.append(f"{self.blank:,} of {rows:,} rows were blank. Check data.column.")
         return warnings
 
@@ -145,6 +146,7 @@ class Reader:
             for fields in formats.read(file, self.columns, self._encodings):
                 if not (record := rows.record(fields)):
                     self.blank += 1
+                    self._empty_lines += fields.keys() == {"line"}
                     # data.limit skips the size check, yet would never stop a huge blank file.
                     if self.blank == _BLANKS_BEFORE_SIZE_CHECK and not self.count:
                         source.check_whole(file)

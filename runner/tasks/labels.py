@@ -8,6 +8,7 @@ import numpy as np
 from runner.errors import JobError
 
 _BOOLEANS = {"false": 0, "true": 1}
+_LISTED = 10
 
 
 def parse(cells: Sequence[str | None], names: Sequence[str], kind: str) -> list[np.ndarray]:
@@ -28,10 +29,15 @@ def parse(cells: Sequence[str | None], names: Sequence[str], kind: str) -> list[
             if index is None:
                 raise JobError(
                     f"The label '{word[:40]}' is not one of the model's. Use the ids 0 to "
-                    f"{len(names) - 1}, or the names {', '.join(names[:30])[:400]}."
+                    f"{len(names) - 1}, or the names {_listed(names)}."
                 )
             rows[cell][index] = True
     return [rows[cell] for cell in cells]
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = ", ".join(repr(name[:40]) for name in names[:_LISTED])
+    return shown if len(names) <= _LISTED else f"{shown} and {len(names) - _LISTED:,} more"
 
 
 def _split(cell: str | None, by_name: dict[str, int], kind: str) -> list[str]:

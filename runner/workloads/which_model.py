@@ -21,6 +21,7 @@ _TUNE_SHARE = 0.7  # of a model's budget
 # As shares of the tune's budget. What is left of the model's goes to starting the workers.
 _SCORING_SHARE, _TIMING_SHARE = 0.2, 0.1
 _MIN_SCORED, _MIN_TIMED = 16, 4
+_MIN_SCORING_S = 5  # which its worker takes to start anyway
 _SPEEDS = ("items_per_s", "output_tokens_per_s", "latency_p50_ms")
 _NO_SCORE = (
     "workload.min_score has no score to go by. Set task.scorer, or give labels or reference "
@@ -61,10 +62,12 @@ class WhichModel(Tune):
         how much they write.
         """
         winner = dataclasses.replace(winner, profile=False)
-        affordable = self.budget_s * found.metrics.get("candidate.items_per_s", 0)
+        of_trial = found.trials[0].get("items_per_s", 0)  # the winner's row is the first
+        items_per_s = found.metrics.get("candidate.items_per_s", of_trial)
+        scoring_s = max(_MIN_SCORING_S, _SCORING_SHARE * self.budget_s)
         with workspace.fresh_workers():
-            answers = _score(winner, workspace, int(_SCORING_SHARE * affordable))
-            timed = _time(winner, workspace, int(_TIMING_SHARE * affordable))
+            answers = _score(winner, workspace, int(scoring_s * items_per_s))
+            timed = _time(winner, workspace, int(_TIMING_SHARE * self.budget_s * items_per_s))
         workspace.session.save_inner("winner", winner, timed)
         found.warn(*timed.warnings)
         found.samples |= timed.samples
@@ -97,7 +100,7 @@ def _time(winner: Job, workspace: Workspace, affordable: int) -> Measurement:
     count = max(_MIN_TIMED, winner.workload.worker_count, affordable // winner.timing.processes)
     count = min(len(held_out), max(batch_size, count - count % batch_size))
     chance, measured = random.Random(winner.seed), []
-    for stage in process_stages(winner, "timing the winner,"):
+    for stage in process_stages(winner, "timing the winner"):
         # With one more than it times, the workload takes them for a part, and scores none.
         with workspace.on("timed", chance.sample(held_out, min(count + 1, len(held_out)))):
             timed = workspace.session.call(winner, inference.measure, stage, max_items=count)

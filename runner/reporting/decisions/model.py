@@ -119,7 +119,7 @@ def _conclusion(
     ]
     for model in unclear:
         if not winners:
-            lead = "may meet them"
+            lead = "may meet the bounds"
         elif _is_dearer(winners[0], model, cost):
             lead = "costs less"
         else:
@@ -146,6 +146,11 @@ def _table(
         figures = [figure(metrics, "labelled_items"), score.show(metrics)]
         figures += [figure(metrics, _LATENCY), cost.show(metrics)]
         rows.append([model.entry.label, setting, *figures, _verdict(model, winners)])
+        if "candidate.items_per_s" not in metrics:
+            notes.append(
+                f"{model.entry.label} was not tuned, for lack of time, and may cost far less. "
+                "Raise workload.budget_s."
+            )
     for entry in entries:
         if any(model.entry is entry for model in models):
             continue
