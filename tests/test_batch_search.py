@@ -154,6 +154,7 @@ def test_the_estimated_cache_is_the_real_one(kind, t5):
     assert parts["kv_cache"] == cache_bytes(out.past_key_values)
 
 
+@pytest.mark.slow
 def test_a_dry_run_plans_an_8b_model_for_a_gpu_from_its_config_alone():
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
     heads = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}

@@ -222,6 +222,7 @@ def test_an_adapter_that_does_not_fit_gives_no_number(chat):
         assert not result.metrics and cause in result.error
 
 
+@pytest.mark.slow
 def test_a_model_with_no_attention_gets_an_estimate_and_a_search():
     config = transformers.MambaConfig(vocab_size=320, hidden_size=16, num_hidden_layers=1)
     model = save(Path("mamba").absolute(), transformers.MambaForCausalLM(config))

@@ -171,6 +171,7 @@ def confirmations(folder="outputs"):
     return sorted(found, key=lambda result: result["metrics"].get("rounds", 0))
 
 
+@pytest.mark.slow
 def test_a_sweep_prints_the_command_that_overturns_its_leader(naps, capsys):
     naps([10, 12, 40])
     line = capsys.readouterr().err.rpartition("To settle it: python -m runner ")[2]
@@ -253,6 +254,7 @@ def test_the_same_command_goes_on_from_the_rounds_of_one_that_was_ended(naps, en
     assert not list(Path("outputs").rglob(".scratch-*"))
 
 
+@pytest.mark.slow
 def test_rounds_outlast_a_failure_but_those_of_another_machine_are_left_out(naps, capsys):
     def confirm(count, error=None):
         with pytest.MonkeyPatch.context() as patch:
@@ -292,6 +294,7 @@ def test_a_bench_with_no_team_is_timed_process_by_process(naps):
     )
 
 
+@pytest.mark.slow
 def test_a_budget_that_holds_no_round_gives_no_verdict(naps, capsys):
     naps([10, 12])
     set_naps([10_000, 10_000])
@@ -333,6 +336,7 @@ def test_compare_runs_each_side_in_its_own_interpreter(naps, capsys):
         ({"runner_version": "0.1"}, "only one runner"),
     ],
 )
+@pytest.mark.slow
 def test_a_side_that_would_not_run_as_it_did_is_not_confirmed(naps, capsys, then, reason):
     naps([1], "output_dir=old"), naps([1], "output_dir=new")
     edit("old", **then)

@@ -225,6 +225,7 @@ def test_now_is_one_time_for_all_the_jobs_and_hydras_own_keys_resolve():
     assert swept[0].output_dir.startswith(time.strftime("%Y-"))
 
 
+@pytest.mark.slow
 def test_hydras_folders_are_the_commands_and_a_second_command_loses_nothing(stunt):
     write("both.yaml", "hydra: {run: {dir: one}, sweep: {dir: 'many/${now:%Y}'}}")
     assert main([*STUNT, "+experiment=both.yaml"]) == 0

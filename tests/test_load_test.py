@@ -72,6 +72,7 @@ def test_with_neither_usage_nor_a_tokenizer_no_count_is_made_up():
     assert (result.status, "model.name" in result.error) == ("unsupported", True)
 
 
+@pytest.mark.slow
 def test_waiting_in_a_queue_counts():
     given = ("workload.rate=20", "workload.arrivals=constant", "workload.requests=40")
     result, seen = load_test(*given, slots=1, ttft_ms=70, gap_ms=10)
@@ -86,6 +87,7 @@ def test_waiting_in_a_queue_counts():
     assert "latency_p50_ms_low" not in result.metrics  # a longer run would show longer times
 
 
+@pytest.mark.slow
 def test_300_are_in_flight_and_exactly_the_requests_are_timed():
     given = ("workload.concurrency=300", "workload.requests=450", "timing.warmup=3")
     result, seen = load_test(*given, ttft_ms=1000)
@@ -100,6 +102,7 @@ def test_300_are_in_flight_and_exactly_the_requests_are_timed():
     assert "ttft_p95_ms" in metrics and "ttft_p99_ms" not in metrics
 
 
+@pytest.mark.slow
 def test_without_a_count_it_runs_for_the_time_given():
     closed, _ = load_test("timing.max_seconds=1", "workload.concurrency=2", ttft_ms=100, gap_ms=0)
     assert 14 <= closed.metrics["items"] <= 20
@@ -150,6 +153,7 @@ def test_a_server_that_ignores_the_length_gets_its_true_counts_and_a_warning():
     assert (result.metrics["output_tokens"], warned(result, "ignored the requested")) == (15, True)
 
 
+@pytest.mark.slow
 def test_a_prefix_cache_is_reported_and_synthetic_prompts_never_meet_it(gpt):
     result, _ = load_test("workload.requests=8", "data.limit=2", caches=1)
     assert (result.metrics["cached_share"], warned(result, "prefix cache")) == (0.75, True)

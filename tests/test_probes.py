@@ -67,6 +67,7 @@ def measure(job, channel):
 """
 
 
+@pytest.mark.slow
 def test_a_plug_ins_probe_counts_what_the_timed_calls_do_and_nothing_else(own_folder):
     files = {
         "faults-1.dist-info/METADATA": "Name: faults\nVersion: 1\n",

@@ -113,6 +113,7 @@ def test_closed_pipes_stop_no_sweep(stunt):
     assert len(results()) == len(mlflow_runs()[1]) == 2
 
 
+@pytest.mark.slow
 def test_a_resume_removes_what_a_killed_writer_left(stunt):
     script = (
         "import os, pathlib, runner.result\n"

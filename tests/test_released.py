@@ -101,6 +101,7 @@ def test_a_released_winner_gives_the_answers_that_it_gave(backend):
         assert (now[:8] if isinstance(then, list) else now) == pytest.approx(then, abs=2e-3)
 
 
+@pytest.mark.slow
 def test_the_released_example_package_adds_its_workload_from_any_folder():
     source = (ROOT / "examples/my_bench/my_bench/__init__.py").read_bytes()
     assert hashlib.sha256(source).hexdigest().startswith("586ad58182f0f38a"), "keep it as released"

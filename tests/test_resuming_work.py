@@ -54,6 +54,7 @@ def steps_taken():
     return sorted(result["metrics"]["trials"] for result in results())
 
 
+@pytest.mark.slow
 def test_a_resume_goes_on_from_the_stored_steps_as_the_message_says(run):
     notes = "workload.note=a,b"
     assert run(notes, stop="a 0") == "Interrupted. No job had finished."

@@ -64,6 +64,7 @@ def answers(folder, url, prompts, *overrides):
     return list(predict(one_job("workload=generation", *given), prompts))
 
 
+@pytest.mark.slow
 def test_a_load_test_sends_tools_variables_white_space_and_the_saved_settings(gpt):
     rows = [CHAT, {"messages": CHAT["messages"]}]
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, rows)))

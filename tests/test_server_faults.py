@@ -163,6 +163,7 @@ def test_a_server_that_takes_neither_max_tokens_nor_temperature_is_measured():
     assert seen["requests"][-1]["max_completion_tokens"] == 2
 
 
+@pytest.mark.slow
 def test_a_server_that_lists_its_model_while_it_loads_is_waited_for():
     at_a_url, _ = load_test(*TWO, loads_s=1.5)
     own = result_of("workload=load_test", *TWO, "timing.warmup=0", *started(loads_s=1))

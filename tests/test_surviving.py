@@ -19,6 +19,7 @@ STUNT = ("workload=stunt", "timing.runs=3")
 pytestmark = pytest.mark.usefixtures("stunt")
 
 
+@pytest.mark.slow
 def test_a_dry_run_marks_what_cannot_run_and_reads_no_weights(capsys):
     Path(save("model", make_gpt()), "model.safetensors").write_text("no weights")
     cases = {

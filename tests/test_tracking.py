@@ -66,6 +66,7 @@ def test_an_output_folder_may_have_any_name():
     assert {path.name for path in Path().iterdir()} == {"conf", "my März 100%?#", "turns"}
 
 
+@pytest.mark.slow
 def test_a_server_that_never_answers_gives_a_message_within_15_s(capsys):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         began = time.monotonic()
@@ -82,6 +83,7 @@ def test_a_damaged_database_costs_no_measurement():
     assert "MLflow" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_server_that_is_down_costs_no_measurement_and_secrets_are_nowhere():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -497,6 +497,7 @@ def test_a_loaded_classifier_answers_each_text_in_order_with_its_workers(bert):
     ("logits", "scores"),
     [({"joy": 4, "anger": -1, "fear": -5}, [0.982, 0.269, 0.007]), ({"toxic": 4}, [0.982])],
 )
+@pytest.mark.slow
 def test_a_sigmoid_heads_score_is_the_probability_that_the_label_holds(logits, scores):
     model = make_bert(id2label=dict(enumerate(logits)), problem_type="multi_label_classification")
     model.classifier.weight.data *= 0
