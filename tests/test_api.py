@@ -50,6 +50,7 @@ def test_run_raises_where_the_command_would_exit_with_2(word):
     assert not Path("outputs").exists()
 
 
+@pytest.mark.slow
 def test_frames_of_different_workloads_concatenate(gpt):
     tokens = runner.run(
         "workload=tokenizer", f"model.name={gpt}", "timing.runs=2", "timing.warmup=0"

@@ -114,6 +114,7 @@ def test_optimum_refuses_what_it_would_get_wrong(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "outcome"), [("gpt_neo", "same"), ("mixtral", "same"), ("rwkv", "refused")]
 )
+@pytest.mark.slow
 def test_compile_is_right_or_refuses_where_its_own_loop_does_not_fit(
     kind, outcome, tmp_path, monkeypatch
 ):

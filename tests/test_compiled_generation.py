@@ -143,6 +143,7 @@ def images_of_several_sizes():
     return one_job("workload=encoder", *given)
 
 
+@pytest.mark.slow
 def test_images_of_several_sizes_are_all_compiled_before_the_timing(traced_only):
     result = run_here(images_of_several_sizes())
     assert (result.error, result.observed["compiled_graphs"] > 1) == (None, True)

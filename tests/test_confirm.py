@@ -85,6 +85,7 @@ def simulated(chance, slowdowns, noise):
         ((1, 1.031), 0.01, Verdict.SAME),
     ],
 )
+@pytest.mark.slow
 def test_stopping_early_keeps_false_verdicts_under_one_in_twenty(slowdowns, noise, false):
     chance = random.Random(0)
     assert Counter(simulated(chance, slowdowns, noise) for _ in range(300))[false] <= 15

@@ -128,7 +128,7 @@ def test_labels_come_back_in_file_order_and_match_by_name_or_id(bert):
 def test_a_label_that_the_model_lacks_fails_and_lists_the_models(bert):
     status, reason = failure(bert, texts_file(["a", "great"]), "data.label_column=label")
     assert status == "failed"
-    assert "bad, fair, good" in reason
+    assert "'bad', 'fair', 'good'" in reason
 
 
 def test_labels_that_look_like_ids_are_read_one_way_for_the_whole_file():

@@ -80,6 +80,7 @@ def test_with_no_driver_each_card_and_slice_still_has_its_own_name(two_cards, mo
     assert names == ["H100", "T4", "H100 MIG 1g.10gb", "H100 MIG 3g.40gb"]
 
 
+@pytest.mark.slow
 def test_a_resume_needs_the_same_card_driver_and_kernels(two_cards, monkeypatch):
     job = one_job("workload=sdpa")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")

@@ -88,6 +88,7 @@ def test_each_row_of_a_padded_batch_gets_its_own_logits_and_text(kind, backend):
 
 @each
 @pytest.mark.parametrize("fixed", ["true", "false"])
+@pytest.mark.slow
 def test_tokens_are_counted_as_eager_counts_them(fixed, backend):
     model = save("model", make_llama())
     edit_json(Path("model/generation_config.json"), eos_token_id=list(range(1, 50)))
@@ -141,6 +142,7 @@ def test_weight_only_is_the_model_with_rounded_weights_and_a_wider_head(bits, si
 
 @each
 @pytest.mark.parametrize("kind", ["llama3", "gpt2"])
+@pytest.mark.slow
 def test_smoothing_saves_a_model_with_outlying_channels(kind, backend):
     if backend == OPENVINO and not machine.has_vnni():
         pytest.skip("needs VNNI")

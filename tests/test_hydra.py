@@ -208,6 +208,7 @@ def test_a_deleted_key_goes_back_to_its_default():
         unique=True,
     )
 )
+@pytest.mark.slow
 def test_a_jobs_values_are_those_that_hydra_composes_by_itself(overrides):
     composer = Composer(overrides, False)
     composer.values([*overrides, "seed=9", "+extra=1", "~data.limit", "task.prefix=a"])
@@ -238,6 +239,7 @@ def test_hydras_folders_are_the_commands_and_a_second_command_loses_nothing(stun
     assert (results("outputs"), len(mlflow_runs()[1])) == ([], 4)
 
 
+@pytest.mark.slow
 def test_a_jobs_config_runs_it_again_without_the_options_that_it_came_from(stunt):
     write("mine/precision/own.yaml", "defaults: [bf16, _self_]\n")
     note = r"workload.note='\${not} März'"

@@ -136,6 +136,7 @@ def test_a_client_that_falls_behind_says_so_and_times_from_when_each_was_due():
         ("hang", "request_timeout_s"),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_is_counted_and_never_retried_or_timed(fault, words):
     given = ("workload.requests=8", "workload.concurrency=2", "optimization.request_timeout_s=0.7")
     result, seen = load_test(*given, fault=fault, fault_every=4, ttft_ms=50, gap_ms=20)
@@ -180,6 +181,7 @@ def test_jobs_that_share_a_folder_as_in_a_confirmation_each_send_their_own_syste
         assert next(prompts.endless(job, Path(), None))["messages"][0]["content"] == system
 
 
+@pytest.mark.slow
 def test_goodput_counts_the_requests_that_meet_every_objective():
     given = ("workload.requests=8", "workload.concurrency=8", "workload.max_ttft_ms=700")
     # One slot gives the first tokens at 200, 400, 600, 800 ms and so on.

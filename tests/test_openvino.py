@@ -61,6 +61,7 @@ def test_bf16_halves_the_weights_and_rounds_the_answers(request, name):
     assert sizes[0] == pytest.approx(sizes[1] / 2, rel=0.03)
 
 
+@pytest.mark.slow
 def test_int8_quantizes_every_layer_of_a_transformer(bert):
     result = agree(bert, bert, OPENVINO, "precision=int8", "data.limit=32")
     expected = {"recipe": "static", "quantization": "int8", "dtype": "float32"}
@@ -158,6 +159,7 @@ def test_a_trace_that_freezes_a_length_is_unsupported(bert, monkeypatch):
     assert (result.status, "gives other answers" in result.error) == ("unsupported", True)
 
 
+@pytest.mark.slow
 def test_its_telemetry_is_never_imported():
     script = (
         "import sys; from runner.backends.openvino import library; library.import_nncf();"

@@ -21,6 +21,7 @@ def other():
     return save("other", make_gpt(), make_tokenizer(size=300))
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_intervals_and_a_column_for_each_shared_tokenizer(gpt, other, references):
     given = (*references, *QUICK, "hardware=cpu", "workload.fixed_length=false")
     models = (gpt, save("twin", make_gpt(seed=1)), other)

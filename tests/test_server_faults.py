@@ -81,6 +81,7 @@ def test_an_answer_with_no_token_is_a_failed_request():
 
 
 @pytest.mark.parametrize(("retry_after", "most"), [("1", 4), ("", 14)])
+@pytest.mark.slow
 def test_a_slot_that_is_turned_away_waits_and_the_load_does_not_count_as_taken(retry_after, most):
     given = ("workload.concurrency=4", "timing.max_seconds=1.5", "workload.attainment=0.7")
     result, _ = load_test(*given, limit=2, retry_after=retry_after)

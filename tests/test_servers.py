@@ -64,6 +64,7 @@ def test_no_server_at_the_address_is_found_before_any_model_loads(gpt, workload)
     assert "torch" not in Path("job-0/worker.log").read_text()
 
 
+@pytest.mark.slow
 def test_an_unknown_name_and_a_choice_of_models_are_told():
     result, seen = load_test("optimization.served_name=lama", models="llama,qwen")
     assert ("no model 'lama'" in result.error, "'llama'?" in result.error) == (True, True)

@@ -167,6 +167,7 @@ def test_a_tune_that_had_no_time_to_measure_its_winner_gives_no_figures(capsys):
     assert "The tune had no time to measure its winner" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_release_that_ignored_the_generation_config_gives_no_figures(capsys):
     save("model", make_gpt())
     result = measured("workload.new_tokens=2", "data.limit=1")

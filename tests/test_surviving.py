@@ -167,6 +167,7 @@ def test_a_full_disk_gives_one_clear_error_and_harms_no_result():
     assert [result["status"] for result in results("after")] == ["ok", "ok"]
 
 
+@pytest.mark.slow
 def test_sync_logs_what_an_outage_left_out_and_changes_nothing_the_second_time(capsys):
     Path("outputs").mkdir()
     Path("outputs/mlflow.db").write_text("not a database" * 100)

@@ -46,6 +46,7 @@ def test_four_commands_that_start_together_make_one_database_with_four_runs():
     assert len(logged) == 4
 
 
+@pytest.mark.slow
 def test_a_long_value_is_logged_and_whole_in_the_config_where_text_stays_text():
     note = "${oc.env:HOME}" + "x" * 7000
     assert command(*STUNT, f"workload.note='\\{note}'").returncode == 0
@@ -58,6 +59,7 @@ def test_a_long_value_is_logged_and_whole_in_the_config_where_text_stays_text():
     assert {path.name for path in Path().iterdir()} == {"conf", "outputs", "turns"}
 
 
+@pytest.mark.slow
 def test_an_output_folder_may_have_any_name():
     done = command(*STUNT, "output_dir=my März 100%?#")
     assert "MLflow" not in done.stderr
@@ -156,6 +158,7 @@ def test_the_printed_link_tells_the_runs_apart_and_charts_them_by_batch_size(pag
         page.locator(".scatterlayer .point").nth(1).wait_for()
 
 
+@pytest.mark.slow
 def test_a_run_is_named_for_its_model_workload_back_end_and_precision_or_by_the_user():
     runner.run(*STUNT, "model=gpt2", "optimization=onnx", "seed=1,2")
     tags = ("tracking.tags={team:search}", "tracking.tags.version=1.10")
@@ -170,6 +173,7 @@ def test_a_run_is_named_for_its_model_workload_back_end_and_precision_or_by_the_
     assert (tagged["team"], tagged["version"]) == ("search", "1.10")
 
 
+@pytest.mark.slow
 def test_mlflows_variables_choose_the_experiment_and_the_parent_unless_a_key_does(monkeypatch):
     def last_run(*overrides):
         (result,) = runner.run(*STUNT, *overrides).id

@@ -247,6 +247,7 @@ def test_what_its_logits_speak_against_is_validated_last(monkeypatch):
 
 
 @pytest.mark.parametrize("given", [(), ("precision=int8",), ("workload.max_latency_ms=900",)])
+@pytest.mark.slow
 def test_any_budget_ends_with_the_best_that_was_shown(given):
     for budget_s in (1, 7, 25, 45, 90):
         found, machine = tuned(ENGINES, f"workload.budget_s={budget_s}", *given)
@@ -508,6 +509,7 @@ def test_a_sigmoid_heads_score_is_the_probability_that_the_label_holds(logits, s
     assert list(answer["scores"].values()) == pytest.approx(scores, abs=5e-4)
 
 
+@pytest.mark.slow
 def test_a_loaded_embedder_gives_vectors():
     with loaded(model := save("model", make_bert().bert), "workload=encoder") as predict:
         for text, vector in zip(TEXTS, predict(TEXTS), strict=True):
@@ -516,6 +518,7 @@ def test_a_loaded_embedder_gives_vectors():
             )
 
 
+@pytest.mark.slow
 def test_a_loaded_generator_takes_empty_prompts_in_any_company_and_refuses_overlong_ones():
     model = save("model", make_gpt(n_positions=64))
     with loaded(model, "workload.batch_size=4", "workload.new_tokens=5") as predict:
