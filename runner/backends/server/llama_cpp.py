@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from runner.backends import served
-from runner.backends.server import KnownServer, words
+from runner.backends.server import words
 from runner.backends.server.fields import HONOURED, LLAMA_CPP
+from runner.backends.server.known import KnownServer
 from runner.errors import RefusedError, UnsupportedError
 from runner.job import SERVED, Job, Model
 from runner.result import Measurement

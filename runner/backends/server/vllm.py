@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from runner.backends.server import KnownServer
 from runner.backends.server.fields import HONOURED, VLLM
+from runner.backends.server.known import KnownServer
 from runner.errors import RefusedError, UnsupportedError
 from runner.job import DTYPE_NAMES, SERVED, Job
 from runner.models.files import Files
