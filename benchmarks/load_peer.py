@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -25,7 +26,7 @@ ROOT = Path(__file__).parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILE = os.environ.get("GGUF", "outputs/checkpoints/smollm2-q8_0.gguf")
 PROMPTS = ROOT / "runner/inputs/prompts.txt"
-ROUNDS, REQUESTS, RATE, TOKENS = 8, 32, 1.5, 16
+ROUNDS, REQUESTS, RATE, TOKENS = 10, 48, 0.75, 16
 MOCK_RATE, MOCK_COUNTS = 50, (100, 2100)
 NAMES = ("ttft_ms", "inter_token_ms", "latency_p50_ms", "output_tokens_per_s")
 
@@ -84,9 +85,9 @@ def run(tool, root, rate, requests):
 
 @contextlib.contextmanager
 def llama_server():
-    """With one thread, so that a client has the other core."""
+    """With one thread, so that the clients have the other core."""
     port = free_port()
-    line = ["llama-server", "--model", FILE, "--threads", "1"]
+    line = ["llama-server", "--model", FILE, "--threads", "1", "--parallel", "1"]
     line += ["--cache-ram", "0", "--host", "127.0.0.1", "--port", str(port)]
     with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
@@ -100,14 +101,33 @@ def llama_server():
             process.kill()
 
 
+def is_working(root):
+    with mock_server.OPENER.open(f"{root}/slots") as response:
+        return any(slot["is_processing"] for slot in json.load(response))
+
+
+def together(root, rates):
+    """Both clients at once, since the server's speed drifts, and a busy client slows it."""
+    with ThreadPoolExecutor() as pool:
+        peer = pool.submit(run, guidellm, root, rates[guidellm], REQUESTS)
+        while not (peer.done() or is_working(root)):  # it is the slower to start
+            time.sleep(0.1)
+        return {ours: run(ours, root, rates[ours], REQUESTS), guidellm: peer.result()}
+
+
 def figures():
     found = {ours: [], guidellm: []}
     with llama_server() as root:
         run(ours, root, RATE, 2)
         for number in range(ROUNDS):
-            for tool in list(found)[:: -1 if number % 2 else 1]:
-                found[tool].append(run(tool, root, RATE, REQUESTS))
-    for name in (*NAMES, "cpu_s"):
+            # One gains a whole period in a round, so each waits for the other equally often.
+            pair = (RATE, RATE * (1 + 1 / REQUESTS))[:: -1 if number % 2 else 1]
+            rates = dict(zip(found, pair, strict=True))
+            for tool, metrics in together(root, rates).items():
+                metrics["output_tokens_per_s"] *= RATE / rates[tool]
+                found[tool].append(metrics)
+                print(tool.__name__, *(f"{metrics[name]:.2f}" for name in NAMES), file=sys.stderr)
+    for name in NAMES:
         own, peer = ([metrics[name] for metrics in side] for side in found.values())
         ratios = [a / b for a, b in zip(own, peer, strict=True)]
         ratio = stats.with_factor("ratio", geometric_mean(ratios), stats.error_factor(ratios))
