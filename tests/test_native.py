@@ -108,6 +108,7 @@ def with_rounded_products(model, scheme):
         ("odd", scheme_of(Rotated, 4, 64, layers={"0.up": "int8", "1.out": "float"})),
         ("window", scheme_of(Rotated, 8, 256, float_head=True)),
         ("qwen3", scheme_of(Rotated, 4, 32)),
+        ("odd", scheme_of(Rotated, 10, 64, layers={"1.out": "float"})),
     ],
 )
 def test_integers_give_the_logits_of_the_rounded_model(kind, scheme, build):

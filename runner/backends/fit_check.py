@@ -12,7 +12,7 @@ from runner.system import cache, machine, room
 from runner.system.sizes import readable
 
 _SMALLER = "Use a smaller model."
-_BYTES_PER_WEIGHT = {"fp32": 4, "tf32": 4, "fp16": 2, "bf16": 2, "int8": 1, "fp8": 1}
+_BYTES_PER_WEIGHT = {"fp32": 4, "tf32": 4, "fp16": 2, "bf16": 2, "int10": 1.25, "int8": 1, "fp8": 1}
 _FEWEST_BYTES_PER_WEIGHT = 0.5
 
 

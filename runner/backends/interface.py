@@ -95,7 +95,7 @@ class Backend(Optimization, ABC):
                 f"Use {other_way}optimization=eager."
             )
         if not self.has_format(job):
-            other = "onnx" if job.precision.format == "int4" else "eager"
+            other = {"int4": "onnx", "int10": "native"}.get(job.precision.format, "eager")
             raise UnsupportedError(
                 f"optimization={self.name} has no {job.precision.format}. "
                 f"Use {', '.join(self.precisions)}, or optimization={other}."

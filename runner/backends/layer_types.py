@@ -32,7 +32,7 @@ def type_of(name: str, mapping: dict[Any, str]) -> str | None:
 def fault(mapping: dict[Any, Any], layers: int, precision: str) -> str | None:
     """Returns why a model with so many layers cannot take `mapping`, with the fix."""
     known = {spelling for name in names(layers) for spelling in _spellings(name)}
-    wider = TYPES[1:] if precision == TYPES[0] else TYPES
+    wider = (FLOAT,) if precision in ("int8", "int10") else TYPES
     for key, kind in mapping.items():
         if str(key) not in known:
             return (

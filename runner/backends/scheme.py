@@ -117,7 +117,7 @@ def restored(identity: dict[str, Any] | None) -> Any:
 
 def bytes_of_format(name: str) -> float:
     """Where no scheme tells, 4 bits are taken to have an FP32 scale for each 32 weights."""
-    return 0.625 if name == "int4" else 1.0
+    return {"int4": 0.625, "int10": 1.25}.get(name, 1.0)
 
 
 @dataclass(frozen=True)
@@ -237,9 +237,10 @@ class DecoderScheme(Scheme):
         wider = layer_types.type_of(name, self.layers or {})
         if wider == layer_types.FLOAT or (name == layer_types.HEAD and self.float_head):
             return None
+        bits = int(self.format.removeprefix("int"))
         if wider or name == layer_types.HEAD:  # whose errors reach the logits whole
-            return 8
-        return int(self.format.removeprefix("int"))
+            return max(bits, 8)
+        return bits
 
     def observe_decoder(self, config: Any) -> dict[str, Any]:
         widths = map(self.bits_of, layer_types.names(config.get_text_config().num_hidden_layers))

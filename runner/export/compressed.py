@@ -73,7 +73,7 @@ def check_job(job: Job, config: Path, registered_name: str | None) -> None:
     if scheme_choice.is_published(job):
         raise RefusedError("This checkpoint was published quantized. Load it as it is.")
     scheme = scheme_choice.of_decoder(job, backend_of(job).engine(job.workload.mode))
-    if not scheme:
+    if not scheme or scheme.format == "int10":
         raise RefusedError(
             "--format compressed-tensors takes int4 or int8 for generation with "
             f"optimization=native, onnx or openvino, and this is {engine_of(job)}. Tune with "

@@ -14,7 +14,10 @@ from runner.schemes.smooth import Smooth
 
 @dataclass(frozen=True)
 class Rotated(Smooth):
-    formats: ClassVar[Formats] = {NATIVE_DECODER: INT8_OR_INT4, ONNX_DECODER: INT8_OR_INT4}
+    formats: ClassVar[Formats] = {
+        NATIVE_DECODER: ("int10", *INT8_OR_INT4),
+        ONNX_DECODER: INT8_OR_INT4,
+    }
 
     @property
     def has_row_scales(self) -> bool:
@@ -27,7 +30,11 @@ class Rotated(Smooth):
 
     def candidates(self, target: Target) -> list[Setting]:
         if self.engine == NATIVE_DECODER:
-            return [self.setting("int8", 4, block_size=64), self.setting("int4", -1, block_size=32)]
+            return [
+                self.setting("int8", 4, block_size=64),
+                self.setting("int10", 3, block_size=64),
+                self.setting("int4", -1, block_size=32),
+            ]
         # Each keeps more of the answers than the one before, and is slower.
         return [
             self.setting("int8", 4),

@@ -13,7 +13,10 @@ _WEIGHTS_AT_ONCE = 2**18  # to round to the nearest level, within the CPU's cach
 
 @dataclass
 class Blocks:
-    """A weight is (level - zero) x scale. Of two levels in a byte, the first is the lower half."""
+    """A weight is (level - zero) x scale. A byte's first level is in its lowest bits.
+
+    A block of 10 bits has the upper byte of each level, and then the two lowest bits of each.
+    """
 
     packed: torch.Tensor  # outputs x blocks x bytes
     scales: torch.Tensor  # outputs x blocks
@@ -31,18 +34,36 @@ class Blocks:
         """What an engine's product gives for tokens x inputs."""
         levels = self.packed
         if self.bits == 4:
-            levels = torch.stack([levels & 15, levels >> 4], -1).flatten(-2)
+            levels = from_bytes(levels, 4)
+        elif self.bits == 10:
+            levels = levels[..., : self.size].short() << 2 | from_bytes(levels[..., self.size :], 2)
         zeros = 2 ** (self.bits - 1) if self.zeros is None else self.zeros[..., None]
         weight = levels.float().sub_(zeros).mul_(self.scales[..., None])
         if self.order is not None:
             x = x[:, self.order]
         x = _in_blocks(x, self.size)
-        return (in_int8(x) if int8_activations else x).flatten(1) @ weight.flatten(1).T
+        if int8_activations:
+            x = in_levels(x, 0xFFFF // self.size if self.bits == 10 else 127)
+        return x.flatten(1) @ weight.flatten(1).T
 
 
-def in_int8(x: torch.Tensor) -> torch.Tensor:
+def in_bytes(levels: torch.Tensor, bits: int) -> torch.Tensor:
+    """Packs levels of 2, 4 or 8 bits along the last axis."""
+    count = 8 // bits
+    packed = levels[..., ::count]
+    for place in range(1, count):
+        packed = packed | levels[..., place::count] << bits * place
+    return packed
+
+
+def from_bytes(packed: torch.Tensor, bits: int) -> torch.Tensor:
+    places = [packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
+    return torch.stack(places, -1).flatten(-2)
+
+
+def in_levels(x: torch.Tensor, top: int) -> torch.Tensor:
     """Rounds activations as the engines do, with a scale for each run along the last axis."""
-    steps = x.abs().amax(-1, keepdim=True) / 127
+    steps = x.abs().amax(-1, keepdim=True) / top
     return (x / steps).nan_to_num_().round_() * steps
 
 
@@ -68,8 +89,11 @@ def to_blocks(
             levels = _in_blocks(by_gptq.levels(weight[rows], steps, bounds), size)
         else:
             levels = _nearest(blocks, own, zero)
-        levels = levels.add_(zero).to(torch.int32).byte()  # faster than in one step
-        packed[rows] = levels if bits == 8 else levels[..., ::2] | levels[..., 1::2] << 4
+        levels = levels.add_(zero).to(torch.int32)  # on the way to bytes, which is faster
+        if bits == 10:
+            packed[rows] = torch.cat([levels >> 2, in_bytes(levels & 3, 2)], -1)
+        else:
+            packed[rows] = in_bytes(levels.byte(), bits)
         scales[rows] = own[..., 0]
     return Blocks(packed, scales, bits, size)
 

@@ -79,7 +79,9 @@ def measure(source: Harness, folder: Path, scheme: Any, calibration: list[list[i
 def _widths(scheme: DecoderScheme, linear: Linear) -> list[int]:
     """The bits of the matrix's own type, and of each wider integer."""
     own = scheme.bits_of(linear.name)
-    return [bits for bits in (4, 8) if own and bits >= own]
+    if own == 4:
+        return [4, 8]
+    return [own] if own else []
 
 
 @torch.enable_grad()

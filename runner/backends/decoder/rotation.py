@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from runner.backends.decoder import gptq
-from runner.backends.decoder.blocks import Blocks, in_int8, row_slices, to_blocks
+from runner.backends.decoder.blocks import Blocks, in_levels, row_slices, to_blocks
 
 _GROUP = 32
 
@@ -25,7 +25,7 @@ class Rows:
 
     def times(self, x: torch.Tensor, int8_activations: bool) -> torch.Tensor:
         weight = (self.levels.float() - self.zeros[:, None]) * self.scales[:, None]
-        return (in_int8(x) if int8_activations else x) @ weight.T
+        return (in_levels(x, 127) if int8_activations else x) @ weight.T
 
 
 @dataclass

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from runner.backends import rules, scheme, stepping
+from runner.backends.candidates import Tried
 from runner.backends.decoder import check_model_type
 from runner.backends.decoding import Decoding
 from runner.backends.harness import Harness
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Native(SpeculatingBackend):
     modes = ("generate",)
-    precisions = ("fp32", "int8", "int4")
+    precisions = ("fp32", "int10", "int8", "int4")
     casts_at_load = False
     tuning_order = 5
 
@@ -68,3 +69,10 @@ class Native(SpeculatingBackend):
 
     def tuning_axes(self, target: Target) -> dict[str, list[Any]]:
         return self.draft_axis(target, LOOKUP, *OWN_COPIES)
+
+    def outclassed(self, job: Job, target: Target, tried: list[Tried], leader: Tried) -> str | None:
+        is_narrower = leader.job.precision.format in ("int8", "int4")
+        is_own = leader.job.optimization.name == self.name
+        if job.precision.format == "int10" and is_own and is_narrower:
+            return "fewer bits keep enough of the answers, and are faster"
+        return None

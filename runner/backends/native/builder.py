@@ -12,7 +12,7 @@ from typing import IO, Any
 import torch
 
 from runner.backends.decoder import conversion
-from runner.backends.decoder.blocks import Blocks
+from runner.backends.decoder.blocks import Blocks, from_bytes, in_bytes
 from runner.backends.decoder.linear import Linear
 from runner.backends.decoder.parts import Decoder, Layer, Norm
 from runner.backends.decoder.rotation import Rotated
@@ -183,8 +183,12 @@ def _words_of(blocks: Blocks) -> torch.Tensor:
     packed = blocks.packed
     if blocks.bits == 8:
         packed = packed ^ 0x80  # to signed bytes
+    elif blocks.bits == 10:  # in eight pairs, as `unpacked` reads them
+        upper = (packed[..., : blocks.size] ^ 0x80).unflatten(2, (-1, 4, 2, 2)).transpose(-1, -2)
+        lower = from_bytes(packed[..., blocks.size :], 2).unflatten(2, (-1, 8, 2)).transpose(-1, -2)
+        packed = torch.cat([upper.flatten(3), in_bytes(lower.flatten(3), 2)], -1).flatten(2)
     else:  # four levels in a word's lower halves, and the next four in its upper ones
-        levels = torch.stack([packed & 15, packed >> 4], -1).view(*packed.shape[:2], -1, 2, 4)
+        levels = from_bytes(packed, 4).unflatten(2, (-1, 2, 4))
         packed = (levels[..., 0, :] | levels[..., 1, :] << 4).flatten(2)
     words = [packed.contiguous().view(torch.int32)]
     if blocks.zeros is not None:

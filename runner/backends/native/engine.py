@@ -53,7 +53,7 @@ class Engine:
         # The rest keeps the rows from falling into the same sets of a cache.
         width = _rounded_up(widest, _LARGEST_BLOCK) + 64
         self._pass, self._held = structs.Pass(width=width), dict[str, np.ndarray]()
-        for name, share in {"inputs": 1, "outputs": 1, "levels": 4, "scales": 16}.items():
+        for name, share in {"inputs": 1, "outputs": 1, "levels": 2, "scales": 16}.items():
             self._point(name, _aligned((_PASS_TOKENS * (1 + model.chosen), width // share)))
         self._point("is_read", self.expert_reads.is_read)
         self._logits = _aligned((0, _rounded_up(model.head.outputs, TILE)))

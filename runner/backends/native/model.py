@@ -56,7 +56,9 @@ class NativeDecoder(DecoderModel):
             "quantized_layers": notes["quantized_layers"],
         }
         if self.scheme:
-            observed["quantization"] = "int4" if "int4" in notes["bytes_by_dtype"] else "int8"
+            observed["quantization"] = next(
+                name for name in ("int4", "int8", "int10") if name in notes["bytes_by_dtype"]
+            )
             observed["block_size"] = notes["block_size"]
         return observed
 

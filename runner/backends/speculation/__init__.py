@@ -66,7 +66,7 @@ class SpeculatingBackend(Backend):
             raise UnsupportedError(
                 f"There is no optimization.draft={self.draft}. Did you mean '{near[0]}'?"
             )
-        halves_it = self.draft == "int4" and job.precision.format in ("int8", "fp8")
+        halves_it = self.draft == "int4" and job.precision.format in ("int10", "int8", "fp8")
         if self.draft in OWN_COPIES and job.precision.quantized and not halves_it:
             raise UnsupportedError(
                 f"An {self.draft} copy is no smaller than the model in {job.precision.format}. "

@@ -63,7 +63,7 @@ class Forward {
     const int value_width = (size + TILE - 1) / TILE * TILE;
     const Rows<float> residual{pass.residual, hidden};
     const Rows<float> inputs{pass.inputs, pass.width}, outputs{pass.outputs, pass.width};
-    const Rows<int32_t> levels{pass.levels, pass.width / 4};
+    const Rows<int32_t> levels{pass.levels, pass.width / 2};
     const Rows<Scale> scales{pass.scales, pass.width / 32};
     uint64_t phase_start = __rdtsc();
 
@@ -139,7 +139,7 @@ class Forward {
 
     void round_row(const Matrix& matrix, int row) {
         if (matrix.bits >= 16) return;
-        quantize(matrix, inputs[row], reinterpret_cast<int8_t*>(levels[row]), scales[row]);
+        quantize(matrix, inputs[row], levels[row], scales[row]);
     }
 
     // Multiplies the rows of `inputs`, each once fill(row) has written it.
@@ -176,6 +176,7 @@ class Forward {
                 if (bits == 8) integer_product<8, true>(matrix, tile, rounded, steps, count, own);
                 if (bits == 4) integer_product<4, true>(matrix, tile, rounded, steps, count, own);
             } else {
+                if (bits == 10) integer_product<10, false>(matrix, tile, rounded, steps, count, own);
                 if (bits == 8) integer_product<8, false>(matrix, tile, rounded, steps, count, own);
                 if (bits == 4) integer_product<4, false>(matrix, tile, rounded, steps, count, own);
             }

@@ -4,6 +4,7 @@
 // every output. A word holds 1, 2, 4 or 8 consecutive weights, in FP32, bf16, int8 or int4. After
 // each block of integers comes a line of their FP32 scales. So a step reads one stream of memory.
 // With zero points, a line before the scales holds how far each lies below the middle level.
+// In int10, five lines hold 16 weights: see `unpacked`.
 #pragma once
 #include <string.h>
 
@@ -35,7 +36,7 @@ struct Rows {
     Rows from(long row, long column = 0) const { return {(*this)[row] + column, stride}; }
 };
 
-// Of a block of one token's inputs in int8.
+// Of a block of one token's inputs in integers.
 struct Scale {
     float step;
     // Takes the weights' `excess` out of a sum. With zero points it is the sum of the levels.
@@ -85,13 +86,27 @@ void float_product(Rows<const int32_t> tile, int lines, Rows<float> x, int token
     });
 }
 
-// y = x times a tile of integers. A word of `x` holds four inputs.
+// The weights that meet one word of inputs, from the lines that start at `line`.
+template <int BITS>
+inline Ints unpacked(const int32_t* line, int part, int v) {
+    const Ints* words = reinterpret_cast<const Ints*>(line) + v;
+    if (BITS == 8) return *words;
+    if (BITS == 4) return *words >> 4 * part & 0x0f0f0f0f;
+    // Two weights, each at the top of 16 bits. Four lines hold their upper bytes, and the fifth
+    // their two lowest bits.
+    const Ints upper = words[part / 2 * VECTORS] << (part % 2 ? 0 : 8), lower = words[4 * VECTORS];
+    const Ints moved = part < 3 ? lower << (6 - 2 * part) : lower >> (2 * part - 6);
+    return (upper & ~0x00ff00ff) | (moved & 0x00c000c0);
+}
+
+// y = x times a tile of integers. A word of `x` holds four inputs, or two for int10.
 template <int BITS, bool HAS_ZEROS>
 void integer_product(const Matrix& matrix, const int32_t* tile, Rows<int32_t> x,
                      Rows<Scale> scales, int tokens, Rows<float> y) {
     const int blocks = matrix.blocks(), lines = matrix.block * BITS / 32;
     in_groups(tokens, [&](auto count, int first) {
-        constexpr int TOKENS = count.value, PARTS = 8 / BITS;
+        constexpr int TOKENS = count.value;
+        constexpr int LINES = BITS == 10 ? 5 : 1, PARTS = BITS == 10 ? 8 : 8 / BITS;
         Floats totals[TOKENS][VECTORS] = {};
         const int32_t *line = tile, *inputs = x[first];
         for (int block = 0; block < blocks; block++, line += TILE) {
@@ -99,11 +114,10 @@ void integer_product(const Matrix& matrix, const int32_t* tile, Rows<int32_t> x,
             EACH(t, TOKENS) EACH(v, VECTORS) {
                 sums[t][v] = Ints{} + (HAS_ZEROS ? 0 : scales[first + t][block].offset);
             }
-            for (int left = lines; left; left--, line += TILE, inputs += PARTS) {
-                prefetch(line);
+            for (int left = lines; left; left -= LINES, line += LINES * TILE, inputs += PARTS) {
+                EACH(index, LINES) prefetch(line + index * TILE);
                 EACH(part, PARTS) EACH(v, VECTORS) {
-                    Ints weights = reinterpret_cast<const Ints*>(line)[v];
-                    if (BITS == 4) weights = weights >> 4 * part & 0x0f0f0f0f;
+                    const Ints weights = unpacked<BITS>(line, part, v);
                     EACH(t, TOKENS) {
                         sums[t][v] = dot<BITS>(sums[t][v], weights, inputs[t * x.stride + part]);
                     }
@@ -175,29 +189,44 @@ static void reorder(float* x, const int32_t* order, int size) {
     for (int i = 0; i < size; i++) x[i] = given[order[i]];
 }
 
-// Lays one token's inputs out for `matrix`, and rounds them unless it takes floats. A NaN among
-// them reaches the block's step.
-inline void quantize(const Matrix& matrix, float* x, int8_t* __restrict levels, Scale* scales) {
-    const int size = matrix.block, padded = matrix.blocks() * size;
-    if (matrix.order) reorder(x, matrix.order, matrix.inputs);
-    memset(x + matrix.inputs, 0, (padded - matrix.inputs) * sizeof(float));
-    if (matrix.rotation) {
-        float_product<32>({matrix.rotation, TILE}, TILE, {x, TILE}, padded / TILE, {x, TILE});
-    }
-    if (matrix.float_inputs) return;
-    for (float* end = x + padded; x < end; x += size, levels += size) {
+// Rounds each block to the levels up to `top`. A NaN among them reaches the block's step.
+template <class Level>
+inline void round_blocks(const Matrix& matrix, const float* x, int top, Level* __restrict levels,
+                         Scale* scales) {
+    const int size = matrix.block;
+    for (const float* end = x + matrix.blocks() * size; x < end; x += size, levels += size) {
         int32_t peak_bits = 0, sum = 0;
         for (int i = 0; i < size; i++) {
             int32_t bits = __builtin_bit_cast(int32_t, x[i]) & 0x7fffffff;
             peak_bits = bits > peak_bits ? bits : peak_bits;
         }
         const float peak = __builtin_bit_cast(float, peak_bits);
-        const float factor = peak > 1e-30f ? 127 / peak : 0;
+        const float factor = peak > 1e-30f ? top / peak : 0;
         for (int i = 0; i < size; i++) {
             int32_t level = __builtin_rintf(x[i] * factor);
             levels[i] = level;
             sum += level;
         }
-        *scales++ = {peak / 127, matrix.has_zeros ? sum : -excess(matrix.bits) * sum};
+        if (matrix.bits == 10) {
+            *scales++ = {peak / top / 64, 0};  // `unpacked` gives 64 times each weight
+        } else {
+            *scales++ = {peak / top, matrix.has_zeros ? sum : -excess(matrix.bits) * sum};
+        }
+    }
+}
+
+// Lays one token's inputs out for `matrix`, and rounds them unless it takes floats.
+inline void quantize(const Matrix& matrix, float* x, int32_t* words, Scale* scales) {
+    const int padded = matrix.blocks() * matrix.block;
+    if (matrix.order) reorder(x, matrix.order, matrix.inputs);
+    memset(x + matrix.inputs, 0, (padded - matrix.inputs) * sizeof(float));
+    if (matrix.rotation) {
+        float_product<32>({matrix.rotation, TILE}, TILE, {x, TILE}, padded / TILE, {x, TILE});
+    }
+    if (matrix.float_inputs) return;
+    if (matrix.bits == 10) {  // as many levels as keep a block's sum within 32 bits
+        round_blocks(matrix, x, 0xffff / matrix.block, reinterpret_cast<int16_t*>(words), scales);
+    } else {
+        round_blocks(matrix, x, 127, reinterpret_cast<int8_t*>(words), scales);
     }
 }

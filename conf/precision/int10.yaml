@@ -1,0 +1,3 @@
+defaults: [fp32, _self_]
+name: int10
+format: int10
