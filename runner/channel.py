@@ -73,8 +73,9 @@ class Alone:
         def advance(part: float) -> None:
             nonlocal done
             done = min(done + part, total)
-            if done:
-                left_s = (time.monotonic() - start) * (total - done) / done
+            spent_s = time.monotonic() - start
+            if done and spent_s >= 1:  # any less tells nothing of the pace
+                left_s = spent_s * (total - done) / done
                 self.progress(f"{text}: {done / total:.0%}, about {_duration(left_s)} left")
 
         return advance

@@ -19,9 +19,9 @@ from runner.schema import Count, Index, Positive, Rule, Size, Text, hints, size_
 if TYPE_CHECKING:
     from runner.session import Session
 
-Format = Literal["fp32", "tf32", "fp16", "bf16", "fp8", "int10", "int8", "int4", "nf4", "fp4"]
+Format = Literal["fp32", "tf32", "fp16", "bf16", "fp8", "int8", "int4", "nf4", "fp4"]
 SERVED = "served"  # the precision of a job whose server has its own
-BUILT_IN_FORMATS = (*typing.get_args(Format), SERVED)  # a scheme may bring others
+BUILT_IN_FORMATS = (*typing.get_args(Format), "int10", SERVED)  # a scheme may bring others
 # What torch, NumPy and most engines call the floats.
 DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _UNQUANTIZED = ("fp32", "tf32", "fp16", "bf16", SERVED)

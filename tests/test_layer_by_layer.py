@@ -173,6 +173,8 @@ def test_a_countdown_tells_the_share_that_is_done_and_the_time_left(monkeypatch)
         clock[0] += 60
     shown = ["25%, about 3 min", "50%, about 2 min", "75%, about 60 s", "100%, about 0 s"]
     assert said == ["rounding", *(f"rounding: {text} left" for text in shown)]
+    alone.countdown("writing", 400)(1)
+    assert said[-1] == "writing"
 
 
 @pytest.mark.parametrize(

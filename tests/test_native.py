@@ -12,6 +12,7 @@ import torch
 from conftest import make_gpt, make_llama, run_here, save, trained
 from test_graph_generation import MODELS, NATIVE, ROWS, job_for, loaded, logits_of
 
+from runner.backends.candidates import Target, Tried
 from runner.backends.decoder import parts
 from runner.backends.native import builder, compiler, library
 from runner.backends.native.engine import WEIGHTS, Engine
@@ -124,9 +125,32 @@ def test_integers_give_the_logits_of_the_rounded_model(kind, scheme, build):
     assert np.median(errors) < np.median(np.abs(floats - expected).max(1)) / 5
 
 
+def test_int10_errs_less_than_a_third_as_much_as_int8(build):
+    model, row = trained(SHAPES["odd"]()), LONG[:40]
+    expected = logits_of(model, row[:1], [*row[1:], 0])
+    eight, ten = (
+        np.linalg.norm(all_logits(engine_of(model, scheme_of(Rotated, bits, 64)), row) - expected)
+        for bits in (8, 10)
+    )
+    assert 0 < ten < eight / 3
+
+
+@pytest.mark.parametrize("size", [32, 64, 128, 256])
+def test_the_largest_products_of_int10_do_not_overflow(size, build):
+    model = make_gpt(n_embd=256, n_layer=1)
+    model.lm_head.weight.data.fill_(-1)
+    model.transformer.ln_f.weight.data.zero_()
+    model.transformer.ln_f.bias.data.fill_(-3)
+    logits = all_logits(engine_of(model, scheme_of(Dynamic, 10, size)), LONG[:1])
+    np.testing.assert_allclose(logits, 3 * 256, rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     "scheme",
-    [None, scheme_of(Rotated, 8, 64), scheme_of(Dynamic, 4, 32), scheme_of(WeightOnly, 4, 64)],
+    [
+        *(None, scheme_of(Rotated, 8, 64), scheme_of(Rotated, 10, 32)),
+        *(scheme_of(Dynamic, 4, 32), scheme_of(WeightOnly, 4, 64)),
+    ],
 )
 @pytest.mark.parametrize("kind", ["odd", "window"])
 def test_no_pass_batch_or_thread_count_changes_a_bit(kind, scheme, build):
@@ -191,6 +215,27 @@ def test_a_quantized_job_reads_back_what_it_holds():
     assert observed["bytes_by_dtype"]["int8"] == model.lm_head.weight.numel()
 
 
+def test_int10_has_its_bits_in_the_head_too():
+    folder = save("model", model := make_llama())
+    observed = loaded(folder, NATIVE, "precision=int10", "precision.rounding=nearest").observe()
+    matrices = [*model.model.layers.parameters(), model.lm_head.weight]
+    weights = sum(weight.numel() for weight in matrices if weight.ndim == 2)
+    assert observed["quantization"] == "int10"
+    assert observed["bytes_by_dtype"]["int10"] == weights * 10 / 8
+
+
+@pytest.mark.parametrize(
+    ("leader", "is_tried"), [("native int8", False), ("native fp32", True), ("onnx int8", True)]
+)
+def test_a_tune_tries_int10_unless_fewer_bits_lead_in_the_same_kernels(gpt, leader, is_tried):
+    backend, precision = leader.split()
+    leader = Tried(job_for(gpt, f"optimization={backend}", f"precision={precision}"), 2)
+    job, target = job_for(gpt, NATIVE, "precision=int10"), Target("generate", False, [])
+    offered = [setting.precision for setting in job.optimization.settings(job, target)]
+    assert offered[:3] == ["int8", "int10", "fp32"]
+    assert (job.optimization.outclassed(job, target, [], leader) is None) == is_tried
+
+
 def test_a_table_counts_the_layers_of_each_type(gpt):
     given = (NATIVE, "precision=int4", "precision.layers={down: int8, 1.up: float}", "data.limit=1")
     result = run_here(job_for(gpt, *given))
@@ -204,6 +249,8 @@ def test_a_table_counts_the_layers_of_each_type(gpt):
         ("precision=bf16", {}, None, "has no bf16"),
         ("precision=int8 precision.compute_dtype=bf16", {}, None, "Unset precision.compute_dtype"),
         ("precision=int8 precision.recipe=weight_only", {}, None, "dynamic or rotated or smooth"),
+        ("precision=int10 precision.layers={up:int8}", {}, None, "wider than int10"),
+        ("precision=int10 optimization=onnx", {}, None, "or optimization=native"),
         ("workload.num_beams=2", {}, None, "no beam search"),
         ("", {"CXX": "no-such-compiler"}, None, "Install g++"),
         ("", {"CXX": "false"}, None, "cannot compile the kernels"),

@@ -13,7 +13,7 @@ from runner.backends.scheme import INT8, INT8_OR_INT4, DecoderScheme, Formats, O
 class Dynamic(DecoderScheme, OnnxScheme):
     formats: ClassVar[Formats] = {
         scheme.ONNX_ENCODER: INT8,
-        scheme.NATIVE_DECODER: INT8_OR_INT4,
+        scheme.NATIVE_DECODER: ("int10", *INT8_OR_INT4),
         scheme.ONNX_DECODER: INT8_OR_INT4,
         scheme.OPENVINO_DECODER: INT8_OR_INT4,
     }
