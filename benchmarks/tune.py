@@ -172,7 +172,7 @@ def main():
     parser.add_argument("--cache", choices=("empty", "own"), default="empty", help="of conversions")
     parser.add_argument("--busy-core", action="store_true", help="keep one busy during the tune")
     parser.add_argument("--exhaustive", nargs="?", choices=("all", "near"), const="all")
-    parser.add_argument("--against", help="overrides, to race the winner with")
+    parser.add_argument("--against", nargs="+", default=[], help="overrides for each rival")
     parser.add_argument("--manual", action="store_true", help="tune on Python's manual")
     options = parser.parse_args()
     heading()
@@ -196,8 +196,8 @@ def main():
         best = Path(folder, "best.yaml")
         best.write_text((found.folders[identity] / "best.yaml").read_text())
         through_load(best, result, folder)
-        if options.against:
-            against(best, result, folder, options.against)
+        for engine in options.against:
+            against(best, result, folder, engine)
         if options.exhaustive:
             exhaustive(best, result, folder, options.exhaustive == "near")
 
