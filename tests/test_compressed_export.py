@@ -86,12 +86,14 @@ def test_a_model_that_the_format_cannot_hold_is_refused(make, overrides, reason)
         ("precision.recipe=rotated", r"run `python -m runner \+experiment=best.yaml \S+=smooth`"),
         ("precision.block_size=256", "groups of up to 128"),
         ("precision=fp32", "and this is onnx fp32"),
+        ("optimization=native precision=int10", "has no int10"),
+        ("optimization=native precision.layers={up:int10}", "has no int10"),
         ("optimization=eager", "and this is eager int4"),
     ],
 )
 def test_a_setting_that_the_format_cannot_hold_is_refused_at_once(overrides, reason):
     with pytest.raises(RefusedError, match=reason):
-        compressed.check_job(one_job(*USUAL.split(), overrides), Path("best.yaml"), None)
+        compressed.check_job(one_job(*USUAL.split(), *overrides.split()), Path("best.yaml"), None)
 
 
 @pytest.mark.slow

@@ -106,7 +106,10 @@ def with_rounded_products(model, scheme):
     [
         ("odd", scheme_of(Dynamic, 8, 32)),
         ("odd", scheme_of(WeightOnly, 4, 64, layers={"0": "int8"})),
-        ("odd", scheme_of(Rotated, 4, 64, layers={"0.up": "int8", "1.out": "float"})),
+        (
+            "odd",
+            scheme_of(Rotated, 4, 64, layers={"0.up": "int8", "down": "int10", "1.out": "float"}),
+        ),
         ("window", scheme_of(Rotated, 8, 256, float_head=True)),
         ("qwen3", scheme_of(Rotated, 4, 32)),
         ("odd", scheme_of(Rotated, 10, 64, layers={"1.out": "float"})),
@@ -250,6 +253,7 @@ def test_a_table_counts_the_layers_of_each_type(gpt):
         ("precision=int8 precision.compute_dtype=bf16", {}, None, "Unset precision.compute_dtype"),
         ("precision=int8 precision.recipe=weight_only", {}, None, "dynamic or rotated or smooth"),
         ("precision=int10 precision.layers={up:int8}", {}, None, "wider than int10"),
+        ("precision=int8 precision.layers={up:int10} optimization=onnx", {}, None, "Use float."),
         ("precision=int10 optimization=onnx", {}, None, "or optimization=native"),
         ("workload.num_beams=2", {}, None, "no beam search"),
         ("", {"CXX": "no-such-compiler"}, None, "Install g++"),

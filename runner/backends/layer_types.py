@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 PARTS = ("qkv", "out", "up", "down")
 HEAD, FLOAT = "head", "float"
-TYPES = ("int8", FLOAT)  # the narrower first
+TYPES = ("int8", "int10", FLOAT)  # the narrower first
 
 
 class Step(NamedTuple):
@@ -29,10 +29,9 @@ def type_of(name: str, mapping: dict[Any, str]) -> str | None:
     return max(found, key=TYPES.index, default=None)
 
 
-def fault(mapping: dict[Any, Any], layers: int, precision: str) -> str | None:
+def fault(mapping: dict[Any, Any], layers: int, precision: str, wider: list[str]) -> str | None:
     """Returns why a model with so many layers cannot take `mapping`, with the fix."""
     known = {spelling for name in names(layers) for spelling in _spellings(name)}
-    wider = (FLOAT,) if precision in ("int8", "int10") else TYPES
     for key, kind in mapping.items():
         if str(key) not in known:
             return (
@@ -42,7 +41,7 @@ def fault(mapping: dict[Any, Any], layers: int, precision: str) -> str | None:
         if kind not in wider:
             return (
                 f"precision.layers: {key} needs a type that is wider than {precision}, and "
-                f"{str(kind)[:80]!r} is none. Use {' or '.join(wider)}."
+                f"{str(kind)[:80]!r} is none here. Use {' or '.join(wider)}."
             )
     if all(type_of(name, mapping) for name in names(layers)[:-1]):
         return f"precision.layers leaves no layer in {precision}. Use a wider precision instead."

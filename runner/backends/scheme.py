@@ -120,6 +120,10 @@ def bytes_of_format(name: str) -> float:
     return {"int4": 0.625, "int10": 1.25}.get(name, 1.0)
 
 
+def _bits(name: str) -> int:
+    return int(name.removeprefix("int"))
+
+
 @dataclass(frozen=True)
 class TorchScheme(Scheme, ABC):
     """Replaces the layers of a PyTorch model, for the engines EAGER and COMPILE."""
@@ -216,7 +220,13 @@ class DecoderScheme(Scheme):
         if not (self.layers and self.engine in DECODERS):
             return None
         count = harness.config.get_text_config().num_hidden_layers
-        return layer_types.fault(self.layers, count, self.format)
+        wider = [f"int{bits}" for bits in self.widths if bits > _bits(self.format)]
+        return layer_types.fault(self.layers, count, self.format, [*wider, layer_types.FLOAT])
+
+    @property
+    def widths(self) -> list[int]:
+        """The bits that a matrix's integers can have in this engine."""
+        return [4, 8, 10] if "int10" in self.formats[self.engine] else [4, 8]
 
     @property
     def weights_per_block(self) -> int:
@@ -237,8 +247,8 @@ class DecoderScheme(Scheme):
         wider = layer_types.type_of(name, self.layers or {})
         if wider == layer_types.FLOAT or (name == layer_types.HEAD and self.float_head):
             return None
-        bits = int(self.format.removeprefix("int"))
-        if wider or name == layer_types.HEAD:  # whose errors reach the logits whole
+        bits = _bits(wider or self.format)
+        if name == layer_types.HEAD:  # whose errors reach the logits whole
             return max(bits, 8)
         return bits
 

@@ -73,11 +73,16 @@ def check_job(job: Job, config: Path, registered_name: str | None) -> None:
     if scheme_choice.is_published(job):
         raise RefusedError("This checkpoint was published quantized. Load it as it is.")
     scheme = scheme_choice.of_decoder(job, backend_of(job).engine(job.workload.mode))
-    if not scheme or scheme.format == "int10":
+    if not scheme:
         raise RefusedError(
             "--format compressed-tensors takes int4 or int8 for generation with "
             f"optimization=native, onnx or openvino, and this is {engine_of(job)}. Tune with "
             "precision=int4 or int8, and precision.recipe=smooth."
+        )
+    if "int10" in (scheme.format, *(scheme.layers or {}).values()):
+        raise RefusedError(
+            "compressed-tensors has no int10, which this job's layers hold. Export it without "
+            "--format, or tune with optimization=onnx and precision.recipe=smooth."
         )
     if scheme.name == "rotated":
         again = ["python", "-m", "runner", f"+experiment={config}", "precision.recipe=smooth"]

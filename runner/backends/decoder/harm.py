@@ -79,9 +79,7 @@ def measure(source: Harness, folder: Path, scheme: Any, calibration: list[list[i
 def _widths(scheme: DecoderScheme, linear: Linear) -> list[int]:
     """The bits of the matrix's own type, and of each wider integer."""
     own = scheme.bits_of(linear.name)
-    if own == 4:
-        return [4, 8]
-    return [own] if own else []
+    return [bits for bits in scheme.widths if own and bits >= own]
 
 
 @torch.enable_grad()
