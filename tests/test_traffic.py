@@ -104,6 +104,18 @@ def test_a_bad_trace_is_refused_with_its_cause(content, words):
         rows_of(content)
 
 
+@pytest.mark.parametrize(
+    ("content", "column"),
+    [(AZURE, "GeneratedTokens"), (BURSTGPT, "Request tokens"), (mooncake(ROWS), "timestamp")],
+    ids=range(3),
+)
+def test_a_trace_that_lacks_a_column_is_told_which(content, column):
+    name = "trace.jsonl" if content.startswith("{") else "trace.csv"
+    Path(name).write_text(content.replace(column, "other"))
+    with pytest.raises(RefusedError, match=f"has no column {column}"):
+        spool.check([one_job("workload=load_test", *SERVER, f"data.path={name}")])
+
+
 def test_a_file_with_prompts_beside_its_times_is_no_trace():
     Path("a.jsonl").write_text(mooncake(ROWS).replace("{", '{"prompt": "Hi", '))
     assert traces.layout_of(Data("a.jsonl")) is None

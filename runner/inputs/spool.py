@@ -93,10 +93,12 @@ def _reader(data: Data, builtin: str, takes: Collection[str], large: bool = Fals
 
 @contextlib.contextmanager
 def _unless_the_task_may_read(job: Job, reader: Reader) -> Iterator[None]:
-    """Holds back the refusal of a file with images or recordings."""
+    """Holds back the refusal of a file with images or recordings. A broken trace gets its own."""
     try:
         yield
     except RefusedError:
+        if job.workload.trace_window(job):
+            traces.check_columns(job.data)
         if not (job.workload.takes_media and reader.has_files):
             raise
 

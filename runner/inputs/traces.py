@@ -17,6 +17,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from runner.errors import RefusedError
 from runner.inputs import names, paths, reader, source
 from runner.inputs.source import FileError
 from runner.job import Data
@@ -51,14 +52,14 @@ class Layout(NamedTuple):
 _LAYOUTS = (
     Layout(
         "Azure",
-        ("timestamp", "contexttokens", "generatedtokens"),
+        ("TIMESTAMP", "ContextTokens", "GeneratedTokens"),
         _seconds_of_date,
         "a time such as 2023-11-16 18:15:46.68",
     ),
-    Layout("BurstGPT", ("timestamp", "requesttokens", "responsetokens"), float, "seconds"),
+    Layout("BurstGPT", ("Timestamp", "Request tokens", "Response tokens"), float, "seconds"),
     Layout(
         "Mooncake",
-        ("timestamp", "inputlength", "outputlength"),
+        ("timestamp", "input_length", "output_length"),
         lambda cell: float(cell) / 1000,
         "milliseconds",
     ),
@@ -67,26 +68,46 @@ _LAYOUTS = (
 
 def layout_of(data: Data) -> Layout | None:
     """Goes by the names in the file's header. One that also holds prompts is no trace."""
+    return next(filter(None, map(_layout_in, _first_lines(data))), None)
+
+
+def check_columns(data: Data) -> None:
+    """Raises RefusedError for a file that has all but one of a layout's columns."""
+    for keys, layout in itertools.product(map(_keys_in, _first_lines(data)), _LAYOUTS):
+        missing = [column for column in layout.columns if _key(column) not in keys]
+        if len(missing) == 1:
+            raise RefusedError(
+                f"'{data.path}' looks like a trace in {layout.name}'s layout, but has no column "
+                f"{missing[0]}. Add it, or set data.column if the file holds prompts."
+            )
+
+
+def _first_lines(data: Data) -> list[str]:
     if not data.path or data.column is not None:
-        return None
+        return []
     try:
         with source.unpacked(paths.files(paths.expanded(data.path))[0]) as file:
             start = file.read(2**14)
     except reader.READ_ERRORS:
-        return None  # the reader of prompts says what is wrong with it
+        return []  # the reader of prompts says what is wrong with it
     # The names are ASCII, which UTF-16 writes with a NUL beside each letter.
     lines = start.decode("ascii", "ignore").replace("\0", "").strip().splitlines()
     if lines[:1] == ["["]:  # an indented JSON array, which the reader of prompts would misname
-        return _layout_in("".join(lines))
-    return next(filter(None, map(_layout_in, lines[:_TITLE_LINES])), None)
+        return ["".join(lines)]
+    return lines[:_TITLE_LINES]
+
+
+def _keys_in(line: str) -> set[str]:
+    """A header that names a column of prompts has none."""
+    cells = re.split(r'[,;\t"]', line)
+    if not {*names.ALL_TEXTS, "messages"}.isdisjoint(map(names.fold, cells)):
+        return set()
+    return set(map(_key, cells))
 
 
 def _layout_in(line: str) -> Layout | None:
-    cells = re.split(r'[,;\t"]', line)
-    if not {*names.ALL_TEXTS, "messages"}.isdisjoint(map(names.fold, cells)):
-        return None
-    keys = set(map(_key, cells))
-    return next((layout for layout in _LAYOUTS if keys.issuperset(layout.columns)), None)
+    keys = _keys_in(line)
+    return next((one for one in _LAYOUTS if keys.issuperset(map(_key, one.columns))), None)
 
 
 @functools.lru_cache(maxsize=256)
@@ -174,7 +195,7 @@ def _cells(lines: Iterator[str], layout: Layout) -> Iterator[tuple[int, list[Any
         raise FileError(
             f"one of its files is not in {layout.name}'s layout. Set data.path to one trace."
         )
-    keys = (*layout.columns, "hashids")
+    keys = (*map(_key, layout.columns), "hashids")
     if first[1].lstrip().startswith(("{", "[")):
         for number, line in itertools.chain([first], filled):
             try:
