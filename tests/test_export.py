@@ -109,8 +109,9 @@ def test_an_embedder_keeps_its_prefix_pooling_and_layers_and_opens_in_sentence_t
 
 
 @slow
-def test_a_chat_model_keeps_its_adapter_template_and_system_message():
-    tokenizer = make_tokenizer(pad_token="<pad>", chat_template=TEMPLATE)
+def test_a_chat_model_keeps_its_adapter_dated_template_and_system_message():
+    dated = "{{ strftime_now('%Y') }}" + TEMPLATE  # as Granite 3's and Llama 3.2's are
+    tokenizer = make_tokenizer(pad_token="<pad>", chat_template=dated)
     save("model", base := make_llama(), tokenizer)
     chat = [{"role": "system", "content": "Briefly."}, {"role": "user", "content": PROMPTS[1]}]
     ids = tokenizer.apply_chat_template(chat, return_tensors="pt", return_dict=True)

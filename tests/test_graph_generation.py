@@ -13,6 +13,7 @@ from conftest import (
     edit_json,
     make_gpt,
     make_llama,
+    make_tokenizer,
     one_job,
     run_here,
     save,
@@ -209,6 +210,16 @@ def test_calibration_sees_none_of_the_built_in_prompts(gpt):
     )
     assert len(set(texts)) == 32
     assert not set(texts) & set(PROMPTS)
+
+
+def test_calibration_is_the_same_on_any_day_and_a_call_gets_todays_date():
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = "\n{{ strftime_now('%B %d, %Y') + '.' }} {{ messages[0].content }}"
+    engine = loaded(save("model", make_llama(), tokenizer), ONNX, "precision=int8")
+    texts = tokenizer.batch_decode(calibration.prompts(engine.harness, engine.scheme))
+    assert {text.partition(".")[0] for text in texts} == {"\nJanuary 01, 2025"}
+    chat = [{"role": "user", "content": "Hello"}]
+    assert engine.harness.task.render(chat) == tokenizer.apply_chat_template(chat, tokenize=False)
 
 
 @pytest.mark.parametrize(

@@ -76,11 +76,8 @@ def _repeatable_inputs(engine: Engine, values: list[Any]) -> Iterator[list[Any]]
     """Within this block, the task gives the same answers on any day."""
     with forks.TemporaryFolder() as scratch:
         (inputs,) = requests.to_inputs(values, engine.signature.takes, scratch)
-        engine.harness.task.is_repeatable = True
-        try:
+        with engine.harness.task.repeatable():
             yield inputs
-        finally:
-            engine.harness.task.is_repeatable = False
 
 
 def _answers(engine: Engine, values: list[Any]) -> list[Any]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import re
 from abc import ABC
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
@@ -61,7 +62,6 @@ class Task(ABC):
     columns: ClassVar[tuple[str, ...] | None] = None
 
     is_loaded = False
-    # While it is set, nothing is sampled, and a chat template is not told today's date.
     is_repeatable = False
 
     @classmethod
@@ -80,6 +80,15 @@ class Task(ABC):
         Another class gets its own `_target_`, and then the keys that the job sets.
         """
         return self
+
+    @contextlib.contextmanager
+    def repeatable(self) -> Iterator[None]:
+        """Within this block, nothing is sampled, and a chat template is not told today's date."""
+        self.is_repeatable = True
+        try:
+            yield
+        finally:
+            self.is_repeatable = False
 
     @property
     def noun(self) -> str:

@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 
 _MAX_WARNINGS = 20
 _FIXED_DATE = datetime.date(2025, 1, 1)
+_DATE_CODES = [f"%{code}" for code in (*"aAbBdeFHIjmMpSTyYzZ", "-d", "-m")]
+# Goes before a template, in place of transformers' function. A variable can only be plain data.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('{code}', '{_FIXED_DATE.strftime(code)}')" for code in _DATE_CODES)
+    + " }}{% endmacro %}\n"
+)
 
 
 @dataclass
@@ -85,12 +92,12 @@ class TextGeneration(GenerativeTask):
             raise UnsupportedError(f"This model has no chat template. {fix}")
         request = self.chat_request(prompt)
         variables = request.get("chat_template_kwargs", {})
-        if self.is_repeatable:
-            variables = variables | {"strftime_now": _FIXED_DATE.strftime}
         try:
-            self._report_unused(request)
+            template = self.tokenizer.get_chat_template(tools=request.get("tools"))
+            self._report_unused(request, template)
             return self.tokenizer.apply_chat_template(
                 self.template_messages(request),
+                chat_template=_FIXED_CLOCK + template if self.is_repeatable else template,
                 tools=request.get("tools"),
                 add_generation_prompt=True,
                 tokenize=tokenize,
@@ -108,9 +115,8 @@ class TextGeneration(GenerativeTask):
         """A request's messages, in the form that the template takes."""
         return tools.with_mapped_arguments(request["messages"])
 
-    def _report_unused(self, request: dict[str, Any]) -> None:
+    def _report_unused(self, request: dict[str, Any], template: str) -> None:
         """A template passes over what it does not know, in transformers and in servers alike."""
-        template = self.tokenizer.get_chat_template(tools=request.get("tools"))
         given = list(request.get("chat_template_kwargs", ()))
         if "tools" in request:
             given.append("tools")

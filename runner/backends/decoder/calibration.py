@@ -35,7 +35,8 @@ def prompts(harness: Harness, scheme: DecoderScheme | None) -> list[list[int]]:
     assert isinstance(task, GenerativeTask)
     given = calibration.given(harness.job)
     built_in = calibration.built_in(given, scheme.rounding)
-    rows = task.tokenize([*given, *map(task.built_in, built_in)])
+    with task.repeatable():  # or each day would have its own weights
+        rows = task.tokenize([*given, *map(task.built_in, built_in)])
     # A tokenizer may have tokens that the model lacks, and that no job can give it.
     rows = [[token for token in row if token < harness.checkpoint.vocabulary] for row in rows]
     most = min(answers.PROMPT_TOKENS, answers.positions(harness) // 2)
