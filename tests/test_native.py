@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import make_gpt, make_llama, run_here, save, trained
+from conftest import make_gpt, make_llama, one_job, run_here, save, trained
 from test_graph_generation import MODELS, NATIVE, ROWS, job_for, loaded, logits_of
 
 from runner.backends.candidates import Target, Tried
@@ -253,8 +253,8 @@ def test_a_table_counts_the_layers_of_each_type(gpt):
         ("precision=int8 precision.compute_dtype=bf16", {}, None, "Unset precision.compute_dtype"),
         ("precision=int8 precision.recipe=weight_only", {}, None, "dynamic or rotated or smooth"),
         ("precision=int10 precision.layers={up:int8}", {}, None, "wider than int10"),
-        ("precision=int8 precision.layers={up:int10} optimization=onnx", {}, None, "Use float."),
-        ("precision=int10 optimization=onnx", {}, None, "or optimization=native"),
+        ("precision=int8 precision.layers={up:int10} optimization=onnx", {}, None, "has: float."),
+        ("precision=int10 optimization=onnx", {}, None, "generation optimization=native"),
         ("workload.num_beams=2", {}, None, "no beam search"),
         ("", {"CXX": "no-such-compiler"}, None, "Install g++"),
         ("", {"CXX": "false"}, None, "cannot compile the kernels"),
@@ -268,6 +268,12 @@ def test_what_it_lacks_is_unsupported(gpt, overrides, variables, flags, reason, 
         monkeypatch.setattr(machine, "instruction_sets", lambda: flags)
     result = run_here(job_for(gpt, NATIVE, "data.limit=1", *overrides.split()))
     assert (result.status, reason in result.error) == ("unsupported", True), result.error
+
+
+def test_an_agreement_refuses_its_candidate_before_it_looks_for_the_baselines_weights():
+    (Path(save("model", make_gpt())) / "model.safetensors").unlink()
+    result = run_here(one_job("workload=agreement", "model.name=model", NATIVE, "precision=bf16"))
+    assert (result.status, "has no bf16" in result.error) == ("unsupported", True), result.error
 
 
 @pytest.mark.slow

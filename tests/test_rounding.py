@@ -129,9 +129,9 @@ def test_named_layers_get_their_wider_types(backend):
         ("precision.layers={2.down:int8}", "has no '2.down'. Name a layer from 0 to 1"),
         (
             "precision.layers={down:int4}",
-            "wider than int4, and 'int4' is none here. Use int8 or float",
+            "cannot be 'int4'. Use a type that is wider than int4",
         ),
-        ("precision.layers={down:{a:1}}", "is none here. Use int8 or float"),
+        ("precision.layers={down:{a:1}}", "back end has: int8 or float"),
         ("precision.layers={down:int8} precision=int8", "wider than int8"),
         ("precision.layers={0:int8,1:float}", "leaves no layer in int4"),
         ("precision.rounding=gptq precision=int8 optimization=eager", "is for generation with"),

@@ -33,6 +33,8 @@ def optimize(
     if isinstance(vars(model).get("forward"), types.FunctionType):
         # A copy of that function would still call the original model.
         raise RefusedError("This model is wrapped or compiled already. Pass the plain one.")
+    if precision == "int10":
+        raise UnsupportedError("Only optimization=native has int10. Use runner.load, or int8 here.")
     _check_choice("precision", precision or "fp32", Format)
     _check_choice("attention", attention, Attention)
     if bnb.layers(model) and (precision or compile):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from runner.models.files import Files
     from runner.tasks.task import Task
 
+_OTHER_WAYS = {"int4": "optimization=onnx", "int10": "for text generation optimization=native"}
 _WORK = {"forward": "forward pass", "generate": "generation loop", "train": "training step"}
 _TEXT_KINDS = ("text", "pair", "chat", "search_text")
 # The entries of a generation config that transformers' own loop applies. The others need code from
@@ -95,10 +96,10 @@ class Backend(Optimization, ABC):
                 f"Use {other_way}optimization=eager."
             )
         if not self.has_format(job):
-            other = {"int4": "onnx", "int10": "native"}.get(job.precision.format, "eager")
+            other = _OTHER_WAYS.get(job.precision.format, "optimization=eager")
             raise UnsupportedError(
                 f"optimization={self.name} has no {job.precision.format}. "
-                f"Use {', '.join(self.precisions)}, or optimization={other}."
+                f"Use {', '.join(self.precisions)}, or {other}."
             )
         engine = self.engine(job.workload.mode)
         schemes = scheme_choice.possible(job, engine) if engine and not job.model.file else []

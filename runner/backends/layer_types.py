@@ -40,8 +40,8 @@ def fault(mapping: dict[Any, Any], layers: int, precision: str, wider: list[str]
             )
         if kind not in wider:
             return (
-                f"precision.layers: {key} needs a type that is wider than {precision}, and "
-                f"{str(kind)[:80]!r} is none here. Use {' or '.join(wider)}."
+                f"precision.layers: {key} cannot be {str(kind)[:80]!r}. Use a type that is wider "
+                f"than {precision} and that this back end has: {' or '.join(wider)}."
             )
     if all(type_of(name, mapping) for name in names(layers)[:-1]):
         return f"precision.layers leaves no layer in {precision}. Use a wider precision instead."

@@ -146,6 +146,7 @@ class Agreement(ComparisonKeys):
             return self._of_answers(job, task, session)
         job = self.narrow(job, task, session)
         score.check_scorer(job, session)
+        inference.check_candidate(job, session)
         jobs = {"baseline": job.as_baseline(), "candidate": job}
         answer_baseline = functools.partial(
             answer, session, "baseline", jobs["baseline"], "fidelity"

@@ -102,6 +102,19 @@ def _preflight(job: Job, channel: Channel) -> Measurement:
     return Measurement()
 
 
+def check_candidate(job: Job, session: Session) -> None:
+    """Tells what the config rules out before the baseline runs."""
+    try:
+        backend_of(job).check(job)
+    except UnsupportedError:  # its worker has the last word, and may have other packages
+        session.call_sides({"candidate": job}, _check, light=True)
+
+
+def _check(job: Job, _: Channel) -> Measurement:
+    backend_of(job).check(job)
+    return Measurement()
+
+
 def settle_inputs(job: Job, session: Session) -> Task | None:
     """Reads the inputs again where they depend on the task, and then returns that."""
     if job.data.path and not session.reading.needs_task:
