@@ -26,7 +26,7 @@ ROOT = Path(__file__).parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILE = os.environ.get("GGUF", "outputs/checkpoints/smollm2-q8_0.gguf")
 PROMPTS = ROOT / "runner/inputs/prompts.txt"
-ROUNDS, REQUESTS, RATE, TOKENS = 10, 48, 0.75, 16
+ROUNDS, REQUESTS, RATE, TOKENS = 8, 48, 0.75, 16
 MOCK_RATE, MOCK_COUNTS = 50, (100, 2100)
 NAMES = ("ttft_ms", "inter_token_ms", "latency_p50_ms", "output_tokens_per_s")
 
@@ -50,7 +50,8 @@ def ours(root, rate, requests, folder):
 
 def guidellm(root, rate, requests, folder):
     body = {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, "cache_prompt": False}
-    body |= {"repeat_penalty": 1, "min_p": 0, "top_k": 0}
+    # As ours sends them. The server's own samplers would cost it time for each token.
+    body |= {"repeat_penalty": 1, "samplers": ["penalties", "top_k"], "top_k": 1}
     backend = {"kind": "openai_http", "target": root, "extras": {"body": body}}
     line = [ROOT / ".venv-guidellm/bin/guidellm", "run", "--disable-console"]
     line += ["--backend", json.dumps(backend | {"validate_backend": False})]
@@ -111,7 +112,7 @@ def is_working(root):
 
 
 def together(root, rates):
-    """Both clients at once, since the server's speed drifts, and a busy client slows it."""
+    """Both clients at once, so that they meet the same drift in the server's speed."""
     with ThreadPoolExecutor() as pool:
         peer = pool.submit(run, guidellm, root, rates[guidellm], REQUESTS)
         while not (peer.done() or is_working(root)):  # it is the slower to start
