@@ -129,7 +129,8 @@ def test_named_layers_get_their_wider_types(backend):
         ("precision.layers={2.down:int8}", "has no '2.down'. Name a layer from 0 to 1"),
         (
             "precision.layers={down:int4}",
-            "cannot be 'int4'. Use a type that is wider than int4",
+            "cannot be 'int4'. Use a type that is wider than int4 and that this back end has: "
+            "int8 or float",
         ),
         ("precision.layers={down:{a:1}}", "back end has: int8 or float"),
         ("precision.layers={down:int8} precision=int8", "wider than int8"),
